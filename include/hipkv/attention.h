@@ -1,0 +1,62 @@
+/* Sparse MLA attention: each query row attends to the cache slots that it lists. */
+#ifndef HIPKV_ATTENTION_H
+#define HIPKV_ATTENTION_H
+
+#include "cache.h"
+#include "launch.h"
+
+/* The keys of each query row, as slots of one cache, in one of two forms:
+ *   dense:  slots[row, :], or with lengths, slots[row, :lengths[row]]
+ *   ragged: slots[indptr[row] : indptr[row + 1]]
+ * Padding may stand anywhere. A slot that is listed twice counts twice. */
+typedef struct hipkv_keys {
+    uint32_t struct_size;
+    uint32_t flags;           /* none yet */
+    const hipkv_cache *cache; /* rows of 512 + 64, 512 + 0 or 448 + 64 */
+    hipkv_tensor slots;       /* dense [rows, width] or ragged [total]; int32 or int64 */
+    hipkv_tensor lengths;     /* dense, optional: [rows] */
+    hipkv_tensor indptr;      /* ragged: [rows + 1] */
+} hipkv_keys;
+
+enum {
+    /* A row's bits do not depend on the rest of its batch, nor on the batch's size. */
+    HIPKV_SPARSE_MLA_BATCH_INVARIANT = 1 << 0
+};
+
+/* For each row and head, with s[j] = softmax_scale * dot(q, key[j]):
+ *
+ *   out = sum(exp(s[j]) * key[j][:512]) / (sum(exp(s[j])) + exp(sink))
+ *   lse = ln(sum(exp(s[j]))),  max_logit = max(s[j])
+ *
+ * A row with no keys gives out 0, and lse and max_logit -inf. Rows are independent, so one call
+ * serves prefill, decode, speculative rows or any mix. The call needs a workspace. */
+typedef struct hipkv_sparse_mla_args {
+    uint32_t struct_size;
+    uint32_t flags; /* HIPKV_SPARSE_MLA_* */
+    /* [rows, heads, nope_dim + rope_dim], or with q_rope, [rows, heads, nope_dim]; out's type, or
+     * fp8. From 1 to 128 heads. */
+    hipkv_tensor q;
+    hipkv_tensor q_rope;  /* optional: [rows, heads, rope_dim], of q's type */
+    const float *q_scale; /* fp8 q only: one value in device memory; null means 1 */
+    const hipkv_keys *keys;
+    /* Optional: more keys under the same softmax, from a cache of the same format and widths. Its
+     * geometry, scale and fp8 encoding are its own. */
+    const hipkv_keys *extra_keys;
+    hipkv_tensor sinks;     /* optional: [heads], fp32; not scaled */
+    hipkv_tensor out;       /* [rows, heads, 512], bf16 or fp16; a 16-bit cache has the same type */
+    hipkv_tensor lse;       /* optional out: [rows, heads], fp32; without the sink */
+    hipkv_tensor max_logit; /* optional out: [rows, heads], fp32 */
+    float softmax_scale;    /* required: positive and finite */
+    int32_t splits;         /* blocks that share a row's keys, up to 64; 0 chooses */
+    const char *variant;    /* a name from hipkv_sparse_mla_variant; null chooses */
+    const int32_t *live_count;
+} hipkv_sparse_mla_args;
+
+HIPKV_API hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *args,
+                                        const hipkv_launch *launch);
+
+/* The name of the index-th kernel variant that the current device can run, or null past the last.
+ * Each takes every call. "sparse_mla_plain", which uses no matrix instruction, is always there. */
+HIPKV_API const char *hipkv_sparse_mla_variant(int32_t index);
+
+#endif

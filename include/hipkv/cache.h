@@ -1,0 +1,31 @@
+/* A paged cache of rows. Slot s is row s % page_size of page s / page_size. */
+#ifndef HIPKV_CACHE_H
+#define HIPKV_CACHE_H
+
+#include "tensor.h"
+
+typedef int32_t hipkv_format;
+enum {
+    /* nope_dim + rope_dim elements of `dtype`. fp8 elements stand for element * scale. */
+    HIPKV_FORMAT_PLAIN = 0,
+    /* 656 bytes a row: 512 e4m3, four fp32 scales, 64 bf16. */
+    HIPKV_FORMAT_DEEPSEEK_V32 = 1,
+    /* 576 bytes a row: 448 e4m3, 64 bf16. After a page's rows, 8 bytes of e8m0 scales for each. */
+    HIPKV_FORMAT_DEEPSEEK_V4 = 2
+};
+
+typedef struct hipkv_cache {
+    uint32_t struct_size;
+    hipkv_format format;
+    void *data;
+    hipkv_dtype dtype; /* in the DeepSeek formats: HIPKV_FP8_E4M3 or HIPKV_FP8_E4M3_FNUZ */
+    int32_t page_size; /* rows in a page */
+    int64_t num_pages;
+    int64_t page_stride; /* in elements of `dtype`; 0 is the format's usual stride */
+    int64_t row_stride;  /* likewise */
+    int32_t nope_dim;
+    int32_t rope_dim;
+    const float *scale; /* plain fp8 only: one value in device memory; null means 1 */
+} hipkv_cache;
+
+#endif

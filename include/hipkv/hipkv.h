@@ -1,0 +1,14 @@
+/* hipkv: paged KV cache and sparse MLA attention kernels. Start with launch.h. */
+#ifndef HIPKV_H
+#define HIPKV_H
+
+#include "address.h"
+#include "attention.h"
+#include "cache.h"
+#include "device.h"
+#include "launch.h"
+#include "mla_cache.h"
+#include "status.h"
+#include "tensor.h"
+
+#endif

@@ -1,0 +1,27 @@
+/* How calls fail. A call that is refused launches nothing and changes no byte. */
+#ifndef HIPKV_STATUS_H
+#define HIPKV_STATUS_H
+
+#include "base.h"
+
+typedef int32_t hipkv_status;
+enum {
+    HIPKV_SUCCESS = 0,
+    HIPKV_ERROR_ARGUMENT = 1,           /* a wrong shape, value, pointer or flag */
+    HIPKV_ERROR_DTYPE = 2,              /* an element type that the argument cannot have */
+    HIPKV_ERROR_UNSUPPORTED = 3,        /* meaningful, but past a limit or without a kernel */
+    HIPKV_ERROR_WORKSPACE = 4,          /* the workspace is missing, short or misaligned */
+    HIPKV_ERROR_NO_DEVICE = 5,          /* no GPU, driver or runtime */
+    HIPKV_ERROR_NO_CODE_FOR_DEVICE = 6, /* a GPU that this build was not compiled for */
+    HIPKV_ERROR_WRONG_DEVICE = 7,       /* memory that the current device does not own */
+    HIPKV_ERROR_RUNTIME = 8             /* the GPU runtime refused */
+};
+
+/* The constant's name, such as "HIPKV_ERROR_DTYPE". */
+HIPKV_API const char *hipkv_status_name(hipkv_status status);
+
+/* Why this thread's last failed call failed: the operation, the argument, what came and what was
+ * expected. The text lasts until the thread's next failure. */
+HIPKV_API const char *hipkv_last_error(void);
+
+#endif
