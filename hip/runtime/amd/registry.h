@@ -1,0 +1,9 @@
+#ifndef HK_RUNTIME_AMD_REGISTRY_H
+#define HK_RUNTIME_AMD_REGISTRY_H
+
+#include <stdbool.h>
+
+/* Hands this binary's kernels to the HIP runtime, once. False if that cannot be done. */
+bool hk_register_kernels(void);
+
+#endif

@@ -1,0 +1,95 @@
+// The AMD builtins that hip/target uses, as AMD's instruction set manuals define them.
+#ifndef HK_RUNTIME_EMULATOR_BUILTINS_H
+#define HK_RUNTIME_EMULATOR_BUILTINS_H
+
+#include "machine.h"
+#include "matrix_builtins.h"
+#include "numbers.h"
+
+#define __builtin_amdgcn_workitem_id_x() (hipkv_emulator_thread()->index)
+#define __builtin_amdgcn_workgroup_id_x() (hipkv_emulator_thread()->block)
+#define __builtin_amdgcn_s_barrier hipkv_emulator_block_barrier
+#define __builtin_amdgcn_fence(...) ((void)0)
+#define __builtin_amdgcn_sched_barrier(mask) ((void)0)
+#define __builtin_amdgcn_exp2f emulator::exp2_flushed
+#define __builtin_amdgcn_logf __builtin_log2f
+#define __builtin_amdgcn_wave_barrier emulator::wave_barrier
+#define __builtin_amdgcn_ds_bpermute emulator::backward_permute
+#define __builtin_amdgcn_readfirstlane emulator::read_first_lane
+#define __builtin_amdgcn_perm emulator::permute_bytes
+#if defined(__gfx1100__) || defined(__gfx1201__)
+#define __builtin_amdgcn_ballot_w32 emulator::ballot
+#else
+#define __builtin_amdgcn_ballot_w64 emulator::ballot
+#endif
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
+#define __builtin_amdgcn_cvt_pk_f32_fp8 emulator::decode_fp8_pair
+#endif
+
+namespace emulator {
+
+inline float exp2_flushed(float x) {
+    return x < -126 ? 0 : __builtin_exp2f(x);
+}
+
+inline void wave_barrier() {
+    hipkv_emulator_wave_operation([](void *const *) {}, nullptr);
+}
+
+inline int backward_permute(int byte_address, int value) {
+    struct operands {
+        int byte_address, value, result;
+    } mine = {byte_address, value, 0};
+    hipkv_emulator_wave_operation(
+        [](void *const *lanes) {
+            for (int i = 0; i < EMULATED_WAVE_SIZE; i++) {
+                operands &lane = *static_cast<operands *>(lanes[i]);
+                const unsigned from = (unsigned)lane.byte_address / 4 % EMULATED_WAVE_SIZE;
+                lane.result = static_cast<operands *>(lanes[from])->value;
+            }
+        },
+        &mine);
+    return mine.result;
+}
+
+inline int read_first_lane(int value) {
+    hipkv_emulator_wave_operation(
+        [](void *const *lanes) {
+            for (int i = 1; i < EMULATED_WAVE_SIZE; i++)
+                *static_cast<int *>(lanes[i]) = *static_cast<int *>(lanes[0]);
+        },
+        &value);
+    return value;
+}
+
+inline uint64_t ballot(bool vote) {
+    uint64_t mine = vote;
+    hipkv_emulator_wave_operation(
+        [](void *const *lanes) {
+            uint64_t votes = 0;
+            for (int i = 0; i < EMULATED_WAVE_SIZE; i++)
+                votes |= *static_cast<uint64_t *>(lanes[i]) << i;
+            for (int i = 0; i < EMULATED_WAVE_SIZE; i++)
+                *static_cast<uint64_t *>(lanes[i]) = votes;
+        },
+        &mine);
+    return mine;
+}
+
+// Selectors 0 to 7 pick a byte of high:low. The others, which give constants, are not used.
+inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selectors) {
+    const uint64_t bytes = (uint64_t)high << 32 | low;
+    uint32_t result = 0;
+    for (int i = 0; i < 32; i += 8)
+        result |= (uint32_t)(bytes >> 8 * (selectors >> i & 7) & 0xFF) << i;
+    return result;
+}
+
+inline floats<2> decode_fp8_pair(uint32_t word, bool upper_half) {
+    const uint32_t pair = upper_half ? word >> 16 : word;
+    return floats<2>{native_fp8_value(pair & 0xFF), native_fp8_value(pair >> 8 & 0xFF)};
+}
+
+} // namespace emulator
+
+#endif

@@ -1,0 +1,71 @@
+/* CUDA's own names appear here for what HIP has no portable word for. */
+#include "runtime/platform.h"
+
+#include <stdio.h>
+
+const void *hk_target_probe(void);
+
+hipError_t hk_platform_identify(hk_device *device) {
+    struct cudaDeviceProp properties;
+    hipError_t error = cudaGetDeviceProperties(&properties, device->index);
+    if (error != hipSuccess)
+        return error;
+    snprintf(device->name, sizeof device->name, "%s", properties.name);
+    snprintf(device->architecture, sizeof device->architecture, "sm_%d%d", properties.major,
+             properties.minor);
+    device->shared_bytes = (int)properties.sharedMemPerBlockOptin;
+
+    struct cudaFuncAttributes probe;
+    error = cudaFuncGetAttributes(&probe, hk_target_probe());
+    if (error == cudaErrorNoKernelImageForDevice || error == cudaErrorInvalidDeviceFunction) {
+        (void)hipGetLastError();
+        device->target = 0;
+        return hipSuccess;
+    }
+    if (error == hipSuccess)
+        device->target = (uint32_t)probe.maxThreadsPerBlock;
+    return error;
+}
+
+hk_memory hk_platform_locate(const void *pointer) {
+    struct cudaPointerAttributes attributes;
+    if (cudaPointerGetAttributes(&attributes, pointer) != hipSuccess) {
+        (void)hipGetLastError();
+        return (hk_memory){HK_MEMORY_PAGEABLE, 0};
+    }
+    if (attributes.type == cudaMemoryTypeDevice)
+        return (hk_memory){HK_MEMORY_DEVICE, attributes.device};
+    const bool known = attributes.type != cudaMemoryTypeUnregistered;
+    return (hk_memory){known ? HK_MEMORY_PINNED : HK_MEMORY_PAGEABLE, 0};
+}
+
+/* More than 48 KiB of shared memory must be asked for, once on each device. */
+static hipError_t allow_shared_memory(const hk_device *device, hk_kernel *kernel) {
+    const uint64_t bit = UINT64_C(1) << device->index;
+    if (kernel->shared_bytes <= 48 * 1024 ||
+        (__atomic_load_n(&kernel->prepared_devices, __ATOMIC_ACQUIRE) & bit))
+        return hipSuccess;
+    const hipError_t error = cudaFuncSetAttribute(
+        kernel->function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel->shared_bytes);
+    if (error == hipSuccess)
+        __atomic_fetch_or(&kernel->prepared_devices, bit, __ATOMIC_RELEASE);
+    return error;
+}
+
+hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+                              void **arguments, hipStream_t stream, bool pdl) {
+    const hipError_t error = allow_shared_memory(device, kernel);
+    if (error != hipSuccess)
+        return error;
+    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                   .val.programmaticStreamSerializationAllowed = 1};
+    /* sm_80 code has no wait, even where it runs on a later chip. */
+    const bool kernel_waits = device->target != HK_SM80;
+    const cudaLaunchConfig_t config = {.gridDim = {blocks, 1, 1},
+                                       .blockDim = {(unsigned)kernel->threads, 1, 1},
+                                       .dynamicSmemBytes = (size_t)kernel->shared_bytes,
+                                       .stream = stream,
+                                       .attrs = &overlap,
+                                       .numAttrs = pdl && kernel_waits};
+    return cudaLaunchKernelExC(&config, kernel->function, arguments);
+}

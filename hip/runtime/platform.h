@@ -1,0 +1,39 @@
+/* What differs between the three platforms on the host, beyond the names in hip_api.h. */
+#ifndef HK_RUNTIME_PLATFORM_H
+#define HK_RUNTIME_PLATFORM_H
+
+#include <stdbool.h>
+
+#include "hip_api.h"
+#include "runtime/kernel.h"
+
+enum { HK_MAX_DEVICES = 64 };
+
+typedef struct hk_device {
+    int index;
+    uint32_t target; /* one of HK_GFX90A and the rest; 0 if this build has no code for it */
+    int compute_units;
+    int wave_size;
+    int shared_bytes; /* for one block */
+    int max_blocks;   /* in one launch */
+    char name[256];
+    char architecture[32];
+} hk_device;
+
+typedef enum { HK_MEMORY_PAGEABLE, HK_MEMORY_PINNED, HK_MEMORY_DEVICE } hk_memory_kind;
+
+typedef struct hk_memory {
+    hk_memory_kind kind;
+    int device; /* of HK_MEMORY_DEVICE */
+} hk_memory;
+
+/* Fills in target, shared_bytes, name and architecture for device->index, the current device. */
+HK_EXTERN hipError_t hk_platform_identify(hk_device *device);
+
+/* Memory that the runtime does not know is pageable. Leaves no error pending. */
+HK_EXTERN hk_memory hk_platform_locate(const void *pointer);
+
+HK_EXTERN hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+                                        void **arguments, hipStream_t stream, bool pdl);
+
+#endif

@@ -1,0 +1,113 @@
+// MFMA on CDNA, WMMA on RDNA. A lane holds a run of one operand row, row lane % 16.
+#ifndef HK_TARGET_AMD_MATRIX_H
+#define HK_TARGET_AMD_MATRIX_H
+
+#include "target/target.h"
+
+namespace hipkv::matrix {
+
+constexpr int ROWS = 16, COLUMNS = 16;
+// Before gfx950 this is two instructions, so that a lane's share is one 16-byte read.
+constexpr int DEPTH = WAVE_SIZE == 64 ? 32 : 16;
+constexpr int SUMS = ROWS * COLUMNS / WAVE_SIZE;
+// On gfx1100 both halves of the wave hold the whole operand.
+constexpr int LANE_CHUNKS = TARGET == HK_GFX1100 ? 2 : 1;
+constexpr int TRANSPOSED_TILES = WAVE_SIZE == 64 ? 8 : 4;
+
+using left = packet<uint32_t, 4 * LANE_CHUNKS>;
+using right = left;
+using sums = packet<float, SUMS>;
+
+HK_DEVICE int row_of(int sum) {
+    const int group = lane_index() / 16;
+    return TARGET == HK_GFX1100 ? 2 * sum + group : SUMS * group + sum;
+}
+
+HK_DEVICE int column_of(int /* sum */) {
+    return lane_index() % 16;
+}
+
+HK_DEVICE int first_chunk() {
+    return LANE_CHUNKS == 1 ? lane_index() / 16 : 0;
+}
+
+template <typename At>
+HK_DEVICE left load_left(At at) {
+    packet<bytes16, LANE_CHUNKS> chunks;
+    UNROLL
+    for (int i = 0; i < LANE_CHUNKS; i++)
+        chunks.at[i] = load<bytes16>(at(lane_index() % 16, first_chunk() + i));
+    return bits_as<left>(chunks);
+}
+
+template <typename At>
+HK_DEVICE right load_right(At at) {
+    return load_left(at);
+}
+
+HK_DEVICE int transposed_column(int tile, int row) {
+    return row * TRANSPOSED_TILES + tile;
+}
+
+// A lane reads the same few columns of each of its rows, and transposes them in registers.
+template <typename At>
+HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
+    using columns = packet<uint32_t, TRANSPOSED_TILES / 2>;
+    const int column = transposed_column(0, lane_index() % 16);
+    UNROLL
+    for (int word = 0; word < 4 * LANE_CHUNKS; word++) {
+        const int row = 8 * first_chunk() + 2 * word;
+        const columns even = load<columns>(at(row, column / 8) + column % 8 * 2);
+        const columns odd = load<columns>(at(row + 1, column / 8) + column % 8 * 2);
+        UNROLL
+        for (int i = 0; i < TRANSPOSED_TILES / 2; i++) {
+            tiles[2 * i].at[word] = pick_bytes<0, 1, 4, 5>(even.at[i], odd.at[i]);
+            tiles[2 * i + 1].at[word] = pick_bytes<2, 3, 6, 7>(even.at[i], odd.at[i]);
+        }
+    }
+}
+
+template <typename Element, typename Packet>
+HK_DEVICE auto as_vector(const Packet &packed) {
+    typedef Element vector __attribute__((vector_size(sizeof(Packet))));
+    vector elements;
+    __builtin_memcpy(&elements, &packed, sizeof elements);
+    return elements;
+}
+
+template <hipkv_dtype DTYPE>
+HK_DEVICE void multiply_add(sums &total, const left &a, const right &b) {
+    auto d = as_vector<float>(total);
+    constexpr bool IS_BF16 = DTYPE == HIPKV_BF16;
+#if defined(__gfx1100__)
+    d = IS_BF16 ? __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as_vector<short>(a),
+                                                              as_vector<short>(b), d)
+                : __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as_vector<_Float16>(a),
+                                                             as_vector<_Float16>(b), d);
+#elif defined(__gfx1201__)
+    d = IS_BF16 ? __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(as_vector<short>(a),
+                                                                    as_vector<short>(b), d)
+                : __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as_vector<_Float16>(a),
+                                                                   as_vector<_Float16>(b), d);
+#elif defined(__gfx950__)
+    d = IS_BF16 ? __builtin_amdgcn_mfma_f32_16x16x32_bf16(as_vector<hk_bf16>(a),
+                                                          as_vector<hk_bf16>(b), d, 0, 0, 0)
+                : __builtin_amdgcn_mfma_f32_16x16x32_f16(as_vector<_Float16>(a),
+                                                         as_vector<_Float16>(b), d, 0, 0, 0);
+#else
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        const bytes8 x = {{a.at[2 * half], a.at[2 * half + 1]}};
+        const bytes8 y = {{b.at[2 * half], b.at[2 * half + 1]}};
+        d = IS_BF16 ? __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as_vector<short>(x),
+                                                                as_vector<short>(y), d, 0, 0, 0)
+                    : __builtin_amdgcn_mfma_f32_16x16x16f16(as_vector<_Float16>(x),
+                                                            as_vector<_Float16>(y), d, 0, 0, 0);
+    }
+#endif
+    total = bits_as<sums>(d);
+}
+
+} // namespace hipkv::matrix
+
+#endif

@@ -1,0 +1,80 @@
+#ifndef HK_TARGET_AMD_NUMBERS_H
+#define HK_TARGET_AMD_NUMBERS_H
+
+#include "target/common.h"
+
+namespace hipkv {
+
+// Good to a few units in the last place; results below 2^-126 may be 0.
+HK_DEVICE float fast_exp2(float x) {
+    return __builtin_amdgcn_exp2f(x);
+}
+
+HK_DEVICE float fast_log2(float x) {
+    return __builtin_amdgcn_logf(x);
+}
+
+// These three ignore a NaN operand, or round once.
+HK_DEVICE float float_max(float a, float b) {
+    return __builtin_fmaxf(a, b);
+}
+
+HK_DEVICE float float_min(float a, float b) {
+    return __builtin_fminf(a, b);
+}
+
+HK_DEVICE float fused_multiply_add(float a, float b, float c) {
+    return __builtin_fmaf(a, b, c);
+}
+
+HK_DEVICE int count_bits(uint64_t bits) {
+    return __builtin_popcountll(bits);
+}
+
+// Bytes B0 to B3 of the eight in high:low.
+template <int B0, int B1, int B2, int B3>
+HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
+    return __builtin_amdgcn_perm(high, low, B0 | B1 << 8 | B2 << 16 | B3 << 24);
+}
+
+HK_DEVICE float fp16_to_float(uint16_t bits) {
+    return (float)bits_as<_Float16>(bits);
+}
+
+// Packing rounds to nearest even, and makes any NaN 0x7FFF, as NVIDIA's instructions do.
+HK_DEVICE uint32_t pack_fp16(float low, float high) {
+    const auto round = [](float x) -> uint32_t {
+        return x != x ? 0x7FFF : bits_as<uint16_t>((_Float16)x);
+    };
+    return round(low) | round(high) << 16;
+}
+
+HK_DEVICE uint32_t pack_bf16(float low, float high) {
+    const auto round = [](float x) -> uint32_t {
+        const uint32_t bits = bits_as<uint32_t>(x);
+        return x != x ? 0x7FFF0000 : bits + 0x7FFF + (bits >> 16 & 1);
+    };
+    return pick_bytes<2, 3, 6, 7>(round(low), round(high));
+}
+
+// The e4m3 encoding that the chip converts by itself.
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
+#ifdef __gfx942__
+constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3_FNUZ;
+#else
+constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3;
+#endif
+
+HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
+    const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(codes, false);
+    const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true);
+    return {{low[0], low[1], high[0], high[1]}};
+}
+#else
+constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
+__device__ packet<float, 4> decode_native_fp8(uint32_t codes);
+#endif
+
+} // namespace hipkv
+
+#endif

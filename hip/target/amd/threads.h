@@ -1,0 +1,94 @@
+#ifndef HK_TARGET_AMD_THREADS_H
+#define HK_TARGET_AMD_THREADS_H
+
+#include "target/common.h"
+
+namespace hipkv {
+
+#if defined(__gfx90a__)
+constexpr uint32_t TARGET = HK_GFX90A;
+#elif defined(__gfx942__)
+constexpr uint32_t TARGET = HK_GFX942;
+#elif defined(__gfx950__)
+constexpr uint32_t TARGET = HK_GFX950;
+#elif defined(__gfx1100__)
+constexpr uint32_t TARGET = HK_GFX1100;
+#elif defined(__gfx1201__)
+constexpr uint32_t TARGET = HK_GFX1201;
+#elif defined(__HIP_DEVICE_COMPILE__)
+#error "hipkv has no primitives for this AMD target"
+#else
+constexpr uint32_t TARGET = 0; // the compiler's host pass
+#endif
+
+constexpr int WAVE_SIZE = TARGET & HK_RDNA ? 32 : 64;
+
+HK_DEVICE int thread_index() {
+    return (int)__builtin_amdgcn_workitem_id_x();
+}
+
+HK_DEVICE int lane_index() {
+    return (int)(__builtin_amdgcn_workitem_id_x() % WAVE_SIZE);
+}
+
+HK_DEVICE uint32_t block_index_in_launch() {
+    return __builtin_amdgcn_workgroup_id_x();
+}
+
+// Where the compiler allows it, fences name LDS alone, so that loads stay in flight across them.
+#if __clang_major__ >= 19
+#define HK_SHARED_FENCE(order, scope) __builtin_amdgcn_fence(order, scope, "local")
+#else
+#define HK_SHARED_FENCE(order, scope) __builtin_amdgcn_fence(order, scope)
+#endif
+
+// Barriers order shared memory only.
+HK_DEVICE void block_barrier() {
+    HK_SHARED_FENCE(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    HK_SHARED_FENCE(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+HK_DEVICE void wave_barrier() {
+    HK_SHARED_FENCE(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    HK_SHARED_FENCE(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// The value that `lane` holds.
+HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
+    return (uint32_t)__builtin_amdgcn_ds_bpermute(lane * 4, (int)value);
+}
+
+// Bit i is lane i's vote.
+HK_DEVICE uint64_t wave_ballot(bool vote) {
+#if defined(__gfx1100__) || defined(__gfx1201__)
+    return __builtin_amdgcn_ballot_w32(vote);
+#else
+    return __builtin_amdgcn_ballot_w64(vote);
+#endif
+}
+
+// Tells the compiler that all lanes hold the same value, so that it takes a scalar register.
+HK_DEVICE int wave_uniform(int value) {
+    return __builtin_amdgcn_readfirstlane(value);
+}
+
+HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
+#ifdef HK_EMULATOR
+    uint64_t seen = __atomic_load_n(at, __ATOMIC_RELAXED);
+    while (seen < value &&
+           !__atomic_compare_exchange_n(at, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        ;
+#else
+    __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#endif
+}
+
+// PDL. No global memory may be touched before the wait.
+HK_DEVICE void wait_for_previous_kernel() {}
+HK_DEVICE void let_next_kernel_start() {}
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,75 @@
+// Types and helpers that both vendors' primitives are written with.
+#ifndef HK_TARGET_COMMON_H
+#define HK_TARGET_COMMON_H
+
+#include <hipkv/tensor.h>
+
+#include "hip_kernel.h"
+#include "runtime/kernel.h"
+
+#define HK_DEVICE __device__ __forceinline__
+
+// Register arrays need constant indices. In the emulator, unrolling would only slow the build.
+#ifdef HK_EMULATOR
+#define UNROLL
+#define NO_UNROLL
+#else
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#endif
+
+namespace hipkv {
+
+// COUNT values that are loaded or stored as one.
+template <typename Value, int COUNT>
+struct alignas(sizeof(Value) * COUNT < 16 ? sizeof(Value) * COUNT : 16) packet {
+    Value at[COUNT];
+};
+using bytes8 = packet<uint32_t, 2>;
+using bytes16 = packet<uint32_t, 4>;
+
+// A number as a type, for generic lambdas.
+template <int NUMBER>
+struct constant {
+    static constexpr int VALUE = NUMBER;
+    HK_DEVICE constexpr operator int() const { return NUMBER; }
+};
+
+template <typename To, typename From>
+HK_DEVICE To bits_as(const From &from) {
+    static_assert(sizeof(To) == sizeof(From));
+    To to;
+    __builtin_memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+template <typename Value>
+HK_DEVICE constexpr Value lesser(Value a, Value b) {
+    return a < b ? a : b;
+}
+
+template <typename Value>
+HK_DEVICE constexpr Value greater(Value a, Value b) {
+    return a > b ? a : b;
+}
+
+// At an address that is aligned for the type.
+template <typename Value>
+HK_DEVICE Value load(const void *from) {
+    return *static_cast<const Value *>(from);
+}
+
+template <typename Value>
+HK_DEVICE void store(void *to, const Value &value) {
+    *static_cast<Value *>(to) = value;
+}
+
+// The block's shared memory. It starts as garbage.
+template <typename Layout>
+HK_DEVICE Layout &shared_memory() {
+    return *reinterpret_cast<Layout *>(hk_dynamic_shared());
+}
+
+} // namespace hipkv
+
+#endif

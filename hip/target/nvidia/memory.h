@@ -1,0 +1,50 @@
+#ifndef HK_TARGET_NVIDIA_MEMORY_H
+#define HK_TARGET_NVIDIA_MEMORY_H
+
+#include "target/common.h"
+
+namespace hipkv {
+
+template <typename Value>
+HK_DEVICE Value load_anywhere(const char *from, bool is_aligned) {
+    if (is_aligned)
+        return load<Value>(from);
+    packet<uint32_t, sizeof(Value) / 4> words = {};
+    UNROLL
+    for (unsigned i = 0; i < sizeof(Value); i++)
+        words.at[i / 4] |= (uint32_t)load<uint8_t>(from + i) << i % 4 * 8;
+    return bits_as<Value>(words);
+}
+
+HK_DEVICE uint32_t shared_address(const void *shared) {
+    return (uint32_t)__cvta_generic_to_shared(shared);
+}
+
+constexpr bool HAS_ASYNC_COPY = true;
+
+// Copies 16 aligned bytes; unless they are wanted, writes zeros and reads nothing.
+HK_DEVICE void copy_async(char *shared, const char *global, bool is_wanted) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(shared_address(shared)), "l"(global), "r"(is_wanted ? 16 : 0)
+                 : "memory");
+}
+
+// Closes a group of this thread's copies.
+HK_DEVICE void commit_async_copies() {
+    asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits for all of this thread's groups but the newest PENDING.
+template <int PENDING>
+HK_DEVICE void wait_for_async_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
+}
+
+HK_DEVICE void prefetch_line(const char *global) {
+    asm volatile("prefetch.global.L2 [%0];" : : "l"(global));
+}
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,78 @@
+#ifndef HK_TARGET_NVIDIA_NUMBERS_H
+#define HK_TARGET_NVIDIA_NUMBERS_H
+
+#include "target/common.h"
+
+namespace hipkv {
+
+HK_DEVICE float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+HK_DEVICE float fast_log2(float x) {
+    asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+HK_DEVICE float float_max(float a, float b) {
+    return fmaxf(a, b);
+}
+
+HK_DEVICE float float_min(float a, float b) {
+    return fminf(a, b);
+}
+
+HK_DEVICE float fused_multiply_add(float a, float b, float c) {
+    return fmaf(a, b, c);
+}
+
+HK_DEVICE int count_bits(uint64_t bits) {
+    return __popcll(bits);
+}
+
+template <int B0, int B1, int B2, int B3>
+HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
+    return __byte_perm(low, high, B0 | B1 << 4 | B2 << 8 | B3 << 12);
+}
+
+HK_DEVICE float fp16_to_float(uint16_t bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+    return value;
+}
+
+HK_DEVICE uint32_t pack_fp16(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+HK_DEVICE uint32_t pack_bf16(float low, float high) {
+    uint32_t pair;
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+
+#if __CUDA_ARCH__ >= 890
+constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3;
+
+HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
+    packet<float, 4> values;
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        uint32_t pair;
+        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)(codes >> 16 * i)));
+        values.at[2 * i] = fp16_to_float((uint16_t)pair);
+        values.at[2 * i + 1] = fp16_to_float((uint16_t)(pair >> 16));
+    }
+    return values;
+}
+#else
+constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
+__device__ packet<float, 4> decode_native_fp8(uint32_t codes);
+#endif
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,74 @@
+#ifndef HK_TARGET_NVIDIA_THREADS_H
+#define HK_TARGET_NVIDIA_THREADS_H
+
+#include "target/common.h"
+
+namespace hipkv {
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr uint32_t TARGET = HK_SM90A;
+#elif __CUDA_ARCH__ >= 900
+constexpr uint32_t TARGET = HK_SM90;
+#elif __CUDA_ARCH__ >= 800
+constexpr uint32_t TARGET = HK_SM80;
+#elif defined(__CUDA_ARCH__)
+#error "hipkv needs sm_80 or later"
+#else
+constexpr uint32_t TARGET = 0; // the compiler's host pass
+#endif
+
+constexpr int WAVE_SIZE = 32;
+constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
+
+HK_DEVICE int thread_index() {
+    return (int)threadIdx.x;
+}
+
+HK_DEVICE int lane_index() {
+    return (int)(threadIdx.x % WAVE_SIZE);
+}
+
+HK_DEVICE uint32_t block_index_in_launch() {
+    return blockIdx.x;
+}
+
+HK_DEVICE void block_barrier() {
+    __syncthreads();
+}
+
+HK_DEVICE void wave_barrier() {
+    __syncwarp();
+}
+
+HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
+    return __shfl_sync(ALL_LANES, value, lane);
+}
+
+HK_DEVICE uint64_t wave_ballot(bool vote) {
+    return __ballot_sync(ALL_LANES, vote);
+}
+
+HK_DEVICE int wave_uniform(int value) {
+    return __shfl_sync(ALL_LANES, value, 0);
+}
+
+HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
+    atomicMax(reinterpret_cast<unsigned long long *>(at), value);
+}
+
+// The clobber keeps loads below the wait. So does the absence of __restrict__ in every kernel.
+HK_DEVICE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+HK_DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+} // namespace hipkv
+
+#endif
