@@ -1,0 +1,57 @@
+// Locating and decoding a cache row, for every format that hk_cache_view can describe.
+// src/core/cache.c holds the descriptions.
+#ifndef HK_DEVICE_CACHE_FORMAT_H
+#define HK_DEVICE_CACHE_FORMAT_H
+
+#include "device/numbers.h"
+#include "device/views.h"
+
+namespace hipkv {
+
+// No format changes its scale or its element type within a slab of a row.
+constexpr int SLAB_WIDTH = 64;
+
+HK_DEVICE char *row_at(const hk_cache_view &cache, int32_t slot) {
+    return cache.data + hipkv_row_offset(cache.rows, slot);
+}
+
+HK_DEVICE int column_offset(const hk_cache_view &cache, int column) {
+    return column < cache.fp8_width ? column : cache.wide_offset + 2 * (column - cache.fp8_width);
+}
+
+// The four bytes that hold the scale of a row's slab.
+HK_DEVICE char *scale_word_at(const hk_cache_view &cache, int32_t slot, int slab) {
+    const int word = cache.scale_kind == HK_SCALE_FP32_PER_128  ? slab / 2
+                     : cache.scale_kind == HK_SCALE_E8M0_PER_64 ? slab / 4
+                                                                : 0;
+    return cache.scales + hipkv_row_offset(cache.scale_rows, slot) + 4 * (int64_t)word;
+}
+
+// Loading is apart from decoding, so that other work can hide it.
+HK_DEVICE uint32_t load_scale_word(const hk_cache_view &cache, int32_t slot, int slab) {
+    if (cache.scale_kind == HK_SCALE_NONE)
+        return bits_as<uint32_t>(1.0F);
+    return load_anywhere<uint32_t>(scale_word_at(cache, slot, slab), cache.is_aligned);
+}
+
+HK_DEVICE float decode_scale(const hk_cache_view &cache, uint32_t word, int slab) {
+    if (cache.scale_kind != HK_SCALE_E8M0_PER_64)
+        return bits_as<float>(word);
+    const uint32_t exponent = word >> slab % 4 * 8 & 0xFF;
+    // The top mantissa bit turns 0 into 2^-127, and 255 into NaN.
+    return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 1U << 22 : 0));
+}
+
+// The piece that starts at `column`, a multiple of PIECE_WIDTH.
+HK_DEVICE piece load_cache_piece(const hk_cache_view &cache, int32_t slot, int column) {
+    const char *from = row_at(cache, slot) + column_offset(cache, column);
+    if (column >= cache.fp8_width)
+        return decode_wide(cache.wide_dtype, load_anywhere<bytes16>(from, cache.is_aligned));
+    const int slab = column / SLAB_WIDTH;
+    return decode_fp8(cache.fp8_dtype, load_anywhere<bytes8>(from, cache.is_aligned),
+                      decode_scale(cache, load_scale_word(cache, slot, slab), slab));
+}
+
+} // namespace hipkv
+
+#endif

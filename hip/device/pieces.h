@@ -1,0 +1,37 @@
+// Pieces of a tensor's rows, at any strides.
+#ifndef HK_DEVICE_PIECES_H
+#define HK_DEVICE_PIECES_H
+
+#include "device/numbers.h"
+#include "device/views.h"
+
+namespace hipkv {
+
+// Eight elements that lie `stride` bytes apart.
+template <typename Element>
+HK_DEVICE auto load_elements(const char *from, int64_t stride, bool is_packed) {
+    constexpr int PER_WORD = 4 / sizeof(Element);
+    using words = packet<uint32_t, PIECE_WIDTH / PER_WORD>;
+    if (is_packed)
+        return load<words>(from);
+    words bits = {};
+    UNROLL
+    for (int i = 0; i < PIECE_WIDTH; i++)
+        bits.at[i / PER_WORD] |= (uint32_t)load<Element>(from + i * stride)
+                                 << i % PER_WORD * (32 / PER_WORD);
+    return bits;
+}
+
+template <typename Element, typename Words>
+HK_DEVICE void store_elements(char *to, int64_t stride, bool is_packed, const Words &bits) {
+    constexpr int PER_WORD = 4 / sizeof(Element);
+    if (is_packed)
+        return store(to, bits);
+    UNROLL
+    for (int i = 0; i < (int)(sizeof(Words) / sizeof(Element)); i++)
+        store(to + i * stride, (Element)(bits.at[i / PER_WORD] >> i % PER_WORD * (32 / PER_WORD)));
+}
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,43 @@
+// Exchanges and reductions within a wave.
+#ifndef HK_DEVICE_WAVE_H
+#define HK_DEVICE_WAVE_H
+
+#include "target/target.h"
+
+namespace hipkv {
+
+HK_DEVICE int wave_index() {
+    return wave_uniform(thread_index() / WAVE_SIZE);
+}
+
+template <typename Value>
+HK_DEVICE Value wave_shuffle(Value value, int lane) {
+    return bits_as<Value>(wave_shuffle_bits(bits_as<uint32_t>(value), lane));
+}
+
+HK_DEVICE bool wave_any(bool vote) {
+    return wave_ballot(vote) != 0;
+}
+
+// Over each aligned group of LANES lanes. Every lane gets the same bits.
+template <int LANES, typename Value, typename Combine>
+HK_DEVICE Value wave_reduce(Value value, Combine combine) {
+    UNROLL
+    for (int distance = 1; distance < LANES; distance *= 2)
+        value = combine(value, wave_shuffle(value, lane_index() ^ distance));
+    return value;
+}
+
+template <int LANES = WAVE_SIZE, typename Value>
+HK_DEVICE Value wave_sum(Value value) {
+    return wave_reduce<LANES>(value, [](Value a, Value b) { return a + b; });
+}
+
+template <int LANES = WAVE_SIZE>
+HK_DEVICE float wave_max(float value) {
+    return wave_reduce<LANES>(value, [](float a, float b) { return float_max(a, b); });
+}
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,45 @@
+set(rocm_hints $ENV{ROCM_PATH} /opt/rocm)
+find_program(HIPKV_HIP_COMPILER NAMES amdclang++ clang++-22 hipcc clang++
+    HINTS ${rocm_hints} PATH_SUFFIXES bin llvm/bin REQUIRED DOC "Compiles .hip files for AMD")
+find_path(HIPKV_HIP_INCLUDE_DIR hip/hip_runtime_api.h
+    HINTS ${rocm_hints} PATH_SUFFIXES include REQUIRED DOC "Holds HIP's headers")
+
+# Code objects of version 4 load in ROCm 5.2 to 7.
+set(hipkv_kernel_command ${HIPKV_HIP_COMPILER} -x hip -std=c++17 -O3 -fPIC -fvisibility=hidden
+    -nogpuinc -nogpulib -mcode-object-version=4 -D__HIP_PLATFORM_AMD__
+    ${hipkv_kernel_flags} ${hipkv_warnings} -Wno-unused-command-line-argument)
+if(NOT HIPKV_HIP_INCLUDE_DIR STREQUAL /usr/include)
+    list(APPEND hipkv_kernel_command -isystem ${HIPKV_HIP_INCLUDE_DIR})
+endif()
+set(hipkv_kernel_postprocess ${CMAKE_OBJCOPY} --redefine-syms=${hipkv_runtime_dir}/symbols.map)
+
+# Unless told which, build every target that this compiler knows: ROCm 6 predates gfx950.
+set(hipkv_architectures ${HIPKV_ARCHITECTURES})
+if(NOT hipkv_architectures)
+    set(probe ${PROJECT_BINARY_DIR}/probe.hip)
+    file(CONFIGURE OUTPUT ${probe} CONTENT [[
+#if defined(__gfx1100__) && !__has_builtin(__builtin_amdgcn_ballot_w32)
+#error
+#endif
+]])
+    foreach(architecture IN LISTS hipkv_amd_targets)
+        execute_process(COMMAND ${hipkv_kernel_command} --offload-arch=${architecture}
+            --cuda-device-only -fsyntax-only ${probe} RESULT_VARIABLE failed ERROR_VARIABLE why
+            OUTPUT_QUIET)
+        if(failed)
+            message(STATUS "hipkv: ${HIPKV_HIP_COMPILER} cannot build ${architecture}")
+        else()
+            list(APPEND hipkv_architectures ${architecture})
+        endif()
+    endforeach()
+    if(NOT hipkv_architectures)
+        message(FATAL_ERROR "${HIPKV_HIP_COMPILER} builds none of ${hipkv_amd_targets}:\n${why}")
+    endif()
+endif()
+list(TRANSFORM hipkv_architectures PREPEND --offload-arch= OUTPUT_VARIABLE offload_flags)
+list(APPEND hipkv_kernel_command ${offload_flags})
+
+target_compile_definitions(hipkv_private INTERFACE __HIP_PLATFORM_AMD__)
+target_include_directories(hipkv_private SYSTEM INTERFACE ${HIPKV_HIP_INCLUDE_DIR})
+file(GLOB hipkv_runtime_sources CONFIGURE_DEPENDS ${hipkv_runtime_dir}/*.c)
+set(hipkv_runtime_libraries ${CMAKE_DL_LIBS})

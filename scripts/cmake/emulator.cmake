@@ -1,0 +1,29 @@
+set(hipkv_architectures ${HIPKV_ARCHITECTURES})
+if(NOT hipkv_architectures)
+    set(hipkv_architectures gfx942)
+endif()
+if(NOT "${hipkv_architectures}" IN_LIST hipkv_amd_targets)
+    message(FATAL_ERROR "The emulator runs one of ${hipkv_amd_targets}, not '${hipkv_architectures}'")
+endif()
+
+string(TOUPPER HK_${hipkv_architectures} target)
+target_compile_definitions(hipkv_private INTERFACE
+    HK_EMULATOR __${hipkv_architectures}__ HK_EMULATED_TARGET=${target})
+# The shadow stack would not follow a switch of fibers.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    target_compile_options(hipkv_private INTERFACE -fcf-protection=none)
+endif()
+# -O3 doubles the build and gains little; AMD's vectors are wider than the host's registers.
+list(APPEND hipkv_kernel_flags -O2 -Wno-psabi)
+
+# The emulated machine has state, so the library alone holds it.
+set(hipkv_runtime_sources ${hipkv_runtime_dir}/platform.c)
+file(GLOB hipkv_emulator_sources CONFIGURE_DEPENDS ${hipkv_runtime_dir}/*.c)
+list(REMOVE_ITEM hipkv_emulator_sources ${hipkv_runtime_sources})
+
+if(HIPKV_SANITIZE)
+    add_compile_definitions(HK_SANITIZE)
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+    add_link_options(-fsanitize=address,undefined)
+    list(APPEND hipkv_kernel_flags -O1)
+endif()

@@ -1,0 +1,22 @@
+# HIP on CUDA: nvcc compiles the .hip files, and the CUDA runtime is linked statically.
+find_package(CUDAToolkit 12 REQUIRED)
+
+set(hipkv_architectures ${HIPKV_ARCHITECTURES})
+if(NOT hipkv_architectures)
+    set(hipkv_architectures sm_80 sm_90a compute_90)
+endif()
+
+set(host_flags -fPIC -fvisibility=hidden -fno-threadsafe-statics ${hipkv_kernel_flags})
+list(JOIN host_flags , host_flags)
+set(hipkv_kernel_command ${CUDAToolkit_NVCC_EXECUTABLE} -x cu -std=c++17 -O3 --fmad=false
+    -Xcompiler=${host_flags} -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
+if(HIPKV_WERROR)
+    list(APPEND hipkv_kernel_command --Werror=all-warnings)
+endif()
+foreach(architecture IN LISTS hipkv_architectures)
+    string(REPLACE sm_ compute_ virtual ${architecture})
+    list(APPEND hipkv_kernel_command -gencode=arch=${virtual},code=${architecture})
+endforeach()
+
+set(hipkv_runtime_sources ${hipkv_runtime_dir}/platform.c ${hipkv_runtime_dir}/target_probe.hip)
+set(hipkv_runtime_libraries CUDA::cudart_static stdc++)

@@ -1,0 +1,141 @@
+#include "core/cache.h"
+
+#include <hipkv/mla_cache.h>
+#include <inttypes.h>
+
+enum { MAX_ROW_WIDTH = 1 << 20 };
+
+/* A row is nope_dim e4m3, then row_scale_bytes of scales, then rope_dim bf16. After a page's rows
+ * come page_scale_bytes of scales for each. */
+typedef struct scaled_format {
+    int32_t nope_dim, rope_dim;
+    hk_scale_kind scale_kind;
+    int32_t row_scale_bytes, page_scale_bytes;
+} scaled_format;
+
+static const scaled_format scaled_formats[] = {
+    [HIPKV_FORMAT_DEEPSEEK_V32] = {512, 64, HK_SCALE_FP32_PER_128, 16, 0},
+    [HIPKV_FORMAT_DEEPSEEK_V4] = {448, 64, HK_SCALE_E8M0_PER_64, 0, 8},
+};
+enum { FORMAT_END = sizeof scaled_formats / sizeof *scaled_formats };
+
+static void check_field(hk_call *call, const char *name, const char *field, int64_t value,
+                        int64_t least, int64_t most) {
+    HK_REQUIRE(call, value == least || least != most, "%s.%s is %" PRId64 "; expected %" PRId64,
+               name, field, value, least);
+    HK_REQUIRE(call, value >= least && value <= most,
+               "%s.%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, field, value, least,
+               most);
+}
+
+static void describe_plain_row(hk_call *call, const char *name, uint32_t allowed, hk_cache *cache) {
+    const hipkv_cache *given = &cache->given;
+    hk_check_dtype(call, name, given->dtype, allowed);
+    check_field(call, name, "nope_dim", given->nope_dim, 1, MAX_ROW_WIDTH);
+    check_field(call, name, "rope_dim", given->rope_dim, 0, MAX_ROW_WIDTH);
+    if (call->status)
+        return;
+    hk_cache_view *view = &cache->view;
+    view->width = given->nope_dim + given->rope_dim;
+    cache->row_bytes = view->width * hk_dtype_bytes(given->dtype);
+    if (HK_TYPE(given->dtype) & HK_FP8_TYPES) {
+        view->fp8_width = view->width;
+        view->fp8_dtype = given->dtype;
+        view->scale_kind = given->scale ? HK_SCALE_TENSOR : HK_SCALE_NONE;
+        view->scales = (char *)given->scale;
+    } else {
+        view->wide_dtype = given->dtype;
+    }
+}
+
+static void describe_scaled_row(hk_call *call, const char *name, const scaled_format *format,
+                                hk_cache *cache) {
+    const hipkv_cache *given = &cache->given;
+    hk_check_dtype(call, name, given->dtype, HK_E4M3_TYPES);
+    check_field(call, name, "nope_dim", given->nope_dim, format->nope_dim, format->nope_dim);
+    check_field(call, name, "rope_dim", given->rope_dim, format->rope_dim, format->rope_dim);
+    cache->view = (hk_cache_view){.width = format->nope_dim + format->rope_dim,
+                                  .fp8_width = format->nope_dim,
+                                  .fp8_dtype = given->dtype,
+                                  .wide_dtype = HIPKV_BF16,
+                                  .wide_offset = format->nope_dim + format->row_scale_bytes,
+                                  .scale_kind = format->scale_kind};
+    cache->row_bytes = cache->view.wide_offset + 2 * format->rope_dim;
+}
+
+/* Fills in the usual strides, and refuses any that would make two slots overlap. */
+static void check_strides(hk_call *call, const char *name, int32_t page_scale_bytes,
+                          hk_cache *cache) {
+    hipkv_cache *given = &cache->given;
+    const int64_t size = hk_dtype_bytes(given->dtype), row = cache->row_bytes / size;
+    const int64_t most = HK_MAX_SPAN_BYTES / size;
+    if (!given->row_stride)
+        given->row_stride = row;
+    check_field(call, name, "row_stride", given->row_stride, row,
+                page_scale_bytes ? row : most / given->page_size);
+    if (call->status)
+        return;
+    const int64_t rows = given->page_size * given->row_stride;
+    const int64_t scales = (int64_t)given->page_size * page_scale_bytes;
+    if (!given->page_stride)
+        given->page_stride = rows + hk_ceil_div(scales, row) * row;
+    check_field(call, name, "page_stride", given->page_stride,
+                rows - given->row_stride + row + scales, most / hk_max(given->num_pages, 1));
+}
+
+static void describe_addressing(const scaled_format *format, hk_cache *cache) {
+    const hipkv_cache *given = &cache->given;
+    hk_cache_view *view = &cache->view;
+    const int64_t size = hk_dtype_bytes(given->dtype);
+    const int64_t page_stride = given->page_stride * size, row_stride = given->row_stride * size;
+    view->data = given->data;
+    view->rows = hipkv_addressing_of(given->page_size, page_stride, row_stride);
+    view->num_slots = (int32_t)(given->num_pages * given->page_size);
+    view->is_aligned = ((uintptr_t)given->data | (uint64_t)(page_stride | row_stride)) % 16 == 0;
+    if (format->row_scale_bytes && view->data) {
+        view->scales = view->data + format->nope_dim;
+        view->scale_rows = view->rows;
+    } else if (format->page_scale_bytes && view->data) {
+        view->scales = view->data + given->page_size * row_stride;
+        view->scale_rows =
+            hipkv_addressing_of(given->page_size, page_stride, format->page_scale_bytes);
+    }
+}
+
+hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cache, uint32_t allowed,
+                        bool has_rows) {
+    hk_cache checked = {0};
+    const hipkv_cache *given = &checked.given;
+    hk_read_struct(call, name, &checked.given, sizeof checked.given, cache);
+    check_field(call, name, "format", given->format, 0, FORMAT_END - 1);
+    check_field(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
+    if (call->status)
+        return (hk_cache){0};
+    check_field(call, name, "num_pages", given->num_pages, 0, HIPKV_MAX_SLOTS / given->page_size);
+
+    const scaled_format *format = &scaled_formats[given->format];
+    if (given->format == HIPKV_FORMAT_PLAIN)
+        describe_plain_row(call, name, allowed, &checked);
+    else
+        describe_scaled_row(call, name, format, &checked);
+    HK_REQUIRE(call, !given->scale || checked.view.scale_kind == HK_SCALE_TENSOR,
+               "%s.scale is set; expected null, since only a plain fp8 cache has one", name);
+    hk_check_pointer(call, "the cache's scale", given->scale, sizeof(float), false);
+    hk_check_pointer(call, name, given->data, (size_t)hk_dtype_bytes(given->dtype),
+                     has_rows && given->num_pages > 0);
+    if (!call->status)
+        check_strides(call, name, format->page_scale_bytes, &checked);
+    if (call->status)
+        return (hk_cache){0};
+    describe_addressing(format, &checked);
+    return checked;
+}
+
+int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_slot) {
+    if (flags & HIPKV_WRITE_SKIP_RESERVED)
+        return reserved_slot;
+    HK_REQUIRE(call, reserved_slot == 0,
+               "reserved_slot is %" PRId64 "; expected HIPKV_WRITE_SKIP_RESERVED with it",
+               reserved_slot);
+    return -1;
+}

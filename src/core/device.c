@@ -1,0 +1,88 @@
+#include <hipkv/device.h>
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "core/call.h"
+
+#define TEXT(number) #number
+#define VERSION_TEXT(major, minor, patch) TEXT(major) "." TEXT(minor) "." TEXT(patch)
+
+const char *hipkv_version(void) {
+    return VERSION_TEXT(HIPKV_VERSION_MAJOR, HIPKV_VERSION_MINOR, HIPKV_VERSION_PATCH);
+}
+
+const char *hipkv_platform(void) {
+    return HK_PLATFORM;
+}
+
+const char *hipkv_architectures(void) {
+    return HK_ARCHITECTURES;
+}
+
+static hipError_t describe(hk_device *device) {
+    const int index = device->index;
+    hipError_t error = hk_platform_identify(device);
+    if (!error)
+        error = hipDeviceGetAttribute(&device->compute_units, hipDeviceAttributeMultiprocessorCount,
+                                      index);
+    if (!error)
+        error = hipDeviceGetAttribute(&device->wave_size, hipDeviceAttributeWarpSize, index);
+    if (!error)
+        error = hipDeviceGetAttribute(&device->max_blocks, hipDeviceAttributeMaxGridDimX, index);
+    return error;
+}
+
+static int current_index(hk_call *call) {
+    int index = 0;
+    hipError_t error = hipGetDevice(&index);
+    /* Some runtimes tell that there is no device only when asked to count. */
+    if (error) {
+        int count = 0;
+        const hipError_t counting = hipGetDeviceCount(&count);
+        error = counting ? counting : count == 0 ? hipErrorNoDevice : error;
+    }
+    hk_fail_if_runtime_error(call, error, "finding the current device");
+    hk_check_range(call, "the current device", index, 0, HK_MAX_DEVICES - 1);
+    return index;
+}
+
+const hk_device *hk_current_device(hk_call *call) {
+    static hk_device devices[HK_MAX_DEVICES];
+    static atomic_bool is_described[HK_MAX_DEVICES];
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+    const int index = call->status ? 0 : current_index(call);
+    if (call->status)
+        return NULL;
+    hk_device *device = &devices[index];
+    if (!is_described[index]) {
+        pthread_mutex_lock(&lock);
+        if (!is_described[index]) {
+            device->index = index;
+            hk_fail_if_runtime_error(call, describe(device), "reading the device's properties");
+            is_described[index] = !call->status;
+        }
+        pthread_mutex_unlock(&lock);
+    }
+    if (!call->status && !device->target)
+        hk_fail(call, HIPKV_ERROR_NO_CODE_FOR_DEVICE, "device %d, %s, is %s; this build has %s",
+                index, device->name, device->architecture, HK_ARCHITECTURES);
+    return call->status ? NULL : device;
+}
+
+hipkv_status hipkv_get_device_info(hipkv_device_info *info) {
+    hk_call call = {.operation = __func__};
+    const hk_device *device = hk_current_device(&call);
+    if (!device)
+        return call.status;
+    hipkv_device_info ours = {.index = device->index,
+                              .name = device->name,
+                              .architecture = device->architecture,
+                              .compute_units = device->compute_units,
+                              .wave_size = device->wave_size,
+                              .shared_memory_bytes = device->shared_bytes};
+    hk_fail_if_runtime_error(&call, hipRuntimeGetVersion(&ours.runtime_version),
+                             "reading the runtime's version");
+    hk_write_struct(&call, "info", info, &ours, sizeof ours);
+    return call.status;
+}

@@ -1,0 +1,72 @@
+#include "reference/access.h"
+
+int64_t stride_of(const hipkv_tensor *tensor, int dimension) {
+    if (dimension >= tensor->rank)
+        return 0;
+    int64_t dense_stride = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        if (tensor->strides[i])
+            return tensor->strides[dimension];
+        if (i > dimension)
+            dense_stride *= tensor->shape[i];
+    }
+    return dense_stride;
+}
+
+char *device_element(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k) {
+    const int64_t offset =
+        i * stride_of(tensor, 0) + j * stride_of(tensor, 1) + k * stride_of(tensor, 2);
+    return (char *)tensor->data + offset * (int64_t)hipkv_dtype_size(tensor->dtype);
+}
+
+void *host_element(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k) {
+    return twin_host(device_element(tensor, i, j, k));
+}
+
+int64_t get_index(const hipkv_tensor *tensor, int64_t i, int64_t j) {
+    const void *at = host_element(tensor, i, j, 0);
+    return tensor->dtype == HIPKV_INT64 ? *(const int64_t *)at : *(const int32_t *)at;
+}
+
+void set_index(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t value) {
+    void *at = host_element(tensor, i, j, 0);
+    if (tensor->dtype == HIPKV_INT64)
+        *(int64_t *)at = value;
+    else
+        *(int32_t *)at = (int32_t)value;
+}
+
+double get_value(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k) {
+    return read_number(tensor->dtype, host_element(tensor, i, j, k));
+}
+
+void set_value(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k, double value) {
+    write_number(tensor->dtype, host_element(tensor, i, j, k), value);
+}
+
+float get_scale(const float *scale) {
+    return scale ? *(const float *)twin_host(scale) : 1;
+}
+
+int64_t count_live(const int32_t *live_count, int64_t rows) {
+    const int64_t count = live_count ? *(const int32_t *)twin_host(live_count) : rows;
+    return count < 0 ? 0 : count > rows ? rows : count;
+}
+
+void note_fault(const hipkv_launch *launch, hipkv_fault_kind kind, int64_t row, int64_t column) {
+    if (!launch || !launch->fault)
+        return;
+    const int64_t columns = INT64_C(1) << 25;
+    const int64_t position = row * columns + (column < columns ? column : columns - 1);
+    const hipkv_fault fault = ((UINT64_C(1) << 56) - 1 - (uint64_t)position) * 256 + (uint64_t)kind;
+    hipkv_fault *record = twin_host(launch->fault);
+    if (fault > *record)
+        *record = fault;
+}
+
+bool is_in_range(int64_t index, int64_t bound, const hipkv_launch *launch, hipkv_fault_kind kind,
+                 int64_t row, int64_t column) {
+    if (index >= bound)
+        note_fault(launch, kind, row, column);
+    return index >= 0 && index < bound;
+}

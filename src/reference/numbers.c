@@ -1,0 +1,68 @@
+#include "reference/numbers.h"
+
+#include <math.h>
+#include <stdbool.h>
+#include <string.h>
+
+typedef struct float_type {
+    int exponent_bits, mantissa_bits, bias;
+    uint32_t largest; /* the code of the largest finite value */
+    bool has_infinity;
+} float_type;
+
+static const float_type types[] = {
+    [HIPKV_BF16] = {8, 7, 127, 0x7F7F, true},       [HIPKV_FP16] = {5, 10, 15, 0x7BFF, true},
+    [HIPKV_FP32] = {8, 23, 127, 0x7F7FFFFF, true},  [HIPKV_FP8_E4M3] = {4, 3, 7, 0x7E, false},
+    [HIPKV_FP8_E4M3_FNUZ] = {4, 3, 8, 0x7F, false}, [HIPKV_FP8_E5M2] = {5, 2, 15, 0x7B, true}};
+
+static uint32_t sign_bit(const float_type *type) {
+    return UINT32_C(1) << (type->exponent_bits + type->mantissa_bits);
+}
+
+double decode_number(hipkv_dtype dtype, uint32_t bits) {
+    const float_type *type = &types[dtype];
+    const uint32_t magnitude = bits & (sign_bit(type) - 1);
+    const double sign = bits & sign_bit(type) ? -1 : 1;
+    if (dtype == HIPKV_FP8_E4M3_FNUZ && bits == 0x80)
+        return NAN;
+    if (magnitude > type->largest)
+        return type->has_infinity && magnitude == type->largest + 1 ? sign * INFINITY : NAN;
+    const uint32_t implicit_one = UINT32_C(1) << type->mantissa_bits;
+    const int exponent = (int)(magnitude / implicit_one);
+    const uint32_t significand = magnitude % implicit_one + (exponent ? implicit_one : 0);
+    return sign * ldexp(significand, (exponent ? exponent : 1) - type->bias - type->mantissa_bits);
+}
+
+uint32_t encode_number(hipkv_dtype dtype, double value) {
+    const float_type *type = &types[dtype];
+    const bool is_fnuz = dtype == HIPKV_FP8_E4M3_FNUZ, saturates = sign_bit(type) == 0x80;
+    if (isnan(value))
+        return is_fnuz ? 0x80 : sign_bit(type) - 1;
+    const double size = fmin(fabs(value), 0x1p200);
+    const int least = 1 - type->bias;
+    const int exponent = size < ldexp(1, least) ? least : ilogb(size);
+    /* A significand that rounds up to two carries into the exponent by itself. */
+    const double code = ldexp(exponent - least, type->mantissa_bits) +
+                        nearbyint(ldexp(size, type->mantissa_bits - exponent));
+    const uint32_t magnitude = (uint32_t)fmin(code, type->largest + (saturates ? 0 : 1));
+    return signbit(value) && !(is_fnuz && magnitude == 0) ? magnitude | sign_bit(type) : magnitude;
+}
+
+double round_number(hipkv_dtype dtype, double value) {
+    return decode_number(dtype, encode_number(dtype, value));
+}
+
+double largest_number(hipkv_dtype dtype) {
+    return decode_number(dtype, types[dtype].largest);
+}
+
+double read_number(hipkv_dtype dtype, const void *at) {
+    uint32_t bits = 0;
+    memcpy(&bits, at, hipkv_dtype_size(dtype));
+    return decode_number(dtype, bits);
+}
+
+void write_number(hipkv_dtype dtype, void *at, double value) {
+    const uint32_t bits = encode_number(dtype, value);
+    memcpy(at, &bits, hipkv_dtype_size(dtype));
+}

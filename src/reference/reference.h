@@ -1,0 +1,14 @@
+/* Each operation as the plainest loop. It takes the operation's own arguments, which must be valid,
+ * and works on their twins: see twin.h. It shares no arithmetic with the kernels. */
+#ifndef HK_REFERENCE_REFERENCE_H
+#define HK_REFERENCE_REFERENCE_H
+
+#include "reference/cache.h"
+
+#define REFERENCE(operation)                                                                       \
+    void reference_##operation(const hipkv_##operation##_args *args, const hipkv_launch *launch)
+
+REFERENCE(mla_get);
+REFERENCE(mla_set);
+
+#endif

@@ -1,0 +1,48 @@
+/* What the tests share. Criterion starts a process, and so a GPU context, for each test: a test
+ * loops over its cases, and calls twin_free_all between them. */
+#ifndef HK_TESTS_CHECK_H
+#define HK_TESTS_CHECK_H
+
+#include <criterion/criterion.h>
+#include <string.h>
+
+#include "reference/reference.h"
+#include "reference/samples.h"
+
+#define FOR_EACH(type, name, ...)                                                                  \
+    for (type name##_values[] = {__VA_ARGS__}, *name##_at = name##_values, name;                   \
+         name##_at < name##_values + COUNT_OF(name##_values) && (name = *name##_at, true);         \
+         name##_at++)
+
+/* `problem` is null, or says what is wrong. */
+#define ASSERT_NONE(problem)                                                                       \
+    do {                                                                                           \
+        const char *found = (problem);                                                             \
+        cr_assert_null(found, "%s", found);                                                        \
+    } while (0)
+
+#define ASSERT_SUCCESS(call) ASSERT_NONE((call) == HIPKV_SUCCESS ? NULL : hipkv_last_error())
+
+/* The operation leaves every byte of every buffer as its reference does. The twins then hold the
+ * result, for comparing with values worked out on paper. */
+#define ASSERT_AGREES(operation, args, launch) ASSERT_NONE(TWIN_RUN(operation, args, launch))
+
+/* The call fails with this status and text, and changes no byte. */
+#define ASSERT_REFUSED(status, fragment, call)                                                     \
+    do {                                                                                           \
+        twin_upload();                                                                             \
+        cr_assert_str_eq(hipkv_status_name(call), hipkv_status_name(status));                      \
+        cr_assert_not_null(strstr(hipkv_last_error(), fragment), "%s", hipkv_last_error());        \
+        ASSERT_NONE(twin_difference());                                                            \
+    } while (0)
+
+#define ASSERT_FAULT(launch, fault_kind, fault_row, fault_column)                                  \
+    do {                                                                                           \
+        const hipkv_fault_info info = hipkv_fault_decode(                                          \
+            *(hipkv_fault *)twin_download((launch)->fault, sizeof(hipkv_fault)));                  \
+        cr_assert(info.kind == (fault_kind) && info.row == (fault_row) &&                          \
+                      info.column == (fault_column),                                               \
+                  "fault of kind %d at (%d, %d)", info.kind, info.row, info.column);               \
+    } while (0)
+
+#endif
