@@ -4,6 +4,7 @@
 
 #include "address.h"
 #include "attention.h"
+#include "block_table.h"
 #include "cache.h"
 #include "device.h"
 #include "launch.h"

@@ -19,20 +19,11 @@ static const scaled_format scaled_formats[] = {
 };
 enum { FORMAT_END = sizeof scaled_formats / sizeof *scaled_formats };
 
-static void check_field(hk_call *call, const char *name, const char *field, int64_t value,
-                        int64_t least, int64_t most) {
-    HK_REQUIRE(call, value == least || least != most, "%s.%s is %" PRId64 "; expected %" PRId64,
-               name, field, value, least);
-    HK_REQUIRE(call, value >= least && value <= most,
-               "%s.%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, field, value, least,
-               most);
-}
-
 static void describe_plain_row(hk_call *call, const char *name, uint32_t allowed, hk_cache *cache) {
     const hipkv_cache *given = &cache->given;
     hk_check_dtype(call, name, given->dtype, allowed);
-    check_field(call, name, "nope_dim", given->nope_dim, 1, MAX_ROW_WIDTH);
-    check_field(call, name, "rope_dim", given->rope_dim, 0, MAX_ROW_WIDTH);
+    hk_check_field(call, name, "nope_dim", given->nope_dim, 1, MAX_ROW_WIDTH);
+    hk_check_field(call, name, "rope_dim", given->rope_dim, 0, MAX_ROW_WIDTH);
     if (call->status)
         return;
     hk_cache_view *view = &cache->view;
@@ -52,8 +43,8 @@ static void describe_scaled_row(hk_call *call, const char *name, const scaled_fo
                                 hk_cache *cache) {
     const hipkv_cache *given = &cache->given;
     hk_check_dtype(call, name, given->dtype, HK_E4M3_TYPES);
-    check_field(call, name, "nope_dim", given->nope_dim, format->nope_dim, format->nope_dim);
-    check_field(call, name, "rope_dim", given->rope_dim, format->rope_dim, format->rope_dim);
+    hk_check_field(call, name, "nope_dim", given->nope_dim, format->nope_dim, format->nope_dim);
+    hk_check_field(call, name, "rope_dim", given->rope_dim, format->rope_dim, format->rope_dim);
     cache->view = (hk_cache_view){.width = format->nope_dim + format->rope_dim,
                                   .fp8_width = format->nope_dim,
                                   .fp8_dtype = given->dtype,
@@ -71,16 +62,16 @@ static void check_strides(hk_call *call, const char *name, int32_t page_scale_by
     const int64_t most = HK_MAX_SPAN_BYTES / size;
     if (!given->row_stride)
         given->row_stride = row;
-    check_field(call, name, "row_stride", given->row_stride, row,
-                page_scale_bytes ? row : most / given->page_size);
+    hk_check_field(call, name, "row_stride", given->row_stride, row,
+                   page_scale_bytes ? row : most / given->page_size);
     if (call->status)
         return;
     const int64_t rows = given->page_size * given->row_stride;
     const int64_t scales = (int64_t)given->page_size * page_scale_bytes;
     if (!given->page_stride)
         given->page_stride = rows + hk_ceil_div(scales, row) * row;
-    check_field(call, name, "page_stride", given->page_stride,
-                rows - given->row_stride + row + scales, most / hk_max(given->num_pages, 1));
+    hk_check_field(call, name, "page_stride", given->page_stride,
+                   rows - given->row_stride + row + scales, most / hk_max(given->num_pages, 1));
 }
 
 static void describe_addressing(const scaled_format *format, hk_cache *cache) {
@@ -107,11 +98,12 @@ hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cach
     hk_cache checked = {0};
     const hipkv_cache *given = &checked.given;
     hk_read_struct(call, name, &checked.given, sizeof checked.given, cache);
-    check_field(call, name, "format", given->format, 0, FORMAT_END - 1);
-    check_field(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
+    hk_check_field(call, name, "format", given->format, 0, FORMAT_END - 1);
+    hk_check_field(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
     if (call->status)
         return (hk_cache){0};
-    check_field(call, name, "num_pages", given->num_pages, 0, HIPKV_MAX_SLOTS / given->page_size);
+    hk_check_field(call, name, "num_pages", given->num_pages, 0,
+                   HIPKV_MAX_SLOTS / given->page_size);
 
     const scaled_format *format = &scaled_formats[given->format];
     if (given->format == HIPKV_FORMAT_PLAIN)

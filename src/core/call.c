@@ -47,6 +47,15 @@ void hk_check_range(hk_call *call, const char *name, int64_t value, int64_t leas
                "%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, value, least, most);
 }
 
+void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
+                    int64_t least, int64_t most) {
+    HK_REQUIRE(call, value == least || least != most, "%s.%s is %" PRId64 "; expected %" PRId64,
+               name, field, value, least);
+    HK_REQUIRE(call, value >= least && value <= most,
+               "%s.%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, field, value, least,
+               most);
+}
+
 void hk_check_pointer(hk_call *call, const char *name, const void *pointer, size_t alignment,
                       bool is_required) {
     HK_REQUIRE(call, pointer || !is_required || call->launch.query,

@@ -3,6 +3,7 @@
 #ifndef HK_REFERENCE_REFERENCE_H
 #define HK_REFERENCE_REFERENCE_H
 
+#include "reference/block_table.h"
 #include "reference/cache.h"
 
 #define REFERENCE(operation)                                                                       \
