@@ -1,0 +1,33 @@
+#ifndef HK_PROBES_FLOORS_H
+#define HK_PROBES_FLOORS_H
+
+#include "device/views.h"
+
+enum {
+    HK_FLOOR_THREADS = 256,
+    HK_COPY_FLOOR_DEPTH = 2,
+    HK_COPY_FLOOR_PIECES = HK_FLOOR_THREADS * HK_COPY_FLOOR_DEPTH, /* of 16 bytes, in a block */
+    HK_GATHER_FLOOR_LANES = 16,
+    HK_GATHER_FLOOR_ROWS = HK_FLOOR_THREADS / HK_GATHER_FLOOR_LANES /* in a block */
+};
+
+typedef struct hk_copy_floor_params {
+    char *to;
+    const char *from;
+    int64_t pieces;
+} hk_copy_floor_params;
+
+typedef struct hk_gather_floor_params {
+    struct hk_gathered {
+        const char *data;
+        hipkv_addressing rows;
+        const int32_t *slots;
+        int64_t count;
+    } parts[2];
+    int32_t row_pieces;
+    uint32_t *sink; /* keeps the loads alive */
+} hk_gather_floor_params;
+
+HK_EXTERN hk_kernel hk_copy_floor_kernel, hk_gather_floor_kernel;
+
+#endif

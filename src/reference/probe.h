@@ -1,0 +1,15 @@
+/* Launching the kernels of hip/probes, which only the command and the tests use. */
+#ifndef HK_REFERENCE_PROBE_H
+#define HK_REFERENCE_PROBE_H
+
+#include "reference/twin.h"
+#include "runtime/kernel.h"
+
+/* The current device. Exits if there is none. */
+hipkv_device_info current_device(void);
+
+/* Queues a kernel on the launch's stream, with its PDL flag. A null launch means the defaults. */
+hipError_t probe_launch(hk_kernel *kernel, int64_t blocks, const void *params,
+                        const hipkv_launch *launch);
+
+#endif
