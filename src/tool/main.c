@@ -1,13 +1,41 @@
-#include <hipkv/hipkv.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
-int main(void) {
-    printf("hipkv %s for %s: %s\n", hipkv_version(), hipkv_platform(), hipkv_architectures());
-    hipkv_device_info device = HIPKV_INIT(hipkv_device_info);
-    if (hipkv_get_device_info(&device) != HIPKV_SUCCESS) {
-        fprintf(stderr, "%s\n", hipkv_last_error());
-        return 1;
+#include "reference/samples.h"
+#include "tool/tool.h"
+
+static const struct {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *summary;
+} commands[] = {
+    {"info", info_main, "describe the build and the device"},
+    {"selftest", selftest_main, "check every hardware primitive and operation on the device"},
+    {"bench", bench_main, "time operations beside the memory floors"},
+};
+
+static int print_usage(FILE *file, int status) {
+    fprintf(file, "usage: hipkv COMMAND [OPTION...]\n\n");
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        fprintf(file, "  %-10s %s\n", commands[i].name, commands[i].summary);
+    fprintf(file, "\nEach command has --help. 'hipkv --version' prints the version.\n");
+    return status;
+}
+
+int main(int argc, char **argv) {
+    /* A crash in a kernel must not take the lines before it along. */
+    setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
+    if (argc < 2)
+        return print_usage(stderr, EXIT_USAGE);
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)
+        return print_usage(stdout, EXIT_SUCCESS);
+    if (strcmp(argv[1], "--version") == 0) {
+        printf("hipkv %s\n", hipkv_version());
+        return EXIT_SUCCESS;
     }
-    printf("device %d: %s\n", device.index, device.name);
-    return 0;
+    for (int i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(argv[1], commands[i].name) == 0)
+            return commands[i].run(argc - 1, argv + 1);
+    usage_error("", "unknown command '%s'", argv[1]);
 }

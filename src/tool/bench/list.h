@@ -1,0 +1,3 @@
+/* BENCH_FAMILY(name), in the order in which they run. */
+BENCH_FAMILY(mla_set)
+BENCH_FAMILY(mla_get)

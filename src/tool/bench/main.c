@@ -1,0 +1,187 @@
+#include <math.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "tool/bench/pattern.h"
+
+enum { MAX_CASES = 1024 };
+
+/* The limit of attention, which is the least exact operation. */
+static const double MAX_REL_ERROR = 5e-3;
+
+static const bench_family *const families[] = {
+#define BENCH_FAMILY(name) &bench_##name,
+#include "tool/bench/list.h"
+};
+
+typedef struct case_list {
+    bench_listing cases[MAX_CASES];
+    int count;
+} case_list;
+
+static const bench_family *family_of(bench_case *bench) {
+    for (int i = 0; i < COUNT_OF(families); i++)
+        if (bench_parse_name(bench, families[i]->pattern))
+            return families[i];
+    return NULL;
+}
+
+static void add_case(case_list *list, bench_listing listing) {
+    for (int i = 0; i < list->count; i++)
+        if (strcmp(list->cases[i].name, listing.name) == 0)
+            return;
+    if (list->count == MAX_CASES)
+        usage_error("bench", "more than %d cases were asked for", MAX_CASES);
+    list->cases[list->count++] = listing;
+}
+
+static int add_listed(case_list *list, const char *filter, bool is_group) {
+    int found = 0;
+    for (int i = 0; i < COUNT_OF(families); i++)
+        for (const bench_listing *listing = families[i]->listed; listing->name; listing++)
+            if (is_group ? strcmp(listing->group, filter) == 0
+                         : strstr(listing->name, filter) != NULL) {
+                add_case(list, *listing);
+                found++;
+            }
+    return found;
+}
+
+static void add_filter(case_list *list, const char *filter) {
+    if (family_of(&(bench_case){.name = filter}))
+        add_case(list, (bench_listing){"-", filter});
+    else if (!add_listed(list, filter, true) && !add_listed(list, filter, false))
+        usage_error("bench",
+                    "'%s' is no case, no group and no part of a listed name; --list shows all",
+                    filter);
+}
+
+static void print_list(const case_list *list, bool with_patterns) {
+    for (int i = 0; i < list->count; i++)
+        printf("%-10s %s\n", list->cases[i].group, list->cases[i].name);
+    if (!with_patterns)
+        return;
+    printf("\nAny name of these forms is a case too, with a number for each #:\n");
+    for (int i = 0; i < COUNT_OF(families); i++)
+        printf("  %s\n", families[i]->pattern);
+}
+
+static void clear_progress(void) {
+    if (isatty(STDERR_FILENO))
+        fputs("\r\033[K", stderr);
+}
+
+void bench_fail(bench_case *bench, const char *format, ...) {
+    clear_progress();
+    fprintf(stderr, "hipkv bench: %s: ", bench->name);
+    va_list values;
+    va_start(values, format);
+    vfprintf(stderr, format, values);
+    va_end(values);
+    fputc('\n', stderr);
+    longjmp(bench->on_failure, 1);
+}
+
+static void print_json(const bench_case *bench, double error) {
+    const bench_result *result = &bench->result;
+    printf("{\"case\": \"%s\", \"us\": %.3f", bench->name, result->us);
+    if (result->floor_us > 0)
+        printf(", \"floor_us\": %.3f", result->floor_us);
+    if (result->compared)
+        printf(", \"rel_error\": %.3g", error);
+    printf(", \"kernel\": \"%s\", \"calls\": %d, \"pdl\": %s, \"device\": \"%s\"}\n",
+           result->kernel, bench->calls, bench->options->no_pdl ? "false" : "true",
+           current_device().name);
+}
+
+static void print_row(const bench_case *bench, double error) {
+    const bench_result *result = &bench->result;
+    char floor[32] = "-", error_text[32] = "-";
+    if (result->floor_us > 0)
+        snprintf(floor, sizeof floor, "%.2f", result->floor_us);
+    if (result->compared)
+        snprintf(error_text, sizeof error_text, "%.2g", error);
+    printf("%-40s %10.2f %10s %10s  %s%s\n", bench->name, result->us, floor, error_text,
+           result->kernel, error > MAX_REL_ERROR ? "  WRONG" : "");
+}
+
+void bench_report(bench_case *bench) {
+    const bench_result *result = &bench->result;
+    /* JSON has no NaN or infinity, and fmin drops both. */
+    const double error = result->squared_error == 0
+                             ? 0
+                             : fmin(sqrt(result->squared_error / result->squared_norm), 1e9);
+    clear_progress();
+    if (bench->options->json)
+        print_json(bench, error);
+    else
+        print_row(bench, error);
+    bench->is_reported = true;
+    bench->is_wrong |= error > MAX_REL_ERROR;
+}
+
+static bool run_case(bench_case *bench) {
+    const bench_family *family = family_of(bench);
+    bench_release_all();
+    random_seed(0);
+    if (setjmp(bench->on_failure))
+        return false;
+    if (!family)
+        bench_fail(bench, "the name fits no family's pattern");
+    family->run(bench);
+    if (!bench->is_reported)
+        bench_report(bench);
+    return !bench->is_wrong;
+}
+
+static int run_cases(const case_list *list, const bench_options *options) {
+    const hipkv_device_info device = current_device();
+    if (IS_EMULATOR)
+        fputs("The emulator runs shrunken cases, and its times mean nothing.\n", stderr);
+    if (!options->json)
+        printf("%s, PDL %s\n%-40s %10s %10s %10s  %s\n", device.name,
+               options->no_pdl ? "off" : "on", "case", "us", "floor us", "rel error", "kernel");
+    hipStream_t stream = NULL;
+    HIP_MUST(hipStreamCreate(&stream));
+    const hipkv_launch launch =
+        HIPKV_MAKE(hipkv_launch, .stream = stream, .flags = options->no_pdl ? 0 : HIPKV_LAUNCH_PDL);
+    int failures = 0;
+    for (int i = 0; i < list->count; i++) {
+        bench_case bench = {.name = list->cases[i].name, .options = options, .launch = launch};
+        fprintf(stderr, "[%d/%d] %s%s", i + 1, list->count, bench.name,
+                isatty(STDERR_FILENO) ? "" : "\n");
+        failures += !run_case(&bench);
+    }
+    HIP_MUST(hipStreamDestroy(stream));
+    if (failures)
+        fprintf(stderr, "hipkv bench: %d of %d cases failed\n", failures, list->count);
+    return failures ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+int bench_main(int argc, char **argv) {
+    bench_options options = {0};
+    bool only_list = false;
+    const int filters = read_options(
+        argc, argv, "[FILTER...]",
+        "Times operations on the current device, in microseconds a call. A filter is a case's\n"
+        "whole name, with any numbers; or a group; or part of a listed name.",
+        (command_option[]){
+            {"--list", .help = "print the groups, cases and forms of names", .flag = &only_list},
+            {"--json", .help = "print one JSON object a line", .flag = &options.json},
+            {"--no-pdl", .help = "launch without HIPKV_LAUNCH_PDL", .flag = &options.no_pdl},
+            {"--no-check", .help = "skip the reference", .flag = &options.no_check},
+            {"--no-floor", .help = "skip the bare copy or gather", .flag = &options.no_floor},
+            {0}});
+    static case_list list;
+    for (int i = 1; i <= filters; i++)
+        add_filter(&list, argv[i]);
+    if (filters == 0)
+        add_listed(&list, "", false);
+    if (!only_list)
+        return run_cases(&list, &options);
+    print_list(&list, filters == 0);
+    return EXIT_SUCCESS;
+}
