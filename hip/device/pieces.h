@@ -7,9 +7,11 @@
 
 namespace hipkv {
 
-// Eight elements that lie `stride` bytes apart.
+// Eight elements that lie `stride` bytes apart. Unless they are packed, those from `count` on are
+// neither read nor written.
 template <typename Element>
-HK_DEVICE auto load_elements(const char *from, int64_t stride, bool is_packed) {
+HK_DEVICE auto load_elements(const char *from, int64_t stride, bool is_packed,
+                             int count = PIECE_WIDTH) {
     constexpr int PER_WORD = 4 / sizeof(Element);
     using words = packet<uint32_t, PIECE_WIDTH / PER_WORD>;
     if (is_packed)
@@ -17,19 +19,23 @@ HK_DEVICE auto load_elements(const char *from, int64_t stride, bool is_packed) {
     words bits = {};
     UNROLL
     for (int i = 0; i < PIECE_WIDTH; i++)
-        bits.at[i / PER_WORD] |= (uint32_t)load<Element>(from + i * stride)
-                                 << i % PER_WORD * (32 / PER_WORD);
+        if (i < count)
+            bits.at[i / PER_WORD] |= (uint32_t)load<Element>(from + i * stride)
+                                     << i % PER_WORD * (32 / PER_WORD);
     return bits;
 }
 
 template <typename Element, typename Words>
-HK_DEVICE void store_elements(char *to, int64_t stride, bool is_packed, const Words &bits) {
+HK_DEVICE void store_elements(char *to, int64_t stride, bool is_packed, const Words &bits,
+                              int count = PIECE_WIDTH) {
     constexpr int PER_WORD = 4 / sizeof(Element);
     if (is_packed)
         return store(to, bits);
     UNROLL
     for (int i = 0; i < (int)(sizeof(Words) / sizeof(Element)); i++)
-        store(to + i * stride, (Element)(bits.at[i / PER_WORD] >> i % PER_WORD * (32 / PER_WORD)));
+        if (i < count)
+            store(to + i * stride,
+                  (Element)(bits.at[i / PER_WORD] >> i % PER_WORD * (32 / PER_WORD)));
 }
 
 } // namespace hipkv

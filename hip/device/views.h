@@ -57,4 +57,16 @@ HIPKV_INLINE int hk_dtype_bytes(hipkv_dtype dtype) {
     }
 }
 
+/* The largest finite value of a floating-point type. */
+HIPKV_INLINE float hk_largest_value(hipkv_dtype dtype) {
+    switch (dtype) {
+    case HIPKV_FP8_E4M3: return 448;
+    case HIPKV_FP8_E4M3_FNUZ: return 240;
+    case HIPKV_FP8_E5M2: return 57344;
+    case HIPKV_FP16: return 65504;
+    case HIPKV_BF16: return 0x1.FEp127F;
+    default: return 0x1.FFFFFEp127F;
+    }
+}
+
 #endif

@@ -1,5 +1,6 @@
 #include "core/cache.h"
 
+#include <float.h>
 #include <hipkv/mla_cache.h>
 #include <inttypes.h>
 
@@ -130,4 +131,23 @@ int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_s
                "reserved_slot is %" PRId64 "; expected HIPKV_WRITE_SKIP_RESERVED with it",
                reserved_slot);
     return -1;
+}
+
+hipkv_scaling hk_check_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype,
+                               float usual_least_amax) {
+    const float largest = hk_largest_value(dtype);
+    HK_REQUIRE(call, given.divisor == 0 || (given.divisor >= 2 && given.divisor <= largest),
+               "scaling.divisor is %g; expected 2 to %g", given.divisor, largest);
+    HK_REQUIRE(call, given.least_amax >= 0 && given.least_amax <= 1,
+               "scaling.least_amax is %g; expected 0 to 1", given.least_amax);
+    HK_REQUIRE(call, given.least_scale >= 0 && given.least_scale <= 1,
+               "scaling.least_scale is %g; expected 0 to 1", given.least_scale);
+    hk_check_range(call, "scaling.is_power_of_two", given.is_power_of_two, 0, 1);
+    if (given.divisor == 0)
+        given.divisor = dtype == HIPKV_FP8_E4M3_FNUZ ? 224 : largest;
+    if (given.least_amax == 0)
+        given.least_amax = usual_least_amax;
+    if (given.least_scale < FLT_MIN)
+        given.least_scale = FLT_MIN;
+    return given;
 }

@@ -21,4 +21,8 @@ hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cach
 /* The slot that a writer skips, from its HIPKV_WRITE_* flags, or -1. */
 int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_slot);
 
+/* The formula with its defaults filled in, for fp8 of this type. */
+hipkv_scaling hk_check_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype,
+                               float usual_least_amax);
+
 #endif

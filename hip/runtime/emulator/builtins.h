@@ -24,6 +24,7 @@
 #endif
 #if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
 #define __builtin_amdgcn_cvt_pk_f32_fp8 emulator::decode_fp8_pair
+#define __builtin_amdgcn_cvt_pk_fp8_f32 emulator::encode_fp8_pair
 #endif
 
 namespace emulator {
@@ -88,6 +89,11 @@ inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selectors) {
 inline floats<2> decode_fp8_pair(uint32_t word, bool upper_half) {
     const uint32_t pair = upper_half ? word >> 16 : word;
     return floats<2>{native_fp8_value(pair & 0xFF), native_fp8_value(pair >> 8 & 0xFF)};
+}
+
+inline int encode_fp8_pair(float low, float high, int word, bool upper_half) {
+    const uint32_t pair = native_fp8_code(low) | native_fp8_code(high) << 8;
+    return (int)(upper_half ? (word & 0xFFFFU) | pair << 16 : (word & 0xFFFF0000U) | pair);
 }
 
 } // namespace emulator

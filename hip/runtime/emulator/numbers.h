@@ -38,6 +38,25 @@ inline float native_fp8_value(uint32_t code) {
     return is_nan ? __builtin_nanf("") : code & 0x80 ? -magnitude : magnitude;
 }
 
+// The nearest code, and the even one of two. There is no saturation: overflow gives NaN.
+inline uint32_t native_fp8_code(float value) {
+#ifdef __gfx942__
+    const uint32_t largest = 0x7F, nan = 0x80, negative_zero = 0;
+#else
+    const uint32_t largest = 0x7E, nan = 0xFF, negative_zero = 0x80;
+#endif
+    const float size = __builtin_fabsf(value);
+    if (!(size <= native_fp8_value(largest)))
+        return nan;
+    uint32_t code = 0;
+    for (uint32_t step = 64; step; step /= 2)
+        if (code + step < largest && native_fp8_value(code + step) <= size)
+            code += step;
+    const float middle = (native_fp8_value(code) + native_fp8_value(code + 1)) / 2;
+    code += size > middle || (size == middle && code % 2);
+    return !__builtin_signbit(value) ? code : code ? code | 0x80 : negative_zero;
+}
+
 } // namespace emulator
 
 #endif

@@ -70,9 +70,27 @@ HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
     const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true);
     return {{low[0], low[1], high[0], high[1]}};
 }
+
+// Rounds to nearest even and saturates; NaN becomes 0x7F, or 0x80 in FNUZ. The instruction does not
+// saturate by itself, so it is given only numbers in range, and NaN is put in afterwards.
+HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
+    constexpr bool IS_FNUZ = NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ;
+    constexpr float LARGEST = IS_FNUZ ? 240 : 448;
+    float bounded[4];
+    uint32_t nans = 0;
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        const bool is_nan = values.at[i] != values.at[i];
+        bounded[i] = is_nan ? 0 : float_min(float_max(values.at[i], -LARGEST), LARGEST);
+        nans |= is_nan ? (IS_FNUZ ? 0x80U : 0x7FU) << 8 * i : 0;
+    }
+    const int low = __builtin_amdgcn_cvt_pk_fp8_f32(bounded[0], bounded[1], 0, false);
+    return (uint32_t)__builtin_amdgcn_cvt_pk_fp8_f32(bounded[2], bounded[3], low, true) | nans;
+}
 #else
 constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
 __device__ packet<float, 4> decode_native_fp8(uint32_t codes);
+__device__ uint32_t encode_native_fp8(const packet<float, 4> &values);
 #endif
 
 } // namespace hipkv

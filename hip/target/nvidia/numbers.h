@@ -68,9 +68,20 @@ HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
     }
     return values;
 }
+
+HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
+    uint16_t pairs[2];
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+            : "=h"(pairs[i])
+            : "f"(values.at[2 * i + 1]), "f"(values.at[2 * i]));
+    return pick_bytes<0, 1, 4, 5>(pairs[0], pairs[1]);
+}
 #else
 constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
 __device__ packet<float, 4> decode_native_fp8(uint32_t codes);
+__device__ uint32_t encode_native_fp8(const packet<float, 4> &values);
 #endif
 
 } // namespace hipkv
