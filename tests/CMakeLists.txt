@@ -8,3 +8,21 @@ target_include_directories(hipkv_tests PRIVATE .)
 target_link_libraries(hipkv_tests PRIVATE hipkv_reference PkgConfig::criterion)
 set_target_properties(hipkv_tests PROPERTIES
     OUTPUT_NAME hipkv-tests RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR} BUILD_RPATH_USE_ORIGIN ON)
+# The loops that matter are in the library and the reference.
+target_compile_options(hipkv_tests PRIVATE -O1)
+
+if(hipkv_platform STREQUAL amd)
+    add_library(hipkv_mock_runtime SHARED amd/mock_runtime.c)
+    target_link_libraries(hipkv_mock_runtime PRIVATE hipkv_private)
+    set_target_properties(hipkv_mock_runtime PROPERTIES
+        OUTPUT_NAME amdhip64 SOVERSION 7 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/mock)
+
+    add_executable(hipkv_amd_tests amd/binding.c)
+    add_dependencies(hipkv_amd_tests hipkv_mock_runtime)
+    target_compile_definitions(hipkv_amd_tests PRIVATE
+        MOCK_RUNTIME="$<TARGET_FILE:hipkv_mock_runtime>")
+    target_link_libraries(hipkv_amd_tests PRIVATE
+        hipkv hipkv_private PkgConfig::criterion ${CMAKE_DL_LIBS})
+    set_target_properties(hipkv_amd_tests PROPERTIES
+        OUTPUT_NAME hipkv-amd-tests RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+endif()

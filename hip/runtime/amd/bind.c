@@ -11,7 +11,7 @@
 
 #include "hip_api.h"
 
-enum { PATH_BYTES = 4096 };
+enum { PATH_BYTES = 4096, OLDEST_RUNTIME = 5, NEWEST_RUNTIME = 7 };
 
 static void *runtime;
 
@@ -32,22 +32,30 @@ static int note_if_runtime(struct dl_phdr_info *library, size_t size, void *path
     return 1;
 }
 
+/* From that installation of ROCm, or if it is null, from the loader's search path. */
+static void *open_version(const char *rocm, int major) {
+    char path[PATH_BYTES];
+    snprintf(path, sizeof path, "%s%slibamdhip64.so.%d", rocm ? rocm : "", rocm ? "/lib/" : "",
+             major);
+    return dlopen(path, RTLD_NOW);
+}
+
 static void *open_runtime(void) {
     char path[PATH_BYTES];
     if (dl_iterate_phdr(note_if_runtime, path))
         return dlopen(path, RTLD_NOW | RTLD_NOLOAD);
 
-    const char *rocm = getenv("ROCM_PATH");
-    for (int major = 7; major >= 5; major--) {
-        snprintf(path, sizeof path, "%s/lib/libamdhip64.so.%d", rocm ? rocm : "/opt/rocm", major);
-        const char *soname = strrchr(path, '/') + 1;
-        void *library = dlopen(rocm ? path : soname, RTLD_NOW);
+    void *library = NULL;
+    const char *rocm = secure_getenv("ROCM_PATH");
+    for (int major = NEWEST_RUNTIME; rocm && *rocm && major >= OLDEST_RUNTIME && !library; major--)
+        library = open_version(rocm, major);
+    /* The newest wins, since a distribution's runtime may predate the GPU. */
+    for (int major = NEWEST_RUNTIME; major >= OLDEST_RUNTIME && !library; major--) {
+        library = open_version(NULL, major);
         if (!library)
-            library = dlopen(rocm ? soname : path, RTLD_NOW);
-        if (library)
-            return library;
+            library = open_version("/opt/rocm", major);
     }
-    return NULL;
+    return library;
 }
 
 static void bind_runtime(void) {

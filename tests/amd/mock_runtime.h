@@ -1,0 +1,20 @@
+/* A stand-in for libamdhip64, built from AMD's own headers: what a test tells it, and what it saw.
+ */
+#ifndef HK_TESTS_AMD_MOCK_RUNTIME_H
+#define HK_TESTS_AMD_MOCK_RUNTIME_H
+
+#include <stddef.h>
+
+typedef struct mock_state {
+    const char *architecture;
+    int memory_device; /* that owns every pointer; -1 for pinned memory, -2 for unknown memory */
+    int launch_error;
+
+    int binaries, kernels, launches;
+    int pending_error;
+    const char *launched_kernel; /* by its registered name */
+    unsigned blocks, threads;
+    void *stream;
+} mock_state;
+
+#endif
