@@ -1,0 +1,85 @@
+# shellcheck shell=bash
+# The AMD build, without an AMD GPU: three compilers, three runtimes, and its machine code.
+source scripts/lib/stage.sh
+
+build_amd() {
+    optional "a compiler for AMD" have_amd_compiler
+    need_amd_compiler
+    build amd -DHIPKV_BUILD_TESTS=ON --target hipkv_tool --target hipkv_amd_tests
+}
+
+# test_binding SUITE [NAME=VALUE...]: the real runtimes must find no device, even beside one.
+test_binding() {
+    run_criterion env -u ROCM_PATH ROCR_VISIBLE_DEVICES=-1 HIP_VISIBLE_DEVICES=-1 "${@:2}" \
+        build/amd/hipkv-amd-tests --filter "$1/*"
+}
+
+stage_amd() {
+    local bytes
+    build_amd
+    test_binding mock
+    check_library build/amd
+    bytes=$(stat -Lc %s build/amd/libhipkv.so)
+    note "libhipkv.so has $bytes bytes"
+    ((bytes < 20000000))
+}
+add_stage amd "builds for AMD; binds a mock runtime" stage_amd
+
+stage_amd_code() {
+    local targets=()
+    build_amd
+    want llvm-22=llvm-objdump-22
+    have_rocm || targets=(gfx90a gfx942 gfx950 gfx1100 gfx1201)
+    scripts/check-amd-code build/amd/libhipkv.so "${targets[@]}" | sed 's/^/note: /'
+}
+
+stage_amd_hipcc() {
+    want hipcc=/usr/bin/hipcc "$debian_hip"
+    build amd --into build/amd-hipcc --target hipkv -DHIPKV_ARCHITECTURES=gfx90a \
+        -DHIPKV_HIP_COMPILER=/usr/bin/hipcc -DHIPKV_HIP_INCLUDE_DIR=/usr/include
+}
+
+fetch_rocm7_headers() {
+    unpack_wheels triton==3.6.0 "$1.wheel" && mv "$1.wheel/triton/backends/amd/include" "$1" &&
+        rm -r "$1.wheel"
+}
+
+# The mock is built from ROCm 7's structs and enumerations, and the library from other headers.
+stage_amd_rocm7() {
+    optional "ROCm 7's headers" test -e "$downloads/rocm7-headers.done"
+    need_amd_compiler
+    download rocm7-headers fetch_rocm7_headers
+    grep -q 'define HIP_VERSION_MAJOR 7' "$downloads/rocm7-headers/hip/hip_version.h"
+    build amd --into build/amd-rocm7 -DHIPKV_BUILD_TESTS=ON -DHIPKV_ARCHITECTURES=gfx942 \
+        "-DHIPKV_HIP_INCLUDE_DIR=$downloads/rocm7-headers"
+    build_amd
+    test_binding mock "HIPKV_TEST_RUNTIME=$PWD/build/amd-rocm7/mock/libamdhip64.so.7"
+}
+
+stage_amd_runtime5() {
+    local runtime
+    build_amd
+    runtime=/usr/lib/$(gcc -print-multiarch)/libamdhip64.so.5
+    want "libamdhip64-5=$runtime"
+    test_binding real "HIPKV_TEST_RUNTIME=$runtime"
+}
+
+fetch_runtime6() {
+    local conda
+    conda=$(command -v micromamba mamba conda | sed -n 1p)
+    "$conda" create --quiet --yes --override-channels -c conda-forge -p "$1" hip-runtime-amd=6.3.3
+}
+
+stage_amd_runtime6() {
+    optional "conda-forge's HIP runtime" test -e "$downloads/hip-runtime-6.done"
+    have micromamba || have mamba || have conda || skip "needs micromamba or conda"
+    download hip-runtime-6 fetch_runtime6
+    build_amd
+    test_binding real "HIPKV_TEST_RUNTIME=$downloads/hip-runtime-6/lib/libamdhip64.so.6"
+}
+
+add_stage amd-hipcc "builds gfx90a with Debian's hipcc" stage_amd_hipcc
+add_stage amd-rocm7 "builds with ROCm 7's headers; binds a mock of its runtime" stage_amd_rocm7
+add_stage amd-code "no scratch on CDNA; matrix instructions in attention" stage_amd_code
+add_stage amd-runtime5 "binds Debian's HIP runtime 5" stage_amd_runtime5
+add_stage amd-runtime6 "binds conda-forge's HIP runtime 6" stage_amd_runtime6

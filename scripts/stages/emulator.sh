@@ -1,0 +1,44 @@
+# shellcheck shell=bash
+# The test suite and the hipkv command: in the emulator, and on the GPU if there is one.
+source scripts/lib/stage.sh
+
+# test_emulator ARCH [NAME=VALUE...]
+test_emulator() {
+    build emulator "$1" -DHIPKV_BUILD_TESTS=ON
+    run_criterion env "${@:2}" "build/emulator-$1/hipkv-tests"
+}
+
+test_sanitized() {
+    build emulator "$1" --into "build/sanitized-$1" -DHIPKV_BUILD_TESTS=ON -DHIPKV_SANITIZE=ON
+    run_criterion "build/sanitized-$1/hipkv-tests"
+}
+
+# test_command FOLDER
+test_command() {
+    local command
+    for command in info demo selftest; do
+        "$1/hipkv" "$command"
+    done
+}
+
+test_emulated_command() {
+    build emulator "$1" --target hipkv_tool
+    test_command "build/emulator-$1"
+}
+
+# One process at a time: each has a GPU context, and some fill the GPU's memory.
+test_gpu() {
+    build "$1" -DHIPKV_BUILD_TESTS=ON
+    run_criterion "build/$1/hipkv-tests" -j1
+    test_command "build/$1"
+}
+
+gpu=$(present_platform)
+[[ $gpu == emulator ]] || add_stage gpu "the suite, demo and selftest on this GPU" test_gpu "$gpu"
+add_stage emulator-gfx90a "the suite as MI200, under ASan and UBSan" test_sanitized gfx90a
+add_stage emulator-gfx942 "the suite as MI300" test_emulator gfx942
+add_stage emulator-gfx950 "the suite as MI350" test_emulator gfx950
+add_stage emulator-gfx1100 "the suite as RDNA 3, with waves and blocks shuffled" \
+    test_emulator gfx1100 HIPKV_EMULATOR_SEED=1
+add_stage emulator-gfx1201 "the suite as RDNA 4" test_emulator gfx1201
+add_stage command "info, demo and selftest in the emulator" test_emulated_command gfx942

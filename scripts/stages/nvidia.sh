@@ -1,0 +1,52 @@
+# shellcheck shell=bash
+# The NVIDIA build, without an NVIDIA GPU.
+source scripts/lib/stage.sh
+
+want_nvcc() {
+    optional nvcc have_nvidia_compiler
+    need_nvidia_compiler
+}
+
+stage_nvidia() {
+    want_nvcc
+    build nvidia -DHIPKV_BUILD_TESTS=ON
+    check_library build/nvidia
+    if [[ $(present_platform) != nvidia ]]; then
+        { build/nvidia/hipkv info 2>&1 || true; } | grep 'no device'
+    fi
+}
+add_stage nvidia "builds for NVIDIA, the suite included" stage_nvidia
+
+have_disassembler() {
+    PATH=$PATH:$downloads/cuobjdump/nvidia/cu13/bin
+    present cuobjdump nvdisasm
+}
+
+stage_nvidia_code() {
+    local ptx
+    want_nvcc
+    need ninja-build=ninja # make cannot build one object by name
+    optional cuobjdump have_disassembler
+    have_disassembler ||
+        download cuobjdump unpack_wheels nvidia-cuda-{cuobjdump,nvdisasm}=='13.2.*'
+    build nvidia --target hipkv
+    scripts/check-pdl-wait build/nvidia/libhipkv.so | sed 's/^/note: /'
+
+    # Later chips get their code from the PTX. Assembling it does what their driver will do.
+    if [[ $(nvcc --list-gpu-code) != *sm_120* ]]; then
+        skip "this nvcc predates sm_120"
+    fi
+    (cd "$scratch" && cuobjdump --extract-ptx all "$OLDPWD/build/nvidia/libhipkv.so")
+    ptx=("$scratch"/*.ptx)
+    printf '%s\0' "${ptx[@]}" | xargs -0 -P"$(nproc)" -I{} ptxas -O1 -arch=sm_120 {} -o {}.cubin
+    note "${#ptx[@]} PTX files assemble for sm_120"
+    build nvidia --into build/nvidia-sm120 -DHIPKV_ARCHITECTURES=sm_120 \
+        --target hipkv_static.kernels/hip/kernels/mla_copy.hip.o
+}
+
+stage_hip_names() {
+    optional hipify-perl have_hipify
+    scripts/check-hip-names | sed 's/^/note: /'
+}
+add_stage nvidia-code "no global access before the PDL wait; builds for sm_120" stage_nvidia_code
+add_stage nvidia-names "hipify-perl translates each CUDA name back to its HIP name" stage_hip_names
