@@ -15,6 +15,18 @@ HK_DEVICE Value wave_shuffle(Value value, int lane) {
     return bits_as<Value>(wave_shuffle_bits(bits_as<uint32_t>(value), lane));
 }
 
+// wave_uniform for a struct of 32-bit fields.
+template <typename Struct>
+HK_DEVICE Struct as_uniform(const Struct &value) {
+    struct fields {
+        int at[sizeof(Struct) / 4];
+    } words = bits_as<fields>(value);
+    UNROLL
+    for (int &word : words.at)
+        word = wave_uniform(word);
+    return bits_as<Struct>(words);
+}
+
 HK_DEVICE bool wave_any(bool vote) {
     return wave_ballot(vote) != 0;
 }

@@ -13,9 +13,12 @@
 #ifdef HK_EMULATOR
 #define UNROLL
 #define NO_UNROLL
+#define UNROLL_BY(count)
 #else
 #define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
+#define HK_PRAGMA(text) _Pragma(#text)
+#define UNROLL_BY(count) HK_PRAGMA(unroll count)
+#define NO_UNROLL UNROLL_BY(1)
 #endif
 
 namespace hipkv {
@@ -51,6 +54,17 @@ HK_DEVICE constexpr Value lesser(Value a, Value b) {
 template <typename Value>
 HK_DEVICE constexpr Value greater(Value a, Value b) {
     return a > b ? a : b;
+}
+
+// Two unrolled loops around body(i, j).
+template <int OUTER, int INNER, typename Body>
+HK_DEVICE void for_each(Body body) {
+    UNROLL
+    for (int i = 0; i < OUTER; i++) {
+        UNROLL
+        for (int j = 0; j < INNER; j++)
+            body(i, j);
+    }
 }
 
 // At an address that is aligned for the type.

@@ -11,6 +11,7 @@
 //                                   transposed_column(t, r)
 //   multiply_add<DTYPE>(sums, left, right)
 //   row_of(i), column_of(i)         where this lane's sums.at[i] stands
+//   store_transposed(sums, stride, to)  to[column * stride + row]; each column starts on 16 bytes
 //
 // How DEPTH is dealt to lanes is each target's own business: both operands agree on it.
 #ifndef HK_TARGET_MATRIX_H

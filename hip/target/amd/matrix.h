@@ -27,6 +27,15 @@ HK_DEVICE int column_of(int /* sum */) {
     return lane_index() % 16;
 }
 
+HK_DEVICE void store_transposed(const sums &total, int stride, float *to) {
+    to += column_of(0) * stride;
+    if (TARGET != HK_GFX1100)
+        return store(to + row_of(0), total);
+    UNROLL
+    for (int i = 0; i < SUMS; i++)
+        to[row_of(i)] = total.at[i];
+}
+
 HK_DEVICE int first_chunk() {
     return LANE_CHUNKS == 1 ? lane_index() / 16 : 0;
 }

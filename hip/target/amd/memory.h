@@ -5,7 +5,9 @@
 
 namespace hipkv {
 
-// From global memory, at any alignment. AMD's loads need none, so there is one path.
+constexpr bool LOADS_NEED_ALIGNMENT = false;
+
+// From global memory, at any alignment.
 template <typename Value>
 HK_DEVICE Value load_anywhere(const char *from, bool /* is_aligned */) {
     Value value;

@@ -22,6 +22,12 @@ HK_DEVICE int column_of(int sum) {
     return lane_index() % 4 * 2 + sum % 2;
 }
 
+HK_DEVICE void store_transposed(const sums &total, int stride, float *to) {
+    UNROLL
+    for (int i = 0; i < SUMS; i++)
+        to[column_of(i) * stride + row_of(i)] = total.at[i];
+}
+
 template <typename At>
 HK_DEVICE left load_left(At at) {
     left a;

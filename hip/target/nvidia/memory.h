@@ -5,6 +5,8 @@
 
 namespace hipkv {
 
+constexpr bool LOADS_NEED_ALIGNMENT = true;
+
 template <typename Value>
 HK_DEVICE Value load_anywhere(const char *from, bool is_aligned) {
     if (is_aligned)

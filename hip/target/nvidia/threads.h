@@ -17,6 +17,9 @@ constexpr uint32_t TARGET = HK_SM80;
 constexpr uint32_t TARGET = 0; // the compiler's host pass
 #endif
 
+#define HK_FOR_EACH_VENDOR_TARGET(X, argument)                                                     \
+    X(HK_SM80, argument) X(HK_SM90, argument) X(HK_SM90A, argument)
+
 constexpr int WAVE_SIZE = 32;
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
@@ -49,7 +52,7 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
 }
 
 HK_DEVICE int wave_uniform(int value) {
-    return __shfl_sync(ALL_LANES, value, 0);
+    return value;
 }
 
 HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {

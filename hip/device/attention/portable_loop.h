@@ -1,0 +1,283 @@
+// The main loop that runs on every target. For each tile of keys:
+//
+//   scores^T = keys * query^T     partial sums over the key width meet in shared memory
+//   softmax                       each thread has a few keys of one head
+//   sums^T += values^T * weights^T
+//
+// Heads are the matrix step's columns, which are its cheap dimension.
+#ifndef HK_DEVICE_ATTENTION_PORTABLE_LOOP_H
+#define HK_DEVICE_ATTENTION_PORTABLE_LOOP_H
+
+#include "device/attention/gather.h"
+#include "device/attention/query.h"
+#include "device/attention/results.h"
+#include "device/attention/shape.h"
+#include "target/matrix.h"
+
+namespace hipkv {
+
+template <typename Shape, hipkv_dtype DTYPE, bool IS_FP8>
+struct portable_loop {
+    static constexpr int HEADS = Shape::HEADS, KEYS = Shape::KEYS, WIDTH = Shape::WIDTH;
+    static constexpr int THREADS = Shape::THREADS, STAGES = Shape::STAGES;
+    static constexpr int DEPTH_PARTS = Shape::DEPTH_PARTS;
+
+    // A wave's share.
+    static constexpr int WAVE_HEADS = HEADS / Shape::HEAD_GROUPS;
+    static constexpr int WAVE_KEYS = KEYS * DEPTH_PARTS / Shape::TEAM_WAVES;
+    static constexpr int WAVE_COLUMNS = HK_VALUE_WIDTH / Shape::TEAM_WAVES;
+    static constexpr int HEAD_TILES = WAVE_HEADS / matrix::COLUMNS;
+    static constexpr int KEY_TILES = WAVE_KEYS / matrix::ROWS;
+    static constexpr int RUN_COLUMNS = matrix::ROWS * matrix::TRANSPOSED_TILES;
+    static constexpr int COLUMN_RUNS = WAVE_COLUMNS / RUN_COLUMNS;
+    static constexpr int STEP_PIECES = matrix::DEPTH / PIECE_WIDTH;
+    // Depth parts interleave within each slab, so that a wave's addresses differ by constants.
+    static constexpr int STEPS_PER_SLAB = SLAB_WIDTH / matrix::DEPTH / DEPTH_PARTS;
+    static constexpr int DEPTH_STEPS = WIDTH / SLAB_WIDTH * STEPS_PER_SLAB;
+    static_assert(HEAD_TILES && KEY_TILES && COLUMN_RUNS && STEPS_PER_SLAB);
+
+    // A thread's share of the softmax.
+    static constexpr int HEAD_LANES = THREADS / HEADS, THREAD_KEYS = KEYS / HEAD_LANES;
+    static_assert(HEAD_LANES <= WAVE_SIZE && THREAD_KEYS >= 2);
+
+    using gather = key_gather<THREADS, KEYS, WIDTH, DTYPE, IS_FP8>;
+    using key_tile = typename gather::key_tile;
+
+    typename Shape::memory &memory = shared_memory<typename Shape::memory>();
+    const unsigned wave = wave_index();
+    const int wave_head = wave / Shape::TEAM_WAVES * WAVE_HEADS;
+    const int depth_part = wave % DEPTH_PARTS;
+    const int wave_key = wave % Shape::TEAM_WAVES / DEPTH_PARTS * WAVE_KEYS;
+    const int wave_column = wave % Shape::TEAM_WAVES * WAVE_COLUMNS;
+    const int thread_head = (unsigned)thread_index() / HEAD_LANES;
+    const int thread_key = (unsigned)thread_index() % HEAD_LANES * THREAD_KEYS;
+
+    matrix::right query[DEPTH_STEPS][HEAD_TILES];
+    matrix::sums sums[COLUMN_RUNS][matrix::TRANSPOSED_TILES][HEAD_TILES] = {};
+    hk_softmax softmax = empty_softmax();
+
+    HK_DEVICE auto depth_step_at(key_tile &rows, int first_row, int step) const {
+        const int first = (step % STEPS_PER_SLAB * DEPTH_PARTS + depth_part) * STEP_PIECES;
+        return [=, &rows](int row, int chunk) {
+            return rows.at(step / STEPS_PER_SLAB, first_row, row, (first + chunk) & 7);
+        };
+    }
+
+    HK_DEVICE void load_query(const hk_attention_params &p, const block_work &work) {
+        constexpr int ROWS = HEADS < KEYS ? HEADS : KEYS;
+        static_assert(ROWS % WAVE_HEADS == 0);
+        key_tile &staged = memory.loop.tiles[0];
+        NO_UNROLL
+        for (int first = 0; first < HEADS; first += ROWS) {
+            stage_query<THREADS, ROWS, WIDTH>(p, DTYPE, work.span.row, work.first_head + first,
+                                              staged);
+            block_barrier();
+            if (wave_head / ROWS * ROWS == first)
+                for_each<DEPTH_STEPS, HEAD_TILES>([&](int step, int h) {
+                    const int row = wave_head % ROWS + h * matrix::COLUMNS;
+                    query[step][h] = matrix::load_right(depth_step_at(staged, row, step));
+                });
+            block_barrier();
+        }
+    }
+
+    HK_DEVICE void score(key_tile &keys) {
+        matrix::sums scores[KEY_TILES][HEAD_TILES] = {};
+        for_each<DEPTH_STEPS, KEY_TILES>([&](int step, int k) {
+            const matrix::left rows =
+                matrix::load_left(depth_step_at(keys, wave_key + k * matrix::ROWS, step));
+            UNROLL
+            for (int h = 0; h < HEAD_TILES; h++)
+                matrix::multiply_add<DTYPE>(scores[k][h], rows, query[step][h]);
+        });
+        for_each<KEY_TILES, HEAD_TILES>([&](int k, int h) {
+            matrix::store_transposed(
+                scores[k][h], KEYS + 4,
+                &memory.loop.scores[depth_part][wave_head + h * matrix::COLUMNS]
+                                   [wave_key + k * matrix::ROWS]);
+        });
+    }
+
+    HK_DEVICE void weigh(const uint8_t *is_key, float scale) {
+        using floats = packet<float, THREAD_KEYS>;
+        floats scores = load<floats>(&memory.loop.scores[0][thread_head][thread_key]);
+        UNROLL
+        for (int part = 1; part < DEPTH_PARTS; part++) {
+            const floats more = load<floats>(&memory.loop.scores[part][thread_head][thread_key]);
+            UNROLL
+            for (int i = 0; i < THREAD_KEYS; i++)
+                scores.at[i] += more.at[i];
+        }
+        const auto flags = load<packet<uint8_t, THREAD_KEYS>>(is_key + thread_key);
+        UNROLL
+        for (int i = 0; i < THREAD_KEYS; i++) {
+            scores.at[i] = flags.at[i] ? scores.at[i] * scale : -FLOAT_INFINITY;
+            softmax.top = float_max(softmax.top, scores.at[i]);
+        }
+        float factor = 1;
+        if (wave_any(outgrows(softmax, softmax.top)))
+            factor = move_reference(softmax, wave_max<HEAD_LANES>(softmax.top));
+        packet<uint32_t, THREAD_KEYS / 2> weights;
+        UNROLL
+        for (int i = 0; i < THREAD_KEYS / 2; i++)
+            weights.at[i] = add_weights(softmax, DTYPE, scores.at[2 * i], scores.at[2 * i + 1]);
+        store(&memory.loop.weights[thread_head][thread_key], weights);
+        if (thread_key == 0)
+            memory.loop.rescale[thread_head] = factor;
+    }
+
+    HK_DEVICE void rescale() {
+        float factors[HEAD_TILES][matrix::SUMS];
+        bool has_moved = false;
+        for_each<HEAD_TILES, matrix::SUMS>([&](int h, int i) {
+            factors[h][i] =
+                memory.loop.rescale[wave_head + h * matrix::COLUMNS + matrix::column_of(i)];
+            has_moved |= factors[h][i] != 1;
+        });
+        if (!wave_any(has_moved))
+            return;
+        for_each<COLUMN_RUNS, matrix::TRANSPOSED_TILES>([&](int run, int t) {
+            for_each<HEAD_TILES, matrix::SUMS>(
+                [&](int h, int i) { sums[run][t][h].at[i] *= factors[h][i]; });
+        });
+    }
+
+    HK_DEVICE void accumulate(key_tile &keys) {
+        UNROLL
+        for (int key = 0; key < KEYS; key += matrix::DEPTH) {
+            matrix::right weights[HEAD_TILES];
+            UNROLL
+            for (int h = 0; h < HEAD_TILES; h++)
+                weights[h] = matrix::load_right([&](int row, int chunk) {
+                    return &memory.loop.weights[wave_head + h * matrix::COLUMNS + row]
+                                               [key + chunk * PIECE_WIDTH];
+                });
+            UNROLL
+            for (int run = 0; run < COLUMN_RUNS; run++) {
+                const int slab = wave_column / SLAB_WIDTH + run * RUN_COLUMNS / SLAB_WIDTH;
+                matrix::left values[matrix::TRANSPOSED_TILES];
+                matrix::load_left_transposed(
+                    values, [&](int row, int chunk) { return keys.at(slab, key, row, chunk); });
+                for_each<matrix::TRANSPOSED_TILES, HEAD_TILES>([&](int t, int h) {
+                    matrix::multiply_add<DTYPE>(sums[run][t][h], values[t], weights[h]);
+                });
+            }
+        }
+    }
+
+    HK_DEVICE void attend(int stage, float scale) {
+        const uint8_t *is_key = memory.loop.is_key[stage];
+        bool has_keys = false;
+        UNROLL
+        for (int key = 0; key < KEYS; key += WAVE_SIZE)
+            has_keys |= is_key[(key + lane_index()) % KEYS];
+        if (!wave_any(has_keys))
+            return;
+        score(memory.loop.tiles[stage]);
+        block_barrier();
+        weigh(is_key, scale);
+        block_barrier();
+        rescale();
+        accumulate(memory.loop.tiles[stage]);
+    }
+
+    HK_DEVICE void attend_span(const hk_attention_params &p, const block_work &work) {
+        // So many tiles are on their way while one is attended to.
+        constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
+        auto &loop = memory.loop;
+        const int first = work.span.first_tile;
+        gather keys(p, work);
+        typename gather::raw_slots slots[AHEAD + 1] = {};
+        typename gather::in_flight held = {};
+        const auto start = [&](int index, int stage, const typename gather::raw_slots &raw) {
+            keys.start(index, raw, held, loop.tiles[stage], loop.is_key[stage]);
+            if constexpr (gather::IS_ASYNC)
+                commit_async_copies();
+        };
+
+        UNROLL
+        for (int i = 0; i <= AHEAD; i++)
+            keys.read_slots(first + i, slots[i]);
+        const float scale = score_scale(p);
+        load_query(p, work);
+        UNROLL
+        for (int i = 0; i < AHEAD; i++)
+            start(first + i, i, slots[i]);
+
+        NO_UNROLL
+        for (int index = first, stage = 0; index < work.span.end_tile; index++) {
+            if constexpr (gather::IS_ASYNC) {
+                wait_for_async_copies<AHEAD - 1>();
+                block_barrier();
+            } else {
+                if (STAGES == 1)
+                    block_barrier();
+                keys.finish(index, held, loop.tiles[stage], loop.is_key[stage]);
+            }
+            start(index + AHEAD, stage == 0 ? STAGES - 1 : stage - 1, slots[AHEAD]);
+            keys.read_slots(index + AHEAD + 1, slots[AHEAD]);
+            if (!gather::IS_ASYNC)
+                block_barrier();
+            attend(stage, scale);
+            stage = stage + 1 == STAGES ? 0 : stage + 1;
+        }
+        keys.report_faults();
+    }
+
+    HK_DEVICE void stage_sums(int first_head) {
+        constexpr int STAGED = Shape::STAGED_HEADS;
+        UNROLL
+        for (int h = 0; h < HEAD_TILES; h++) {
+            const int head = wave_head + h * matrix::COLUMNS;
+            if (head / STAGED * STAGED != first_head)
+                continue;
+            for_each<COLUMN_RUNS * matrix::TRANSPOSED_TILES, matrix::SUMS>([&](int each, int i) {
+                const int run = each / matrix::TRANSPOSED_TILES,
+                          t = each % matrix::TRANSPOSED_TILES;
+                memory.results.sums[head % STAGED + matrix::column_of(i)]
+                                   [wave_column + run * RUN_COLUMNS +
+                                    matrix::transposed_column(t, matrix::row_of(i))] =
+                    sums[run][t][h].at[i];
+            });
+        }
+    }
+
+    HK_DEVICE void write_results(const hk_attention_params &p, const block_work &work, float sink) {
+        constexpr int HEAD_QUADS = HK_VALUE_WIDTH / 4;
+        auto &results = memory.results;
+        const hk_softmax whole = join_lanes<HEAD_LANES>(softmax);
+        NO_UNROLL
+        for (int first = 0; first < HEADS && work.first_head + first < p.heads;
+             first += Shape::STAGED_HEADS) {
+            block_barrier();
+            if (first == 0 && thread_key == 0)
+                results.factors[thread_head] =
+                    finish_head(p, work.span, work.first_head + thread_head, whole, sink);
+            stage_sums(first);
+            block_barrier();
+            UNROLL_BY(4)
+            for (int i = 0; i < Shape::STAGED_HEADS * HEAD_QUADS; i += THREADS) {
+                const unsigned quad = i + thread_index();
+                const int head = quad / HEAD_QUADS, column = quad % HEAD_QUADS * 4;
+                store_sums(p, DTYPE, work.span, work.first_head + first + head, column,
+                           load<packet<float, 4>>(&results.sums[head][column]),
+                           results.factors[first + head]);
+            }
+        }
+    }
+
+    static HK_DEVICE void run(const hk_attention_params &p, int64_t block) {
+        const block_work work = work_of(p, block, HEADS);
+        if (work.span.row < 0)
+            return;
+        portable_loop self;
+        const float sink = load_sink(p, work.first_head + self.thread_head);
+        if (work.span.first_tile < work.span.end_tile)
+            self.attend_span(p, work);
+        self.write_results(p, work, sink);
+    }
+};
+
+} // namespace hipkv
+
+#endif

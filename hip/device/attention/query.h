@@ -1,0 +1,61 @@
+// Bringing a row's query into a tile, in the type of the products.
+#ifndef HK_DEVICE_ATTENTION_QUERY_H
+#define HK_DEVICE_ATTENTION_QUERY_H
+
+#include "device/attention/params.h"
+#include "device/attention/tile.h"
+#include "device/indices.h"
+#include "device/pieces.h"
+
+namespace hipkv {
+
+// Every fp8 value is exact in both 16-bit types; the query's scale joins the softmax scale.
+HK_DEVICE bytes16 load_query_piece(const hk_attention_params &p, hipkv_dtype dtype, int32_t row,
+                                   int head, int column) {
+    const bool is_rope = column >= p.q_width;
+    const hk_view &part = is_rope ? p.q_rope : p.q;
+    const char *from = element_at(part, row, head, is_rope ? column - p.q_width : column);
+    if (part.dtype == dtype)
+        return load_elements<uint16_t>(from, part.strides[2], part.is_packed);
+    const bytes8 codes = load_elements<uint8_t>(from, part.strides[2], part.is_packed);
+    return encode_wide(dtype, decode_fp8(part.dtype, codes, 1));
+}
+
+// Fills the tile's first ROWS rows with heads from first_head on. Heads past the last are zeros.
+template <int THREADS, int ROWS, int WIDTH, typename Tile>
+HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int32_t row,
+                           int first_head, Tile &to) {
+    using filler = tile_filler<THREADS, ROWS, WIDTH>;
+    const bool is_split = p.q_width < WIDTH;
+    const bool is_direct = p.q.dtype == dtype && p.q.is_packed && (!is_split || p.q_rope.is_packed);
+    NO_UNROLL
+    for (int pass = 0; pass < filler::PASSES; pass++) {
+        const int head = first_head + filler::row(pass);
+        if (!is_direct || head >= p.heads) {
+            NO_UNROLL
+            for (int step = 0; step < filler::STEPS && filler::has(step); step++)
+                store(filler::target(to, pass, step),
+                      head < p.heads ? load_query_piece(p, dtype, row, head, filler::column(step))
+                                     : bytes16{});
+            continue;
+        }
+        // A separate RoPE part is the last slab.
+        const char *from = element_at(p.q, row, head) + 16 * filler::piece();
+        const char *last = is_split ? element_at(p.q_rope, row, head) + 16 * filler::piece()
+                                    : from + (filler::SLABS - 1) * SLAB_ROW_BYTES;
+        bytes16 held[filler::STEPS];
+        UNROLL
+        for (int step = 0; step < filler::STEPS; step++) {
+            const int slab = filler::slab(step);
+            held[step] =
+                load<bytes16>(slab < filler::SLABS - 1 ? from + slab * SLAB_ROW_BYTES : last);
+        } UNROLL
+        for (int step = 0; step < filler::STEPS; step++)
+            if (filler::has(step))
+                store(filler::target(to, pass, step), held[step]);
+    }
+}
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,52 @@
+// How the portable main loop deals a tile to its waves, and what it keeps in shared memory.
+#ifndef HK_DEVICE_ATTENTION_SHAPE_H
+#define HK_DEVICE_ATTENTION_SHAPE_H
+
+#include "device/attention/params.h"
+#include "device/attention/tile.h"
+
+namespace hipkv {
+
+// A block's waves are head_groups teams of team_waves. A team shares its heads. For the scores its
+// waves split the key width depth_parts ways, and the keys among the rest; for the output they
+// split the columns.
+struct shape_choice {
+    int head_groups, team_waves, depth_parts;
+    int keys;   // in a tile
+    int stages; // tiles in shared memory
+    int blocks; // that a compute unit holds
+};
+
+// Variant has HEADS, and on(target), which gives a shape_choice.
+template <typename Variant, uint32_t FOR_TARGET, int KEY_WIDTH, bool IS_FP8>
+struct shape {
+    static constexpr shape_choice CHOICE = Variant::on(FOR_TARGET, IS_FP8);
+    static constexpr int HEADS = Variant::HEADS, WIDTH = KEY_WIDTH;
+    static constexpr int HEAD_GROUPS = CHOICE.head_groups, TEAM_WAVES = CHOICE.team_waves;
+    static constexpr int DEPTH_PARTS = CHOICE.depth_parts, KEYS = CHOICE.keys;
+    static constexpr int STAGES = CHOICE.stages, BLOCKS = CHOICE.blocks;
+    static constexpr int THREADS = HEAD_GROUPS * TEAM_WAVES * (FOR_TARGET & HK_CDNA ? 64 : 32);
+    // Results leave through shared memory, so many heads at a time.
+    static constexpr int STAGED_HEADS = HEADS < 16 ? HEADS : 16;
+
+    // Rows are padded by 16 bytes against bank conflicts.
+    struct loop_memory {
+        tile<KEYS, WIDTH> tiles[STAGES];
+        float scores[DEPTH_PARTS][HEADS][KEYS + 4];
+        uint16_t weights[HEADS][KEYS + 8];
+        float rescale[HEADS];
+        uint8_t is_key[STAGES][KEYS];
+    };
+    struct result_memory {
+        float sums[STAGED_HEADS][HK_VALUE_WIDTH + 4];
+        float factors[HEADS];
+    };
+    union memory {
+        loop_memory loop;
+        result_memory results;
+    };
+};
+
+} // namespace hipkv
+
+#endif

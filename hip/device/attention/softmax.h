@@ -1,0 +1,72 @@
+// The arithmetic of the online softmax, which every main loop and the merge share.
+#ifndef HK_DEVICE_ATTENTION_SOFTMAX_H
+#define HK_DEVICE_ATTENTION_SOFTMAX_H
+
+#include "device/attention/params.h"
+#include "device/indices.h"
+#include "device/numbers.h"
+#include "device/wave.h"
+
+namespace hipkv {
+
+constexpr float LOG2_E = 1.44269504088896340736F, LN_2 = 0.69314718055994530942F;
+
+// The reference moves only when a score passes it by this much, so sums are seldom rescaled.
+// Weights then reach 2^8, which fp16 still holds.
+constexpr float REFERENCE_SLACK = 8;
+
+// The reference starts finite, so that a tile of padding gives weights of 0 and not NaN.
+HK_DEVICE hk_softmax empty_softmax() {
+    return {-0x1.FFFFFEp127F, 0, 0, -FLOAT_INFINITY};
+}
+
+HK_DEVICE float score_scale(const hk_attention_params &p) {
+    return p.q_scale ? p.log2_scale * *p.q_scale : p.log2_scale;
+}
+
+HK_DEVICE bool outgrows(const hk_softmax &softmax, float score) {
+    return score > softmax.reference + REFERENCE_SLACK;
+}
+
+// Takes in a tile's greatest score. Returns the factor that earlier sums must be scaled by.
+HK_DEVICE float move_reference(hk_softmax &softmax, float top) {
+    const float reference = outgrows(softmax, top) ? top : softmax.reference;
+    const float factor = fast_exp2(softmax.reference - reference);
+    softmax.reference = reference;
+    softmax.sum *= factor;
+    softmax.exact_sum *= factor;
+    return factor;
+}
+
+// Adds two keys, and returns their weights. Dividing by the sum of the rounded weights cancels the
+// rounding where one key dominates.
+HK_DEVICE uint32_t add_weights(hk_softmax &softmax, hipkv_dtype dtype, float first, float second) {
+    first = fast_exp2(first - softmax.reference);
+    second = fast_exp2(second - softmax.reference);
+    const uint32_t pair = pack_wide(dtype, first, second);
+    softmax.exact_sum += first + second;
+    softmax.sum += wide_to_float(dtype, pair, 0) + wide_to_float(dtype, pair, 1);
+    return pair;
+}
+
+// Joins the states of LANES neighbours that have the same reference.
+template <int LANES>
+HK_DEVICE hk_softmax join_lanes(const hk_softmax &mine) {
+    return {mine.reference, wave_sum<LANES>(mine.sum), wave_sum<LANES>(mine.exact_sum),
+            wave_max<LANES>(mine.top)};
+}
+
+HK_DEVICE float load_sink(const hk_attention_params &p, int head) {
+    return p.sinks.data && head < p.heads ? load<float>(element_at(p.sinks, head))
+                                          : -FLOAT_INFINITY;
+}
+
+// What a finished head's weighted sums are multiplied by.
+HK_DEVICE float output_factor(const hk_softmax &softmax, float sink) {
+    const float denominator = softmax.sum + fast_exp2(sink * LOG2_E - softmax.reference);
+    return softmax.sum == 0 ? 0 : 1 / denominator;
+}
+
+} // namespace hipkv
+
+#endif

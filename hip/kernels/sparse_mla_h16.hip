@@ -1,0 +1,17 @@
+// Up to 16 heads a block: bound by memory.
+#include "device/attention/variant.h"
+
+namespace hipkv {
+struct h16 {
+    static constexpr int HEADS = 16;
+    static constexpr shape_choice on(uint32_t target, bool /* is_fp8 */) {
+        // head groups, team waves, depth parts, keys, stages, blocks
+        return target & HK_NVIDIA    ? shape_choice{1, 4, 4, 32, 2, 2}
+               : target == HK_GFX950 ? shape_choice{1, 4, 2, 32, 2, 2}
+               : target & HK_CDNA    ? shape_choice{1, 4, 2, 32, 1, 1}
+                                     : shape_choice{1, 8, 4, 32, 1, 2};
+    }
+};
+} // namespace hipkv
+
+HK_PORTABLE_VARIANT(h16);

@@ -1,0 +1,242 @@
+#include "reference/sparse_mla.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_WIDTH = 576 };
+
+typedef struct key {
+    const hipkv_cache *cache;
+    int64_t slot;
+} key;
+
+typedef struct entry_range {
+    int64_t start, end;
+} entry_range;
+
+static entry_range entries_of(const hipkv_keys *keys, const hipkv_launch *launch, int64_t row) {
+    const int64_t width = keys->slots.shape[keys->slots.rank - 1];
+    entry_range range = {0, width};
+    if (keys->indptr.dtype)
+        range =
+            (entry_range){get_index(&keys->indptr, row, 0), get_index(&keys->indptr, row + 1, 0)};
+    if (keys->lengths.dtype)
+        range.end = get_index(&keys->lengths, row, 0) < 0 ? 0 : get_index(&keys->lengths, row, 0);
+    if (range.start >= 0 && range.start <= range.end && range.end <= width)
+        return range;
+    note_fault(launch, HIPKV_FAULT_LENGTH, row, 0);
+    return (entry_range){0, 0};
+}
+
+/* Appends the row's keys that are not padding. Returns the new count. */
+static int64_t list_keys(const hipkv_keys *keys, const hipkv_launch *launch, int64_t row,
+                         key **list, int64_t count) {
+    const entry_range range = keys ? entries_of(keys, launch, row) : (entry_range){0, 0};
+    key *longer = must_calloc((size_t)(count + range.end - range.start), sizeof(key));
+    for (int64_t i = 0; i < count; i++)
+        longer[i] = (*list)[i];
+    free(*list);
+    *list = longer;
+    for (int64_t i = range.start; i < range.end; i++) {
+        const int64_t slot =
+            keys->indptr.dtype ? get_index(&keys->slots, i, 0) : get_index(&keys->slots, row, i);
+        if (is_in_range(slot, cache_slots(keys->cache), launch, HIPKV_FAULT_SLOT, row,
+                        i - range.start))
+            longer[count++] = (key){keys->cache, slot};
+    }
+    return count;
+}
+
+/* The caller frees *list. */
+static int64_t keys_of(const hipkv_sparse_mla_args *args, const hipkv_launch *launch, int64_t row,
+                       key **list) {
+    *list = NULL;
+    if (row >= count_live(args->live_count, args->out.shape[0]))
+        return 0;
+    return list_keys(args->extra_keys, launch, row, list,
+                     list_keys(args->keys, launch, row, list, 0));
+}
+
+static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head,
+                        const float (*rows)[MAX_WIDTH], int64_t count, head_result *result) {
+    *result = (head_result){.lse = -INFINITY, .max_logit = -INFINITY};
+    if (count == 0)
+        return;
+    const int64_t split = args->q.shape[2], width = split + args->q_rope.shape[2];
+    double q[MAX_WIDTH], *scores = must_calloc((size_t)count, sizeof *scores);
+    for (int d = 0; d < width; d++)
+        q[d] =
+            get_scale(args->q_scale) * (d < split ? get_value(&args->q, row, head, d)
+                                                  : get_value(&args->q_rope, row, head, d - split));
+    for (int64_t j = 0; j < count; j++) {
+        double product = 0;
+        for (int d = 0; d < width; d++)
+            product += q[d] * rows[j][d];
+        scores[j] = product * args->softmax_scale;
+        result->max_logit = fmax(result->max_logit, scores[j]);
+    }
+    double sum = 0;
+    for (int64_t j = 0; j < count; j++) {
+        const double weight = exp(scores[j] - result->max_logit);
+        sum += weight;
+        for (int d = 0; d < VALUE_WIDTH; d++)
+            result->out[d] += weight * rows[j][d];
+    }
+    const double sink = args->sinks.dtype ? get_value(&args->sinks, head, 0, 0) : -INFINITY;
+    const double denominator = sum + exp(sink - result->max_logit);
+    for (int d = 0; d < VALUE_WIDTH; d++)
+        result->out[d] /= denominator;
+    result->lse = result->max_logit + log(sum);
+    free(scores);
+}
+
+void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
+                              int64_t row, head_result *results) {
+    key *keys = NULL;
+    const int64_t count = keys_of(args, launch, row, &keys);
+    float (*rows)[MAX_WIDTH] = must_calloc((size_t)count, sizeof *rows);
+    for (int64_t j = 0; j < count; j++) {
+        const hipkv_cache *cache = keys[j].cache;
+        for (int d = 0; d < cache->nope_dim + cache->rope_dim; d++) {
+            rows[j][d] = cache_value(cache, keys[j].slot, d);
+            if (cache->dtype != args->out.dtype)
+                rows[j][d] = (float)round_number(args->out.dtype, rows[j][d]);
+        }
+    }
+    for (int head = 0; head < args->out.shape[1]; head++)
+        attend_head(args, row, head, (const float (*)[MAX_WIDTH])rows, count, &results[head]);
+    free(rows);
+    free(keys);
+}
+
+/* Elements [first, end) of the first dimension, with any gaps between them. */
+static void download_rows(const hipkv_tensor *tensor, int64_t first, int64_t end) {
+    if (!tensor->data || first >= end || (tensor->rank > 1 && !tensor->shape[tensor->rank - 1]))
+        return;
+    const char *start = device_element(tensor, first, 0, 0);
+    const char *last = device_element(tensor, end - 1, tensor->shape[1] - 1, tensor->shape[2] - 1);
+    twin_download(start, (size_t)(last - start) + hipkv_dtype_size(tensor->dtype));
+}
+
+static void download_slots(const hipkv_keys *keys, int64_t row) {
+    download_rows(&keys->lengths, row, row + 1);
+    download_rows(&keys->indptr, row, row + 2);
+    const entry_range range =
+        keys->indptr.dtype ? entries_of(keys, NULL, row) : (entry_range){row, row + 1};
+    download_rows(&keys->slots, range.start, range.end);
+    if (keys->cache->scale)
+        twin_download(keys->cache->scale, sizeof(float));
+}
+
+void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row) {
+    download_rows(&args->q, row, row + 1);
+    download_rows(&args->q_rope, row, row + 1);
+    download_rows(&args->sinks, 0, args->out.shape[1]);
+    if (args->q_scale)
+        twin_download(args->q_scale, sizeof(float));
+    if (args->live_count)
+        twin_download(args->live_count, sizeof(int32_t));
+    download_slots(args->keys, row);
+    if (args->extra_keys)
+        download_slots(args->extra_keys, row);
+    key *keys = NULL;
+    for (int64_t j = 0, count = keys_of(args, NULL, row, &keys); j < count; j++) {
+        const hipkv_cache *cache = keys[j].cache;
+        twin_download(cache_row(cache, keys[j].slot), cache_row_bytes(cache));
+        if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
+            twin_download(cache_row_scales(cache, keys[j].slot), 8);
+    }
+    free(keys);
+}
+
+/* Brings a row's elements to the twin, but not the gaps between them: those are still checked. */
+static void accept_row(const hipkv_tensor *tensor, int64_t row) {
+    if (!tensor->data)
+        return;
+    const size_t size = hipkv_dtype_size(tensor->dtype);
+    const int64_t heads = tensor->shape[1], columns = tensor->rank == 3 ? tensor->shape[2] : 1;
+    const char *start = device_element(tensor, row, 0, 0);
+    const size_t bytes =
+        (size_t)(device_element(tensor, row, heads - 1, columns - 1) - start) + size;
+    char *fetched = must_calloc(bytes, 1);
+    HIP_MUST(hipDeviceSynchronize());
+    HIP_MUST(hipMemcpy(fetched, start, bytes, hipMemcpyDefault));
+    char *twin = twin_host(start);
+    for (int64_t head = 0; head < heads; head++)
+        for (int64_t column = 0; column < columns; column++) {
+            const ptrdiff_t offset = device_element(tensor, row, head, column) - start;
+            memcpy(twin + offset, fetched + offset, size);
+        }
+    free(fetched);
+}
+
+static double distance(double got, double expected) {
+    if (got == expected || (isnan(got) && isnan(expected)))
+        return 0;
+    return isnan(got - expected) ? INFINITY : fabs(got - expected);
+}
+
+static double statistic_error(const hipkv_tensor *tensor, int64_t row, int head, double expected) {
+    if (!tensor->data)
+        return 0;
+    const double size = isfinite(expected) ? fmax(1, fabs(expected)) : 1;
+    return distance(get_value(tensor, row, head, 0), expected) / size;
+}
+
+void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
+                            int64_t row, attention_error *error) {
+    head_result *results = must_calloc((size_t)args->out.shape[1], sizeof *results);
+    reference_sparse_mla_row(args, launch, row, results);
+    accept_row(&args->out, row);
+    accept_row(&args->lse, row);
+    accept_row(&args->max_logit, row);
+    for (int head = 0; head < args->out.shape[1]; head++) {
+        const head_result *expected = &results[head];
+        double squared_error = 0, squared_norm = 0;
+        for (int d = 0; d < VALUE_WIDTH; d++) {
+            const double apart = distance(get_value(&args->out, row, head, d), expected->out[d]);
+            squared_error += apart * apart;
+            squared_norm += isfinite(expected->out[d]) ? expected->out[d] * expected->out[d] : 0;
+        }
+        error->squared_error += squared_error;
+        error->squared_norm += squared_norm;
+        if (squared_error > 0)
+            error->worst_head = fmax(error->worst_head, sqrt(squared_error / squared_norm));
+        error->worst_statistic =
+            fmax(error->worst_statistic,
+                 fmax(statistic_error(&args->lse, row, head, expected->lse),
+                      statistic_error(&args->max_logit, row, head, expected->max_logit)));
+    }
+    free(results);
+}
+
+const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv_launch *launch) {
+    static _Thread_local char text[128];
+    for (int64_t row = 0; row < args->out.shape[0]; row++) {
+        attention_error error = {0};
+        measure_sparse_mla_row(args, launch, row, &error);
+        if (error.worst_head < ATTENTION_TOLERANCE && error.worst_statistic < STATISTIC_TOLERANCE)
+            continue;
+        snprintf(text, sizeof text, "row %lld is off by %.3g in out, and %.3g in lse or max_logit",
+                 (long long)row, error.worst_head, error.worst_statistic);
+        return text;
+    }
+    return twin_difference();
+}
+
+const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
+    if (!launch->workspace) {
+        hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+        if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .query = &plan)) != HIPKV_SUCCESS)
+            return hipkv_last_error();
+        launch->workspace = twin_alloc_unwatched(plan.workspace_bytes);
+        launch->workspace_bytes = plan.workspace_bytes;
+        HIP_MUST(hipMemsetAsync(launch->workspace, 0xFF, plan.workspace_bytes, NULL));
+    }
+    twin_upload();
+    if (hipkv_sparse_mla(args, launch) != HIPKV_SUCCESS)
+        return hipkv_last_error();
+    return sparse_mla_difference(args, launch);
+}

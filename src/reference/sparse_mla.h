@@ -1,0 +1,46 @@
+/* Attention in fp64, and a device's result held against it. Attention is not exact, so unlike the
+ * other references this one works a row at a time, and leaves the output twins alone. */
+#ifndef HK_REFERENCE_SPARSE_MLA_H
+#define HK_REFERENCE_SPARSE_MLA_H
+
+#include "reference/cache.h"
+
+enum { VALUE_WIDTH = 512 };
+
+/* The L2 error of a head must stay under this share of the result's norm. */
+#define ATTENTION_TOLERANCE 5e-3
+/* The same for lse and max_logit, as a share of max(1, the result's size). */
+#define STATISTIC_TOLERANCE 1e-4
+
+typedef struct head_result {
+    double out[VALUE_WIDTH];
+    double lse, max_logit;
+} head_result;
+
+/* Fills results[heads] from the twins of the inputs, and notes the row's faults. Keys are read as
+ * decoded and rounded to the output's type. */
+void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
+                              int64_t row, head_result *results);
+
+/* For inputs that were made on the device: brings all that a row reads to the twins. */
+void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row);
+
+/* Sums over the rows that were measured. A NaN on one side only counts as infinite. */
+typedef struct attention_error {
+    double squared_error, squared_norm;
+    double worst_head;
+    double worst_statistic;
+} attention_error;
+
+/* Brings a row's outputs to their twins, and adds their error against the reference. */
+void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
+                            int64_t row, attention_error *error);
+
+/* Measures every row of a call that has run. Null if all are within tolerance and no other byte
+ * has changed, else what is wrong. */
+const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv_launch *launch);
+
+/* TWIN_RUN for attention. A launch without a workspace is given one, full of NaN. */
+const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
+
+#endif

@@ -1,0 +1,134 @@
+/* Attention on random inputs, in every variant. */
+#include "attention_check.h"
+
+TestSuite(sparse_mla, .fini = twin_free_all);
+
+static void check_shape(attention_shape shape) {
+    attention_sample sample;
+    make_attention_sample(&sample, shape);
+    ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    twin_free_all();
+}
+#define CHECK_SHAPE(...) check_shape((attention_shape){__VA_ARGS__})
+
+Test(sparse_mla, row_widths_types_and_query_parts) {
+    FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16)
+        FOR_EACH (bool, splits_q, false, true) {
+            attention_shape shape = {
+                .rows = 1, .heads = 5, .keys = 70, .dtype = dtype, .splits_q = splits_q};
+            check_shape(shape);
+            shape.rope_dim = 64;
+            check_shape(shape);
+            shape.nope_dim = 448;
+            check_shape(shape);
+        }
+}
+
+Test(sparse_mla, any_head_count) {
+    FOR_EACH (int, heads, 1, 4, 8, 12, 16, 17, 32, 48, 64, 65, 128)
+        CHECK_SHAPE(.rows = 1, .heads = heads, .keys = 40, .rope_dim = 64);
+}
+
+Test(sparse_mla, any_index_width) {
+    FOR_EACH (int, keys, 0, 1, 31, 33, 192, 256, 2051, 2176)
+        CHECK_SHAPE(.rows = 1, .heads = 2, .keys = keys, .padding_percent = keys > 2051 ? 50 : 0);
+}
+
+Test(sparse_mla, index_forms_and_padding) {
+    for (key_form form = 0; form < KEY_FORM_COUNT; form++)
+        FOR_EACH (hipkv_dtype, index_dtype, HIPKV_INT32, HIPKV_INT64)
+            CHECK_SHAPE(.rows = 3, .heads = 3, .keys = 100, .form = form,
+                        .index_dtype = index_dtype, .padding_percent = 30);
+}
+
+Test(sparse_mla, flat_and_peaked_scores) {
+    FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16)
+        FOR_EACH (double, deviation, 0.001, 6, 60) {
+            attention_sample sample;
+            make_attention_sample(&sample, (attention_shape){.rows = 1,
+                                                             .heads = 8,
+                                                             .keys = 200,
+                                                             .dtype = dtype,
+                                                             .rope_dim = 64,
+                                                             .score_deviation = deviation});
+            sample.args.splits = deviation == 6 ? 2 : 1;
+            ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+            twin_free_all();
+        }
+}
+
+Test(sparse_mla, any_strides_and_alignment) {
+    for (tensor_layout layout = LAYOUT_PADDED; layout < LAYOUT_COUNT; layout++) {
+        CHECK_SHAPE(.rows = 2, .heads = 3, .keys = 40, .rope_dim = 64, .splits_q = true,
+                    .form = KEYS_WITH_LENGTHS, .padding_percent = 10, .layout = layout);
+        FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
+            CHECK_SHAPE(.rows = 1, .heads = 3, .keys = 70, .format = format, .form = KEYS_RAGGED,
+                        .q_dtype = HIPKV_FP8_E4M3, .padding_percent = 10, .layout = layout);
+    }
+}
+
+Test(sparse_mla, every_fp8_format) {
+    FOR_EACH (hipkv_dtype, encoding, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2)
+        FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16) {
+            attention_shape shape = {.rows = 1,
+                                     .heads = 4,
+                                     .keys = 70,
+                                     .dtype = dtype,
+                                     .cache_dtype = encoding,
+                                     .padding_percent = 10,
+                                     .score_deviation = 4};
+            check_shape(shape);
+            shape.rope_dim = 64;
+            check_shape(shape);
+            for (shape.format = HIPKV_FORMAT_DEEPSEEK_V32;
+                 shape.format <= HIPKV_FORMAT_DEEPSEEK_V4 && encoding != HIPKV_FP8_E5M2;
+                 shape.format++)
+                check_shape(shape);
+        }
+}
+
+Test(sparse_mla, fp8_query) {
+    FOR_EACH (hipkv_dtype, encoding, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2) {
+        CHECK_SHAPE(.rows = 1, .heads = 4, .keys = 40, .rope_dim = 64, .q_dtype = encoding,
+                    .cache_dtype = encoding);
+        CHECK_SHAPE(.rows = 1, .heads = 4, .keys = 40, .rope_dim = 64, .q_dtype = encoding,
+                    .dtype = HIPKV_FP16, .splits_q = true);
+    }
+}
+
+Test(sparse_mla, two_caches_share_one_softmax) {
+    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_PLAIN, HIPKV_FORMAT_DEEPSEEK_V4) {
+        attention_shape shape = {.rows = 3,
+                                 .heads = 4,
+                                 .keys = 45,
+                                 .format = format,
+                                 .form = KEYS_WITH_LENGTHS,
+                                 .padding_percent = 5};
+        attention_sample window, compressed;
+        make_attention_sample(&window, shape);
+        set_index(&window.keys.lengths, 1, 0, 0);
+        shape.keys = 100;
+        shape.form = KEYS_RAGGED;
+        shape.index_dtype = HIPKV_INT64;
+        shape.layout = LAYOUT_MISALIGNED;
+        shape.cache_dtype = format == HIPKV_FORMAT_PLAIN ? HIPKV_BF16 : HIPKV_FP8_E4M3_FNUZ;
+        make_attention_sample(&compressed, shape);
+        window.args.extra_keys = &compressed.keys;
+        FOR_EACH (int, splits, 0, 1) {
+            window.args.splits = splits;
+            ASSERT_EVERY_VARIANT_ATTENDS(&window);
+        }
+        twin_free_all();
+    }
+}
+
+Test(sparse_mla, optional_outputs_and_sinks_may_be_left_out) {
+    attention_sample sample;
+    make_attention_sample(&sample, (attention_shape){.rows = 1, .heads = 4, .keys = 70});
+    sample.args.sinks = sample.args.lse = sample.args.max_logit = (hipkv_tensor){0};
+    sample.launch.fault = NULL;
+    FOR_EACH (int, splits, 1, 2) {
+        sample.args.splits = splits;
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    }
+}
