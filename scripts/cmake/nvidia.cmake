@@ -8,7 +8,8 @@ endif()
 
 set(host_flags -fPIC -fvisibility=hidden -fno-threadsafe-statics ${hipkv_kernel_flags})
 list(JOIN host_flags , host_flags)
-set(hipkv_kernel_command ${CUDAToolkit_NVCC_EXECUTABLE} -x cu -std=c++17 -O3 --fmad=false
+set(hipkv_kernel_command ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE}
+    -x cu -std=c++17 -O3 --fmad=false
     -Xcompiler=${host_flags} -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
 if(HIPKV_WERROR)
     list(APPEND hipkv_kernel_command --Werror=all-warnings)
