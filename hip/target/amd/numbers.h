@@ -31,6 +31,11 @@ HK_DEVICE int count_bits(uint64_t bits) {
     return __builtin_popcountll(bits);
 }
 
+// The index of the lowest bit that is set. There must be one.
+HK_DEVICE int lowest_bit(uint32_t bits) {
+    return __builtin_ctz(bits);
+}
+
 // Bytes B0 to B3 of the eight in high:low.
 template <int B0, int B1, int B2, int B3>
 HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {

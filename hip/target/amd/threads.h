@@ -90,6 +90,17 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
 #endif
 }
 
+// Whether lanes that add 1 to the same word of shared memory take no longer than one does.
+constexpr bool MERGES_SHARED_INCREMENTS = false;
+
+HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
+#ifdef HK_EMULATOR
+    *at += amount;
+#else
+    __hip_atomic_fetch_add(at, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+#endif
+}
+
 // PDL. No global memory may be touched before the wait.
 HK_DEVICE void wait_for_previous_kernel() {}
 HK_DEVICE void let_next_kernel_start() {}

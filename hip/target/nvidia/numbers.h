@@ -31,6 +31,10 @@ HK_DEVICE int count_bits(uint64_t bits) {
     return __popcll(bits);
 }
 
+HK_DEVICE int lowest_bit(uint32_t bits) {
+    return __ffs((int)bits) - 1;
+}
+
 template <int B0, int B1, int B2, int B3>
 HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
     return __byte_perm(low, high, B0 | B1 << 4 | B2 << 8 | B3 << 12);

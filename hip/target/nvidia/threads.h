@@ -59,6 +59,12 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
     atomicMax(reinterpret_cast<unsigned long long *>(at), value);
 }
 
+constexpr bool MERGES_SHARED_INCREMENTS = true; // ATOMS.POPC.INC
+
+HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
+    atomicAdd(at, amount);
+}
+
 // The clobber keeps loads below the wait. So does the absence of __restrict__ in every kernel.
 HK_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
