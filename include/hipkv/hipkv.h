@@ -7,8 +7,12 @@
 #include "block_table.h"
 #include "cache.h"
 #include "device.h"
+#include "fixed_shape.h"
 #include "launch.h"
+#include "merge.h"
 #include "mla_cache.h"
+#include "pool.h"
+#include "slice_update.h"
 #include "status.h"
 #include "tensor.h"
 
