@@ -19,6 +19,14 @@ static uint32_t sign_bit(const float_type *type) {
     return UINT32_C(1) << (type->exponent_bits + type->mantissa_bits);
 }
 
+/* ldexp for exponents of normal doubles. The library's takes most of a reference's time. */
+static double scaled(double value, int exponent) {
+    const uint64_t bits = (uint64_t)(1023 + exponent) << 52;
+    double power;
+    memcpy(&power, &bits, sizeof power);
+    return value * power;
+}
+
 double decode_number(hipkv_dtype dtype, uint32_t bits) {
     const float_type *type = &types[dtype];
     const uint32_t magnitude = bits & (sign_bit(type) - 1);
@@ -28,9 +36,9 @@ double decode_number(hipkv_dtype dtype, uint32_t bits) {
     if (magnitude > type->largest)
         return type->has_infinity && magnitude == type->largest + 1 ? sign * INFINITY : NAN;
     const uint32_t implicit_one = UINT32_C(1) << type->mantissa_bits;
-    const int exponent = (int)(magnitude / implicit_one);
-    const uint32_t significand = magnitude % implicit_one + (exponent ? implicit_one : 0);
-    return sign * ldexp(significand, (exponent ? exponent : 1) - type->bias - type->mantissa_bits);
+    const int exponent = (int)(magnitude >> type->mantissa_bits);
+    const uint32_t significand = (magnitude & (implicit_one - 1)) + (exponent ? implicit_one : 0);
+    return sign * scaled(significand, (exponent ? exponent : 1) - type->bias - type->mantissa_bits);
 }
 
 uint32_t encode_number(hipkv_dtype dtype, double value) {
@@ -40,10 +48,10 @@ uint32_t encode_number(hipkv_dtype dtype, double value) {
         return is_fnuz ? 0x80 : sign_bit(type) - 1;
     const double size = fmin(fabs(value), 0x1p200);
     const int least = 1 - type->bias;
-    const int exponent = size < ldexp(1, least) ? least : ilogb(size);
+    const int exponent = size < scaled(1, least) ? least : ilogb(size);
     /* A significand that rounds up to two carries into the exponent by itself. */
-    const double code = ldexp(exponent - least, type->mantissa_bits) +
-                        nearbyint(ldexp(size, type->mantissa_bits - exponent));
+    const double code = scaled(exponent - least, type->mantissa_bits) +
+                        nearbyint(scaled(size, type->mantissa_bits - exponent));
     const uint32_t magnitude = (uint32_t)fmin(code, type->largest + (saturates ? 0 : 1));
     return signbit(value) && !(is_fnuz && magnitude == 0) ? magnitude | sign_bit(type) : magnitude;
 }
