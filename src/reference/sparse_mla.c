@@ -5,6 +5,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "reference/samples.h"
+
 enum { MAX_WIDTH = 576 };
 
 typedef struct key {
@@ -59,6 +61,19 @@ static int64_t keys_of(const hipkv_sparse_mla_args *args, const hipkv_launch *la
                      list_keys(args->keys, launch, row, list, 0));
 }
 
+/* Several sums, which a processor can add side by side. Every width is a multiple of their count.
+ */
+static double dot(const double *q, const float *row, int64_t width) {
+    enum { SUMS = 8 };
+    double sums[SUMS] = {0}, total = 0;
+    for (int d = 0; d < width; d += SUMS)
+        for (int i = 0; i < SUMS; i++)
+            sums[i] += q[d + i] * row[d + i];
+    for (int i = 0; i < SUMS; i++)
+        total += sums[i];
+    return total;
+}
+
 static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head,
                         const float (*rows)[MAX_WIDTH], int64_t count, head_result *result) {
     *result = (head_result){.lse = -INFINITY, .max_logit = -INFINITY};
@@ -71,10 +86,7 @@ static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head
             get_scale(args->q_scale) * (d < split ? get_value(&args->q, row, head, d)
                                                   : get_value(&args->q_rope, row, head, d - split));
     for (int64_t j = 0; j < count; j++) {
-        double product = 0;
-        for (int d = 0; d < width; d++)
-            product += q[d] * rows[j][d];
-        scores[j] = product * args->softmax_scale;
+        scores[j] = dot(q, rows[j], width) * args->softmax_scale;
         result->max_logit = fmax(result->max_logit, scores[j]);
     }
     double sum = 0;
@@ -235,6 +247,11 @@ const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch 
         launch->workspace_bytes = plan.workspace_bytes;
         HIP_MUST(hipMemsetAsync(launch->workspace, 0xFF, plan.workspace_bytes, NULL));
     }
+    fill_value(args->out, NAN);
+    if (args->lse.data)
+        fill_value(args->lse, NAN);
+    if (args->max_logit.data)
+        fill_value(args->max_logit, NAN);
     twin_upload();
     if (hipkv_sparse_mla(args, launch) != HIPKV_SUCCESS)
         return hipkv_last_error();

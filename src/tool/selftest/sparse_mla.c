@@ -1,0 +1,94 @@
+/* Every variant of attention in each of its instantiations, and every schedule. */
+#include <stdio.h>
+
+#include "reference/attention_samples.h"
+#include "tool/selftest/selftest.h"
+
+/* Long enough that a loop reuses each of its tile buffers. */
+enum { KEYS = 200 };
+
+static const char *check_variants(attention_sample *sample) {
+    static char text[320];
+    hipkv_sparse_mla_args *args = &sample->args;
+    const hipkv_cache *cache = &sample->cache;
+    for (int i = 0; (args->variant = hipkv_sparse_mla_variant(i)); i++) {
+        const char *problem = twin_run_sparse_mla(args, &sample->launch);
+        if (!problem)
+            continue;
+        snprintf(text, sizeof text, "%s, %s out, %s cache of format %d, %d + %d, splits %d: %s",
+                 args->variant, hipkv_dtype_name(args->out.dtype), hipkv_dtype_name(cache->dtype),
+                 cache->format, cache->nope_dim, cache->rope_dim, args->splits, problem);
+        return text;
+    }
+    twin_free_all();
+    return NULL;
+}
+
+static const char *check_shape(attention_shape shape, int splits) {
+    attention_sample sample;
+    make_attention_sample(&sample, shape);
+    sample.args.splits = splits;
+    return check_variants(&sample);
+}
+
+/* One row in one span, with both output types. */
+static const char *check_formats(const attention_shape *formats, int count) {
+    for (int i = 0; i < 2 * count; i++) {
+        attention_shape shape = formats[i / 2];
+        shape.dtype = i % 2 ? HIPKV_FP16 : HIPKV_BF16;
+        shape.rows = 1;
+        shape.heads = 5;
+        shape.keys = i % 2 ? KEYS / 3 : KEYS;
+        shape.padding_percent = 10;
+        RETURN_PROBLEM(check_shape(shape, 1));
+    }
+    return NULL;
+}
+
+const char *selftest_sparse_mla_16_bit(void) {
+    const attention_shape formats[] = {
+        {.rope_dim = 64, .splits_q = true},
+        {.rope_dim = 0},
+        {.nope_dim = 448, .rope_dim = 64, .layout = LAYOUT_MISALIGNED}};
+    return check_formats(formats, COUNT_OF(formats));
+}
+
+const char *selftest_sparse_mla_fp8(void) {
+    const attention_shape formats[] = {
+        {.cache_dtype = HIPKV_FP8_E4M3, .q_dtype = HIPKV_FP8_E4M3, .rope_dim = 64},
+        {.cache_dtype = HIPKV_FP8_E4M3_FNUZ},
+        {.cache_dtype = HIPKV_FP8_E5M2, .layout = LAYOUT_MISALIGNED},
+        {.format = HIPKV_FORMAT_DEEPSEEK_V32},
+        {.format = HIPKV_FORMAT_DEEPSEEK_V4}};
+    return check_formats(formats, COUNT_OF(formats));
+}
+
+const char *selftest_sparse_mla_many_heads(void) {
+    return check_shape((attention_shape){.rows = 1, .heads = 100, .keys = 70, .rope_dim = 64}, 1);
+}
+
+/* Both merges. */
+const char *selftest_sparse_mla_splits(void) {
+    RETURN_PROBLEM(check_shape((attention_shape){.rows = 2, .heads = 3, .keys = KEYS}, 3));
+    return check_shape((attention_shape){.rows = 1, .heads = 2, .keys = 6 * KEYS}, 32);
+}
+
+/* More rows than any device splits evenly, so that it balances them. All but a few are dead. */
+const char *selftest_sparse_mla_uneven(void) {
+    attention_sample sample;
+    make_attention_sample(
+        &sample, (attention_shape){.rows = 160, .heads = 2, .keys = 3 * KEYS, .form = KEYS_RAGGED});
+    sample.args.live_count = new_count(3);
+    return check_variants(&sample);
+}
+
+const char *selftest_sparse_mla_two_caches(void) {
+    attention_shape shape = {.rows = 2, .heads = 4, .keys = 45, .format = HIPKV_FORMAT_DEEPSEEK_V4};
+    attention_sample window, compressed;
+    make_attention_sample(&window, shape);
+    shape.cache_dtype = HIPKV_FP8_E4M3_FNUZ;
+    shape.form = KEYS_WITH_LENGTHS;
+    make_attention_sample(&compressed, shape);
+    window.args.extra_keys = &compressed.keys;
+    return check_variants(&window);
+}
