@@ -19,11 +19,14 @@ bool print_machine(void) {
            (double)total * 0x1p-30);
     if (!IS_EMULATOR)
         printf("runtime  %d\n", device.runtime_version);
+    for (int i = 0; hipkv_sparse_mla_variant(i); i++)
+        printf("%-8s %s\n", i ? "" : "variants", hipkv_sparse_mla_variant(i));
     return true;
 }
 
 int info_main(int argc, char **argv) {
-    read_options(argc, argv, NULL, "Describes the build and the current device.",
+    read_options(argc, argv, NULL,
+                 "Describes the build, the current device and its attention variants.",
                  (command_option[]){{0}});
     return print_machine() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

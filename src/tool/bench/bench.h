@@ -10,7 +10,7 @@
 #include "reference/reference.h"
 #include "tool/tool.h"
 
-enum { BENCH_MAX_PARAMETERS = 8, BENCH_MAX_WORD = 32 };
+enum { BENCH_MAX_PARAMETERS = 8, BENCH_MAX_WORD = 32, BENCH_MAX_CALLS = 128 };
 
 /* Rows in the usual cache. */
 enum { BENCH_POOL_ROWS = IS_EMULATOR ? 1 << 11 : 1 << 22 };

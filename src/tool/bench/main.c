@@ -174,7 +174,16 @@ int bench_main(int argc, char **argv) {
             {"--no-pdl", .help = "launch without HIPKV_LAUNCH_PDL", .flag = &options.no_pdl},
             {"--no-check", .help = "skip the reference", .flag = &options.no_check},
             {"--no-floor", .help = "skip the bare copy or gather", .flag = &options.no_floor},
+            {"--variant", "NAME", "attention: force a variant that 'hipkv info' lists",
+             .text = &options.variant},
+            {"--sweep", .help = "attention: time each matrix variant", .flag = &options.sweep},
+            {"--splits", "N", "attention: blocks that share a row's keys",
+             .number = &options.splits, .least = 1, .most = 64},
+            {"--batch-invariant", .help = "attention: the same bits in any batch",
+             .flag = &options.batch_invariant},
             {0}});
+    if (options.sweep && options.variant)
+        usage_error("bench", "--sweep and --variant exclude each other");
     static case_list list;
     for (int i = 1; i <= filters; i++)
         add_filter(&list, argv[i]);

@@ -2,13 +2,13 @@
 #include "tool/bench/bench.h"
 #include "tool/graph.h"
 
-enum { REPLAYS = 9, REPLAY_BYTES = 400 * 1000 * 1000, LEAST_CALLS = 8, MOST_CALLS = 128 };
+enum { REPLAYS = 9, REPLAY_BYTES = 400 * 1000 * 1000, LEAST_CALLS = 8 };
 
 int bench_choose_calls(bench_case *bench, int64_t bytes_a_call) {
     const int64_t calls = REPLAY_BYTES / (bytes_a_call > 0 ? bytes_a_call : 1);
-    const int64_t bounded = calls < LEAST_CALLS  ? LEAST_CALLS
-                            : calls > MOST_CALLS ? MOST_CALLS
-                                                 : calls;
+    const int64_t bounded = calls < LEAST_CALLS       ? LEAST_CALLS
+                            : calls > BENCH_MAX_CALLS ? BENCH_MAX_CALLS
+                                                      : calls;
     return bench->calls = (int)bench_shrink(bounded, 2);
 }
 

@@ -1,0 +1,246 @@
+/* Sparse MLA attention with sinks.
+ *
+ *   prefill: 4,096 queries, each with k distinct rows out of the same 32,768. Calls repeat.
+ *   decode:  b queries, each with k distinct rows from its own run of 32,768. Calls differ.
+ *            DeepSeek-V4 adds a window of consecutive rows from a second cache.
+ *   mixed:   decode with lengths from 1 to 2k - 1, and the same total of keys. */
+#include <math.h>
+#include <string.h>
+
+#include "reference/sparse_mla.h"
+#include "tool/bench/bench.h"
+
+enum {
+    PAGE_SIZE = 64,
+    MAX_HEADS = 128,
+    SAMPLES = 3,
+    PREFILL_ROWS = 4096,
+    RUN_ROWS = IS_EMULATOR ? 256 : 32768,
+    WINDOW_KEYS = 128
+};
+
+#define FORMATS "(bf16-512|bf16-576|fp16-512|fp16-576|fp8-512|fp8-576|fp8-656|dsv4-584)"
+static const struct {
+    hipkv_format format;
+    hipkv_dtype dtype;
+    int nope_dim, rope_dim;
+} formats[] = {{HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 0},
+               {HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 64},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP16, 512, 0},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP16, 512, 64},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 512, 0},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 512, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64}};
+
+typedef enum { PREFILL, DECODE, MIXED } workload_kind;
+
+/* The inputs of one call, or of all calls, one after another. */
+typedef struct batch {
+    hipkv_keys keys, window;
+    hipkv_sparse_mla_args args;
+} batch;
+
+typedef struct workload {
+    hipkv_cache cache, window_cache;
+    batch all;
+    int64_t rows, keys; /* in a call, and the mean in a row */
+    int step;           /* 0 if every call has the same inputs, else 1 */
+} workload;
+
+typedef struct sample {
+    int64_t row;
+    head_result heads[MAX_HEADS];
+} sample;
+
+static hipkv_cache describe_cache(const bench_case *bench, int64_t rows) {
+    const int64_t i = bench->values[0];
+    return HIPKV_MAKE(hipkv_cache, .format = formats[i].format, .dtype = formats[i].dtype,
+                      .page_size = PAGE_SIZE, .num_pages = rows / PAGE_SIZE,
+                      .nope_dim = formats[i].nope_dim, .rope_dim = formats[i].rope_dim);
+}
+
+static void fill_cache(bench_case *bench, hipkv_cache *cache) {
+    cache->data = bench_alloc(bench, cache_bytes(cache));
+    generate_cache(cache);
+    if (cache->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
+        cache->scale = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, 1), 0.9F, 0).data;
+}
+
+/* Pairs of lengths that add up to 2 * mean, shuffled within each call. */
+static hipkv_tensor mixed_lengths(bench_case *bench, int64_t rows, int64_t mean) {
+    const hipkv_tensor lengths = BENCH_TENSOR(bench, HIPKV_INT32, bench->calls * rows);
+    for (int64_t first = 0; first < lengths.shape[0]; first += rows)
+        for (int64_t i = 0, length = 0; i < rows; i++) {
+            length = i % 2           ? 2 * mean - length
+                     : i + 1 == rows ? mean
+                                     : 1 + random_below(2 * mean - 1);
+            const int64_t other = first + random_below(i + 1);
+            set_index(&lengths, first + i, 0, get_index(&lengths, other, 0));
+            set_index(&lengths, other, 0, length);
+        }
+    return bench_upload(lengths);
+}
+
+static hipkv_tensor window_slots(bench_case *bench, int64_t rows) {
+    const hipkv_tensor slots = BENCH_TENSOR(bench, HIPKV_INT32, rows, WINDOW_KEYS);
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t first =
+            row * RUN_ROWS % BENCH_POOL_ROWS + random_below(RUN_ROWS - WINDOW_KEYS);
+        for (int i = 0; i < WINDOW_KEYS; i++)
+            set_index(&slots, row, i, first + i);
+    }
+    return bench_upload(slots);
+}
+
+static void make_workload(bench_case *bench, workload *w, workload_kind kind, int64_t rows,
+                          int64_t keys) {
+    const int64_t heads = bench->values[1], width = kind == MIXED ? 2 * keys : keys;
+    if (heads > MAX_HEADS || width > RUN_ROWS)
+        bench_fail(bench, "it may have at most %d heads, and %d keys a row", MAX_HEADS, RUN_ROWS);
+    *w = (workload){.cache = describe_cache(bench, kind == PREFILL ? RUN_ROWS : BENCH_POOL_ROWS),
+                    .rows = rows,
+                    .keys = keys,
+                    .step = kind != PREFILL};
+    const bool has_window = kind != PREFILL && w->cache.format == HIPKV_FORMAT_DEEPSEEK_V4;
+    const int calls = bench_choose_calls(bench, rows * (keys + (has_window ? WINDOW_KEYS : 0)) *
+                                                    (int64_t)cache_row_bytes(&w->cache));
+    const int64_t total = w->step ? calls * rows : rows;
+
+    fill_cache(bench, &w->cache);
+    w->all.keys = HIPKV_MAKE(hipkv_keys, .cache = &w->cache);
+    w->all.keys.slots = generate_distinct(BENCH_TENSOR(bench, HIPKV_INT32, total, width), RUN_ROWS,
+                                          cache_slots(&w->cache) / RUN_ROWS);
+    if (kind == MIXED)
+        w->all.keys.lengths = mixed_lengths(bench, rows, keys);
+    if (has_window) {
+        w->window_cache = w->cache;
+        fill_cache(bench, &w->window_cache);
+        w->all.window =
+            HIPKV_MAKE(hipkv_keys, .cache = &w->window_cache, .slots = window_slots(bench, total));
+    }
+
+    const hipkv_dtype dtype = w->cache.dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16;
+    const int q_width = w->cache.nope_dim + w->cache.rope_dim;
+    hipkv_sparse_mla_args *args = &w->all.args;
+    *args =
+        HIPKV_MAKE(hipkv_sparse_mla_args,
+                   .flags = bench->options->batch_invariant ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0,
+                   .keys = &w->all.keys, .extra_keys = has_window ? &w->all.window : NULL,
+                   .softmax_scale = 1 / sqrtf((float)q_width), .splits = bench->options->splits);
+    args->q = generate_normal(BENCH_TENSOR(bench, dtype, total, heads, q_width), 0, 1);
+    args->sinks = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, heads), 0, 1);
+    args->out = BENCH_TENSOR(bench, dtype, total, heads, VALUE_WIDTH);
+}
+
+static const hipkv_sparse_mla_args *args_of_call(const workload *w, int call, batch *part) {
+    const int64_t first = w->rows * call * w->step;
+    *part = w->all;
+    hipkv_tensor *const tensors[] = {&part->args.q, &part->args.out, &part->keys.slots,
+                                     &part->keys.lengths, &part->window.slots};
+    for (int i = 0; i < COUNT_OF(tensors); i++)
+        if (tensors[i]->dtype)
+            *tensors[i] = bench_rows(*tensors[i], first, w->rows);
+    part->args.keys = &part->keys;
+    part->args.extra_keys = part->window.cache ? &part->window : NULL;
+    return &part->args;
+}
+
+static void time_floor(bench_case *bench, const workload *w) {
+    hipkv_keys keys[BENCH_MAX_CALLS], windows[BENCH_MAX_CALLS];
+    for (int call = 0; call < bench->calls; call++) {
+        batch part;
+        args_of_call(w, call, &part);
+        keys[call] = part.keys;
+        keys[call].slots.shape[1] = w->keys; /* as many rows as mixed lengths name */
+        windows[call] = part.window;
+    }
+    bench_gather_floor(bench, keys, w->all.args.extra_keys ? windows : NULL, 1);
+}
+
+static void time_variant(bench_case *bench, workload *w, const char *variant, const sample *samples,
+                         int num_samples) {
+    const hipkv_tensor *out = &w->all.args.out;
+    const size_t row_bytes = (size_t)out->strides[0] * hipkv_dtype_size(out->dtype);
+    for (int i = 0; i < num_samples; i++) /* so that no variant passes on another's results */
+        HIP_MUST(hipMemsetAsync(device_element(out, samples[i].row, 0, 0), 0xFF, row_bytes, NULL));
+    w->all.args.variant = variant;
+    bench->result = (bench_result){.floor_us = bench->result.floor_us};
+    batch part;
+    BENCH_TIME(bench, hipkv_sparse_mla(args_of_call(w, bench->call, &part), &bench->launch));
+    for (const sample *s = samples; s < samples + num_samples; s++) {
+        bench_download(bench_rows(*out, s->row, 1));
+        for (int head = 0; head < out->shape[1]; head++)
+            for (int d = 0; d < VALUE_WIDTH; d++)
+                bench_compare_value(bench, get_value(out, s->row, head, d), s->heads[head].out[d]);
+    }
+    bench_report(bench);
+}
+
+static void run(bench_case *bench, workload_kind kind, int64_t rows, int64_t keys) {
+    workload w;
+    make_workload(bench, &w, kind, bench_shrink(rows, 2), bench_shrink(keys, RUN_ROWS / 2));
+    static sample samples[SAMPLES];
+    int num_samples = 0;
+    BENCH_FOR_SAMPLES (bench, row, w.all.args.out.shape[0], SAMPLES) {
+        download_sparse_mla_inputs(&w.all.args, row);
+        samples[num_samples].row = row;
+        reference_sparse_mla_row(&w.all.args, NULL, row, samples[num_samples++].heads);
+    }
+    time_floor(bench, &w);
+    if (!bench->options->sweep) {
+        time_variant(bench, &w, bench->options->variant, samples, num_samples);
+        return;
+    }
+    /* The plain variant is a fallback, and would take most of the time. */
+    for (int i = 0; hipkv_sparse_mla_variant(i); i++)
+        if (strcmp(hipkv_sparse_mla_variant(i), "sparse_mla_plain") != 0)
+            time_variant(bench, &w, hipkv_sparse_mla_variant(i), samples, num_samples);
+}
+
+static void run_prefill(bench_case *bench) {
+    run(bench, PREFILL, PREFILL_ROWS, bench->values[2]);
+}
+
+/* With the model's usual top-k. */
+static void run_decode(bench_case *bench) {
+    const bool is_v4 = formats[bench->values[0]].format == HIPKV_FORMAT_DEEPSEEK_V4;
+    run(bench, DECODE, bench->values[2], !is_v4 ? 2048 : bench->values[1] > 64 ? 1024 : 512);
+}
+
+static void run_decode_lengths(bench_case *bench) {
+    run(bench, bench->values[4] ? MIXED : DECODE, bench->values[2], bench->values[3]);
+}
+
+const bench_family bench_prefill = {
+    "prefill/" FORMATS "/h#/k#", run_prefill,
+    BENCH_LISTED(
+        {"core", "prefill/bf16-512/h16/k2048"}, {"attention", "prefill/bf16-512/h8/k2048"},
+        {"attention", "prefill/bf16-512/h32/k2048"}, {"attention", "prefill/bf16-512/h64/k2048"},
+        {"attention", "prefill/bf16-512/h64/k512"}, {"attention", "prefill/bf16-576/h128/k2048"})};
+
+const bench_family bench_decode = {
+    "decode/" FORMATS "/h#/b#", run_decode,
+    BENCH_LISTED(
+        {"core", "decode/bf16-512/h16/b1"}, {"core", "decode/bf16-512/h16/b128"},
+        {"attention", "decode/bf16-576/h16/b1"}, {"attention", "decode/bf16-576/h16/b8"},
+        {"attention", "decode/bf16-576/h16/b32"}, {"attention", "decode/bf16-576/h16/b128"},
+        {"attention", "decode/bf16-576/h128/b1"}, {"attention", "decode/bf16-576/h128/b32"},
+        {"attention", "decode/bf16-576/h128/b128"}, {"attention", "decode/fp8-656/h16/b1"},
+        {"attention", "decode/fp8-656/h16/b8"}, {"attention", "decode/fp8-656/h16/b32"},
+        {"attention", "decode/fp8-656/h16/b128"}, {"attention", "decode/fp8-656/h16/b256"},
+        {"attention", "decode/fp8-656/h64/b32"}, {"attention", "decode/fp8-656/h64/b128"},
+        {"attention", "decode/fp8-656/h128/b1"}, {"attention", "decode/fp8-656/h128/b32"},
+        {"attention", "decode/fp8-656/h128/b128"}, {"attention", "decode/fp8-512/h16/b128"},
+        {"attention", "decode/dsv4-584/h16/b1"}, {"attention", "decode/dsv4-584/h16/b32"},
+        {"attention", "decode/dsv4-584/h16/b128"}, {"attention", "decode/dsv4-584/h64/b128"},
+        {"attention", "decode/dsv4-584/h128/b128"})};
+
+const bench_family bench_decode_lengths = {
+    "decode/" FORMATS "/h#/b#/k#(|/mixed)", run_decode_lengths,
+    BENCH_LISTED({"uneven", "decode/bf16-576/h16/b32/k1024"},
+                 {"uneven", "decode/bf16-576/h16/b32/k1024/mixed"},
+                 {"uneven", "decode/fp8-656/h16/b128/k1024"},
+                 {"uneven", "decode/fp8-656/h16/b128/k1024/mixed"},
+                 {"uneven", "decode/bf16-576/h128/b128/k1024"},
+                 {"uneven", "decode/bf16-576/h128/b128/k1024/mixed"})};
