@@ -4,6 +4,7 @@
 #define HK_DEVICE_CACHE_FORMAT_H
 
 #include "device/numbers.h"
+#include "device/pieces.h"
 #include "device/views.h"
 
 namespace hipkv {
@@ -40,6 +41,18 @@ HK_DEVICE float decode_scale(const hk_cache_view &cache, uint32_t word, int slab
     const uint32_t exponent = word >> slab % 4 * 8 & 0xFF;
     // The top mantissa bit turns 0 into 2^-127, and 255 into NaN.
     return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 1U << 22 : 0));
+}
+
+// For the formats with scales of their own, and each of a row's eight slabs. An e8m0 scale is a
+// normal power of two; the byte of a slab that has no fp8 is zero.
+HK_DEVICE void store_scale(const hk_cache_view &cache, int32_t slot, int slab, float scale) {
+    char *word = scale_word_at(cache, slot, slab);
+    const packet<uint32_t, 1> bits = {{bits_as<uint32_t>(scale)}};
+    if (cache.scale_kind == HK_SCALE_E8M0_PER_64)
+        store(word + slab % 4,
+              (uint8_t)(slab * SLAB_WIDTH < cache.fp8_width ? bits.at[0] >> 23 : 0));
+    else if (slab % 2 == 0)
+        store_elements<uint8_t>(word, 1, cache.is_aligned, bits);
 }
 
 // The piece that starts at `column`, a multiple of PIECE_WIDTH.

@@ -25,4 +25,15 @@ typedef struct hipkv_block_table {
     int32_t interleave; /* 0 is 1 */
 } hipkv_block_table;
 
+/* Whole sequences, one after the other, in place of a gather's slots. Row indptr[r] + j has
+ * slot(r, starts[r] + j). Rows outside every sequence are padding, and so is a sequence with a
+ * negative start or first row. An indptr that ends past the last row is a fault there. */
+typedef struct hipkv_sequences {
+    uint32_t struct_size;
+    uint32_t flags; /* none yet */
+    const hipkv_block_table *table;
+    hipkv_tensor indptr; /* [sequences + 1], ascending; int32 or int64 */
+    hipkv_tensor starts; /* optional: [sequences or more], int32 or int64 */
+} hipkv_sequences;
+
 #endif

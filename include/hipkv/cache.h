@@ -28,6 +28,15 @@ typedef struct hipkv_cache {
     const float *scale; /* plain fp8 only: one value in device memory; null means 1 */
 } hipkv_cache;
 
+/* Flags of the operations that write rows to a cache. */
+enum {
+    /* `reserved_slot` is set, and is skipped like padding. */
+    HIPKV_WRITE_SKIP_RESERVED = 1 << 0,
+    /* NaN becomes 0. An infinity keeps its sign, and becomes the largest value of the source's type
+     * or the cache's, whichever is less; under a scale it saturates. */
+    HIPKV_WRITE_SANITIZE = 1 << 1
+};
+
 /* How a writer makes the scale of a group of elements. With amax their largest finite magnitude,
  *
  *   scale = max(max(amax, least_amax) / divisor, least_scale)

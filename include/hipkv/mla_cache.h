@@ -1,41 +1,86 @@
-/* Writing MLA rows, nope followed by rope, to slots, and reading them back. */
+/* Writing MLA rows, nope followed by rope, to slots, and reading them back.
+ *
+ * Rows of a plain cache's own type move bit for bit, and its scale is not applied. Rows of another
+ * type are converted: bf16, fp16 or fp32 for any floating-point cache, and fp8 too for a plain one
+ * with no scale. Conversion goes through fp32. A writer divides by the scale and a reader
+ * multiplies; each then rounds to nearest even. fp8 saturates, infinities too. A converted NaN is
+ * all ones but the sign, or 0x80 in FNUZ. Every GPU gives the same bytes. */
 #ifndef HIPKV_MLA_CACHE_H
 #define HIPKV_MLA_CACHE_H
 
+#include "block_table.h"
 #include "cache.h"
 #include "launch.h"
 
+typedef int32_t hipkv_pairing;
 enum {
-    /* For writers: `reserved_slot` is set, and is skipped like padding. */
-    HIPKV_WRITE_SKIP_RESERVED = 1 << 0
+    HIPKV_PAIRING_HALVES = 1,  /* GPT-NeoX: pair i is elements i and i + rope_dim / 2 */
+    HIPKV_PAIRING_ADJACENT = 2 /* GPT-J, DeepSeek: pair i is elements 2i and 2i + 1 */
 };
 
-/* cache[slots[i]] = nope[i] ++ rope[i], bit for bit. If two rows name one slot, it gets an
- * unspecified mix of them. */
+/* RoPE. Each pair (x, y) becomes (x cos - y sin, y cos + x sin), in fp32 with nothing fused, and is
+ * rounded to its own type. The tensors of numbers are bf16, fp16 or fp32.
+ *
+ * The outputs are written whatever the row's slot, and each may be its input. A row whose position
+ * is negative or past the table is padding: it is not cached, and its outputs are zeros. */
+typedef struct hipkv_rotation {
+    uint32_t struct_size;
+    hipkv_pairing pairing;
+    hipkv_tensor positions; /* [rows or more], int32 or int64 */
+    hipkv_tensor cos_sin;   /* [any, rope_dim]: a position's cosines, then its sines */
+    hipkv_tensor rope_out;  /* out, optional: the rotated key, of the shape and type of `rope` */
+    hipkv_tensor query;     /* optional: [rows or more, heads, rope_dim] */
+    hipkv_tensor query_out; /* out, with `query`: likewise, and of its type */
+} hipkv_rotation;
+
+/* cache[slots[i]] = nope[i] ++ rope[i]. If two rows name one slot, it gets an unspecified mix of
+ * them. */
 typedef struct hipkv_mla_set_args {
     uint32_t struct_size;
     uint32_t flags; /* HIPKV_WRITE_* */
     const hipkv_cache *cache;
     hipkv_tensor slots; /* [rows], int32 or int64 */
-    hipkv_tensor nope;  /* [rows or more, nope_dim], of the cache's type */
+    hipkv_tensor nope;  /* [rows or more, nope_dim] */
     hipkv_tensor rope;  /* [rows or more, rope_dim]; may be left out if rope_dim is 0 */
     int64_t reserved_slot;
     const int32_t *live_count;
+    hipkv_scaling scaling;          /* for the DeepSeek formats */
+    const hipkv_rotation *rotation; /* optional: rope is rotated on its way */
 } hipkv_mla_set_args;
 
 HIPKV_API hipkv_status hipkv_mla_set(const hipkv_mla_set_args *args, const hipkv_launch *launch);
 
-/* nope[i] ++ rope[i] = cache[slots[i]], bit for bit; zeros for padding. */
+/* nope[i] ++ rope[i] = cache[slots[i]]; zeros for padding. */
 typedef struct hipkv_mla_get_args {
     uint32_t struct_size;
     uint32_t flags; /* none yet */
     const hipkv_cache *cache;
     hipkv_tensor slots; /* [rows], int32 or int64 */
-    hipkv_tensor nope;  /* out: [rows or more, nope_dim], of the cache's type */
+    hipkv_tensor nope;  /* out: [rows or more, nope_dim] */
     hipkv_tensor rope;  /* out: [rows or more, rope_dim]; may be left out if rope_dim is 0 */
     const int32_t *live_count;
+    const hipkv_sequences *sequences; /* in place of `slots`; all of nope's rows are then written */
 } hipkv_mla_get_args;
 
 HIPKV_API hipkv_status hipkv_mla_get(const hipkv_mla_get_args *args, const hipkv_launch *launch);
+
+/* to[to_slots[i]] = from[from_slots[i]], as a get into fp32 and then a set would do it; but an
+ * element whose type stays keeps its bits if both caches give it the same `scale` pointer, or no
+ * scale. The caches have the same widths, and any formats, floating-point types and geometry. No
+ * row may be both read and written. */
+typedef struct hipkv_mla_convert_args {
+    uint32_t struct_size;
+    uint32_t flags; /* HIPKV_WRITE_* */
+    const hipkv_cache *from;
+    const hipkv_cache *to;
+    hipkv_tensor from_slots; /* [rows], int32 or int64 */
+    hipkv_tensor to_slots;   /* likewise */
+    int64_t reserved_slot;   /* of `to` */
+    const int32_t *live_count;
+    hipkv_scaling scaling; /* if `to` has a DeepSeek format */
+} hipkv_mla_convert_args;
+
+HIPKV_API hipkv_status hipkv_mla_convert(const hipkv_mla_convert_args *args,
+                                         const hipkv_launch *launch);
 
 #endif

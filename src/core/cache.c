@@ -1,7 +1,6 @@
 #include "core/cache.h"
 
 #include <float.h>
-#include <hipkv/mla_cache.h>
 #include <inttypes.h>
 
 enum { MAX_ROW_WIDTH = 1 << 20 };

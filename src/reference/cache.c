@@ -58,7 +58,7 @@ char *cache_element(const hipkv_cache *cache, int64_t slot, int column) {
     return row + rope + INT64_C(2) * (column - cache->nope_dim);
 }
 
-static float element_scale(const hipkv_cache *cache, int64_t slot, int column) {
+float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column) {
     if (cache->format == HIPKV_FORMAT_PLAIN)
         return get_scale(cache->scale);
     if (column >= cache->nope_dim)
@@ -72,5 +72,5 @@ static float element_scale(const hipkv_cache *cache, int64_t slot, int column) {
 float cache_value(const hipkv_cache *cache, int64_t slot, int column) {
     const void *element = twin_host(cache_element(cache, slot, column));
     return (float)read_number(cache_element_dtype(cache, column), element) *
-           element_scale(cache, slot, column);
+           cache_element_scale(cache, slot, column);
 }

@@ -12,9 +12,10 @@ char *cache_row(const hipkv_cache *cache, int64_t slot);
 /* Where a row keeps its scales: 16 bytes in the V3.2 format, 8 in the V4 format. */
 char *cache_row_scales(const hipkv_cache *cache, int64_t slot);
 
-/* Where an element is stored, and as what. */
+/* Where an element is stored, as what, and under which scale. */
 char *cache_element(const hipkv_cache *cache, int64_t slot, int column);
 hipkv_dtype cache_element_dtype(const hipkv_cache *cache, int column);
+float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column);
 
 /* The element times its scale, in fp32. */
 float cache_value(const hipkv_cache *cache, int64_t slot, int column);

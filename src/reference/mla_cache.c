@@ -1,39 +1,161 @@
-#include <string.h>
+#include <math.h>
+#include <stdlib.h>
 
+#include "reference/convert.h"
 #include "reference/reference.h"
 
-static void *row_element(const hipkv_tensor *nope, const hipkv_tensor *rope, int64_t row,
-                         int64_t column) {
+static int width_of(const hipkv_cache *cache) {
+    return cache->nope_dim + cache->rope_dim;
+}
+
+static stored_number row_number(const hipkv_tensor *nope, const hipkv_tensor *rope, int64_t row,
+                                int64_t column) {
     const int64_t nope_dim = nope->shape[1];
-    return column < nope_dim ? host_element(nope, row, column, 0)
-                             : host_element(rope, row, column - nope_dim, 0);
+    return column < nope_dim ? tensor_number(nope, row, column, 0)
+                             : tensor_number(rope, row, column - nope_dim, 0);
+}
+
+/* A plain cache's scale does not apply to rows of type `kept`. */
+static stored_number cache_number(const hipkv_cache *cache, int64_t slot, int column,
+                                  hipkv_dtype kept) {
+    stored_number number = {.dtype = cache_element_dtype(cache, column),
+                            .is_scaled = cache->format == HIPKV_FORMAT_PLAIN
+                                             ? cache->scale && cache->dtype != kept
+                                             : column < cache->nope_dim};
+    if (slot >= 0) {
+        number.host = twin_host(cache_element(cache, slot, column));
+        number.scale = cache_element_scale(cache, slot, column);
+    }
+    return number;
+}
+
+static void write_scales(const hipkv_cache *cache, int64_t slot, const stored_number *row,
+                         hipkv_scaling scaling) {
+    uint8_t *scales = twin_host(cache_row_scales(cache, slot));
+    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V32) {
+        for (size_t i = 0; i < 4; i++)
+            write_number(HIPKV_FP32, scales + 4 * i,
+                         scale_for_numbers(row + 128 * i, 128, cache->dtype, scaling));
+        return;
+    }
+    scaling.is_power_of_two = 1;
+    if (scaling.least_amax == 0)
+        scaling.least_amax = 1e-4F;
+    for (size_t i = 0; i < 7; i++)
+        scales[i] =
+            (uint8_t)(127 + ilogbf(scale_for_numbers(row + 64 * i, 64, cache->dtype, scaling)));
+    scales[7] = 0;
+}
+
+/* `keeps_codes`: numbers of the cache's own type are already under its scale. */
+static void write_row(const hipkv_cache *cache, int64_t slot, const stored_number *row,
+                      bool keeps_codes, hipkv_scaling scaling, uint32_t flags) {
+    if (cache->format != HIPKV_FORMAT_PLAIN)
+        write_scales(cache, slot, row, scaling);
+    for (int column = 0; column < width_of(cache); column++)
+        convert_number(
+            row[column],
+            cache_number(cache, slot, column, keeps_codes ? row[column].dtype : HIPKV_DTYPE_NONE),
+            flags);
+}
+
+/* Of one head, into host memory of four bytes an element. Zeros for a negative position. */
+static void rotate(const hipkv_rotation *rotation, int64_t position, const hipkv_tensor *tensor,
+                   int64_t row, int64_t head, uint32_t *rotated) {
+    const int64_t pairs = rotation->cos_sin.shape[1] / 2;
+    const bool is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT;
+    for (int64_t i = 0; i < pairs; i++) {
+        const int64_t at[2] = {is_adjacent ? 2 * i : i, is_adjacent ? 2 * i + 1 : i + pairs};
+        rotated[at[0]] = rotated[at[1]] = 0;
+        if (position < 0)
+            continue;
+        float xy[2];
+        for (int j = 0; j < 2; j++)
+            xy[j] = (float)(tensor->rank == 2 ? get_value(tensor, row, at[j], 0)
+                                              : get_value(tensor, row, head, at[j]));
+        const float cosine = (float)get_value(&rotation->cos_sin, position, i, 0);
+        const float sine = (float)get_value(&rotation->cos_sin, position, pairs + i, 0);
+        rotated[at[0]] = encode_number(tensor->dtype, xy[0] * cosine - xy[1] * sine);
+        rotated[at[1]] = encode_number(tensor->dtype, xy[1] * cosine + xy[0] * sine);
+    }
+}
+
+/* Writes the rotation's outputs, and leaves the key in `rotated`. */
+static void rotate_row(const hipkv_mla_set_args *args, int64_t row, int64_t position,
+                       uint32_t *rotated) {
+    const hipkv_rotation *r = args->rotation;
+    for (int64_t head = 0; head < r->query.shape[1]; head++) {
+        rotate(r, position, &r->query, row, head, rotated);
+        for (int i = 0; i < args->cache->rope_dim; i++)
+            convert_number((stored_number){.dtype = r->query.dtype, .host = &rotated[i]},
+                           tensor_number(&r->query_out, row, head, i), 0);
+    }
+    rotate(r, position, &args->rope, row, 0, rotated);
+    for (int i = 0; i < args->cache->rope_dim && r->rope_out.data; i++)
+        convert_number((stored_number){.dtype = args->rope.dtype, .host = &rotated[i]},
+                       tensor_number(&r->rope_out, row, i, 0), 0);
 }
 
 REFERENCE(mla_set) {
     const hipkv_cache *cache = args->cache;
-    for (int64_t row = 0; row < count_live(args->live_count, args->slots.shape[0]); row++) {
-        const int64_t slot = get_index(&args->slots, row, 0);
-        if ((args->flags & HIPKV_WRITE_SKIP_RESERVED) && slot == args->reserved_slot)
+    const hipkv_rotation *rotation = args->rotation;
+    const int64_t rows = args->slots.shape[0], live = count_live(args->live_count, rows);
+    stored_number *numbers = must_calloc((size_t)width_of(cache), sizeof *numbers);
+    uint32_t *rotated = must_calloc((size_t)cache->rope_dim, sizeof *rotated);
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t slot = row < live ? written_slot(&args->slots, args->flags, args->reserved_slot,
+                                                 cache_slots(cache), launch, row)
+                                  : -1;
+        if (rotation) {
+            int64_t position = row < live ? get_index(&rotation->positions, row, 0) : -1;
+            if (!is_in_range(position, rotation->cos_sin.shape[0], launch, HIPKV_FAULT_POSITION,
+                             row, 0))
+                slot = position = -1;
+            rotate_row(args, row, position, rotated);
+        }
+        if (slot < 0)
             continue;
-        if (!is_in_range(slot, cache_slots(cache), launch, HIPKV_FAULT_SLOT, row, 0))
-            continue;
-        for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++)
-            memcpy(twin_host(cache_element(cache, slot, column)),
-                   row_element(&args->nope, &args->rope, row, column),
-                   hipkv_dtype_size(cache->dtype));
+        for (int column = 0; column < width_of(cache); column++) {
+            numbers[column] = row_number(&args->nope, &args->rope, row, column);
+            if (rotation && column >= cache->nope_dim)
+                numbers[column].host = &rotated[column - cache->nope_dim];
+        }
+        write_row(cache, slot, numbers, true, args->scaling, args->flags);
     }
+    free(rotated);
+    free(numbers);
 }
 
 REFERENCE(mla_get) {
     const hipkv_cache *cache = args->cache;
-    const int64_t rows = args->slots.shape[0], live = count_live(args->live_count, rows), zero = 0;
+    const int64_t rows = (args->sequences ? &args->nope : &args->slots)->shape[0];
     for (int64_t row = 0; row < rows; row++) {
-        const int64_t slot = row < live ? get_index(&args->slots, row, 0) : -1;
-        const bool is_real =
-            is_in_range(slot, cache_slots(cache), launch, HIPKV_FAULT_SLOT, row, 0);
-        for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++)
-            memcpy(row_element(&args->nope, &args->rope, row, column),
-                   is_real ? twin_host(cache_element(cache, slot, column)) : &zero,
-                   hipkv_dtype_size(cache->dtype));
+        const int64_t slot = row < count_live(args->live_count, rows)
+                                 ? gathered_slot(&args->slots, args->sequences, cache->page_size,
+                                                 cache->num_pages, launch, row, rows)
+                                 : -1;
+        for (int column = 0; column < width_of(cache); column++) {
+            const stored_number to = row_number(&args->nope, &args->rope, row, column);
+            convert_number(cache_number(cache, slot, column, to.dtype), to, 0);
+        }
     }
+}
+
+REFERENCE(mla_convert) {
+    const hipkv_cache *from = args->from, *to = args->to;
+    const bool shares_scale = from->scale && from->scale == to->scale;
+    stored_number *numbers = must_calloc((size_t)width_of(to), sizeof *numbers);
+    for (int64_t row = 0; row < count_live(args->live_count, args->to_slots.shape[0]); row++) {
+        const int64_t source =
+            written_slot(&args->from_slots, 0, 0, cache_slots(from), launch, row);
+        const int64_t slot = written_slot(&args->to_slots, args->flags, args->reserved_slot,
+                                          cache_slots(to), launch, row);
+        if (slot < 0)
+            continue;
+        for (int column = 0; column < width_of(to); column++)
+            numbers[column] =
+                cache_number(from, source, column, shares_scale ? to->dtype : HIPKV_DTYPE_NONE);
+        write_row(to, slot, numbers, shares_scale, args->scaling, args->flags);
+    }
+    free(numbers);
 }

@@ -9,6 +9,7 @@
 #define REFERENCE(operation)                                                                       \
     void reference_##operation(const hipkv_##operation##_args *args, const hipkv_launch *launch)
 
+REFERENCE(mla_convert);
 REFERENCE(mla_get);
 REFERENCE(mla_set);
 

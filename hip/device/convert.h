@@ -1,0 +1,136 @@
+// Moving a piece from one element type and place to another: load, convert, store.
+//
+// IS_USUAL promises that every piece is whole and packed, and that no element has four bytes. That
+// leaves one load, one store and half the registers.
+#ifndef HK_DEVICE_CONVERT_H
+#define HK_DEVICE_CONVERT_H
+
+#include "device/convert_plan.h"
+#include "device/pieces.h"
+#include "device/quantize.h"
+
+namespace hipkv {
+
+// A piece's bits, from the first word on.
+using raw_piece = packet<uint32_t, PIECE_WIDTH>;
+
+struct piece_place {
+    char *base;
+    int64_t offset, stride;
+    hipkv_dtype dtype;
+    int count; // of elements; none if it is not positive
+    bool is_packed;
+};
+
+// Up to `count` elements from `column` on, in the row at `offset` of a view's last dimension.
+HK_DEVICE piece_place place_in_row(const hk_view &view, int last, int64_t offset, int column,
+                                   int count) {
+    return {view.data,
+            offset + column * view.strides[last],
+            view.strides[last],
+            view.dtype,
+            count,
+            view.is_packed && count >= PIECE_WIDTH && column % PIECE_WIDTH == 0};
+}
+
+HK_DEVICE bool is_fp8(hipkv_dtype dtype) {
+    return dtype == HIPKV_FP8_E4M3 || dtype == HIPKV_FP8_E4M3_FNUZ || dtype == HIPKV_FP8_E5M2;
+}
+
+HK_DEVICE bool has_one_byte(hipkv_dtype dtype) {
+    return is_fp8(dtype) || dtype == HIPKV_UINT8;
+}
+
+// The words that both have; the rest are zeros.
+template <typename To, typename From>
+HK_DEVICE To resized(const From &from) {
+    To to = {};
+    UNROLL
+    for (unsigned i = 0; i < lesser(sizeof(To), sizeof(From)) / 4; i++)
+        to.at[i] = from.at[i];
+    return to;
+}
+
+// Zeros where there are no elements.
+template <bool IS_USUAL>
+HK_DEVICE raw_piece load_raw(const piece_place &from) {
+    if (from.count <= 0)
+        return {};
+    const char *at = from.base + from.offset;
+    const bool is_packed = IS_USUAL || from.is_packed;
+    if (has_one_byte(from.dtype))
+        return resized<raw_piece>(load_elements<uint8_t>(at, from.stride, is_packed, from.count));
+    if (!IS_USUAL && from.dtype == HIPKV_FP32)
+        return load_elements<uint32_t>(at, from.stride, is_packed, from.count);
+    return resized<raw_piece>(load_elements<uint16_t>(at, from.stride, is_packed, from.count));
+}
+
+template <bool IS_USUAL>
+HK_DEVICE void store_raw(const piece_place &to, const raw_piece &raw) {
+    if (to.count <= 0)
+        return;
+    char *at = to.base + to.offset;
+    const bool is_packed = IS_USUAL || to.is_packed;
+    if (has_one_byte(to.dtype))
+        store_elements<uint8_t>(at, to.stride, is_packed, resized<bytes8>(raw), to.count);
+    else if (!IS_USUAL && to.dtype == HIPKV_FP32)
+        store_elements<uint32_t>(at, to.stride, is_packed, raw, to.count);
+    else
+        store_elements<uint16_t>(at, to.stride, is_packed, resized<bytes16>(raw), to.count);
+}
+
+// "Real" is bf16, fp16 or fp32: a type with no scale.
+template <bool IS_USUAL>
+HK_DEVICE piece decode_real(hipkv_dtype dtype, const raw_piece &raw) {
+    if (dtype == HIPKV_BF16)
+        return decode_wide(HIPKV_BF16, resized<bytes16>(raw));
+    if (IS_USUAL || dtype == HIPKV_FP16)
+        return decode_wide(HIPKV_FP16, resized<bytes16>(raw));
+    return bits_as<piece>(raw);
+}
+
+template <bool IS_USUAL>
+HK_DEVICE raw_piece encode_real(hipkv_dtype dtype, const piece &values) {
+    if (dtype == HIPKV_BF16)
+        return resized<raw_piece>(encode_wide(HIPKV_BF16, values));
+    if (IS_USUAL || dtype == HIPKV_FP16)
+        return resized<raw_piece>(encode_wide(HIPKV_FP16, values));
+    raw_piece raw;
+    UNROLL
+    for (int i = 0; i < PIECE_WIDTH; i++)
+        raw.at[i] = values.at[i] == values.at[i] ? bits_as<uint32_t>(values.at[i]) : 0x7FFFFFFF;
+    return raw;
+}
+
+// The scale is that of fp8.
+template <bool IS_USUAL>
+HK_DEVICE piece decode_piece(const hk_conversion &conversion, hipkv_dtype dtype,
+                             const raw_piece &raw, float scale) {
+    piece values;
+    if (is_fp8(dtype))
+        with_fp8_dtype(dtype,
+                       [&](auto fp8) { values = decode_fp8(fp8, resized<bytes8>(raw), scale); });
+    else
+        values = decode_real<IS_USUAL>(dtype, raw);
+    if (conversion.sanitized_infinity == 0)
+        return values;
+    UNROLL
+    for (float &value : values.at)
+        if (!(__builtin_fabsf(value) < FLOAT_INFINITY))
+            value = value != value ? 0 : __builtin_copysignf(conversion.sanitized_infinity, value);
+    return values;
+}
+
+template <bool IS_USUAL>
+HK_DEVICE raw_piece convert_piece(const hk_conversion &conversion, hipkv_dtype from, hipkv_dtype to,
+                                  const raw_piece &raw, float from_scale, float to_scale) {
+    if (conversion.is_copy)
+        return raw;
+    const piece values = decode_piece<IS_USUAL>(conversion, from, raw, from_scale);
+    return is_fp8(to) ? resized<raw_piece>(quantize(to, values, fp8_divisor_of(to_scale)))
+                      : encode_real<IS_USUAL>(to, values);
+}
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,77 @@
+#include "core/convert.h"
+
+#include <math.h>
+
+hk_conversion hk_plan_conversion(hipkv_dtype from, bool is_from_scaled, hipkv_dtype to,
+                                 bool is_to_scaled, uint32_t flags) {
+    hk_conversion conversion = {.is_from_scaled = is_from_scaled, .is_to_scaled = is_to_scaled};
+    if (!(flags & HIPKV_WRITE_SANITIZE)) {
+        conversion.is_copy = from == to && !is_from_scaled && !is_to_scaled;
+        return conversion;
+    }
+    /* With a scale, what fp8 holds is known only on the device. There an infinity saturates. */
+    const float from_largest = hk_largest_value(is_from_scaled ? HIPKV_FP32 : from);
+    const float to_largest = hk_largest_value(to);
+    conversion.sanitized_infinity = is_to_scaled                ? INFINITY
+                                    : from_largest < to_largest ? from_largest
+                                                                : to_largest;
+    return conversion;
+}
+
+uint32_t hk_row_types(hipkv_dtype dtype, bool has_given_scale, bool has_own_scales) {
+    if (has_own_scales)
+        return HK_REAL_TYPES;
+    if (!(HK_TYPE(dtype) & HK_FLOAT_TYPES))
+        return HK_TYPE(dtype);
+    return has_given_scale ? HK_REAL_TYPES | HK_TYPE(dtype) : HK_FLOAT_TYPES;
+}
+
+bool hk_has_usual_pieces(const hk_view *view, int32_t width) {
+    return width == 0 || (view->is_packed && width % 8 == 0 && hk_dtype_bytes(view->dtype) <= 2);
+}
+
+hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool makes_scales,
+                                        hipkv_dtype dtype, float usual_least_amax) {
+    if (makes_scales)
+        return hk_check_scaling(call, given, dtype, usual_least_amax);
+    HK_REQUIRE(call,
+               given.divisor == 0 && given.least_amax == 0 && given.least_scale == 0 &&
+                   !given.is_power_of_two,
+               "scaling is set; expected zeros, since the writer makes no scales for this cache");
+    return given;
+}
+
+int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,
+                      const hipkv_tensor *output) {
+    /* The tensor's own check refuses what is cut off here. */
+    return hk_min(hk_max((sequences ? output : slots)->shape[0], 0), INT32_MAX);
+}
+
+hk_slots hk_check_slots(hk_call *call, const char *name, const hipkv_tensor *slots, int64_t rows,
+                        int32_t bound, int64_t reserved) {
+    return (hk_slots){HK_SLOT_LISTED, bound, reserved,
+                      hk_check_tensor(call, name, slots, HK_INDEX_TYPES, HK_SHAPE(rows)).view};
+}
+
+hk_slots hk_check_gathered_slots(hk_call *call, const hipkv_tensor *slots,
+                                 const hipkv_sequences *sequences, int32_t page_size,
+                                 int64_t num_pages, hk_sequences *checked_sequences) {
+    if (!sequences)
+        return hk_check_slots(call, "slots", slots, HK_ANY, (int32_t)(page_size * num_pages), -1);
+    HK_REQUIRE(call, !hk_is_given(slots), "slots and sequences are both set; expected one of them");
+    hipkv_sequences given;
+    hk_read_struct(call, "sequences", &given, sizeof given, sequences);
+    hk_check_flags(call, "sequences.flags", given.flags, 0);
+    const hk_tensor indptr = hk_check_tensor(call, "sequences.indptr", &given.indptr,
+                                             HK_INDEX_TYPES, HK_SHAPE(HK_AT_LEAST(1)));
+    const int64_t count = hk_max(indptr.shape[0] - 1, 0);
+    checked_sequences->count = (int32_t)count;
+    checked_sequences->indptr = indptr.view;
+    checked_sequences->starts =
+        hk_check_tensor(call, "sequences.starts", &given.starts, HK_INDEX_TYPES | HK_OPTIONAL,
+                        HK_SHAPE(HK_AT_LEAST(count)))
+            .view;
+    checked_sequences->table =
+        hk_check_cache_table(call, "sequences.table", given.table, count, page_size, num_pages);
+    return (hk_slots){.kind = HK_SLOT_IN_SEQUENCE};
+}

@@ -1,0 +1,40 @@
+/* Checks and plans that the writers and gathers of every cache share. */
+#ifndef HK_CORE_CONVERT_H
+#define HK_CORE_CONVERT_H
+
+#include "core/block_table.h"
+#include "core/cache.h"
+#include "device/convert_plan.h"
+
+enum {
+    HK_REAL_TYPES = HK_WIDE_TYPES | HK_TYPE(HIPKV_FP32),
+    HK_WRITE_FLAGS = HIPKV_WRITE_SKIP_RESERVED | HIPKV_WRITE_SANITIZE
+};
+
+/* Of each side: its type, and whether its scale applies. `flags` are HIPKV_WRITE_*. */
+hk_conversion hk_plan_conversion(hipkv_dtype from, bool is_from_scaled, hipkv_dtype to,
+                                 bool is_to_scaled, uint32_t flags);
+
+/* The types that rows may have outside a cache of this type. */
+uint32_t hk_row_types(hipkv_dtype dtype, bool has_given_scale, bool has_own_scales);
+
+/* Whether all of a view's pieces are usual: see convert.h. */
+bool hk_has_usual_pieces(const hk_view *view, int32_t width);
+
+/* As hk_check_scaling if the writer makes scales; if not, the formula must be zeros. */
+hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool makes_scales,
+                                        hipkv_dtype dtype, float usual_least_amax);
+
+/* A call's rows, which are those of its slots or, with sequences, of its output. */
+int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,
+                      const hipkv_tensor *output);
+
+hk_slots hk_check_slots(hk_call *call, const char *name, const hipkv_tensor *slots, int64_t rows,
+                        int32_t bound, int64_t reserved);
+
+/* A gather's slots or sequences, in a cache of this geometry. */
+hk_slots hk_check_gathered_slots(hk_call *call, const hipkv_tensor *slots,
+                                 const hipkv_sequences *sequences, int32_t page_size,
+                                 int64_t num_pages, hk_sequences *checked_sequences);
+
+#endif

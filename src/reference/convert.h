@@ -1,0 +1,31 @@
+/* What the references of writers and gathers share. */
+#ifndef HK_REFERENCE_CONVERT_H
+#define HK_REFERENCE_CONVERT_H
+
+#include "reference/access.h"
+
+/* An element in host memory, which stands for its value times its scale. */
+typedef struct stored_number {
+    hipkv_dtype dtype;
+    void *host; /* null is padding, which reads as zero */
+    bool is_scaled;
+    float scale;
+} stored_number;
+
+stored_number tensor_number(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k);
+
+/* `flags` are HIPKV_WRITE_*. */
+void convert_number(stored_number from, stored_number to, uint32_t flags);
+
+/* The scale that a writer makes for this group, in fp8 of this type. */
+float scale_for_numbers(const stored_number *group, int count, hipkv_dtype dtype,
+                        hipkv_scaling scaling);
+
+/* Each gives a live row's slot, or -1. */
+int64_t written_slot(const hipkv_tensor *slots, uint32_t flags, int64_t reserved_slot,
+                     int64_t bound, const hipkv_launch *launch, int64_t row);
+int64_t gathered_slot(const hipkv_tensor *slots, const hipkv_sequences *sequences,
+                      int32_t page_size, int64_t num_pages, const hipkv_launch *launch, int64_t row,
+                      int64_t rows);
+
+#endif

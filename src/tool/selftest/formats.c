@@ -1,0 +1,69 @@
+#include "tool/selftest/selftest.h"
+
+enum { ROWS = 6, HEADS = 3, PAGES = 3, PAGE_SIZE = 16, POSITIONS = 5 };
+
+/* The last slot, padding, the first, one past the last, and both sides of a page boundary. */
+static hipkv_tensor new_slots(void) {
+    return NEW_INDICES(HIPKV_INT64, 47, -1, 0, 48, 15, 16);
+}
+
+static hipkv_cache new_cache(hipkv_format format, hipkv_dtype dtype, int32_t nope_dim) {
+    const bool has_scale = format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(dtype) == 1;
+    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype,
+                                   .page_size = PAGE_SIZE, .num_pages = PAGES, .nope_dim = nope_dim,
+                                   .rope_dim = 64, .scale = has_scale ? new_scale(0.3F) : NULL);
+    allocate_cache(&cache, 0);
+    return cache;
+}
+
+/* Writes with and without RoPE, gathers by slots and by sequences, and converts. */
+static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layout) {
+    const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+    hipkv_mla_set_args set =
+        HIPKV_MAKE(hipkv_mla_set_args, .cache = cache, .slots = new_slots(),
+                   .nope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, cache->nope_dim), 1),
+                   .rope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, 64), 1));
+    RETURN_PROBLEM(TWIN_RUN(mla_set, &set, &launch));
+
+    const hipkv_tensor query = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, HEADS, 64), 1);
+    hipkv_rotation rotation =
+        HIPKV_MAKE(hipkv_rotation, .positions = NEW_INDICES(HIPKV_INT32, 4, 0, 1, 2, -1, 3),
+                   .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, POSITIONS, 64), 1),
+                   .rope_out = set.rope, .query = query, .query_out = query);
+    set.rotation = &rotation;
+    for (rotation.pairing = HIPKV_PAIRING_HALVES; rotation.pairing <= HIPKV_PAIRING_ADJACENT;
+         rotation.pairing++)
+        RETURN_PROBLEM(TWIN_RUN(mla_set, &set, &launch));
+
+    hipkv_mla_get_args get = HIPKV_MAKE(hipkv_mla_get_args, .cache = cache, .slots = set.slots,
+                                        .nope = set.nope, .rope = set.rope);
+    RETURN_PROBLEM(TWIN_RUN(mla_get, &get, &launch));
+
+    const hipkv_tensor pages = NEW_INDICES(HIPKV_INT32, 2, 0, 0, 1);
+    const hipkv_block_table table =
+        HIPKV_MAKE(hipkv_block_table, .pages = hipkv_tensor_2d(pages.data, pages.dtype, 2, 2));
+    const hipkv_sequences sequences =
+        HIPKV_MAKE(hipkv_sequences, .table = &table, .indptr = NEW_INDICES(HIPKV_INT32, 0, 2, 5),
+                   .starts = NEW_INDICES(HIPKV_INT32, 15, 14));
+    get.slots = (hipkv_tensor){0};
+    get.sequences = &sequences;
+    RETURN_PROBLEM(TWIN_RUN(mla_get, &get, &launch));
+
+    const hipkv_cache plain = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, cache->nope_dim);
+    const hipkv_mla_convert_args convert =
+        HIPKV_MAKE(hipkv_mla_convert_args, .from = cache, .to = &plain, .from_slots = set.slots,
+                   .to_slots = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3, 4, 5));
+    return TWIN_RUN(mla_convert, &convert, &launch);
+}
+
+const char *selftest_mla_formats(void) {
+    for (hipkv_dtype dtype = HIPKV_FP8_E4M3; dtype <= HIPKV_FP8_E4M3_FNUZ; dtype++)
+        for (hipkv_format format = 0; format <= HIPKV_FORMAT_DEEPSEEK_V4; format++) {
+            const hipkv_cache cache =
+                new_cache(format, dtype, format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512);
+            RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_DENSE));
+            RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_MISALIGNED));
+            twin_free_all();
+        }
+    return NULL;
+}
