@@ -8,12 +8,14 @@
 #include "cache.h"
 #include "device.h"
 #include "fixed_shape.h"
+#include "indices.h"
 #include "launch.h"
 #include "merge.h"
 #include "mla_cache.h"
 #include "pool.h"
 #include "slice_update.h"
 #include "status.h"
+#include "step.h"
 #include "tensor.h"
 
 #endif

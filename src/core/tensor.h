@@ -43,6 +43,13 @@ void hk_check_dtype(hk_call *call, const char *name, hipkv_dtype dtype, uint32_t
 hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *tensor,
                           uint32_t allowed, hk_shape expected);
 
+/* An int32 or int64 tensor of shape [length]. `usage` is HK_OPTIONAL, HK_OUTPUT, both or 0. */
+static inline hk_view hk_check_index_vector(hk_call *call, const char *name,
+                                            const hipkv_tensor *tensor, uint32_t usage,
+                                            int64_t length) {
+    return hk_check_tensor(call, name, tensor, HK_INDEX_TYPES | usage, HK_SHAPE(length)).view;
+}
+
 /* Adds count * |stride| * unit to a span. False if that passes HK_MAX_SPAN_BYTES. */
 bool hk_extend_span(int64_t *span, int64_t count, int64_t stride, int64_t unit);
 

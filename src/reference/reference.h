@@ -9,8 +9,19 @@
 #define REFERENCE(operation)                                                                       \
     void reference_##operation(const hipkv_##operation##_args *args, const hipkv_launch *launch)
 
+REFERENCE(advance_step);
+REFERENCE(block_table_transform);
+REFERENCE(index_to_slot);
+REFERENCE(kpool_fit);
+REFERENCE(list_pages);
 REFERENCE(mla_convert);
 REFERENCE(mla_get);
 REFERENCE(mla_set);
+REFERENCE(pack_indices);
+REFERENCE(row_offsets);
+REFERENCE(slice_table);
+REFERENCE(slot_mapping);
+REFERENCE(split_pages);
+REFERENCE(window_slots);
 
 #endif

@@ -1,0 +1,125 @@
+// Rows of token positions, listed or a window, to rows of slots.
+#include "kernels/index_to_slot.h"
+
+#include "device/block_table.h"
+#include "device/entry.h"
+#include "device/prefix_sum.h"
+
+namespace hipkv {
+namespace {
+
+// A round takes 2,048 columns, each wave a run of them, with DEPTH loads in flight in each lane.
+constexpr int THREADS = 512, DEPTH = 4;
+using totals = wave_totals<THREADS>;
+
+struct slot_row {
+    hk_view slots;
+    int32_t length;
+};
+
+HK_DEVICE slot_row output_of(const hk_index_to_slot_params &p, int64_t row, bool is_live) {
+    hk_view slots = p.slots;
+    if (!p.indptr.data) {
+        slots.data = element_at(slots, row);
+        slots.strides[0] = slots.strides[1];
+        return {slots, p.width};
+    }
+    if (!is_live)
+        return {slots, 0};
+    const int64_t begin = load_index(p.indptr, row), end = load_index(p.indptr, row + 1);
+    if (begin < 0 || end <= begin)
+        return {slots, 0};
+    if (end > p.total) {
+        report_fault(p.rows, HIPKV_FAULT_LENGTH, row);
+        return {slots, 0};
+    }
+    slots.data = element_at(slots, begin);
+    return {slots, (int32_t)(end - begin)};
+}
+
+// The slots of a lane's columns. Columns from `mapped` on give -1.
+template <typename PositionAt>
+HK_DEVICE packet<int32_t, DEPTH> map_columns(const hk_index_to_slot_params &p, int64_t row,
+                                             int64_t first, int32_t mapped,
+                                             PositionAt position_at) {
+    int64_t positions[DEPTH], pages[DEPTH];
+    table_place places[DEPTH];
+    packet<int32_t, DEPTH> slots;
+    UNROLL
+    for (int64_t i = 0; i < DEPTH; i++)
+        positions[i] = first + i * WAVE_SIZE < mapped ? position_at(first + i * WAVE_SIZE) : -1;
+    const int32_t request = first < mapped ? request_of(p.table, p.requests, p.rows, row) : -1;
+    UNROLL
+    for (int i = 0; i < DEPTH; i++) {
+        places[i] = place_of(p.table, request, positions[i]);
+        pages[i] = load_page(p.table, request, places[i]);
+    } UNROLL
+    for (int64_t i = 0; i < DEPTH; i++)
+        slots.at[i] =
+            slot_in_page(p.table, places[i], pages[i], p.rows, row, first + i * WAVE_SIZE);
+    return slots;
+}
+
+template <typename PositionAt>
+HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_live,
+                       PositionAt position_at) {
+    const slot_row out = output_of(p, row, is_live);
+    const int32_t mapped = is_live ? lesser(out.length, p.width) : 0;
+    const int own_column = thread_index() / WAVE_SIZE * WAVE_SIZE * DEPTH + lane_index();
+    int32_t count = 0;
+    for (int64_t round = 0; round * THREADS * DEPTH < mapped; round++) {
+        const int64_t first = round * THREADS * DEPTH + own_column;
+        const auto slots = map_columns(p, row, first, mapped, position_at);
+        int32_t ranks[DEPTH] = {}, before = 0;
+        if (p.compacts || p.counts.data) {
+            int32_t in_wave = 0;
+            UNROLL
+            for (int i = 0; i < DEPTH; i++) {
+                const prefix valid = wave_count(slots.at[i] >= 0);
+                ranks[i] = in_wave + valid.before;
+                in_wave += valid.total;
+            }
+            const prefix waves = prefix_of_waves(shared_memory<totals>(), round, in_wave);
+            before = count + waves.before;
+            count += waves.total;
+        } UNROLL
+        for (int64_t i = 0; i < DEPTH; i++)
+            if (p.compacts ? slots.at[i] >= 0 : first + i * WAVE_SIZE < mapped)
+                store_index(out.slots, p.compacts ? before + ranks[i] : first + i * WAVE_SIZE, 0,
+                            slots.at[i]);
+    }
+    const int64_t written = p.compacts ? count : mapped;
+    NO_UNROLL
+    for (int64_t column = written + thread_index(); column < out.length; column += THREADS)
+        store_index(out.slots, column, 0, -1);
+    if (p.counts.data && thread_index() == 0)
+        store_index(p.counts, row, 0, count);
+}
+
+} // namespace
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    index_to_slot(HK_KERNEL_ARGUMENT hk_index_to_slot_params p, int64_t first_block) {
+    const int64_t row = begin_block(first_block);
+    map_row(p, row, row < live_rows(p.rows),
+            [&](int64_t column) { return load_index(p.indices, row, column); });
+}
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    window_slots(HK_KERNEL_ARGUMENT hk_index_to_slot_params p, int64_t first_block) {
+    const int64_t row = begin_block(first_block);
+    const int32_t position =
+        checked_index(row < live_rows(p.rows) ? load_index(p.indices, row) : -1, INT32_MAX, p.rows,
+                      HIPKV_FAULT_POSITION, row);
+    const int32_t end = hk_divide(position + 1, p.compression).quotient;
+    const int32_t begin = greater(end - p.width, 0);
+    map_row(p, row, position >= 0,
+            [&](int64_t column) { return begin + column < end ? begin + column : -1; });
+}
+
+} // namespace hipkv
+
+hk_kernel hk_index_to_slot_kernel =
+    HK_KERNEL("index_to_slot", hipkv::THREADS, sizeof(hipkv::totals), hipkv::index_to_slot);
+hk_kernel hk_window_slots_kernel =
+    HK_KERNEL("window_slots", hipkv::THREADS, sizeof(hipkv::totals), hipkv::window_slots);

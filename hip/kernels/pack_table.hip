@@ -1,0 +1,79 @@
+// The used part of each row of a table, in ragged form.
+#include "kernels/pack_table.h"
+
+#include "device/block_table.h"
+#include "device/entry.h"
+#include "device/prefix_sum.h"
+
+namespace hipkv {
+namespace {
+
+constexpr int SCAN_THREADS = 512, COPY_THREADS = 256, DEPTH = 4;
+
+struct page_list {
+    int32_t pages, last_page_len;
+};
+
+HK_DEVICE page_list page_list_of(const hk_pack_table_params &p, int64_t row) {
+    const hk_table_view &table = p.table;
+    const int64_t length = row < live_rows(p.rows) ? load_index(p.lengths, row) : 0;
+    const int32_t owned =
+        owned_length(table, (int32_t)lesser<int64_t>(greater<int64_t>(length, 0), INT32_MAX));
+    const hk_division last = hk_divide(greater(owned - 1, 0), table.page_size);
+    if (length > INT32_MAX || (owned > 0 && last.quotient >= table.num_columns)) {
+        report_fault(p.rows, HIPKV_FAULT_LENGTH, row, table.num_columns);
+        return {table.num_columns, table.page_size.value};
+    }
+    return owned > 0 ? page_list{last.quotient + 1, last.remainder + 1} : page_list{};
+}
+
+} // namespace
+
+__global__ void HK_LAUNCH_BOUNDS(SCAN_THREADS, 1)
+    pack_indptr(HK_KERNEL_ARGUMENT hk_pack_table_params p, int64_t first_block) {
+    begin_block(first_block);
+    page_list list = {};
+    scan_rows<SCAN_THREADS>(
+        p.rows.count, [&](int64_t row) { return (list = page_list_of(p, row)).pages; },
+        [&](int64_t row, int32_t before) {
+            const int32_t begin = lesser(before, p.capacity), room = p.capacity - begin;
+            if (list.pages > room) {
+                report_fault(p.rows, HIPKV_FAULT_LENGTH, row, room);
+                list = {room, p.table.page_size.value};
+            }
+            store_index(p.indptr, row + 1, 0, begin + list.pages);
+            if (p.last_page_lens.data)
+                store_index(p.last_page_lens, row, 0, list.pages ? list.last_page_len : 0);
+        });
+    if (thread_index() == 0)
+        store_index(p.indptr, 0, 0, 0);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(COPY_THREADS, 1)
+    pack_entries(HK_KERNEL_ARGUMENT hk_pack_table_params p, int64_t first_block) {
+    const int64_t row = begin_block(first_block);
+    const int64_t begin = load_index(p.indptr, row), count = load_index(p.indptr, row + 1) - begin;
+    for (int64_t first = thread_index(); first < count; first += int64_t{DEPTH} * COPY_THREADS) {
+        int64_t entries[DEPTH];
+        UNROLL
+        for (int64_t i = 0; i < DEPTH; i++) {
+            const int64_t column = first + i * COPY_THREADS;
+            entries[i] = column < count ? load_index(p.table.pages, row, column) : -1;
+        } UNROLL
+        for (int64_t i = 0; i < DEPTH; i++) {
+            const int64_t column = first + i * COPY_THREADS;
+            if (column < count)
+                store_index(p.packed, begin + column, 0,
+                            checked_index(entries[i], p.table.num_pages, p.rows, p.entry_fault, row,
+                                          column));
+        }
+    }
+}
+
+} // namespace hipkv
+
+hk_kernel hk_pack_indptr_kernel =
+    HK_KERNEL("pack_indptr", hipkv::SCAN_THREADS, sizeof(hipkv::wave_totals<hipkv::SCAN_THREADS>),
+              hipkv::pack_indptr);
+hk_kernel hk_pack_entries_kernel =
+    HK_KERNEL("pack_entries", hipkv::COPY_THREADS, 0, hipkv::pack_entries);

@@ -1,0 +1,28 @@
+#include "reference/step_samples.h"
+#include "tool/selftest/selftest.h"
+
+static const char *check_samples(const char *(*sample)(void)) {
+    enum { SAMPLES = 8 };
+    for (int i = 0; i < SAMPLES; i++) {
+        RETURN_PROBLEM(sample());
+        twin_free_all();
+    }
+    return NULL;
+}
+
+#define SELFTEST_BY_SAMPLES(operation)                                                             \
+    const char *selftest_##operation(void) {                                                       \
+        return check_samples(sample_##operation);                                                  \
+    }
+
+SELFTEST_BY_SAMPLES(advance_step)
+SELFTEST_BY_SAMPLES(slot_mapping)
+SELFTEST_BY_SAMPLES(slice_table)
+SELFTEST_BY_SAMPLES(index_to_slot)
+SELFTEST_BY_SAMPLES(window_slots)
+SELFTEST_BY_SAMPLES(pack_indices)
+SELFTEST_BY_SAMPLES(kpool_fit)
+SELFTEST_BY_SAMPLES(row_offsets)
+SELFTEST_BY_SAMPLES(list_pages)
+SELFTEST_BY_SAMPLES(split_pages)
+SELFTEST_BY_SAMPLES(block_table_transform)
