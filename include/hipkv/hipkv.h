@@ -17,5 +17,6 @@
 #include "status.h"
 #include "step.h"
 #include "tensor.h"
+#include "topk.h"
 
 #endif

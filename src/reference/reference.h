@@ -23,5 +23,6 @@ REFERENCE(slice_table);
 REFERENCE(slot_mapping);
 REFERENCE(split_pages);
 REFERENCE(window_slots);
+REFERENCE(topk);
 
 #endif

@@ -140,6 +140,14 @@ hipkv_fault *new_fault(void) {
     return new_copy(&(hipkv_fault){0}, sizeof(hipkv_fault));
 }
 
+hipkv_launch new_launch(size_t workspace_bytes) {
+    void *workspace = twin_alloc_unwatched(workspace_bytes);
+    if (workspace_bytes)
+        HIP_MUST(hipMemsetAsync(workspace, TWIN_SENTINEL, workspace_bytes, NULL));
+    return HIPKV_MAKE(hipkv_launch, .workspace = workspace, .workspace_bytes = workspace_bytes,
+                      .fault = new_fault());
+}
+
 void allocate_cache(hipkv_cache *cache, int misalignment) {
     const size_t offset = (size_t)misalignment * hipkv_dtype_size(cache->dtype);
     cache->data = (char *)twin_alloc(offset + cache_bytes(cache)) + offset;

@@ -43,6 +43,16 @@ int32_t *new_count(int32_t count);
 float *new_scale(float scale);
 hipkv_fault *new_fault(void);
 
+/* A launch with a fault record, and a workspace full of garbage that is just as large as a query of
+ * the operation asks. */
+#define NEW_LAUNCH(operation, args)                                                                \
+    __extension__({                                                                                \
+        hipkv_plan queried = HIPKV_INIT(hipkv_plan);                                               \
+        hipkv_##operation(args, &HIPKV_MAKE(hipkv_launch, .query = &queried));                     \
+        new_launch(queried.workspace_bytes);                                                       \
+    })
+hipkv_launch new_launch(size_t workspace_bytes);
+
 /* Gives the cache memory, full of the sentinel, `misalignment` elements into its buffer. */
 void allocate_cache(hipkv_cache *cache, int misalignment);
 

@@ -1,0 +1,15 @@
+/* The columns, or keys, that each row of a selection covers: see ranges.h. */
+#ifndef HK_DEVICE_RANGES_VIEW_H
+#define HK_DEVICE_RANGES_VIEW_H
+
+#include "device/divisor.h"
+#include "device/views.h"
+
+typedef struct hk_ranges {
+    hk_view starts, ends; /* one entry a request; either may be absent */
+    hk_divisor rows_per_request;
+    int32_t log2_pool_size; /* `ends` count tokens, and columns are whole pools of them */
+    int32_t columns;
+} hk_ranges;
+
+#endif

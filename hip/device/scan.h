@@ -1,0 +1,47 @@
+// Prefix sums over a wave and over a block.
+#ifndef HK_DEVICE_SCAN_H
+#define HK_DEVICE_SCAN_H
+
+#include "device/wave.h"
+
+namespace hipkv {
+
+// The sum over this lane and those below it. Right in the first LANES lanes.
+template <int LANES = WAVE_SIZE>
+HK_DEVICE uint32_t wave_running_sum(uint32_t value) {
+    UNROLL
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        const uint32_t below = wave_shuffle(value, (lane_index() - distance) & (WAVE_SIZE - 1));
+        value += lane_index() >= distance ? below : 0;
+    }
+    return value;
+}
+
+template <int THREADS>
+struct scan_memory {
+    uint32_t wave_totals[THREADS / 32];
+};
+
+struct prefix_sum {
+    uint32_t before; // of the threads below this one
+    uint32_t total;
+};
+
+// Has one barrier. Another must come before `memory` is used again.
+template <int THREADS>
+HK_DEVICE prefix_sum block_prefix_sum(scan_memory<THREADS> &memory, uint32_t value) {
+    constexpr int WAVES = THREADS / WAVE_SIZE;
+    const int wave = thread_index() / WAVE_SIZE;
+    const uint32_t running = wave_running_sum(value);
+    if (lane_index() == WAVE_SIZE - 1)
+        memory.wave_totals[wave] = running;
+    block_barrier();
+    const uint32_t theirs = memory.wave_totals[lane_index() % WAVES];
+    const uint32_t waves_running = wave_running_sum<WAVES>(theirs);
+    return {wave_shuffle(waves_running - theirs, wave) + running - value,
+            wave_shuffle(waves_running, WAVES - 1)};
+}
+
+} // namespace hipkv
+
+#endif

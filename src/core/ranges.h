@@ -1,0 +1,20 @@
+/* Checking the range of columns that each row of a selection covers. */
+#ifndef HK_CORE_RANGES_H
+#define HK_CORE_RANGES_H
+
+#include "core/tensor.h"
+#include "device/ranges_view.h"
+
+/* Whole rows, until the caller sets `starts` or `ends`, each of hk_count_requests entries. */
+hk_ranges hk_check_ranges(hk_call *call, int64_t rows, int64_t rows_per_request,
+                          const char *columns_name, int64_t columns);
+
+static inline int64_t hk_count_requests(const hk_ranges *ranges, int64_t rows) {
+    return rows / ranges->rows_per_request.value;
+}
+
+/* Adds optional arguments named starts and ends. */
+void hk_check_starts_and_ends(hk_call *call, hk_ranges *ranges, int64_t rows,
+                              const hipkv_tensor *starts, const hipkv_tensor *ends);
+
+#endif

@@ -1,0 +1,93 @@
+#include "ops/topk.h"
+
+#include <hipkv/topk.h>
+
+#include "core/ranges.h"
+
+/* Rows take turns in a workspace of this size, unless one alone needs more. */
+enum { WORKSPACE_BYTES = 64 << 20 };
+
+/* The columns of the level after one of `columns`; 0 if that is the last. */
+static int64_t next_columns(int64_t columns, int64_t k) {
+    return columns > HK_TOPK_SEGMENT ? hk_ceil_div(columns, HK_TOPK_SEGMENT) * k : 0;
+}
+
+static int64_t candidate_row_bytes(int64_t columns) {
+    return hk_ceil_div(columns, 4) * 16;
+}
+
+int64_t hk_topk_row_bytes(int64_t columns, int64_t k) {
+    int64_t bytes = 0;
+    while ((columns = next_columns(columns, k)))
+        bytes += 2 * candidate_row_bytes(columns);
+    return bytes;
+}
+
+static hk_view take_view(char **workspace, hipkv_dtype dtype, int64_t rows, int64_t columns) {
+    const hk_view view = {*workspace, {candidate_row_bytes(columns), 4}, dtype, true};
+    if (*workspace)
+        *workspace += rows * view.strides[0];
+    return view;
+}
+
+void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *workspace) {
+    const hk_device *device = hk_current_device(call);
+    const bool has_caller_ids = params.given.ids.dtype != HIPKV_DTYPE_NONE;
+    for (int64_t columns = params.ranges.columns; device; params.level++) {
+        const bool is_short = columns <= HK_TOPK_SHORT_SEGMENT && rows > device->compute_units;
+        params.segments = hk_divisor_of(hk_ceil_div(columns, HK_TOPK_SEGMENT));
+        columns = next_columns(columns, params.k);
+        params.next.scores = take_view(&workspace, HIPKV_FP32, rows, columns);
+        params.next.ids = take_view(&workspace, HIPKV_INT32, rows, columns);
+        hk_launch(call,
+                  has_caller_ids ? &hk_topk_with_ids_kernel
+                  : is_short     ? &hk_topk_short_kernel
+                                 : &hk_topk_kernel,
+                  rows * params.segments.value, &params);
+        if (columns == 0)
+            break;
+        params.given = params.next;
+    }
+}
+
+static hk_candidates skip_rows(hk_candidates candidates, int64_t rows) {
+    return (hk_candidates){hk_skip_rows(candidates.scores, rows),
+                           hk_skip_rows(candidates.ids, rows)};
+}
+
+hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch) {
+    hipkv_topk_args args;
+    hk_call call = HK_BEGIN(args, given, HIPKV_TOPK_BY_SCORE, launch);
+    const uint32_t fp32 = HK_TYPE(HIPKV_FP32);
+    const hk_tensor scores =
+        hk_check_tensor(&call, "scores", &args.scores, fp32, HK_SHAPE(HK_ANY, HK_ANY));
+    const int64_t rows = scores.shape[0], columns = scores.shape[1];
+    const hk_tensor ids = hk_check_tensor(
+        &call, "ids", &args.ids, HK_TYPE(HIPKV_INT32) | HK_OPTIONAL, HK_SHAPE(rows, columns));
+    const hk_tensor indices = hk_check_tensor(&call, "indices", &args.indices,
+                                              HK_INDEX_TYPES | HK_OUTPUT, HK_SHAPE(rows, HK_ANY));
+    const int64_t k = indices.shape[1];
+    hk_check_range(&call, "k, the width of indices,", k, 1, HIPKV_MAX_TOPK);
+    const hk_tensor top_scores = hk_check_tensor(&call, "top_scores", &args.top_scores,
+                                                 fp32 | HK_OUTPUT | HK_OPTIONAL, HK_SHAPE(rows, k));
+    hk_topk_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
+                             .ranges = hk_check_ranges(&call, rows, args.rows_per_request,
+                                                       "the width of scores", columns),
+                             .k = (int32_t)k,
+                             .is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0};
+    hk_check_starts_and_ends(&call, &params.ranges, rows, &args.starts, &args.ends);
+    if (call.status)
+        return hk_end(&call);
+
+    const int64_t row_bytes = hk_topk_row_bytes(columns, k);
+    const int64_t bytes = hk_min(rows * row_bytes, hk_max(WORKSPACE_BYTES, row_bytes));
+    char *workspace = hk_claim_workspace(&call, (size_t)bytes);
+    const int64_t turn = row_bytes ? bytes / row_bytes : rows;
+    for (int64_t first = 0; first < rows && !call.status; first += turn) {
+        params.first_row = (int32_t)first;
+        params.given = skip_rows((hk_candidates){scores.view, ids.view}, first);
+        params.chosen = skip_rows((hk_candidates){top_scores.view, indices.view}, first);
+        hk_launch_topk(&call, params, hk_min(turn, rows - first), workspace);
+    }
+    return hk_end(&call);
+}

@@ -1,0 +1,21 @@
+/* Top-k as a step of other operations. */
+#ifndef HK_OPS_TOPK_H
+#define HK_OPS_TOPK_H
+
+#include "core/call.h"
+#include "kernels/topk.h"
+
+/* The workspace that one row needs between levels: a multiple of 16 bytes. */
+int64_t hk_topk_row_bytes(int64_t columns, int64_t k);
+
+/* Queues every level for `rows` rows from params.first_row on. Sets next, level and segments. */
+void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *workspace);
+
+/* The view without its first rows. */
+static inline hk_view hk_skip_rows(hk_view view, int64_t rows) {
+    if (view.data)
+        view.data += rows * view.strides[0];
+    return view;
+}
+
+#endif

@@ -1,0 +1,22 @@
+#include <math.h>
+
+#include "tool/selftest/selftest.h"
+
+/* A row of two segments, a short one and an empty one; with many ties, and some NaN. */
+const char *selftest_topk(void) {
+    enum { ROWS = 3, WIDTH = 33000, K = 300 };
+    const hipkv_tensor scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ROWS, WIDTH);
+    float *host = twin_host(scores.data);
+    for (int i = 0; i < ROWS * WIDTH; i++)
+        host[i] = i % 97 ? (float)(random_below(999) - 500) : NAN;
+    hipkv_topk_args args =
+        HIPKV_MAKE(hipkv_topk_args, .scores = scores, .starts = NEW_INDICES(HIPKV_INT32, 3, 5, 0),
+                   .ends = NEW_INDICES(HIPKV_INT32, WIDTH, 200, -1),
+                   .indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, K),
+                   .top_scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ROWS, K));
+    const hipkv_launch launch = NEW_LAUNCH(topk, &args);
+    RETURN_PROBLEM(TWIN_RUN(topk, &args, &launch));
+    args.flags = HIPKV_TOPK_BY_SCORE;
+    args.ids = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, WIDTH), WIDTH);
+    return TWIN_RUN(topk, &args, &launch);
+}
