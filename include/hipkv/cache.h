@@ -11,14 +11,20 @@ enum {
     /* 656 bytes a row: 512 e4m3, four fp32 scales, 64 bf16. */
     HIPKV_FORMAT_DEEPSEEK_V32 = 1,
     /* 576 bytes a row: 448 e4m3, 64 bf16. After a page's rows, 8 bytes of e8m0 scales for each. */
-    HIPKV_FORMAT_DEEPSEEK_V4 = 2
+    HIPKV_FORMAT_DEEPSEEK_V4 = 2,
+    /* Indexer keys, for the operations of indexer.h and kpool.h: nope_dim is 128. 128 e4m3 a row;
+     * after a page's rows, an fp32 scale for each. */
+    HIPKV_FORMAT_INDEXER = 3,
+    /* The same in AMD's tiles, for pages of a multiple of 16 rows: element d of row t is byte
+     * t / 16 * 2048 + d / 16 * 256 + t % 16 * 16 + d % 16. */
+    HIPKV_FORMAT_INDEXER_SHUFFLED = 4
 };
 
 typedef struct hipkv_cache {
     uint32_t struct_size;
     hipkv_format format;
     void *data;
-    hipkv_dtype dtype; /* in the DeepSeek formats: HIPKV_FP8_E4M3 or HIPKV_FP8_E4M3_FNUZ */
+    hipkv_dtype dtype; /* unless it is plain: HIPKV_FP8_E4M3 or HIPKV_FP8_E4M3_FNUZ */
     int32_t page_size; /* rows in a page */
     int64_t num_pages;
     int64_t page_stride; /* in elements of `dtype`; 0 is the format's usual stride */

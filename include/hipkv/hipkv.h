@@ -9,6 +9,8 @@
 #include "device.h"
 #include "fixed_shape.h"
 #include "indices.h"
+#include "indexer.h"
+#include "kpool.h"
 #include "launch.h"
 #include "merge.h"
 #include "mla_cache.h"

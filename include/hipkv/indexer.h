@@ -1,0 +1,148 @@
+/* The indexer: fp8 keys and queries of 128 elements, their scores, and the choice of tokens. */
+#ifndef HIPKV_INDEXER_H
+#define HIPKV_INDEXER_H
+
+#include "block_table.h"
+#include "cache.h"
+#include "topk.h"
+
+#define HIPKV_INDEXER_DIM 128
+#define HIPKV_MAX_INDEXER_HEADS 64
+#define HIPKV_MAX_POOL_SIZE 128
+
+/* Each operation says which of these it takes. They share no bit with HIPKV_WRITE_* or
+ * HIPKV_TOPK_*. */
+enum {
+    /* Before it is quantised, a row is multiplied by the Hadamard matrix and by 128^-0.5, in fp32,
+     * and rounded to its own type. */
+    HIPKV_INDEXER_HADAMARD = 1 << 8,
+    /* Multiply in fp16 even where the chip has fp8 matrix instructions. Both are exact in each
+     * product, but Hopper's fp8 instruction keeps only about 14 bits of a sum. */
+    HIPKV_INDEXER_FP16_PRODUCTS = 1 << 9,
+    /* Scores outside a row's range become -inf. Without this they stay untouched. */
+    HIPKV_INDEXER_FILL_REST = 1 << 10,
+    /* The KV cache holds pools too, as in DeepSeek V4: they are not expanded, and have no tail. */
+    HIPKV_INDEXER_KEEP_POOLS = 1 << 11
+};
+
+/* cache[slots[i]] = keys[i], quantised with a scale of its own. */
+typedef struct hipkv_indexer_set_args {
+    uint32_t struct_size;
+    uint32_t flags;           /* HIPKV_WRITE_SKIP_RESERVED, HIPKV_INDEXER_HADAMARD */
+    const hipkv_cache *cache; /* HIPKV_FORMAT_INDEXER or HIPKV_FORMAT_INDEXER_SHUFFLED */
+    hipkv_tensor slots;       /* [rows], int32 or int64 */
+    hipkv_tensor keys;        /* [rows or more, 128], bf16, fp16 or fp32 */
+    hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
+    int64_t reserved_slot;
+    const int32_t *live_count;
+} hipkv_indexer_set_args;
+
+HIPKV_API hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *args,
+                                         const hipkv_launch *launch);
+
+/* keys[i] and scales[i] = cache[slots[i]], bit for bit; zeros for padding. */
+typedef struct hipkv_indexer_get_args {
+    uint32_t struct_size;
+    uint32_t flags; /* none yet */
+    const hipkv_cache *cache;
+    hipkv_tensor slots;  /* [rows], int32 or int64 */
+    hipkv_tensor keys;   /* out: [rows or more, 128], of the cache's type */
+    hipkv_tensor scales; /* out: [rows or more], fp32 */
+    const int32_t *live_count;
+} hipkv_indexer_get_args;
+
+HIPKV_API hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *args,
+                                         const hipkv_launch *launch);
+
+/* Quantises each head of each query with a scale of its own, and folds that into its weight:
+ *
+ *   out_weights = scale * weights * weight_factor
+ *
+ * Rows that are not live stay untouched. */
+typedef struct hipkv_indexer_quantize_args {
+    uint32_t struct_size;
+    uint32_t flags;           /* HIPKV_INDEXER_HADAMARD */
+    hipkv_tensor query;       /* [rows, heads, 128], bf16, fp16 or fp32 */
+    hipkv_tensor weights;     /* optional: [rows, heads], bf16, fp16 or fp32; else 1 */
+    hipkv_tensor out;         /* [rows, heads, 128], e4m3 of either encoding */
+    hipkv_tensor out_weights; /* [rows, heads], fp32 */
+    hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
+    double weight_factor;     /* rounded to fp32; 0 is 1 */
+    const int32_t *live_count;
+} hipkv_indexer_quantize_args;
+
+HIPKV_API hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *args,
+                                              const hipkv_launch *launch);
+
+/* The keys that each query row sees: paged, or ragged. An entry is `rows_per_request` consecutive
+ * rows. They end causally: each one token before the next, and the last at the entry's end. The
+ * index tensors are int32 or int64. A negative request, start or end gives an empty row. */
+typedef struct hipkv_indexer_keys {
+    uint32_t struct_size;
+    uint32_t flags; /* none yet */
+    /* Paged: a row that ends after n tokens sees its request's first n / pool_size keys. Under
+     * context parallelism it sees this rank's share of them, and columns count only those. */
+    const hipkv_cache *cache;
+    const hipkv_block_table *table; /* from a request's keys to their slots in `cache` */
+    /* Ragged: a row sees values[start : end]. */
+    hipkv_tensor values; /* [keys, 128], e4m3 of either encoding */
+    hipkv_tensor scales; /* [keys], fp32 */
+    hipkv_tensor starts; /* optional: [entries]; else 0 */
+
+    hipkv_tensor ends;        /* [entries]; if paged, lengths in tokens, this step's included */
+    hipkv_tensor positions;   /* in place of `ends`: [entries], each one less than its end */
+    hipkv_tensor requests;    /* optional: [entries]; without it, entry i is request i */
+    int32_t rows_per_request; /* 0 is 1 */
+    int32_t pool_size;        /* paged: tokens that make one key, a power of two; 0 is 1 */
+} hipkv_indexer_keys;
+
+/*   scores[row, n] = scale[n] * sum over h of weights[row, h] * max(0, dot(query[row, h], key[n]))
+ *
+ * for each key n that the row sees. A dot product that is NaN counts as 0. A key whose page is
+ * padding scores NaN, which top-k never chooses. A range that passes the width, the table or the
+ * keys is cut, with a fault. A score's bits do not depend on the rest of the batch. */
+typedef struct hipkv_indexer_scores_args {
+    uint32_t struct_size;
+    uint32_t flags;       /* HIPKV_INDEXER_FP16_PRODUCTS, HIPKV_INDEXER_FILL_REST */
+    hipkv_tensor query;   /* [rows, heads, 128], of the keys' type */
+    hipkv_tensor weights; /* [rows, heads], fp32 */
+    const hipkv_indexer_keys *keys;
+    hipkv_tensor scores; /* out: [rows, width], fp32 */
+    const int32_t *live_count;
+} hipkv_indexer_scores_args;
+
+HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *args,
+                                            const hipkv_launch *launch);
+
+/* From queries to the slots that attention takes: hipkv_indexer_scores, hipkv_topk,
+ * hipkv_kpool_expand and the mapping through `kv_table`, in one call. At least one output is
+ * needed. Keys and tokens count from the row's start.
+ *
+ * A row of k keys or fewer lists them all without scoring them, unless the order or `top_scores`
+ * needs the scores. Rows take turns in a workspace of at most 240 MiB, or of one row if that is
+ * more; a `max_keys` near the real lengths makes for fewer turns.
+ *
+ * Under context parallelism only `top_keys` and `top_scores` can be had. They are this rank's
+ * candidates, numbered in the whole sequence, which hipkv_topk merges. */
+typedef struct hipkv_select_args {
+    uint32_t struct_size;
+    uint32_t flags;       /* HIPKV_TOPK_BY_SCORE, HIPKV_INDEXER_FP16_PRODUCTS and _KEEP_POOLS */
+    hipkv_tensor query;   /* [rows, heads, 128], of the keys' type */
+    hipkv_tensor weights; /* [rows, heads], fp32 */
+    const hipkv_indexer_keys *keys;
+    const hipkv_block_table *kv_table; /* with `slots`: from tokens to the KV cache's slots */
+    int32_t k;                         /* required: the keys, and so pools, that a row chooses */
+    int32_t max_keys;                  /* past which a row is cut; 0 is all that `keys` can hold */
+    /* Optional outputs, int32 or int64. The width is at least k, or where pools are expanded
+     * (k + 1) * pool_size - 1. */
+    hipkv_tensor slots;      /* [rows, width] */
+    hipkv_tensor tokens;     /* [rows, width] */
+    hipkv_tensor counts;     /* [rows]: the columns after which a row holds only -1 */
+    hipkv_tensor top_keys;   /* [rows, k] */
+    hipkv_tensor top_scores; /* [rows, k], fp32 */
+    const int32_t *live_count;
+} hipkv_select_args;
+
+HIPKV_API hipkv_status hipkv_select(const hipkv_select_args *args, const hipkv_launch *launch);
+
+#endif
