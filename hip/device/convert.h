@@ -89,17 +89,21 @@ HK_DEVICE piece decode_real(hipkv_dtype dtype, const raw_piece &raw) {
     return bits_as<piece>(raw);
 }
 
+HK_DEVICE raw_piece encode_fp32(const piece &values) {
+    raw_piece raw;
+    UNROLL
+    for (int i = 0; i < PIECE_WIDTH; i++)
+        raw.at[i] = values.at[i] == values.at[i] ? bits_as<uint32_t>(values.at[i]) : 0x7FFFFFFF;
+    return raw;
+}
+
 template <bool IS_USUAL>
 HK_DEVICE raw_piece encode_real(hipkv_dtype dtype, const piece &values) {
     if (dtype == HIPKV_BF16)
         return resized<raw_piece>(encode_wide(HIPKV_BF16, values));
     if (IS_USUAL || dtype == HIPKV_FP16)
         return resized<raw_piece>(encode_wide(HIPKV_FP16, values));
-    raw_piece raw;
-    UNROLL
-    for (int i = 0; i < PIECE_WIDTH; i++)
-        raw.at[i] = values.at[i] == values.at[i] ? bits_as<uint32_t>(values.at[i]) : 0x7FFFFFFF;
-    return raw;
+    return encode_fp32(values);
 }
 
 // The scale is that of fp8.
