@@ -11,6 +11,7 @@
 #include "indices.h"
 #include "indexer.h"
 #include "kpool.h"
+#include "kv_cache.h"
 #include "launch.h"
 #include "merge.h"
 #include "mla_cache.h"

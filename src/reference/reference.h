@@ -14,6 +14,8 @@ REFERENCE(block_table_transform);
 REFERENCE(index_to_slot);
 REFERENCE(kpool_fit);
 REFERENCE(list_pages);
+REFERENCE(kv_get);
+REFERENCE(kv_set);
 REFERENCE(mla_convert);
 REFERENCE(mla_get);
 REFERENCE(mla_set);

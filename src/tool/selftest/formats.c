@@ -1,3 +1,4 @@
+#include "reference/kv_cache.h"
 #include "tool/selftest/selftest.h"
 
 enum { ROWS = 6, HEADS = 3, PAGES = 3, PAGE_SIZE = 16, POSITIONS = 5 };
@@ -63,6 +64,32 @@ const char *selftest_mla_formats(void) {
                 new_cache(format, dtype, format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512);
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_DENSE));
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_MISALIGNED));
+            twin_free_all();
+        }
+    return NULL;
+}
+
+static const char *check_kv_layout(hipkv_kv_layout layout, kv_scale_kind scales) {
+    const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+    const hipkv_dtype dtypes[] = {HIPKV_BF16, HIPKV_FP8_E5M2, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ};
+    hipkv_kv_cache cache =
+        HIPKV_MAKE(hipkv_kv_cache, .layout = layout, .dtype = dtypes[scales],
+                   .page_size = PAGE_SIZE, .num_pages = PAGES, .num_heads = HEADS, .key_dim = 48);
+    allocate_kv_cache(&cache, scales, 0);
+    const hipkv_kv_set_args set = HIPKV_MAKE(
+        hipkv_kv_set_args, .cache = &cache, .slots = new_slots(),
+        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, ROWS, HEADS, 48), 1),
+        .values = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_PADDED, ROWS, HEADS, 48), 1));
+    RETURN_PROBLEM(TWIN_RUN(kv_set, &set, &launch));
+    const hipkv_kv_get_args get = HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = set.slots,
+                                             .keys = set.values, .values = set.keys);
+    return TWIN_RUN(kv_get, &get, &launch);
+}
+
+const char *selftest_kv_layouts(void) {
+    for (hipkv_kv_layout layout = HIPKV_KV_NHD; layout <= HIPKV_KV_COMBINED; layout++)
+        for (kv_scale_kind scales = KV_NO_SCALES; scales <= KV_TOKEN_SCALES; scales++) {
+            RETURN_PROBLEM(check_kv_layout(layout, scales));
             twin_free_all();
         }
     return NULL;

@@ -1,0 +1,35 @@
+#ifndef HK_KERNELS_KV_MOVE_H
+#define HK_KERNELS_KV_MOVE_H
+
+#include <hipkv/cache.h>
+
+#include "device/convert_plan.h"
+#include "device/copy_plan.h"
+#include "device/kv_view.h"
+
+enum { HK_KEYS, HK_VALUES, HK_HALVES };
+
+/* A group of lanes moves one head of one row, and fits in any wave. */
+enum { HK_KV_MOST_LOG2_LANES = 5 };
+
+typedef struct hk_kv_half {
+    hk_view tensor;
+    hk_kv_view cache;
+    hk_conversion conversion;
+} hk_kv_half;
+
+typedef struct hk_kv_move_params {
+    hk_rows rows;
+    hk_slots slots;
+    hk_divisor heads;
+    int32_t log2_lanes;
+    int32_t makes_scales;
+    hipkv_scaling scaling;
+    hk_kv_half halves[HK_HALVES];
+    hk_sequences sequences;
+} hk_kv_move_params;
+
+/* The first two need usual pieces: see convert.h. */
+HK_EXTERN hk_kernel hk_kv_set_kernel, hk_kv_get_kernel, hk_kv_set_any_kernel, hk_kv_get_any_kernel;
+
+#endif
