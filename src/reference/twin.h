@@ -11,6 +11,12 @@
 
 #include "hip_api.h"
 
+#ifdef HK_EMULATOR
+enum { IS_EMULATOR = true };
+#else
+enum { IS_EMULATOR = false };
+#endif
+
 /* New bytes hold this: -1 as an integer would pass for padding, and 0 for a result. */
 enum { TWIN_SENTINEL = 0x7F };
 

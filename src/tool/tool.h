@@ -6,12 +6,6 @@
 
 enum { EXIT_USAGE = 2 };
 
-#ifdef HK_EMULATOR
-enum { IS_EMULATOR = true };
-#else
-enum { IS_EMULATOR = false };
-#endif
-
 /* argv[0] is the command's name. Each returns the exit status. */
 int bench_main(int argc, char **argv);
 int info_main(int argc, char **argv);

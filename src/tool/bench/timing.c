@@ -1,6 +1,6 @@
 #include "probes/floors.h"
+#include "reference/graph.h"
 #include "tool/bench/bench.h"
-#include "tool/graph.h"
 
 enum { REPLAYS = 9, REPLAY_BYTES = 400 * 1000 * 1000, LEAST_CALLS = 8 };
 

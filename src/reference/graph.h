@@ -1,8 +1,8 @@
 /* Capturing a stream's work, and timing its replays. */
-#ifndef HK_TOOL_GRAPH_H
-#define HK_TOOL_GRAPH_H
+#ifndef HK_REFERENCE_GRAPH_H
+#define HK_REFERENCE_GRAPH_H
 
-#include "tool/tool.h"
+#include "reference/twin.h"
 
 void begin_capture(hipStream_t stream);
 hipGraphExec_t end_capture(hipStream_t stream);

@@ -1,4 +1,4 @@
-#include "tool/graph.h"
+#include "reference/graph.h"
 
 #include <stdlib.h>
 
