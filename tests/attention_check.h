@@ -17,12 +17,15 @@ static inline const char *next_variant(const char *name) {
     return hipkv_sparse_mla_variant(index + 1);
 }
 
+static inline const char *variant_of(const hipkv_sparse_mla_args *args) {
+    return args->variant ? args->variant : "the default variant";
+}
+
 #define ASSERT_ATTENDS(sample)                                                                     \
     do {                                                                                           \
         const hipkv_sparse_mla_args *tried = &(sample)->args;                                      \
         const char *problem = twin_run_sparse_mla(tried, &(sample)->launch);                       \
-        cr_assert_null(problem, "%s, %d splits, %d heads: %s",                                     \
-                       tried->variant ? tried->variant : "default", tried->splits,                 \
+        cr_assert_null(problem, "%s, %d splits, %d heads: %s", variant_of(tried), tried->splits,   \
                        (int)tried->out.shape[1], problem);                                         \
     } while (0)
 
@@ -31,5 +34,50 @@ static inline const char *next_variant(const char *name) {
         (sample)->args.variant = each_variant;                                                     \
         ASSERT_ATTENDS(sample);                                                                    \
     }
+
+#define MAKE_SAMPLE(name, ...)                                                                     \
+    attention_sample name;                                                                         \
+    make_attention_sample(&name, (attention_shape){__VA_ARGS__})
+
+#define GENERATE_SAMPLE(name, ...)                                                                 \
+    attention_sample name;                                                                         \
+    generate_attention_sample(&name, (attention_shape){__VA_ARGS__})
+
+/* Of a dense tensor. */
+static inline size_t bytes_of(const hipkv_tensor *tensor) {
+    return (size_t)(tensor->shape[0] * tensor->strides[0]) * hipkv_dtype_size(tensor->dtype);
+}
+
+/* For generated samples: spoils out and lse on the device, and runs the call. */
+static inline void run_attention(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
+    ASSERT_NONE(add_sparse_mla_workspace(args, launch));
+    twin_upload();
+    HIP_MUST(hipMemsetAsync(args->out.data, 0xFF, bytes_of(&args->out), NULL));
+    HIP_MUST(hipMemsetAsync(args->lse.data, 0xFF, bytes_of(&args->lse), NULL));
+    ASSERT_SUCCESS(hipkv_sparse_mla(args, launch));
+}
+
+/* For generated samples: holds one row of a call that has run against the reference. */
+static inline void assert_row_attended(const hipkv_sparse_mla_args *args, int64_t row) {
+    attention_error error = {0};
+    download_sparse_mla_inputs(args, row);
+    measure_sparse_mla_row(args, NULL, row, &error);
+    cr_assert(error.worst_head < ATTENTION_TOLERANCE && error.worst_statistic < STATISTIC_TOLERANCE,
+              "%s: row %lld of %lld is off by %g, and its lse by %g", variant_of(args),
+              (long long)row, (long long)args->out.shape[0], error.worst_head,
+              error.worst_statistic);
+}
+
+/* A hash of what the device holds in a row of dense out and lse. */
+static inline uint64_t row_digest(const hipkv_sparse_mla_args *args, int64_t row) {
+    uint64_t digest = 0;
+    FOR_EACH (hipkv_tensor, tensor, args->out, args->lse) {
+        const size_t bytes = bytes_of(&tensor) / (size_t)tensor.shape[0];
+        const uint8_t *bits = twin_download(device_element(&tensor, row, 0, 0), bytes);
+        for (size_t i = 0; i < bytes; i++)
+            digest = (digest ^ bits[i]) * 0x100000001B3U;
+    }
+    return digest;
+}
 
 #endif

@@ -10,7 +10,7 @@
 #include "reference/samples.h"
 
 #define FOR_EACH(type, name, ...)                                                                  \
-    for (type name##_values[] = {__VA_ARGS__}, *name##_at = name##_values, name;                   \
+    for (__typeof__(type) name##_values[] = {__VA_ARGS__}, *name##_at = name##_values, name;       \
          name##_at < name##_values + COUNT_OF(name##_values) && (name = *name##_at, true);         \
          name##_at++)
 

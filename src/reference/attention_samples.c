@@ -3,6 +3,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "reference/generate.h"
+
 static void set_scales(const hipkv_cache *cache, int64_t slot, bool is_random) {
     if (cache->format == HIPKV_FORMAT_PLAIN)
         return;
@@ -64,18 +66,29 @@ static void make_cache(hipkv_cache *cache, const attention_shape *shape) {
             fill_cache_row(cache, slot);
 }
 
+static void add_bounds(hipkv_keys *keys, const attention_shape *shape) {
+    if (shape->form == KEYS_RAGGED) {
+        keys->indptr = NEW_TENSOR(shape->index_dtype, shape->layout, shape->rows + 1);
+        set_index(&keys->indptr, 0, 0, 0);
+    } else if (shape->form == KEYS_WITH_LENGTHS) {
+        keys->lengths = NEW_TENSOR(shape->index_dtype, shape->layout, shape->rows);
+    }
+}
+
+void set_key_count(const hipkv_keys *keys, int64_t row, int64_t count) {
+    if (keys->indptr.dtype)
+        set_index(&keys->indptr, row + 1, 0, get_index(&keys->indptr, row, 0) + count);
+    else if (keys->lengths.dtype)
+        set_index(&keys->lengths, row, 0, count);
+}
+
 static void make_keys(hipkv_keys *keys, const hipkv_cache *cache, const attention_shape *shape) {
     const bool is_ragged = shape->form == KEYS_RAGGED;
     const hipkv_dtype dtype = shape->index_dtype;
     *keys = HIPKV_MAKE(hipkv_keys, .cache = cache);
     keys->slots = is_ragged ? NEW_TENSOR(dtype, shape->layout, (int64_t)shape->rows * shape->keys)
                             : NEW_TENSOR(dtype, shape->layout, shape->rows, shape->keys);
-    if (is_ragged) {
-        keys->indptr = NEW_TENSOR(dtype, shape->layout, shape->rows + 1);
-        set_index(&keys->indptr, 0, 0, 0);
-    } else if (shape->form == KEYS_WITH_LENGTHS) {
-        keys->lengths = NEW_TENSOR(dtype, shape->layout, shape->rows);
-    }
+    add_bounds(keys, shape);
     for (int64_t row = 0, start = 0; row < shape->rows; row++) {
         const bool is_full = shape->form == KEYS_DENSE || row == 0;
         const int64_t length = is_full ? shape->keys : random_below(shape->keys + 1);
@@ -86,10 +99,7 @@ static void make_keys(hipkv_keys *keys, const hipkv_cache *cache, const attentio
             set_index(&keys->slots, is_ragged ? start + i : row, i, slot);
         }
         start += length;
-        if (is_ragged)
-            set_index(&keys->indptr, row + 1, 0, start);
-        else if (keys->lengths.dtype)
-            set_index(&keys->lengths, row, 0, length);
+        set_key_count(keys, row, length);
     }
 }
 
@@ -116,4 +126,75 @@ void make_attention_sample(attention_sample *sample, attention_shape shape) {
     args->lse = NEW_TENSOR(HIPKV_FP32, layout, rows, heads);
     args->max_logit = NEW_TENSOR(HIPKV_FP32, layout, rows, heads);
     sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+}
+
+static hipkv_tensor unwatched(hipkv_tensor tensor) {
+    tensor.data = twin_alloc_unwatched((size_t)(tensor.shape[0] * tensor.strides[0]) *
+                                       hipkv_dtype_size(tensor.dtype));
+    return tensor;
+}
+
+void generate_attention_sample(attention_sample *sample, attention_shape shape) {
+    enum { PAGE_SIZE = 64 };
+    shape = with_defaults(shape);
+    const int64_t rows = shape.rows, heads = shape.heads, width = shape.nope_dim + shape.rope_dim;
+    hipkv_cache *cache = &sample->cache;
+    *cache = HIPKV_MAKE(hipkv_cache, .format = shape.format, .dtype = shape.cache_dtype,
+                        .page_size = PAGE_SIZE, .num_pages = 2 + shape.keys / PAGE_SIZE,
+                        .nope_dim = shape.nope_dim, .rope_dim = shape.rope_dim);
+    cache->data = twin_alloc_unwatched(cache_bytes(cache));
+    generate_cache(cache);
+
+    hipkv_keys *keys = &sample->keys;
+    *keys = HIPKV_MAKE(hipkv_keys, .cache = cache);
+    keys->slots =
+        generate_distinct(unwatched(hipkv_tensor_2d(NULL, shape.index_dtype, rows, shape.keys)),
+                          cache_slots(cache), 1);
+    if (shape.form == KEYS_RAGGED)
+        keys->slots = hipkv_tensor_1d(keys->slots.data, shape.index_dtype, rows * shape.keys);
+    add_bounds(keys, &shape);
+    for (int64_t row = 0; row < rows; row++)
+        set_key_count(keys, row, shape.keys);
+
+    sample->args =
+        HIPKV_MAKE(hipkv_sparse_mla_args, .keys = keys,
+                   .q = generate_normal(
+                       unwatched(hipkv_tensor_3d(NULL, shape.q_dtype, rows, heads, width)), 0, 1),
+                   .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, heads), 1),
+                   .out = unwatched(hipkv_tensor_3d(NULL, shape.dtype, rows, heads, VALUE_WIDTH)),
+                   .lse = unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, heads)),
+                   .softmax_scale = (float)(shape.score_deviation / sqrt((double)width)));
+    sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+}
+
+static void slice_tensor(hipkv_tensor *tensor, int64_t first, int64_t rows) {
+    if (!tensor->dtype)
+        return;
+    tensor->data = device_element(tensor, first, 0, 0);
+    tensor->shape[0] = rows;
+}
+
+static const hipkv_keys *slice_keys(hipkv_keys *slice, const hipkv_keys *whole, int64_t first,
+                                    int64_t rows) {
+    if (!whole)
+        return NULL;
+    *slice = *whole;
+    if (!whole->indptr.dtype)
+        slice_tensor(&slice->slots, first, rows);
+    slice_tensor(&slice->lengths, first, rows);
+    slice_tensor(&slice->indptr, first, rows + 1);
+    return slice;
+}
+
+hipkv_sparse_mla_args *slice_attention(attention_slice *slice, const hipkv_sparse_mla_args *whole,
+                                       int64_t first, int64_t rows) {
+    hipkv_sparse_mla_args *args = &slice->args;
+    *args = *whole;
+    hipkv_tensor *const tensors[] = {&args->q, &args->q_rope, &args->out, &args->lse,
+                                     &args->max_logit};
+    for (int i = 0; i < COUNT_OF(tensors); i++)
+        slice_tensor(tensors[i], first, rows);
+    args->keys = slice_keys(&slice->keys, whole->keys, first, rows);
+    args->extra_keys = slice_keys(&slice->extra_keys, whole->extra_keys, first, rows);
+    return args;
 }

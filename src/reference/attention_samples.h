@@ -40,4 +40,21 @@ typedef struct attention_sample {
 /* With sinks, lse, max_logit and a fault record. Rows of the cache that no key names hold NaN. */
 void make_attention_sample(attention_sample *sample, attention_shape shape);
 
+/* The same for batches too large to make on the host, with dense tensors and no padding. Only the
+ * lengths or indptr are watched, and they start at full rows. */
+void generate_attention_sample(attention_sample *sample, attention_shape shape);
+
+/* In a ragged sample, rows must be set in rising order. */
+void set_key_count(const hipkv_keys *keys, int64_t row, int64_t count);
+
+/* A call on some of another call's rows. It points into itself. */
+typedef struct attention_slice {
+    hipkv_keys keys, extra_keys;
+    hipkv_sparse_mla_args args;
+} attention_slice;
+
+/* Returns &slice->args. */
+hipkv_sparse_mla_args *slice_attention(attention_slice *slice, const hipkv_sparse_mla_args *whole,
+                                       int64_t first, int64_t rows);
+
 #endif

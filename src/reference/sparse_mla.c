@@ -238,15 +238,22 @@ const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv
     return twin_difference();
 }
 
-const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
-    if (!launch->workspace) {
-        hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-        if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .query = &plan)) != HIPKV_SUCCESS)
-            return hipkv_last_error();
+const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .query = &plan)) != HIPKV_SUCCESS)
+        return hipkv_last_error();
+    if (plan.workspace_bytes > launch->workspace_bytes) {
         launch->workspace = twin_alloc_unwatched(plan.workspace_bytes);
         launch->workspace_bytes = plan.workspace_bytes;
         HIP_MUST(hipMemsetAsync(launch->workspace, 0xFF, plan.workspace_bytes, NULL));
     }
+    return NULL;
+}
+
+const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
+    const char *refusal = add_sparse_mla_workspace(args, launch);
+    if (refusal)
+        return refusal;
     fill_value(args->out, NAN);
     if (args->lse.data)
         fill_value(args->lse, NAN);

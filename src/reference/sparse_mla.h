@@ -40,8 +40,12 @@ void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launc
  * has changed, else what is wrong. */
 const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv_launch *launch);
 
-/* TWIN_RUN for attention. The outputs start as NaN, so that an earlier run cannot pass for this
- * one. A launch without a workspace is given one, also full of NaN. */
+/* Gives the launch a workspace full of NaN, unless it has one that is large enough. Null, or why
+ * the call is refused. */
+const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
+
+/* TWIN_RUN for attention, which adds the workspace. The outputs start as NaN, so that an earlier
+ * run cannot pass for this one. */
 const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
 
 #endif

@@ -29,6 +29,21 @@ Test(sparse_mla, any_head_count) {
         CHECK_SHAPE(.rows = 1, .heads = heads, .keys = 40, .rope_dim = 64);
 }
 
+/* Loops for many heads map waves and tiles in their own way. */
+Test(sparse_mla, many_heads_in_every_format) {
+    FOR_EACH (attention_shape, shape, {.heads = 128, .rope_dim = 64, .splits_q = true},
+              {.heads = 64, .dtype = HIPKV_FP16, .layout = LAYOUT_MISALIGNED},
+              {.heads = 72, .format = HIPKV_FORMAT_DEEPSEEK_V32},
+              {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V4},
+              {.heads = 40, .cache_dtype = HIPKV_FP8_E4M3_FNUZ, .q_dtype = HIPKV_FP8_E4M3_FNUZ}) {
+        shape.rows = IS_EMULATOR ? 1 : 2;
+        shape.keys = IS_EMULATOR ? 70 : 330;
+        shape.padding_percent = 10;
+        shape.score_deviation = 3;
+        check_shape(shape);
+    }
+}
+
 Test(sparse_mla, any_index_width) {
     FOR_EACH (int, keys, 0, 1, 31, 33, 192, 256, 2051, 2176)
         CHECK_SHAPE(.rows = 1, .heads = 2, .keys = keys, .padding_percent = keys > 2051 ? 50 : 0);
@@ -44,13 +59,8 @@ Test(sparse_mla, index_forms_and_padding) {
 Test(sparse_mla, flat_and_peaked_scores) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16)
         FOR_EACH (double, deviation, 0.001, 6, 60) {
-            attention_sample sample;
-            make_attention_sample(&sample, (attention_shape){.rows = 1,
-                                                             .heads = 8,
-                                                             .keys = 200,
-                                                             .dtype = dtype,
-                                                             .rope_dim = 64,
-                                                             .score_deviation = deviation});
+            MAKE_SAMPLE(sample, .rows = 1, .heads = 8, .keys = 200, .dtype = dtype, .rope_dim = 64,
+                        .score_deviation = deviation);
             sample.args.splits = deviation == 6 ? 2 : 1;
             ASSERT_EVERY_VARIANT_ATTENDS(&sample);
             twin_free_all();
@@ -64,6 +74,52 @@ Test(sparse_mla, any_strides_and_alignment) {
         FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
             CHECK_SHAPE(.rows = 1, .heads = 3, .keys = 70, .format = format, .form = KEYS_RAGGED,
                         .q_dtype = HIPKV_FP8_E4M3, .padding_percent = 10, .layout = layout);
+    }
+}
+
+static hipkv_tensor head_major(hipkv_tensor tensor) {
+    tensor.strides[0] = tensor.strides[1];
+    tensor.strides[1] *= tensor.shape[0];
+    return tensor;
+}
+
+Test(sparse_mla, transposed_reversed_and_shared_views) {
+    MAKE_SAMPLE(sample, .rows = 3, .heads = 5, .keys = 70, .rope_dim = 64);
+    hipkv_sparse_mla_args *args = &sample.args;
+    args->q = args->q_rope = head_major(args->q);
+    args->q.shape[2] = 512;
+    args->q_rope.shape[2] = 64;
+    args->q_rope.data = device_element(&args->q, 0, 0, 512);
+    args->out = head_major(args->out);
+    args->lse = head_major(args->lse);
+    args->sinks.data = device_element(&args->sinks, 4, 0, 0);
+    args->sinks.strides[0] = -1;
+    sample.keys.slots.strides[0] = 0;
+    FOR_EACH (int, splits, 1, 2) {
+        args->splits = splits;
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    }
+}
+
+Test(sparse_mla, any_page_size_and_row_stride) {
+    FOR_EACH (hipkv_cache, geometry, {.page_size = 1}, {.page_size = 33, .row_stride = 584},
+              {.page_size = 640}, {.page_size = 16, .page_stride = 2 * 16 * 576},
+              {.page_size = 64, .format = HIPKV_FORMAT_DEEPSEEK_V32, .row_stride = 660},
+              {.page_size = 2, .format = HIPKV_FORMAT_DEEPSEEK_V4},
+              {.page_size = 256, .format = HIPKV_FORMAT_DEEPSEEK_V4}) {
+        MAKE_SAMPLE(sample, .rows = 1, .heads = 2, .keys = 40, .rope_dim = 64,
+                    .format = geometry.format);
+        hipkv_cache *cache = &sample.cache;
+        cache->page_size = geometry.page_size;
+        cache->page_stride = geometry.page_stride;
+        cache->row_stride = geometry.row_stride;
+        cache->num_pages = 2 + 50 / cache->page_size;
+        allocate_cache(cache, 0);
+        fill_distinct(sample.keys.slots, cache_slots(cache));
+        for (int i = 0; i < 40; i++)
+            fill_cache_row(cache, get_index(&sample.keys.slots, 0, i));
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+        twin_free_all();
     }
 }
 
@@ -97,11 +153,13 @@ Test(sparse_mla, fp8_query) {
 }
 
 Test(sparse_mla, two_caches_share_one_softmax) {
-    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_PLAIN, HIPKV_FORMAT_DEEPSEEK_V4) {
+    FOR_EACH (attention_shape, kind, {0}, {.cache_dtype = HIPKV_FP8_E5M2},
+              {.format = HIPKV_FORMAT_DEEPSEEK_V32}, {.format = HIPKV_FORMAT_DEEPSEEK_V4}) {
         attention_shape shape = {.rows = 3,
                                  .heads = 4,
                                  .keys = 45,
-                                 .format = format,
+                                 .format = kind.format,
+                                 .cache_dtype = kind.cache_dtype,
                                  .form = KEYS_WITH_LENGTHS,
                                  .padding_percent = 5};
         attention_sample window, compressed;
@@ -111,7 +169,7 @@ Test(sparse_mla, two_caches_share_one_softmax) {
         shape.form = KEYS_RAGGED;
         shape.index_dtype = HIPKV_INT64;
         shape.layout = LAYOUT_MISALIGNED;
-        shape.cache_dtype = format == HIPKV_FORMAT_PLAIN ? HIPKV_BF16 : HIPKV_FP8_E4M3_FNUZ;
+        shape.cache_dtype = window.cache.dtype == HIPKV_BF16 ? HIPKV_BF16 : HIPKV_FP8_E4M3_FNUZ;
         make_attention_sample(&compressed, shape);
         window.args.extra_keys = &compressed.keys;
         FOR_EACH (int, splits, 0, 1) {
@@ -123,8 +181,7 @@ Test(sparse_mla, two_caches_share_one_softmax) {
 }
 
 Test(sparse_mla, optional_outputs_and_sinks_may_be_left_out) {
-    attention_sample sample;
-    make_attention_sample(&sample, (attention_shape){.rows = 1, .heads = 4, .keys = 70});
+    MAKE_SAMPLE(sample, .rows = 1, .heads = 4, .keys = 70);
     sample.args.sinks = sample.args.lse = sample.args.max_logit = (hipkv_tensor){0};
     sample.launch.fault = NULL;
     FOR_EACH (int, splits, 1, 2) {

@@ -7,7 +7,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "reference/sparse_mla.h"
+#include "reference/attention_samples.h"
 #include "tool/bench/bench.h"
 
 enum {
@@ -35,17 +35,11 @@ static const struct {
 
 typedef enum { PREFILL, DECODE, MIXED } workload_kind;
 
-/* The inputs of one call, or of all calls, one after another. */
-typedef struct batch {
-    hipkv_keys keys, window;
-    hipkv_sparse_mla_args args;
-} batch;
-
 typedef struct workload {
     hipkv_cache cache, window_cache;
-    batch all;
-    int64_t rows, keys; /* in a call, and the mean in a row */
-    int step;           /* 0 if every call has the same inputs, else 1 */
+    attention_slice all; /* the rows of every call, one after another */
+    int64_t rows, keys;  /* in a call, and the mean in a row */
+    int step;            /* 0 if every call has the same inputs, else 1 */
 } workload;
 
 typedef struct sample {
@@ -116,7 +110,7 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
     if (has_window) {
         w->window_cache = w->cache;
         fill_cache(bench, &w->window_cache);
-        w->all.window =
+        w->all.extra_keys =
             HIPKV_MAKE(hipkv_keys, .cache = &w->window_cache, .slots = window_slots(bench, total));
     }
 
@@ -126,34 +120,26 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
     *args =
         HIPKV_MAKE(hipkv_sparse_mla_args,
                    .flags = bench->options->batch_invariant ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0,
-                   .keys = &w->all.keys, .extra_keys = has_window ? &w->all.window : NULL,
+                   .keys = &w->all.keys, .extra_keys = has_window ? &w->all.extra_keys : NULL,
                    .softmax_scale = 1 / sqrtf((float)q_width), .splits = bench->options->splits);
     args->q = generate_normal(BENCH_TENSOR(bench, dtype, total, heads, q_width), 0, 1);
     args->sinks = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, heads), 0, 1);
     args->out = BENCH_TENSOR(bench, dtype, total, heads, VALUE_WIDTH);
 }
 
-static const hipkv_sparse_mla_args *args_of_call(const workload *w, int call, batch *part) {
-    const int64_t first = w->rows * call * w->step;
-    *part = w->all;
-    hipkv_tensor *const tensors[] = {&part->args.q, &part->args.out, &part->keys.slots,
-                                     &part->keys.lengths, &part->window.slots};
-    for (int i = 0; i < COUNT_OF(tensors); i++)
-        if (tensors[i]->dtype)
-            *tensors[i] = bench_rows(*tensors[i], first, w->rows);
-    part->args.keys = &part->keys;
-    part->args.extra_keys = part->window.cache ? &part->window : NULL;
-    return &part->args;
+static const hipkv_sparse_mla_args *args_of_call(const workload *w, int call,
+                                                 attention_slice *part) {
+    return slice_attention(part, &w->all.args, w->rows * call * w->step, w->rows);
 }
 
 static void time_floor(bench_case *bench, const workload *w) {
     hipkv_keys keys[BENCH_MAX_CALLS], windows[BENCH_MAX_CALLS];
     for (int call = 0; call < bench->calls; call++) {
-        batch part;
+        attention_slice part = {0};
         args_of_call(w, call, &part);
         keys[call] = part.keys;
         keys[call].slots.shape[1] = w->keys; /* as many rows as mixed lengths name */
-        windows[call] = part.window;
+        windows[call] = part.extra_keys;
     }
     bench_gather_floor(bench, keys, w->all.args.extra_keys ? windows : NULL, 1);
 }
@@ -166,7 +152,7 @@ static void time_variant(bench_case *bench, workload *w, const char *variant, co
         HIP_MUST(hipMemsetAsync(device_element(out, samples[i].row, 0, 0), 0xFF, row_bytes, NULL));
     w->all.args.variant = variant;
     bench->result = (bench_result){.floor_us = bench->result.floor_us};
-    batch part;
+    attention_slice part = {0};
     BENCH_TIME(bench, hipkv_sparse_mla(args_of_call(w, bench->call, &part), &bench->launch));
     for (const sample *s = samples; s < samples + num_samples; s++) {
         bench_download(bench_rows(*out, s->row, 1));
