@@ -42,6 +42,27 @@ HK_DEVICE prefix_sum block_prefix_sum(scan_memory<THREADS> &memory, uint32_t val
             wave_shuffle(waves_running, WAVES - 1)};
 }
 
+// For a loop of sums: rounds take turns, so none needs a second barrier.
+template <int THREADS>
+using scan_rounds = scan_memory<THREADS>[2];
+
+// For a kernel of one block, whose shared memory is scan_rounds: calls take(row, sum of the counts
+// before it) for each row, after count_of(row) in the same thread. Returns the sum of all. Any
+// THREADS counts must add up to less than 2^32.
+template <int THREADS, typename CountOf, typename Take>
+HK_DEVICE int64_t scan_rows(int64_t rows, CountOf count_of, Take take) {
+    int64_t total = 0;
+    for (int64_t round = 0; round * THREADS < rows; round++) {
+        const int64_t row = round * THREADS + thread_index();
+        const prefix_sum sum = block_prefix_sum(shared_memory<scan_rounds<THREADS>>()[round & 1],
+                                                row < rows ? count_of(row) : 0);
+        if (row < rows)
+            take(row, total + sum.before);
+        total += sum.total;
+    }
+    return total;
+}
+
 } // namespace hipkv
 
 #endif

@@ -3,14 +3,14 @@
 
 #include "device/block_table.h"
 #include "device/entry.h"
-#include "device/prefix_sum.h"
+#include "device/scan.h"
 
 namespace hipkv {
 namespace {
 
 // A round takes 2,048 columns, each wave a run of them, with DEPTH loads in flight in each lane.
 constexpr int THREADS = 512, DEPTH = 4;
-using totals = wave_totals<THREADS>;
+using totals = scan_rounds<THREADS>;
 
 struct slot_row {
     hk_view slots;
@@ -75,13 +75,14 @@ HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_li
             int32_t in_wave = 0;
             UNROLL
             for (int i = 0; i < DEPTH; i++) {
-                const prefix valid = wave_count(slots.at[i] >= 0);
-                ranks[i] = in_wave + valid.before;
-                in_wave += valid.total;
+                const uint64_t valid = wave_ballot(slots.at[i] >= 0);
+                ranks[i] = in_wave + count_bits(valid & ((uint64_t{1} << lane_index()) - 1));
+                in_wave += count_bits(valid);
             }
-            const prefix waves = prefix_of_waves(shared_memory<totals>(), round, in_wave);
-            before = count + waves.before;
-            count += waves.total;
+            const prefix_sum waves = block_prefix_sum(shared_memory<totals>()[round & 1],
+                                                      lane_index() == WAVE_SIZE - 1 ? in_wave : 0);
+            before = count + (int32_t)waves.before;
+            count += (int32_t)waves.total;
         } UNROLL
         for (int64_t i = 0; i < DEPTH; i++)
             if (p.compacts ? slots.at[i] >= 0 : first + i * WAVE_SIZE < mapped)

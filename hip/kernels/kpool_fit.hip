@@ -4,13 +4,33 @@
 
 #include "device/entry.h"
 #include "device/indices.h"
-#include "device/prefix_sum.h"
+#include "device/wave.h"
 
 namespace hipkv {
 namespace {
 
 constexpr int THREADS = 256, DEPTH = 2;
-using totals = wave_totals<THREADS>;
+
+struct alignas(8) counts {
+    int32_t history, tail;
+};
+
+// With room for either wave size.
+using totals = counts[THREADS / 32];
+
+HK_DEVICE counts block_sum(counts own) {
+    const counts of_wave = {wave_sum(own.history), wave_sum(own.tail)};
+    if (lane_index() == 0)
+        shared_memory<totals>()[thread_index() / WAVE_SIZE] = of_wave;
+    block_barrier();
+    counts sum = {};
+    UNROLL
+    for (int wave = 0; wave < THREADS / WAVE_SIZE; wave++) {
+        sum.history += shared_memory<totals>()[wave].history;
+        sum.tail += shared_memory<totals>()[wave].tail;
+    }
+    return sum;
+}
 
 // Returns how many of this thread's entries are valid.
 template <typename Index, int PIECE>
@@ -52,10 +72,9 @@ HK_DEVICE void fit_row(const hk_kpool_fit_params &p, int64_t row) {
         NO_UNROLL
         for (int64_t column = own_tail + THREADS; column < p.width; column += THREADS)
             tail += entry(column) >= 0;
-        const int32_t wave_history = wave_sum(history), wave_tail = wave_sum(tail);
-        in_tail = prefix_of_waves(shared_memory<totals>(), 0, wave_tail).total;
-        keep = lesser<int64_t>(prefix_of_waves(shared_memory<totals>(), 1, wave_history).total,
-                               p.topk - in_tail);
+        const counts valid = block_sum({history, tail});
+        in_tail = valid.tail;
+        keep = lesser(valid.history, p.topk - valid.tail);
     }
     // Each piece by the thread that copied it, since barriers do not order global memory.
     NO_UNROLL

@@ -3,6 +3,8 @@
 
 #include "device/table_view.h"
 
+enum { HK_PACK_MAX_COLUMNS = (1 << 23) - 1 };
+
 /* Dense indices are packed as a table whose pages have one row. */
 typedef struct hk_pack_table_params {
     hk_rows rows;

@@ -3,12 +3,13 @@
 
 #include "device/block_table.h"
 #include "device/entry.h"
-#include "device/prefix_sum.h"
+#include "device/scan.h"
 
 namespace hipkv {
 namespace {
 
 constexpr int SCAN_THREADS = 512, COPY_THREADS = 256, DEPTH = 4;
+static_assert(int64_t{SCAN_THREADS} * HK_PACK_MAX_COLUMNS <= UINT32_MAX);
 
 struct page_list {
     int32_t pages, last_page_len;
@@ -35,8 +36,9 @@ __global__ void HK_LAUNCH_BOUNDS(SCAN_THREADS, 1)
     page_list list = {};
     scan_rows<SCAN_THREADS>(
         p.rows.count, [&](int64_t row) { return (list = page_list_of(p, row)).pages; },
-        [&](int64_t row, int32_t before) {
-            const int32_t begin = lesser(before, p.capacity), room = p.capacity - begin;
+        [&](int64_t row, int64_t before) {
+            const int32_t begin = (int32_t)lesser<int64_t>(before, p.capacity);
+            const int32_t room = p.capacity - begin;
             if (list.pages > room) {
                 report_fault(p.rows, HIPKV_FAULT_LENGTH, row, room);
                 list = {room, p.table.page_size.value};
@@ -73,7 +75,7 @@ __global__ void HK_LAUNCH_BOUNDS(COPY_THREADS, 1)
 } // namespace hipkv
 
 hk_kernel hk_pack_indptr_kernel =
-    HK_KERNEL("pack_indptr", hipkv::SCAN_THREADS, sizeof(hipkv::wave_totals<hipkv::SCAN_THREADS>),
+    HK_KERNEL("pack_indptr", hipkv::SCAN_THREADS, sizeof(hipkv::scan_rounds<hipkv::SCAN_THREADS>),
               hipkv::pack_indptr);
 hk_kernel hk_pack_entries_kernel =
     HK_KERNEL("pack_entries", hipkv::COPY_THREADS, 0, hipkv::pack_entries);

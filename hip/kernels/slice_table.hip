@@ -3,7 +3,7 @@
 
 #include "device/entry.h"
 #include "device/indices.h"
-#include "device/prefix_sum.h"
+#include "device/scan.h"
 
 namespace hipkv {
 namespace {
@@ -37,8 +37,8 @@ HK_DEVICE token_group load_group(const hk_slice_table_params &p, int64_t first, 
 }
 
 HK_DEVICE void write_group(const hk_slice_table_params &p, const token_group &group, int64_t first,
-                           int32_t slices_before) {
-    int32_t slice = slices_before - 1;
+                           int64_t slices_before) {
+    int64_t slice = slices_before - 1;
     UNROLL
     for (int i = 1; i <= GROUP; i++) {
         slice += group.starts[i];
@@ -64,12 +64,12 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     begin_block(first_block);
     const int64_t live = live_rows(p.tokens);
     token_group group = {};
-    const int32_t found = scan_rows<THREADS>(
+    const int64_t found = scan_rows<THREADS>(
         (live + GROUP - 1) / GROUP,
         [&](int64_t i) { return (group = load_group(p, i * GROUP - 1, live)).num_starts; },
-        [&](int64_t i, int32_t before) { write_group(p, group, i * GROUP - 1, before); });
+        [&](int64_t i, int64_t before) { write_group(p, group, i * GROUP - 1, before); });
     if (thread_index() == 0)
-        store_index(p.count, 0, 0, lesser(found, p.capacity));
+        store_index(p.count, 0, 0, lesser<int64_t>(found, p.capacity));
 }
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
@@ -86,6 +86,6 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 } // namespace hipkv
 
 hk_kernel hk_slice_table_kernel = HK_KERNEL(
-    "slice_table", hipkv::THREADS, sizeof(hipkv::wave_totals<hipkv::THREADS>), hipkv::slice_table);
+    "slice_table", hipkv::THREADS, sizeof(hipkv::scan_rounds<hipkv::THREADS>), hipkv::slice_table);
 hk_kernel hk_slice_lengths_kernel =
     HK_KERNEL("slice_lengths", hipkv::THREADS, 0, hipkv::slice_lengths);

@@ -91,6 +91,8 @@ Test(indices, packing_clamps_lengths_and_keeps_holes) {
     ASSERT_HOLDS(args.indptr, 0, 2, 2, 5);
     ASSERT_HOLDS(args.packed, 5, -1, 3, -1, 4, UNTOUCHED);
     ASSERT_FAULT(&launch, HIPKV_FAULT_SLOT, 2, 1);
+    ASSERT_CHANGE_REFUSED(pack_indices, args, bad.indices.shape[1] = 1 << 23, UNSUPPORTED,
+                          "at most 8388607");
     ASSERT_CHANGE_REFUSED(pack_indices, args, bad.num_slots = -1, ARGUMENT, "num_slots is -1");
     ASSERT_CHANGE_REFUSED(pack_indices, args, bad.indptr.shape[0] = 3, ARGUMENT, "expected [4]");
 }
