@@ -41,6 +41,12 @@ HK_DEVICE bool has_one_byte(hipkv_dtype dtype) {
     return is_fp8(dtype) || dtype == HIPKV_UINT8;
 }
 
+// Tells the compiler that a view has packed 16-bit elements in its dimension `last`.
+HK_DEVICE void assume_wide(hk_view &view, int last) {
+    view.dtype = view.dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16;
+    view.strides[last] = 2;
+}
+
 // The words that both have; the rest are zeros.
 template <typename To, typename From>
 HK_DEVICE To resized(const From &from) {

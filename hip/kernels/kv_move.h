@@ -29,7 +29,8 @@ typedef struct hk_kv_move_params {
     hk_sequences sequences;
 } hk_kv_move_params;
 
-/* The first two need usual pieces: see convert.h. */
+/* The first two need usual pieces (see convert.h), 16-bit tensors, and a head that its lanes cover
+ * in one round. */
 HK_EXTERN hk_kernel hk_kv_set_kernel, hk_kv_get_kernel, hk_kv_set_any_kernel, hk_kv_get_any_kernel;
 
 #endif

@@ -11,6 +11,21 @@ namespace hipkv {
 
 using kv_params = hk_kv_move_params;
 
+// Restates as constants what the kernel knows of its parameters, so that other code folds away.
+template <bool IS_USUAL, bool IS_SET>
+HK_DEVICE kv_params specialize(kv_params p) {
+    UNROLL
+    for (hk_kv_half &half : p.halves) {
+        if (IS_USUAL) {
+            assume_wide(half.tensor, 2);
+            half.cache.row_run_gap = 0;
+        }
+        if (!IS_SET)
+            half.conversion.sanitized_infinity = 0;
+    }
+    return p;
+}
+
 struct head_lane {
     int32_t row, head;
     int first_column, step;
@@ -43,6 +58,8 @@ HK_DEVICE float make_head_scale(const kv_params &p, const hk_kv_half &half, cons
         const raw_piece raw = load_raw<IS_USUAL>(place_in_tensor(half, lane, column, is_live));
         amax = float_max(amax,
                          largest_finite_magnitude(decode_real<IS_USUAL>(half.tensor.dtype, raw)));
+        if (IS_USUAL)
+            break;
     } NO_UNROLL
     for (int distance = 1; distance < 1 << p.log2_lanes; distance *= 2)
         amax = float_max(amax, wave_shuffle(amax, lane_index() ^ distance));
@@ -50,8 +67,9 @@ HK_DEVICE float make_head_scale(const kv_params &p, const hk_kv_half &half, cons
 }
 
 template <bool IS_USUAL>
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
-    kv_set(HK_KERNEL_ARGUMENT kv_params p, int64_t first_block) {
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
+    kv_set(HK_KERNEL_ARGUMENT kv_params given, int64_t first_block) {
+    const kv_params p = specialize<IS_USUAL, true>(given);
     const head_lane lane = head_lane_of(p, begin_block(first_block));
     const bool is_live = lane.row < live_rows(p.rows);
     float scales[HK_HALVES] = {1, 1};
@@ -83,12 +101,15 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
             if (p.makes_scales && column == 0)
                 store(scale_at(half.cache, slot, lane.head), scales[i]);
         }
+        if (IS_USUAL)
+            break;
     }
 }
 
 template <bool IS_USUAL>
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
-    kv_get(HK_KERNEL_ARGUMENT kv_params p, int64_t first_block) {
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
+    kv_get(HK_KERNEL_ARGUMENT kv_params given, int64_t first_block) {
+    const kv_params p = specialize<IS_USUAL, false>(given);
     const head_lane lane = head_lane_of(p, begin_block(first_block));
     if (lane.row >= p.rows.count)
         return;
@@ -111,6 +132,8 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
                                 convert_piece<IS_USUAL>(half.conversion, half.cache.dtype,
                                                         half.tensor.dtype, raws[i], scales[i], 1));
         }
+        if (IS_USUAL)
+            break;
     }
 }
 

@@ -43,8 +43,15 @@ typedef struct hk_mla_convert_params {
     hk_mla_rotation rotation;
 } hk_mla_convert_params;
 
-/* The first three need usual pieces: see convert.h. The last does every job, for any pieces. */
-HK_EXTERN hk_kernel hk_mla_convert_kernel, hk_mla_quantize_kernel, hk_mla_rotate_kernel,
-    hk_mla_convert_any_kernel;
+/* These need usual pieces (see convert.h), and a row that its lanes cover in one round. All but the
+ * last need 16-bit tensors. */
+HK_EXTERN hk_kernel hk_mla_write_kernel;    /* to a plain cache */
+HK_EXTERN hk_kernel hk_mla_quantize_kernel; /* to a cache with scales of its own */
+HK_EXTERN hk_kernel hk_mla_rotate_kernel;   /* to either, with RoPE */
+HK_EXTERN hk_kernel hk_mla_gather_kernel;   /* from either */
+HK_EXTERN hk_kernel hk_mla_convert_kernel;  /* between any two sides, without RoPE */
+
+/* Does every job, and needs nothing. */
+HK_EXTERN hk_kernel hk_mla_convert_any_kernel;
 
 #endif

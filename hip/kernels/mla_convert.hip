@@ -13,8 +13,49 @@ namespace hipkv {
 
 using mla_params = hk_mla_convert_params;
 
-// A kernel holds the code of the jobs that it may be given.
-enum { KEEPS_SCALES = 1, MAKES_SCALES = 2, ROTATES = 4, EVERY_JOB = 7 };
+// The jobs that mla_convert.h lists.
+enum mla_job { WRITE, QUANTIZE, ROTATE, GATHER, CONVERT, ANY };
+
+HK_DEVICE void assume_wide_tensors(hk_mla_side &side) {
+    side.slots.kind = HK_SLOT_IS_ROW;
+    side.cache = {};
+    assume_wide(side.parts[HK_NOPE], 1);
+    assume_wide(side.parts[HK_ROPE], 1);
+}
+
+HK_DEVICE void assume_aligned_cache(hk_mla_side &side) {
+    side.parts[HK_NOPE].strides[0] = side.parts[HK_ROPE].strides[0] = 0;
+    side.cache.is_aligned = true;
+}
+
+// Restates as constants what the job says of the parameters, so that other jobs' code folds away.
+// That halves the instructions of a row, which would otherwise take longer than its bytes.
+template <mla_job JOB>
+HK_DEVICE mla_params specialize(mla_params p) {
+    if (JOB == WRITE || JOB == QUANTIZE || JOB == ROTATE) {
+        assume_wide_tensors(p.from);
+        assume_aligned_cache(p.to);
+        p.to.slots.kind = HK_SLOT_LISTED;
+        p.conversions[HK_NOPE].is_from_scaled = p.conversions[HK_ROPE].is_from_scaled = false;
+    }
+    if (JOB == GATHER) {
+        assume_aligned_cache(p.from);
+        assume_wide_tensors(p.to);
+        p.conversions[HK_NOPE].sanitized_infinity = p.conversions[HK_ROPE].sanitized_infinity = 0;
+    }
+    if (JOB == WRITE || JOB == QUANTIZE || JOB == GATHER)
+        p.makes_scales = JOB == QUANTIZE;
+    if (JOB == QUANTIZE) {
+        p.log2_lanes = HK_MLA_SCALING_LOG2_LANES;
+        p.to.parts[HK_ROPE].dtype = HIPKV_BF16;
+        p.to.parts[HK_ROPE].strides[1] = 2;
+    }
+    if (JOB == ROTATE)
+        p.widths[HK_ROPE] = 0;
+    else if (JOB != ANY)
+        p.rotation.pairs = 0;
+    return p;
+}
 
 HK_DEVICE piece_place place_in_part(const hk_mla_side &side, int part, int32_t slot, int column,
                                     int count) {
@@ -99,9 +140,9 @@ HK_DEVICE int32_t position_of(const mla_params &p, int64_t row, bool is_live) {
                    : -1;
 }
 
-template <bool IS_USUAL, int JOBS>
+template <bool IS_USUAL>
 HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
-    const bool makes_scales = (JOBS & MAKES_SCALES) && (!(JOBS & KEEPS_SCALES) || p.makes_scales);
+    const bool makes_scales = p.makes_scales;
     const bool is_live = group.row < live_rows(p.rows);
     const int32_t from = slot_to_read(p.from.slots, p.sequences, p.rows, group.row, is_live);
     NO_UNROLL
@@ -117,7 +158,7 @@ HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
         // These loads come second, so that they overlap with those of the row.
         const float given_scale = makes_scales ? 1 : load_given_scale(p);
         int32_t to = slot_to_write(p.to.slots, p.rows, group.row, is_live);
-        if ((JOBS & ROTATES) && p.rotation.pairs && position_of(p, group.row, is_live) < 0)
+        if (p.rotation.pairs && position_of(p, group.row, is_live) < 0)
             to = -1;
 
         if (makes_scales) {
@@ -127,7 +168,7 @@ HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
             store_piece<IS_USUAL>(p, HK_NOPE, to, nope[1], p.widths[HK_NOPE], given_scale);
         }
         store_piece<IS_USUAL>(p, HK_ROPE, to, rope, p.widths[HK_ROPE], given_scale);
-        if (JOBS == MAKES_SCALES)
+        if (IS_USUAL)
             break;
     }
 }
@@ -184,24 +225,24 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     }
 }
 
-template <bool IS_USUAL, int JOBS>
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
-    mla_convert(HK_KERNEL_ARGUMENT mla_params p, int64_t first_block) {
+template <mla_job JOB>
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY ? 1 : 8)
+    mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
+    const mla_params p = specialize<JOB>(given);
     const int64_t block = begin_block(first_block);
-    if ((JOBS & ROTATES) && block >= p.rotation.first_block)
-        rotate_pairs<IS_USUAL>(p,
-                               (block - p.rotation.first_block) * HK_COPY_THREADS + thread_index());
+    if (p.rotation.pairs && block >= p.rotation.first_block)
+        rotate_pairs<JOB != ANY>(p, (block - p.rotation.first_block) * HK_COPY_THREADS +
+                                        thread_index());
     else
-        convert_row<IS_USUAL, JOBS>(
-            p,
-            lane_group_of(block, JOBS == MAKES_SCALES ? HK_MLA_SCALING_LOG2_LANES : p.log2_lanes));
+        convert_row<JOB != ANY>(p, lane_group_of(block, p.log2_lanes));
 }
 
 } // namespace hipkv
 
-#define MLA_KERNEL(name, is_usual, jobs)                                                           \
-    HK_KERNEL(name, HK_COPY_THREADS, 0, hipkv::mla_convert<is_usual, hipkv::jobs>)
-hk_kernel hk_mla_convert_kernel = MLA_KERNEL("mla_convert", true, KEEPS_SCALES);
-hk_kernel hk_mla_quantize_kernel = MLA_KERNEL("mla_quantize", true, MAKES_SCALES);
-hk_kernel hk_mla_rotate_kernel = MLA_KERNEL("mla_rotate", true, EVERY_JOB);
-hk_kernel hk_mla_convert_any_kernel = MLA_KERNEL("mla_convert_any", false, EVERY_JOB);
+#define MLA_KERNEL(name, job) HK_KERNEL(name, HK_COPY_THREADS, 0, hipkv::mla_convert<hipkv::job>)
+hk_kernel hk_mla_write_kernel = MLA_KERNEL("mla_write", WRITE);
+hk_kernel hk_mla_quantize_kernel = MLA_KERNEL("mla_quantize", QUANTIZE);
+hk_kernel hk_mla_rotate_kernel = MLA_KERNEL("mla_rotate", ROTATE);
+hk_kernel hk_mla_gather_kernel = MLA_KERNEL("mla_gather", GATHER);
+hk_kernel hk_mla_convert_kernel = MLA_KERNEL("mla_convert", CONVERT);
+hk_kernel hk_mla_convert_any_kernel = MLA_KERNEL("mla_convert_any", ANY);

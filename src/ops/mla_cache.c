@@ -136,16 +136,28 @@ static bool has_usual_pieces(const hk_mla_convert_params *p) {
     return is_usual;
 }
 
-static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
-    hk_kernel *kernel = !has_usual_pieces(p) ? &hk_mla_convert_any_kernel
-                        : p->rotation.pairs  ? &hk_mla_rotate_kernel
-                        : p->makes_scales    ? &hk_mla_quantize_kernel
-                                             : &hk_mla_convert_kernel;
+static bool has_wide_tensors(const hk_mla_convert_params *p, const hk_mla_side *side) {
+    return side->slots.kind == HK_SLOT_IS_ROW && hk_dtype_bytes(side->parts[HK_NOPE].dtype) == 2 &&
+           (!p->widths[HK_ROPE] || hk_dtype_bytes(side->parts[HK_ROPE].dtype) == 2);
+}
+
+static hk_kernel *usual_kernel(const hk_mla_convert_params *p) {
     if (p->rotation.pairs)
-        p->widths[HK_ROPE] = 0;
+        return has_wide_tensors(p, &p->from) ? &hk_mla_rotate_kernel : &hk_mla_convert_any_kernel;
+    if (has_wide_tensors(p, &p->from))
+        return p->makes_scales ? &hk_mla_quantize_kernel : &hk_mla_write_kernel;
+    return has_wide_tensors(p, &p->to) ? &hk_mla_gather_kernel : &hk_mla_convert_kernel;
+}
+
+static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
     const int64_t columns = hk_max(p->widths[HK_NOPE], INT64_C(2) * p->widths[HK_ROPE]);
     while (1 << p->log2_lanes < HK_COPY_THREADS && HK_MLA_LANE_COLUMNS << p->log2_lanes < columns)
         p->log2_lanes++;
+    hk_kernel *kernel = has_usual_pieces(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes
+                            ? usual_kernel(p)
+                            : &hk_mla_convert_any_kernel;
+    if (p->rotation.pairs)
+        p->widths[HK_ROPE] = 0;
     p->rotation.first_block = hk_copy_blocks(p->rows.count, p->log2_lanes);
     hk_launch(
         call, kernel,
