@@ -1,5 +1,5 @@
 /* To add an operation, define `const bench_family bench_NAME` in a file here and add a line to
- * list.h. mla_copy.c is an example. A family's function makes inputs on the device, times its
+ * list.h. mla_cache.c is an example. A family's function makes inputs on the device, times its
  * calls, checks a sample of their rows, and times a floor. */
 #ifndef HK_TOOL_BENCH_H
 #define HK_TOOL_BENCH_H
@@ -84,6 +84,12 @@ void bench_release_all(void);
 #define BENCH_TENSOR(bench, dtype, ...)                                                            \
     bench_tensor(bench, dtype, COUNT_OF(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
 hipkv_tensor bench_tensor(bench_case *bench, hipkv_dtype dtype, int rank, const int64_t *shape);
+
+/* A choice of MLA formats for a pattern, and a cache of at least `rows` rows in one of them. */
+#define BENCH_FORMATS "(bf16-512|bf16-576|fp16-512|fp16-576|fp8-512|fp8-576|fp8-656|dsv4-584)"
+hipkv_cache bench_describe_cache(int64_t format, int64_t rows);
+/* Gives it memory, random rows and, if it is plain fp8, a scale. */
+void bench_fill_cache(bench_case *bench, hipkv_cache *cache);
 
 /* `count` entries of the tensor's first dimension, from `first`. */
 hipkv_tensor bench_rows(hipkv_tensor tensor, int64_t first, int64_t count);

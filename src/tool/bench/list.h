@@ -1,6 +1,11 @@
 /* BENCH_FAMILY(name), in the order in which they run. */
 BENCH_FAMILY(mla_set)
 BENCH_FAMILY(mla_get)
+BENCH_FAMILY(mla_write)
+BENCH_FAMILY(mla_rotate)
+BENCH_FAMILY(mla_gather)
+BENCH_FAMILY(kv_write)
+BENCH_FAMILY(kv_gather)
 BENCH_FAMILY(prefill)
 BENCH_FAMILY(decode)
 BENCH_FAMILY(decode_lengths)

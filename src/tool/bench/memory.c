@@ -86,3 +86,31 @@ void bench_download_cache_row(const hipkv_cache *cache, int64_t slot) {
     if (cache->scale)
         twin_download(cache->scale, sizeof *cache->scale);
 }
+
+/* In the order of BENCH_FORMATS. */
+static const struct {
+    hipkv_format format;
+    hipkv_dtype dtype;
+    int nope_dim, rope_dim;
+} formats[] = {{HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 0},
+               {HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 64},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP16, 512, 0},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP16, 512, 64},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 512, 0},
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 512, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64}};
+
+hipkv_cache bench_describe_cache(int64_t format, int64_t rows) {
+    enum { PAGE_SIZE = 64 };
+    return HIPKV_MAKE(hipkv_cache, .format = formats[format].format, .dtype = formats[format].dtype,
+                      .page_size = PAGE_SIZE, .num_pages = (rows + PAGE_SIZE - 1) / PAGE_SIZE,
+                      .nope_dim = formats[format].nope_dim, .rope_dim = formats[format].rope_dim);
+}
+
+void bench_fill_cache(bench_case *bench, hipkv_cache *cache) {
+    cache->data = bench_alloc(bench, cache_bytes(cache));
+    generate_cache(cache);
+    if (cache->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
+        cache->scale = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, 1), 0.9F, 0).data;
+}

@@ -11,27 +11,12 @@
 #include "tool/bench/bench.h"
 
 enum {
-    PAGE_SIZE = 64,
     MAX_HEADS = 128,
     SAMPLES = 3,
     PREFILL_ROWS = 4096,
     RUN_ROWS = IS_EMULATOR ? 256 : 32768,
     WINDOW_KEYS = 128
 };
-
-#define FORMATS "(bf16-512|bf16-576|fp16-512|fp16-576|fp8-512|fp8-576|fp8-656|dsv4-584)"
-static const struct {
-    hipkv_format format;
-    hipkv_dtype dtype;
-    int nope_dim, rope_dim;
-} formats[] = {{HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 0},
-               {HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 64},
-               {HIPKV_FORMAT_PLAIN, HIPKV_FP16, 512, 0},
-               {HIPKV_FORMAT_PLAIN, HIPKV_FP16, 512, 64},
-               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 512, 0},
-               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 512, 64},
-               {HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64},
-               {HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64}};
 
 typedef enum { PREFILL, DECODE, MIXED } workload_kind;
 
@@ -46,20 +31,6 @@ typedef struct sample {
     int64_t row;
     head_result heads[MAX_HEADS];
 } sample;
-
-static hipkv_cache describe_cache(const bench_case *bench, int64_t rows) {
-    const int64_t i = bench->values[0];
-    return HIPKV_MAKE(hipkv_cache, .format = formats[i].format, .dtype = formats[i].dtype,
-                      .page_size = PAGE_SIZE, .num_pages = rows / PAGE_SIZE,
-                      .nope_dim = formats[i].nope_dim, .rope_dim = formats[i].rope_dim);
-}
-
-static void fill_cache(bench_case *bench, hipkv_cache *cache) {
-    cache->data = bench_alloc(bench, cache_bytes(cache));
-    generate_cache(cache);
-    if (cache->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
-        cache->scale = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, 1), 0.9F, 0).data;
-}
 
 /* Pairs of lengths that add up to 2 * mean, shuffled within each call. */
 static hipkv_tensor mixed_lengths(bench_case *bench, int64_t rows, int64_t mean) {
@@ -92,7 +63,8 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
     const int64_t heads = bench->values[1], width = kind == MIXED ? 2 * keys : keys;
     if (heads > MAX_HEADS || width > RUN_ROWS)
         bench_fail(bench, "it may have at most %d heads, and %d keys a row", MAX_HEADS, RUN_ROWS);
-    *w = (workload){.cache = describe_cache(bench, kind == PREFILL ? RUN_ROWS : BENCH_POOL_ROWS),
+    *w = (workload){.cache = bench_describe_cache(bench->values[0],
+                                                  kind == PREFILL ? RUN_ROWS : BENCH_POOL_ROWS),
                     .rows = rows,
                     .keys = keys,
                     .step = kind != PREFILL};
@@ -101,7 +73,7 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
                                                     (int64_t)cache_row_bytes(&w->cache));
     const int64_t total = w->step ? calls * rows : rows;
 
-    fill_cache(bench, &w->cache);
+    bench_fill_cache(bench, &w->cache);
     w->all.keys = HIPKV_MAKE(hipkv_keys, .cache = &w->cache);
     w->all.keys.slots = generate_distinct(BENCH_TENSOR(bench, HIPKV_INT32, total, width), RUN_ROWS,
                                           cache_slots(&w->cache) / RUN_ROWS);
@@ -109,7 +81,7 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
         w->all.keys.lengths = mixed_lengths(bench, rows, keys);
     if (has_window) {
         w->window_cache = w->cache;
-        fill_cache(bench, &w->window_cache);
+        bench_fill_cache(bench, &w->window_cache);
         w->all.extra_keys =
             HIPKV_MAKE(hipkv_keys, .cache = &w->window_cache, .slots = window_slots(bench, total));
     }
@@ -190,7 +162,7 @@ static void run_prefill(bench_case *bench) {
 
 /* With the model's usual top-k. */
 static void run_decode(bench_case *bench) {
-    const bool is_v4 = formats[bench->values[0]].format == HIPKV_FORMAT_DEEPSEEK_V4;
+    const bool is_v4 = bench_describe_cache(bench->values[0], 0).format == HIPKV_FORMAT_DEEPSEEK_V4;
     run(bench, DECODE, bench->values[2], !is_v4 ? 2048 : bench->values[1] > 64 ? 1024 : 512);
 }
 
@@ -199,14 +171,14 @@ static void run_decode_lengths(bench_case *bench) {
 }
 
 const bench_family bench_prefill = {
-    "prefill/" FORMATS "/h#/k#", run_prefill,
+    "prefill/" BENCH_FORMATS "/h#/k#", run_prefill,
     BENCH_LISTED(
         {"core", "prefill/bf16-512/h16/k2048"}, {"attention", "prefill/bf16-512/h8/k2048"},
         {"attention", "prefill/bf16-512/h32/k2048"}, {"attention", "prefill/bf16-512/h64/k2048"},
         {"attention", "prefill/bf16-512/h64/k512"}, {"attention", "prefill/bf16-576/h128/k2048"})};
 
 const bench_family bench_decode = {
-    "decode/" FORMATS "/h#/b#", run_decode,
+    "decode/" BENCH_FORMATS "/h#/b#", run_decode,
     BENCH_LISTED(
         {"core", "decode/bf16-512/h16/b1"}, {"core", "decode/bf16-512/h16/b128"},
         {"attention", "decode/bf16-576/h16/b1"}, {"attention", "decode/bf16-576/h16/b8"},
@@ -223,7 +195,7 @@ const bench_family bench_decode = {
         {"attention", "decode/dsv4-584/h128/b128"})};
 
 const bench_family bench_decode_lengths = {
-    "decode/" FORMATS "/h#/b#/k#(|/mixed)", run_decode_lengths,
+    "decode/" BENCH_FORMATS "/h#/b#/k#(|/mixed)", run_decode_lengths,
     BENCH_LISTED({"uneven", "decode/bf16-576/h16/b32/k1024"},
                  {"uneven", "decode/bf16-576/h16/b32/k1024/mixed"},
                  {"uneven", "decode/fp8-656/h16/b128/k1024"},
