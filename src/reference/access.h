@@ -18,6 +18,13 @@ void set_index(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t value);
 double get_value(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k);
 void set_value(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k, double value);
 
+/* For results that need not be exact. Brings a row's elements from the device to the twin, but not
+ * the gaps between them: those are still checked. */
+void accept_row(const hipkv_tensor *tensor, int64_t row);
+
+/* 0 between two NaNs or equal infinities, and infinite between NaN and a number. */
+double distance(double got, double expected);
+
 /* One value in device memory, or 1 for null. */
 float get_scale(const float *scale);
 

@@ -163,33 +163,6 @@ void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row) 
     free(keys);
 }
 
-/* Brings a row's elements to the twin, but not the gaps between them: those are still checked. */
-static void accept_row(const hipkv_tensor *tensor, int64_t row) {
-    if (!tensor->data)
-        return;
-    const size_t size = hipkv_dtype_size(tensor->dtype);
-    const int64_t heads = tensor->shape[1], columns = tensor->rank == 3 ? tensor->shape[2] : 1;
-    const char *start = device_element(tensor, row, 0, 0);
-    const size_t bytes =
-        (size_t)(device_element(tensor, row, heads - 1, columns - 1) - start) + size;
-    char *fetched = must_calloc(bytes, 1);
-    HIP_MUST(hipDeviceSynchronize());
-    HIP_MUST(hipMemcpy(fetched, start, bytes, hipMemcpyDefault));
-    char *twin = twin_host(start);
-    for (int64_t head = 0; head < heads; head++)
-        for (int64_t column = 0; column < columns; column++) {
-            const ptrdiff_t offset = device_element(tensor, row, head, column) - start;
-            memcpy(twin + offset, fetched + offset, size);
-        }
-    free(fetched);
-}
-
-static double distance(double got, double expected) {
-    if (got == expected || (isnan(got) && isnan(expected)))
-        return 0;
-    return isnan(got - expected) ? INFINITY : fabs(got - expected);
-}
-
 static double statistic_error(const hipkv_tensor *tensor, int64_t row, int head, double expected) {
     if (!tensor->data)
         return 0;
