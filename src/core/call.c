@@ -47,6 +47,12 @@ void hk_check_range(hk_call *call, const char *name, int64_t value, int64_t leas
                "%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, value, least, most);
 }
 
+void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most) {
+    if (value > most)
+        hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "%s is %" PRId64 "; expected at most %" PRId64, name,
+                value, most);
+}
+
 void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
                     int64_t least, int64_t most) {
     HK_REQUIRE(call, value == least || least != most, "%s.%s is %" PRId64 "; expected %" PRId64,

@@ -1,0 +1,29 @@
+#ifndef HK_KERNELS_MERGE_ATTENTION_H
+#define HK_KERNELS_MERGE_ATTENTION_H
+
+#include <hipkv/merge.h>
+
+#include "device/copy_plan.h"
+#include "device/divisor.h"
+#include "device/views.h"
+
+/* A head's lanes lie in one wave of any target. */
+enum { HK_MERGE_MAX_LOG2_LANES = 5 };
+
+typedef struct hk_merge_part {
+    hk_view out, lse;
+} hk_merge_part;
+
+typedef struct hk_merge_params {
+    hk_rows rows;
+    hk_view out, lse, sinks;
+    hk_divisor heads;
+    int32_t dim;
+    int32_t log2_lanes;
+    int32_t num_parts;
+    hk_merge_part parts[HIPKV_MAX_MERGE_PARTS];
+} hk_merge_params;
+
+HK_EXTERN hk_kernel hk_merge_attention_kernel;
+
+#endif

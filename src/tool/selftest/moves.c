@@ -1,0 +1,80 @@
+#include "reference/merge_attention.h"
+#include "reference/pool.h"
+#include "tool/selftest/selftest.h"
+
+const char *selftest_slice_update(void) {
+    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 33,
+                                   .num_pages = 3, .nope_dim = 256);
+    allocate_cache(&cache, 0);
+    const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+    /* Across a page boundary, padding, past the cache, the last slot, and one that is not live. */
+    const hipkv_tensor table =
+        NEW_INDICES(HIPKV_INT32, 30, -1, 97, 98, 0, 0, 0, 0, 7, 0, 7, 1, 3, 1, 1);
+    for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
+        const hipkv_slice_update_args args =
+            HIPKV_MAKE(hipkv_slice_update_args, .cache = &cache, .live_count = new_count(4),
+                       .source = fill_bits(NEW_TENSOR(cache.dtype, layout, 8, cache.nope_dim)),
+                       .slices = hipkv_tensor_2d(table.data, table.dtype, 3, 5));
+        RETURN_PROBLEM(TWIN_RUN(slice_update, &args, &launch));
+    }
+    return NULL;
+}
+
+/* Pages go to the pinned host pool, rows come back, and a page is zeroed. */
+const char *selftest_pool_moves(void) {
+    const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+    const hipkv_tensor from = NEW_INDICES(HIPKV_INT64, 3, -1, 0, 1000);
+    const hipkv_tensor to = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3);
+    for (pool_layout layout = 0; layout < POOL_LAYOUT_COUNT; layout++) {
+        hipkv_pool device = HIPKV_MAKE(hipkv_pool, .num_layers = 3, .num_pages = 4, .page_size = 10,
+                                       .row_bytes = 656),
+                   host = device;
+        allocate_pool(&device, POOL_LISTED, 0, false);
+        allocate_pool(&host, layout, (int64_t[]){16, 4, 1}[layout], true);
+        const hipkv_copy_pages_args pages =
+            HIPKV_MAKE(hipkv_copy_pages_args, .source = &device, .destination = &host,
+                       .source_pages = from, .destination_pages = to);
+        RETURN_PROBLEM(TWIN_RUN(copy_pages, &pages, &launch));
+        const hipkv_copy_rows_args rows =
+            HIPKV_MAKE(hipkv_copy_rows_args, .source = &host, .destination = &device,
+                       .source_slots = from, .destination_slots = to);
+        RETURN_PROBLEM(TWIN_RUN(copy_rows, &rows, &launch));
+        const hipkv_zero_pages_args zero =
+            HIPKV_MAKE(hipkv_zero_pages_args, .pool = &device, .pages = from);
+        RETURN_PROBLEM(TWIN_RUN(zero_pages, &zero, &launch));
+    }
+    return NULL;
+}
+
+const char *selftest_head_padding(void) {
+    for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
+        const int heads = layout % 2 ? 12 : 8;
+        const hipkv_pad_heads_args pad = HIPKV_MAKE(
+            hipkv_pad_heads_args, .source = fill_bits(NEW_TENSOR(HIPKV_BF16, layout, 2, heads, 64)),
+            .out = NEW_TENSOR(HIPKV_BF16, layout, 2, hipkv_padded_heads(heads), 64));
+        RETURN_PROBLEM(TWIN_RUN(pad_heads, &pad, NULL));
+        const hipkv_unpad_heads_args unpad =
+            HIPKV_MAKE(hipkv_unpad_heads_args, .source = pad.out,
+                       .out = NEW_TENSOR(HIPKV_BF16, layout, 2, heads, 64));
+        RETURN_PROBLEM(TWIN_RUN(unpad_heads, &unpad, NULL));
+    }
+    return NULL;
+}
+
+/* In place, so that a sanitiser sees the accesses that could race. */
+const char *selftest_merge_attention(void) {
+    enum { PARTS = 3, ROWS = 2, HEADS = 3, DIM = 512 };
+    for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
+        const hipkv_dtype dtype = (hipkv_dtype[]){HIPKV_BF16, HIPKV_FP32, HIPKV_FP16}[layout % 3];
+        hipkv_tensor outs[PARTS], lses[PARTS];
+        for (int i = 0; i < PARTS; i++) {
+            outs[i] = fill_normal(NEW_TENSOR(dtype, layout, ROWS, HEADS, DIM), 1);
+            lses[i] = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, ROWS, HEADS), 2);
+        }
+        RETURN_PROBLEM(twin_run_merge_attention(
+            &HIPKV_MAKE(hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses,
+                        .num_parts = PARTS, .out = outs[0], .lse = lses[0],
+                        .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, HEADS), 2))));
+    }
+    return NULL;
+}
