@@ -36,6 +36,14 @@
         ASSERT_NONE(twin_difference());                                                            \
     } while (0)
 
+/* As ASSERT_REFUSED, after `change` to a copy of `good` that is called `args`. */
+#define ASSERT_CHANGE_REFUSED(operation, good, change, status, fragment)                           \
+    do {                                                                                           \
+        hipkv_##operation##_args args = good;                                                      \
+        change;                                                                                    \
+        ASSERT_REFUSED(HIPKV_ERROR_##status, fragment, hipkv_##operation(&args, NULL));            \
+    } while (0)
+
 #define ASSERT_FAULT(launch, fault_kind, fault_row, fault_column)                                  \
     do {                                                                                           \
         const hipkv_fault_info info = hipkv_fault_decode(                                          \

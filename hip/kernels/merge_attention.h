@@ -24,6 +24,7 @@ typedef struct hk_merge_params {
     hk_merge_part parts[HIPKV_MAX_MERGE_PARTS];
 } hk_merge_params;
 
-HK_EXTERN hk_kernel hk_merge_attention_kernel;
+/* The first takes only whole, packed pieces of 16-bit elements. */
+HK_EXTERN hk_kernel hk_merge_attention_kernel, hk_merge_attention_general_kernel;
 
 #endif

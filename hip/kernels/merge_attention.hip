@@ -1,31 +1,16 @@
 #include "kernels/merge_attention.h"
 
 #include "device/attention/softmax.h"
+#include "device/convert.h"
 #include "device/copy.h"
 #include "device/entry.h"
 #include "device/indices.h"
-#include "device/pieces.h"
 
 namespace hipkv {
 
-HK_DEVICE piece load_piece(const hk_view &view, int32_t row, int head, int column, int count) {
-    const char *at = element_at(view, row, head, column);
-    const bool is_packed = view.is_packed && count >= PIECE_WIDTH;
-    if (view.dtype == HIPKV_FP32)
-        return bits_as<piece>(load_elements<uint32_t>(at, view.strides[2], is_packed, count));
-    return decode_wide(view.dtype, load_elements<uint16_t>(at, view.strides[2], is_packed, count));
-}
-
-HK_DEVICE void store_piece(const hk_view &view, int32_t row, int head, int column, int count,
-                           const piece &values) {
-    char *at = element_at(view, row, head, column);
-    const bool is_packed = view.is_packed && count >= PIECE_WIDTH;
-    if (view.dtype == HIPKV_FP32)
-        store_elements<uint32_t>(at, view.strides[2], is_packed,
-                                 bits_as<packet<uint32_t, PIECE_WIDTH>>(values), count);
-    else
-        store_elements<uint16_t>(at, view.strides[2], is_packed, encode_wide(view.dtype, values),
-                                 count);
+HK_DEVICE piece_place place_of(const hk_view &view, int32_t row, int head, int column, int dim) {
+    return place_in_row(view, 2, row * view.strides[0] + head * view.strides[1], column,
+                        dim - column);
 }
 
 // Some kernels mark a row with no keys by +inf.
@@ -35,6 +20,7 @@ HK_DEVICE float load_lse(const hk_merge_part &part, int32_t row, int head) {
 }
 
 // Writes this lane's columns of a head, and returns the head's LSE.
+template <bool IS_USUAL>
 HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, int32_t row,
                            int head) {
     const int parts = row < live_rows(p.rows) ? p.num_parts : 0;
@@ -53,7 +39,8 @@ HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, in
         total = 0;
         UNROLL_BY(2)
         for (int i = 0; i < parts; i++) {
-            const piece values = load_piece(p.parts[i].out, row, head, column, p.dim - column);
+            const piece_place from = place_of(p.parts[i].out, row, head, column, p.dim);
+            const piece values = decode_real<IS_USUAL>(from.dtype, load_raw<IS_USUAL>(from));
             const float lse = load_lse(p.parts[i], row, head), weight = weight_of(lse);
             total += weight;
             UNROLL
@@ -65,17 +52,19 @@ HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, in
         UNROLL
         for (float &sum : sums.at)
             sum *= factor;
-        store_piece(p.out, row, head, column, p.dim - column, sums);
+        store_raw<IS_USUAL>(place_of(p.out, row, head, column, p.dim),
+                            encode_real<IS_USUAL>(p.out.dtype, sums));
     }
     return top + fast_log2(total) * LN_2;
 }
 
+template <bool IS_USUAL>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     merge_attention(HK_KERNEL_ARGUMENT hk_merge_params p, int64_t first_block) {
     const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
     const auto [row, head] = hk_divide((int32_t)group.row, p.heads);
     const bool has_head = row < p.rows.count;
-    const float lse = has_head ? merge_head(p, group, row, head) : 0;
+    const float lse = has_head ? merge_head<IS_USUAL>(p, group, row, head) : 0;
     wave_barrier(); // the LSE may replace a part's, which all of the head's lanes read
     if (has_head && group.lane == 0 && p.lse.data)
         store(element_at(p.lse, row, head), lse);
@@ -84,4 +73,6 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
 } // namespace hipkv
 
 hk_kernel hk_merge_attention_kernel =
-    HK_KERNEL("merge_attention", HK_COPY_THREADS, 0, hipkv::merge_attention);
+    HK_KERNEL("merge_attention", HK_COPY_THREADS, 0, hipkv::merge_attention<true>);
+hk_kernel hk_merge_attention_general_kernel =
+    HK_KERNEL("merge_attention_general", HK_COPY_THREADS, 0, hipkv::merge_attention<false>);
