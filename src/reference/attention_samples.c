@@ -128,12 +128,6 @@ void make_attention_sample(attention_sample *sample, attention_shape shape) {
     sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
 }
 
-static hipkv_tensor unwatched(hipkv_tensor tensor) {
-    tensor.data = twin_alloc_unwatched((size_t)(tensor.shape[0] * tensor.strides[0]) *
-                                       hipkv_dtype_size(tensor.dtype));
-    return tensor;
-}
-
 void generate_attention_sample(attention_sample *sample, attention_shape shape) {
     enum { PAGE_SIZE = 64 };
     shape = with_defaults(shape);
@@ -147,23 +141,23 @@ void generate_attention_sample(attention_sample *sample, attention_shape shape) 
 
     hipkv_keys *keys = &sample->keys;
     *keys = HIPKV_MAKE(hipkv_keys, .cache = cache);
-    keys->slots =
-        generate_distinct(unwatched(hipkv_tensor_2d(NULL, shape.index_dtype, rows, shape.keys)),
-                          cache_slots(cache), 1);
+    keys->slots = generate_distinct(
+        allocate_unwatched(hipkv_tensor_2d(NULL, shape.index_dtype, rows, shape.keys)),
+        cache_slots(cache), 1);
     if (shape.form == KEYS_RAGGED)
         keys->slots = hipkv_tensor_1d(keys->slots.data, shape.index_dtype, rows * shape.keys);
     add_bounds(keys, &shape);
     for (int64_t row = 0; row < rows; row++)
         set_key_count(keys, row, shape.keys);
 
-    sample->args =
-        HIPKV_MAKE(hipkv_sparse_mla_args, .keys = keys,
-                   .q = generate_normal(
-                       unwatched(hipkv_tensor_3d(NULL, shape.q_dtype, rows, heads, width)), 0, 1),
-                   .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, heads), 1),
-                   .out = unwatched(hipkv_tensor_3d(NULL, shape.dtype, rows, heads, VALUE_WIDTH)),
-                   .lse = unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, heads)),
-                   .softmax_scale = (float)(shape.score_deviation / sqrt((double)width)));
+    sample->args = HIPKV_MAKE(
+        hipkv_sparse_mla_args, .keys = keys,
+        .q = generate_normal(
+            allocate_unwatched(hipkv_tensor_3d(NULL, shape.q_dtype, rows, heads, width)), 0, 1),
+        .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, heads), 1),
+        .out = allocate_unwatched(hipkv_tensor_3d(NULL, shape.dtype, rows, heads, VALUE_WIDTH)),
+        .lse = allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, heads)),
+        .softmax_scale = (float)(shape.score_deviation / sqrt((double)width)));
     sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
 }
 

@@ -67,6 +67,12 @@ hipkv_tensor new_tensor(hipkv_dtype dtype, tensor_layout layout, int rank, const
     return tensor;
 }
 
+hipkv_tensor allocate_unwatched(hipkv_tensor tensor) {
+    tensor.data = twin_alloc_unwatched((size_t)(tensor.shape[0] * tensor.strides[0]) *
+                                       hipkv_dtype_size(tensor.dtype));
+    return tensor;
+}
+
 hipkv_tensor new_indices(hipkv_dtype dtype, int64_t count, const int64_t *values) {
     const hipkv_tensor tensor = NEW_TENSOR(dtype, LAYOUT_DENSE, count);
     for (int64_t i = 0; i < count; i++)

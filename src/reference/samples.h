@@ -28,6 +28,9 @@ typedef enum {
     new_tensor(dtype, layout, COUNT_OF(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})
 hipkv_tensor new_tensor(hipkv_dtype dtype, tensor_layout layout, int rank, const int64_t *shape);
 
+/* Gives a dense tensor unwatched memory, which holds garbage, and returns it. */
+hipkv_tensor allocate_unwatched(hipkv_tensor tensor);
+
 /* A dense one-dimensional tensor of these integers. */
 #define NEW_INDICES(dtype, ...)                                                                    \
     new_indices(dtype, COUNT_OF(((int64_t[]){__VA_ARGS__})), (int64_t[]){__VA_ARGS__})

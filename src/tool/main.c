@@ -11,6 +11,7 @@ static const struct {
     const char *summary;
 } commands[] = {
     {"info", info_main, "describe the build and the device"},
+    {"demo", demo_main, "prefill and decode a batch in one layer of a model, and check it"},
     {"selftest", selftest_main, "check every hardware primitive and operation on the device"},
     {"bench", bench_main, "time operations beside the memory floors"},
 };

@@ -8,6 +8,7 @@ enum { EXIT_USAGE = 2 };
 
 /* argv[0] is the command's name. Each returns the exit status. */
 int bench_main(int argc, char **argv);
+int demo_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int selftest_main(int argc, char **argv);
 

@@ -1,0 +1,21 @@
+#ifndef HK_PROBES_MODEL_H
+#define HK_PROBES_MODEL_H
+
+#include "device/views.h"
+
+enum { HK_MODEL_THREADS = 256, HK_MODEL_RUN = 8 /* activations that a thread makes */ };
+
+/* Row r is the token at positions[r] of requests[r]. A block makes part of one row of `out`. */
+typedef struct hk_model_params {
+    const int32_t *requests, *positions;
+    void *out; /* dense */
+    hipkv_dtype dtype;
+    int32_t columns, row_blocks;
+    int32_t compression; /* tokens that make one key */
+    int32_t *completed;  /* optional out: the key that each token completes, or -1 */
+} hk_model_params;
+
+/* Normal 16-bit values, and min(columns, keys so far) different int32 keys followed by -1. */
+HK_EXTERN hk_kernel hk_model_activations_kernel, hk_model_choices_kernel;
+
+#endif

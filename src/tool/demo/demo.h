@@ -1,0 +1,88 @@
+/* One attention layer of a model, run as an engine runs it. layer.c is the part to copy. */
+#ifndef HK_TOOL_DEMO_H
+#define HK_TOOL_DEMO_H
+
+#include "reference/attention_samples.h"
+#include "tool/tool.h"
+
+enum { DEMO_MAX_SEQUENCES = 256 };
+
+typedef struct demo_model {
+    const char *name, *usual_format;
+    int heads; /* on one GPU of four */
+    int nope_dim, rope_dim, page_size;
+    int top_k;
+    /* DeepSeek-V4 chooses among rows that each stand for `compression` tokens, and also sees its
+     * last `window` tokens. Other models have 1 and 0. */
+    int compression, window;
+} demo_model;
+
+typedef struct demo_format {
+    const char *name;
+    hipkv_format format;
+    hipkv_dtype dtype;
+} demo_format;
+
+typedef struct demo_job {
+    demo_model model;
+    demo_format format;
+    const char *variant;
+    int sequences, steps;
+    int prompt_lengths[DEMO_MAX_SEQUENCES];
+} demo_job;
+
+typedef struct paged_cache {
+    hipkv_cache cache;
+    hipkv_block_table table;
+} paged_cache;
+
+typedef struct demo_layer {
+    const demo_job *job;
+    hipkv_dtype dtype; /* of activations */
+    paged_cache tokens, compressed;
+    const paged_cache *chosen_from; /* one of those two */
+    hipkv_tensor sinks, seq_lens, sampled, next_tokens;
+    hipkv_launch launch;
+} demo_layer;
+
+/* The rows of a token's activations. */
+enum { TOKEN_KEY, COMPRESSED_KEY, FIRST_QUERY_HEAD };
+
+/* The buffers for some tokens' way through the layer: all prompts, or one decode step. */
+typedef struct demo_pass {
+    hipkv_tensor requests, positions, slots; /* [rows] */
+    hipkv_tensor activations;                /* [rows, FIRST_QUERY_HEAD + heads, width] */
+    hipkv_tensor completed;                  /* [rows, 1]: the compressed row to write, or -1 */
+    hipkv_tensor choices;                    /* [rows, top_k]: rows of the sequence, or -1 */
+    hipkv_keys chosen, window;
+    hipkv_sparse_mla_args attention;
+    const char *kernel;
+} demo_pass;
+
+/* layer.c. Each run_ function only queues work, on the layer's stream. */
+
+/* Prints the library's error and exits, unless the call succeeded. */
+void must_succeed(hipkv_status status);
+void make_layer(demo_layer *layer, const demo_job *job);
+void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows);
+/* Request r has the rows query_indptr[r] up to query_indptr[r + 1]. */
+void run_prefill(const demo_layer *layer, const demo_pass *pass, hipkv_tensor query_indptr);
+void run_advance(const demo_layer *layer, const demo_pass *pass);
+void run_decode_step(const demo_layer *layer, const demo_pass *pass);
+/* The write of one of the activations' rows. */
+hipkv_mla_set_args write_args(const hipkv_cache *cache, hipkv_tensor slots,
+                              hipkv_tensor activations, int key);
+hipkv_tensor queries_of(hipkv_tensor activations);
+
+/* model.c: what the rest of a model would compute. */
+
+/* Fills the pass's activations, and `completed` if it has that. */
+void run_model(const demo_layer *layer, const demo_pass *pass);
+/* Fills the pass's choices, and from them the slots and lengths of `chosen`. */
+void run_selection(const demo_layer *layer, const demo_pass *pass);
+
+/* check.c: adds the error of a row of a pass that has run, given which token it should be. */
+void check_row(const demo_layer *layer, const demo_pass *pass, int64_t row, int request,
+               int position, attention_error *error);
+
+#endif

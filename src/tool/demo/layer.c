@@ -1,0 +1,187 @@
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "tool/demo/demo.h"
+
+void must_succeed(hipkv_status status) {
+    if (status == HIPKV_SUCCESS)
+        return;
+    fprintf(stderr, "%s\n", hipkv_last_error());
+    exit(EXIT_FAILURE);
+}
+
+/* Each sequence gets pages for all its steps, and for the token that the last one advances to. */
+static int64_t pages_for(const demo_job *job, int sequence, int compression) {
+    return (job->prompt_lengths[sequence] + job->steps) / compression / job->model.page_size + 1;
+}
+
+static void deal_shuffled_pages(paged_cache *paged, const demo_job *job, int compression) {
+    int64_t columns = 0, total = 0;
+    for (int i = 0; i < job->sequences; i++) {
+        const int64_t count = pages_for(job, i, compression);
+        columns = count > columns ? count : columns;
+        total += count;
+    }
+    int64_t *order = must_calloc((size_t)total, sizeof *order);
+    random_distinct(order, total, total);
+    const hipkv_tensor pages = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, job->sequences, columns);
+    for (int i = 0, dealt = 0; i < job->sequences; i++)
+        for (int64_t column = 0; column < columns; column++)
+            set_index(&pages, i, column,
+                      column < pages_for(job, i, compression) ? order[dealt++] : -1);
+    free(order);
+    paged->table = HIPKV_MAKE(hipkv_block_table, .pages = pages, .page_size = job->model.page_size,
+                              .num_pages = (int32_t)total);
+}
+
+static void make_cache(paged_cache *paged, const demo_job *job, int compression) {
+    deal_shuffled_pages(paged, job, compression);
+    hipkv_cache *cache = &paged->cache;
+    *cache = HIPKV_MAKE(hipkv_cache, .format = job->format.format, .dtype = job->format.dtype,
+                        .page_size = job->model.page_size, .num_pages = paged->table.num_pages,
+                        .nope_dim = job->model.nope_dim, .rope_dim = job->model.rope_dim);
+    if (cache->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
+        cache->scale = new_scale(0.03F);
+    cache->data = twin_alloc_unwatched(cache_bytes(cache));
+    /* NaN, so that reading a row that was never written shows. */
+    HIP_MUST(hipMemsetAsync(cache->data, 0xFF, cache_bytes(cache), NULL));
+}
+
+static hipkv_tensor new_vector(int64_t length) {
+    return allocate_unwatched(hipkv_tensor_1d(NULL, HIPKV_INT32, length));
+}
+
+static hipkv_tensor new_matrix(int64_t rows, int64_t columns) {
+    return allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_INT32, rows, columns));
+}
+
+void make_layer(demo_layer *layer, const demo_job *job) {
+    hipStream_t stream = NULL;
+    HIP_MUST(hipStreamCreate(&stream));
+    *layer = (demo_layer){
+        .job = job,
+        .dtype = job->format.dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16,
+        .chosen_from = job->model.window ? &layer->compressed : &layer->tokens,
+        .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, job->model.heads), 1),
+        .seq_lens = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, job->sequences),
+        .sampled = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, job->sequences), 1 << 17),
+        .next_tokens = new_vector(job->sequences),
+        .launch = HIPKV_MAKE(hipkv_launch, .flags = HIPKV_LAUNCH_PDL, .stream = stream,
+                             .fault = new_fault())};
+    for (int i = 0; i < job->sequences; i++)
+        set_index(&layer->seq_lens, i, 0, job->prompt_lengths[i]);
+    make_cache(&layer->tokens, job, 1);
+    if (job->model.window)
+        make_cache(&layer->compressed, job, job->model.compression);
+}
+
+static hipkv_keys new_keys(const hipkv_cache *cache, int64_t rows, int width) {
+    return HIPKV_MAKE(hipkv_keys, .cache = cache, .slots = new_matrix(rows, width),
+                      .lengths = new_vector(rows));
+}
+
+hipkv_tensor queries_of(hipkv_tensor activations) {
+    activations.data = device_element(&activations, 0, FIRST_QUERY_HEAD, 0);
+    activations.shape[1] -= FIRST_QUERY_HEAD;
+    return activations;
+}
+
+void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
+    const demo_model *model = &layer->job->model;
+    const int width = model->nope_dim + model->rope_dim;
+    *pass = (demo_pass){.requests = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows),
+                        .positions = new_vector(rows),
+                        .slots = new_vector(rows),
+                        .activations = allocate_unwatched(hipkv_tensor_3d(
+                            NULL, layer->dtype, rows, FIRST_QUERY_HEAD + model->heads, width)),
+                        .choices = new_matrix(rows, model->top_k),
+                        .chosen = new_keys(&layer->chosen_from->cache, rows, model->top_k)};
+    for (int64_t row = 0; row < rows; row++) /* as in decode; prefill makes its own */
+        set_index(&pass->requests, row, 0, row);
+    if (model->window) {
+        pass->completed = new_matrix(rows, 1);
+        pass->window = new_keys(&layer->tokens.cache, rows, model->window);
+    }
+    pass->attention =
+        HIPKV_MAKE(hipkv_sparse_mla_args, .q = queries_of(pass->activations), .keys = &pass->chosen,
+                   .extra_keys = model->window ? &pass->window : NULL, .sinks = layer->sinks,
+                   .out = allocate_unwatched(
+                       hipkv_tensor_3d(NULL, layer->dtype, rows, model->heads, VALUE_WIDTH)),
+                   .softmax_scale = 1 / sqrtf((float)width), .variant = layer->job->variant);
+
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    must_succeed(hipkv_sparse_mla(&pass->attention, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+    pass->kernel = plan.kernel;
+    if (plan.workspace_bytes > layer->launch.workspace_bytes) {
+        layer->launch.workspace = twin_alloc_unwatched(plan.workspace_bytes);
+        layer->launch.workspace_bytes = plan.workspace_bytes;
+    }
+}
+
+hipkv_mla_set_args write_args(const hipkv_cache *cache, hipkv_tensor slots,
+                              hipkv_tensor activations, int key) {
+    hipkv_tensor nope = hipkv_tensor_2d(device_element(&activations, 0, key, 0), activations.dtype,
+                                        slots.shape[0], cache->nope_dim);
+    nope.strides[0] = activations.strides[0];
+    hipkv_tensor rope = nope;
+    rope.data = device_element(&activations, 0, key, cache->nope_dim);
+    rope.shape[1] = cache->rope_dim;
+    return HIPKV_MAKE(hipkv_mla_set_args, .cache = cache, .slots = slots, .nope = nope,
+                      .rope = rope);
+}
+
+static void run_write(const demo_layer *layer, const demo_pass *pass, const paged_cache *paged,
+                      hipkv_tensor slots, int key) {
+    const hipkv_mla_set_args args = write_args(&paged->cache, slots, pass->activations, key);
+    must_succeed(hipkv_mla_set(&args, &layer->launch));
+}
+
+/* DeepSeek-V4's second write, and its window. */
+static void run_two_caches(const demo_layer *layer, const demo_pass *pass) {
+    must_succeed(
+        hipkv_index_to_slot(&HIPKV_MAKE(hipkv_index_to_slot_args, .table = &layer->compressed.table,
+                                        .indices = pass->completed, .requests = pass->requests,
+                                        .slots = pass->completed),
+                            &layer->launch));
+    run_write(layer, pass, &layer->compressed,
+              hipkv_tensor_1d(pass->completed.data, HIPKV_INT32, pass->completed.shape[0]),
+              COMPRESSED_KEY);
+    must_succeed(
+        hipkv_window_slots(&HIPKV_MAKE(hipkv_window_slots_args, .table = &layer->tokens.table,
+                                       .positions = pass->positions, .requests = pass->requests,
+                                       .slots = pass->window.slots, .counts = pass->window.lengths),
+                           &layer->launch));
+}
+
+static void run_layer(const demo_layer *layer, const demo_pass *pass) {
+    run_model(layer, pass);
+    run_write(layer, pass, &layer->tokens, pass->slots, TOKEN_KEY);
+    if (layer->job->model.window)
+        run_two_caches(layer, pass);
+    run_selection(layer, pass);
+    must_succeed(hipkv_sparse_mla(&pass->attention, &layer->launch));
+}
+
+void run_prefill(const demo_layer *layer, const demo_pass *pass, hipkv_tensor query_indptr) {
+    must_succeed(hipkv_slot_mapping(
+        &HIPKV_MAKE(hipkv_slot_mapping_args, .table = &layer->tokens.table,
+                    .seq_lens = layer->seq_lens, .query_indptr = query_indptr, .slots = pass->slots,
+                    .positions = pass->positions, .requests = pass->requests),
+        &layer->launch));
+    run_layer(layer, pass);
+}
+
+void run_advance(const demo_layer *layer, const demo_pass *pass) {
+    must_succeed(
+        hipkv_advance_step(&HIPKV_MAKE(hipkv_advance_step_args, .table = &layer->tokens.table,
+                                       .sampled = layer->sampled, .seq_lens = layer->seq_lens,
+                                       .tokens = layer->next_tokens, .positions = pass->positions,
+                                       .slots = pass->slots),
+                           &layer->launch));
+}
+
+void run_decode_step(const demo_layer *layer, const demo_pass *pass) {
+    run_layer(layer, pass);
+    run_advance(layer, pass);
+}
