@@ -36,12 +36,12 @@
         ASSERT_NONE(twin_difference());                                                            \
     } while (0)
 
-/* As ASSERT_REFUSED, after `change` to a copy of `good` that is called `args`. */
+/* With `change` made to its copy `bad`, the call `good` is refused. */
 #define ASSERT_CHANGE_REFUSED(operation, good, change, status, fragment)                           \
     do {                                                                                           \
-        hipkv_##operation##_args args = good;                                                      \
+        hipkv_##operation##_args bad = good;                                                       \
         change;                                                                                    \
-        ASSERT_REFUSED(HIPKV_ERROR_##status, fragment, hipkv_##operation(&args, NULL));            \
+        ASSERT_REFUSED(HIPKV_ERROR_##status, fragment, hipkv_##operation(&bad, NULL));             \
     } while (0)
 
 #define ASSERT_FAULT(launch, fault_kind, fault_row, fault_column)                                  \

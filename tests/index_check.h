@@ -35,12 +35,4 @@ static inline hipkv_launch faulting_launch(void) {
         }                                                                                          \
     } while (0)
 
-/* With `change` made to its copy `bad`, the call `good` is refused. */
-#define ASSERT_CHANGE_REFUSED(operation, good, change, status, fragment)                           \
-    do {                                                                                           \
-        hipkv_##operation##_args bad = good;                                                       \
-        change;                                                                                    \
-        ASSERT_REFUSED(HIPKV_ERROR_##status, fragment, hipkv_##operation(&bad, NULL));             \
-    } while (0)
-
 #endif

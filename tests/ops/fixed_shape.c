@@ -113,11 +113,11 @@ Test(fixed_shape, no_rows_succeed_and_bad_arguments_are_named) {
     const hipkv_pad_heads_args good = args_of(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 8, 4),
                                               NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 16, 4));
 #define REFUSED(...) ASSERT_CHANGE_REFUSED(pad_heads, good, __VA_ARGS__)
-    REFUSED(args.out.shape[1] = 7, ARGUMENT, "expected [2, 8 or more, 4]");
-    REFUSED(args.source.shape[1] = 0, ARGUMENT, "source has shape [2, 0, 4]");
-    REFUSED(args.out.rank = 2, ARGUMENT, "out has 2 dimensions");
-    REFUSED(args.source.rank = 4, ARGUMENT, "source has 4 dimensions");
-    REFUSED(args.out.dtype = HIPKV_FP16, DTYPE, "out has type fp16; expected bf16");
-    REFUSED(args.out.shape[1] = 1 << 30, UNSUPPORTED, "rows times out's heads");
+    REFUSED(bad.out.shape[1] = 7, ARGUMENT, "expected [2, 8 or more, 4]");
+    REFUSED(bad.source.shape[1] = 0, ARGUMENT, "source has shape [2, 0, 4]");
+    REFUSED(bad.out.rank = 2, ARGUMENT, "out has 2 dimensions");
+    REFUSED(bad.source.rank = 4, ARGUMENT, "source has 4 dimensions");
+    REFUSED(bad.out.dtype = HIPKV_FP16, DTYPE, "out has type fp16; expected bf16");
+    REFUSED(bad.out.shape[1] = 1 << 30, UNSUPPORTED, "rows times out's heads");
     ASSERT_CHANGE_REFUSED(unpad_heads, good, (void)0, ARGUMENT, "heads is 16; expected 1 to 8");
 }

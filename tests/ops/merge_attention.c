@@ -174,13 +174,13 @@ Test(merge_attention, no_rows_succeed_and_bad_arguments_are_named) {
     merge m;
     make_merge(&m, HIPKV_BF16, 2, 2, 3, 8);
 #define REFUSED(...) ASSERT_CHANGE_REFUSED(merge_attention, m.args, __VA_ARGS__)
-    REFUSED(args.num_parts = 0, ARGUMENT, "num_parts is 0; expected 1 to 32");
-    REFUSED(args.num_parts = 33, ARGUMENT, "num_parts is 33");
-    REFUSED(args.part_lses = NULL, ARGUMENT, "part_lses is null");
-    REFUSED(args.out.dtype = HIPKV_FP8_E4M3, DTYPE, "out has type fp8_e4m3");
-    REFUSED(args.out.shape[2] = 4, ARGUMENT, "part_outs[0] has shape [2, 3, 8]");
-    REFUSED(args.lse.shape[1] = 2, ARGUMENT, "lse has shape [2, 2]; expected [2, 3]");
-    REFUSED(args.sinks = args.lse, ARGUMENT, "sinks has 2 dimensions");
+    REFUSED(bad.num_parts = 0, ARGUMENT, "num_parts is 0; expected 1 to 32");
+    REFUSED(bad.num_parts = 33, ARGUMENT, "num_parts is 33");
+    REFUSED(bad.part_lses = NULL, ARGUMENT, "part_lses is null");
+    REFUSED(bad.out.dtype = HIPKV_FP8_E4M3, DTYPE, "out has type fp8_e4m3");
+    REFUSED(bad.out.shape[2] = 4, ARGUMENT, "part_outs[0] has shape [2, 3, 8]");
+    REFUSED(bad.lse.shape[1] = 2, ARGUMENT, "lse has shape [2, 2]; expected [2, 3]");
+    REFUSED(bad.sinks = bad.lse, ARGUMENT, "sinks has 2 dimensions");
     REFUSED(m.lses[1].data = NULL, ARGUMENT, "part_lses[1] is null");
     REFUSED(m.outs[1].dtype = HIPKV_FP16, DTYPE, "part_outs[1] has type fp16; expected bf16");
 }

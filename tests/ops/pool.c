@@ -212,8 +212,8 @@ Test(pool, bad_arguments_are_named) {
     void *layers[] = {good_pool.data, NULL};
 #define REFUSED(change, ...)                                                                       \
     ASSERT_CHANGE_REFUSED(copy_pages, good, (pool = good_pool, change), __VA_ARGS__)
-    REFUSED(args.destination = NULL, ARGUMENT, "destination is null");
-    REFUSED(args.source_pages.shape[0] = 2, ARGUMENT, "source_pages has shape [2]; expected [1]");
+    REFUSED(bad.destination = NULL, ARGUMENT, "destination is null");
+    REFUSED(bad.source_pages.shape[0] = 2, ARGUMENT, "source_pages has shape [2]; expected [1]");
     REFUSED(pool.data = NULL, ARGUMENT, "source is null");
     REFUSED(pool.data = pageable, WRONG_DEVICE, "source starts in pageable memory");
     REFUSED(pool.layers = layers, ARGUMENT, "both data and layers");

@@ -159,10 +159,10 @@ Test(slice_update, no_slices_succeed_and_bad_arguments_are_named) {
         HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_DEEPSEEK_V32, .dtype = HIPKV_FP8_E4M3,
                    .page_size = 1, .nope_dim = 512, .rope_dim = 64);
 #define REFUSED(...) ASSERT_CHANGE_REFUSED(slice_update, good, __VA_ARGS__)
-    REFUSED(args.slices.shape[0] = 2, ARGUMENT, "slices has shape [2, 1]; expected [3, any]");
-    REFUSED(args.slices.dtype = HIPKV_FP32, DTYPE, "slices has type fp32");
-    REFUSED(args.source.shape[1] = 7, ARGUMENT, "source has shape [4, 7]; expected [any, 8]");
-    REFUSED(args.source.dtype = HIPKV_FP16, DTYPE, "source has type fp16; expected bf16");
-    REFUSED(args.cache = &scaled, UNSUPPORTED, "expected HIPKV_FORMAT_PLAIN");
-    REFUSED(args.flags = 1, ARGUMENT, "args.flags");
+    REFUSED(bad.slices.shape[0] = 2, ARGUMENT, "slices has shape [2, 1]; expected [3, any]");
+    REFUSED(bad.slices.dtype = HIPKV_FP32, DTYPE, "slices has type fp32");
+    REFUSED(bad.source.shape[1] = 7, ARGUMENT, "source has shape [4, 7]; expected [any, 8]");
+    REFUSED(bad.source.dtype = HIPKV_FP16, DTYPE, "source has type fp16; expected bf16");
+    REFUSED(bad.cache = &scaled, UNSUPPORTED, "expected HIPKV_FORMAT_PLAIN");
+    REFUSED(bad.flags = 1, ARGUMENT, "args.flags");
 }
