@@ -3,6 +3,7 @@
 
 #include "device/block_table.h"
 #include "device/entry.h"
+#include "device/index_runs.h"
 #include "device/scan.h"
 
 namespace hipkv {
@@ -18,12 +19,9 @@ struct slot_row {
 };
 
 HK_DEVICE slot_row output_of(const hk_index_to_slot_params &p, int64_t row, bool is_live) {
+    if (!p.indptr.data)
+        return {row_of(p.slots, row), p.width};
     hk_view slots = p.slots;
-    if (!p.indptr.data) {
-        slots.data = element_at(slots, row);
-        slots.strides[0] = slots.strides[1];
-        return {slots, p.width};
-    }
     if (!is_live)
         return {slots, 0};
     const int64_t begin = load_index(p.indptr, row), end = load_index(p.indptr, row + 1);
@@ -37,39 +35,42 @@ HK_DEVICE slot_row output_of(const hk_index_to_slot_params &p, int64_t row, bool
     return {slots, (int32_t)(end - begin)};
 }
 
-// The slots of a lane's columns. Columns from `mapped` on give -1.
-template <typename PositionAt>
-HK_DEVICE packet<int32_t, DEPTH> map_columns(const hk_index_to_slot_params &p, int64_t row,
-                                             int64_t first, int32_t mapped,
-                                             PositionAt position_at) {
-    int64_t positions[DEPTH], pages[DEPTH];
+// A lane's columns are WAVE_SIZE apart.
+HK_DEVICE uint32_t column_of(uint32_t first, int i) {
+    return first + i * WAVE_SIZE;
+}
+
+HK_DEVICE packet<int32_t, DEPTH> map_positions(const hk_index_to_slot_params &p, int64_t row,
+                                               uint32_t first, int32_t request,
+                                               const packet<int64_t, DEPTH> &positions) {
     table_place places[DEPTH];
+    UNROLL
+    for (int i = 0; i < DEPTH; i++)
+        places[i] = place_of(p.table, request, positions.at[i]);
+    const auto pages =
+        load_indices<DEPTH>(row_of(p.table.pages, greater(request, 0)), p.table.num_columns,
+                            [&](int i) { return places[i].column; });
     packet<int32_t, DEPTH> slots;
     UNROLL
-    for (int64_t i = 0; i < DEPTH; i++)
-        positions[i] = first + i * WAVE_SIZE < mapped ? position_at(first + i * WAVE_SIZE) : -1;
-    const int32_t request = first < mapped ? request_of(p.table, p.requests, p.rows, row) : -1;
-    UNROLL
-    for (int i = 0; i < DEPTH; i++) {
-        places[i] = place_of(p.table, request, positions[i]);
-        pages[i] = load_page(p.table, request, places[i]);
-    } UNROLL
-    for (int64_t i = 0; i < DEPTH; i++)
+    for (int i = 0; i < DEPTH; i++)
         slots.at[i] =
-            slot_in_page(p.table, places[i], pages[i], p.rows, row, first + i * WAVE_SIZE);
+            slot_in_page(p.table, places[i], pages.at[i], p.rows, row, column_of(first, i));
     return slots;
 }
 
-template <typename PositionAt>
+// positions_from(first, mapped) gives a lane's positions, and -1 from column `mapped` on.
+template <typename PositionsFrom>
 HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_live,
-                       PositionAt position_at) {
+                       PositionsFrom positions_from) {
     const slot_row out = output_of(p, row, is_live);
-    const int32_t mapped = is_live ? lesser(out.length, p.width) : 0;
+    const uint32_t mapped = is_live ? lesser(out.length, p.width) : 0;
     const int own_column = thread_index() / WAVE_SIZE * WAVE_SIZE * DEPTH + lane_index();
     int32_t count = 0;
-    for (int64_t round = 0; round * THREADS * DEPTH < mapped; round++) {
-        const int64_t first = round * THREADS * DEPTH + own_column;
-        const auto slots = map_columns(p, row, first, mapped, position_at);
+    NO_UNROLL
+    for (uint32_t round = 0; round * THREADS * DEPTH < mapped; round++) {
+        const uint32_t first = round * THREADS * DEPTH + own_column;
+        const int32_t request = request_of(p.table, p.requests, p.rows, row);
+        const auto slots = map_positions(p, row, first, request, positions_from(first, mapped));
         int32_t ranks[DEPTH] = {}, before = 0;
         if (p.compacts || p.counts.data) {
             int32_t in_wave = 0;
@@ -84,9 +85,9 @@ HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_li
             before = count + (int32_t)waves.before;
             count += (int32_t)waves.total;
         } UNROLL
-        for (int64_t i = 0; i < DEPTH; i++)
-            if (p.compacts ? slots.at[i] >= 0 : first + i * WAVE_SIZE < mapped)
-                store_index(out.slots, p.compacts ? before + ranks[i] : first + i * WAVE_SIZE, 0,
+        for (int i = 0; i < DEPTH; i++)
+            if (p.compacts ? slots.at[i] >= 0 : column_of(first, i) < mapped)
+                store_index(out.slots, p.compacts ? before + ranks[i] : column_of(first, i), 0,
                             slots.at[i]);
     }
     const int64_t written = p.compacts ? count : mapped;
@@ -102,8 +103,10 @@ HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_li
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     index_to_slot(HK_KERNEL_ARGUMENT hk_index_to_slot_params p, int64_t first_block) {
     const int64_t row = begin_block(first_block);
-    map_row(p, row, row < live_rows(p.rows),
-            [&](int64_t column) { return load_index(p.indices, row, column); });
+    map_row(p, row, row < live_rows(p.rows), [&](uint32_t first, int32_t mapped) {
+        return load_indices<DEPTH>(row_of(p.indices, row), mapped,
+                                   [&](int i) { return column_of(first, i); });
+    });
 }
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
@@ -113,9 +116,15 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
         checked_index(row < live_rows(p.rows) ? load_index(p.indices, row) : -1, INT32_MAX, p.rows,
                       HIPKV_FAULT_POSITION, row);
     const int32_t end = hk_divide(position + 1, p.compression).quotient;
-    const int32_t begin = greater(end - p.width, 0);
-    map_row(p, row, position >= 0,
-            [&](int64_t column) { return begin + column < end ? begin + column : -1; });
+    const uint32_t length = lesser(end, p.width);
+    map_row(p, row, position >= 0, [&](uint32_t first, int32_t) {
+        packet<int64_t, DEPTH> positions;
+        UNROLL
+        for (int i = 0; i < DEPTH; i++)
+            positions.at[i] =
+                column_of(first, i) < length ? int64_t{end - length + column_of(first, i)} : -1;
+        return positions;
+    });
 }
 
 } // namespace hipkv

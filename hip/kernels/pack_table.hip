@@ -3,6 +3,7 @@
 
 #include "device/block_table.h"
 #include "device/entry.h"
+#include "device/index_runs.h"
 #include "device/scan.h"
 
 namespace hipkv {
@@ -54,21 +55,17 @@ __global__ void HK_LAUNCH_BOUNDS(SCAN_THREADS, 1)
 __global__ void HK_LAUNCH_BOUNDS(COPY_THREADS, 1)
     pack_entries(HK_KERNEL_ARGUMENT hk_pack_table_params p, int64_t first_block) {
     const int64_t row = begin_block(first_block);
-    const int64_t begin = load_index(p.indptr, row), count = load_index(p.indptr, row + 1) - begin;
-    for (int64_t first = thread_index(); first < count; first += int64_t{DEPTH} * COPY_THREADS) {
-        int64_t entries[DEPTH];
+    const auto range = load_indices<2>(p.indptr, INT32_MAX, [&](int i) { return row + i; });
+    const int32_t count = (int32_t)(range.at[1] - range.at[0]);
+    for (int32_t first = thread_index(); first < count; first += DEPTH * COPY_THREADS) {
+        const auto column = [&](int i) { return first + i * COPY_THREADS; };
+        const auto entries = load_indices<DEPTH>(row_of(p.table.pages, row), count, column);
         UNROLL
-        for (int64_t i = 0; i < DEPTH; i++) {
-            const int64_t column = first + i * COPY_THREADS;
-            entries[i] = column < count ? load_index(p.table.pages, row, column) : -1;
-        } UNROLL
-        for (int64_t i = 0; i < DEPTH; i++) {
-            const int64_t column = first + i * COPY_THREADS;
-            if (column < count)
-                store_index(p.packed, begin + column, 0,
-                            checked_index(entries[i], p.table.num_pages, p.rows, p.entry_fault, row,
-                                          column));
-        }
+        for (int i = 0; i < DEPTH; i++)
+            if (column(i) < count)
+                store_index(p.packed, range.at[0] + column(i), 0,
+                            checked_index(entries.at[i], p.table.num_pages, p.rows, p.entry_fault,
+                                          row, column(i)));
     }
 }
 

@@ -2,7 +2,7 @@
 #include "kernels/slice_table.h"
 
 #include "device/entry.h"
-#include "device/indices.h"
+#include "device/index_runs.h"
 #include "device/scan.h"
 
 namespace hipkv {
@@ -20,14 +20,12 @@ struct token_group {
 
 HK_DEVICE token_group load_group(const hk_slice_table_params &p, int64_t first, int64_t live) {
     token_group group = {};
-    int64_t given[GROUP + 2];
-    UNROLL
-    for (int i = 0; i < GROUP + 2; i++)
-        given[i] = first + i >= 0 && first + i < live ? load_index(p.slots, first + i) : -1;
+    const auto given =
+        load_indices<GROUP + 2>(p.slots, (int32_t)live, [&](int i) { return first + i; });
     UNROLL
     for (int i = 0; i < GROUP + 2; i++) {
         const int32_t slot = group.slots[i] =
-            checked_index(given[i], HIPKV_MAX_SLOTS, p.tokens, HIPKV_FAULT_SLOT, first + i);
+            checked_index(given.at[i], HIPKV_MAX_SLOTS, p.tokens, HIPKV_FAULT_SLOT, first + i);
         group.starts[i] =
             i > 0 && slot >= 0 &&
             (slot != group.slots[i - 1] + 1 || hk_divide(slot, p.page_size).remainder == 0);

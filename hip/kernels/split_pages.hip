@@ -2,7 +2,7 @@
 #include "kernels/split_pages.h"
 
 #include "device/entry.h"
-#include "device/indices.h"
+#include "device/index_runs.h"
 
 namespace hipkv {
 namespace {
@@ -13,21 +13,22 @@ static_assert(THREADS * DEPTH == HK_SPLIT_RUN &&
 
 // Calls write(entry, its value) for DEPTH entries of a row, `step` apart.
 template <typename Write>
-HK_DEVICE void split_entries(const hk_split_pages_params &p, int64_t row, int64_t first, int step,
-                             int64_t page_of_padding, Write write) {
+HK_DEVICE void split_entries(const hk_split_pages_params &p, int64_t row, uint32_t first, int step,
+                             int32_t page_of_padding, Write write) {
     const bool is_live = row < live_rows(p.rows);
-    hk_division places[DEPTH];
-    int64_t pages[DEPTH];
+    const auto place = [&](int i) {
+        return hk_divide((int32_t)lesser<uint32_t>(first + i * step, p.entries - 1), p.factor);
+    };
+    const auto pages =
+        load_indices<DEPTH>(row_of(p.pages, is_live ? row : 0), is_live ? INT32_MAX : 0,
+                            [&](int i) { return place(i).quotient; });
     UNROLL
-    for (int64_t i = 0; i < DEPTH; i++) {
-        places[i] = hk_divide((int32_t)lesser<int64_t>(first + i * step, p.entries - 1), p.factor);
-        pages[i] = is_live ? load_index(p.pages, row, places[i].quotient) : page_of_padding;
-    } UNROLL
-    for (int64_t i = 0; i < DEPTH; i++) {
-        const int32_t page =
-            checked_index(pages[i], p.num_pages, p.rows, HIPKV_FAULT_PAGE, row, places[i].quotient);
+    for (int i = 0; i < DEPTH; i++) {
+        const int32_t page = is_live ? checked_index(pages.at[i], p.num_pages, p.rows,
+                                                     HIPKV_FAULT_PAGE, row, place(i).quotient)
+                                     : page_of_padding;
         write(first + i * step,
-              page < 0 ? -1 : (page * p.num_heads + p.head) * p.factor.value + places[i].remainder);
+              page < 0 ? -1 : (page * p.num_heads + p.head) * p.factor.value + place(i).remainder);
     }
 }
 
@@ -36,7 +37,7 @@ HK_DEVICE void split_entries(const hk_split_pages_params &p, int64_t row, int64_
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     split_pages(HK_KERNEL_ARGUMENT hk_split_pages_params p, int64_t first_block) {
     const int64_t block = begin_block(first_block), row = block / p.blocks_per_row;
-    const int64_t first = block % p.blocks_per_row * HK_SPLIT_RUN + thread_index();
+    const uint32_t first = (uint32_t)(block % p.blocks_per_row) * HK_SPLIT_RUN + thread_index();
     split_entries(p, row, first, THREADS, -1, [&](int64_t entry, int32_t value) {
         if (entry < p.entries)
             store_index(p.out, row, entry, value);
@@ -51,10 +52,11 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const int thread = thread_index();
     const int64_t tile =
         block / p.blocks_per_row * HK_TRANSFORM_SQUARE + (thread / 64 * 8 + thread % 8);
-    const int64_t first = block % p.blocks_per_row * HK_TRANSFORM_SQUARE + thread / 8 % 8;
-    split_entries(p, tile, first, 8, 0, [&](uint64_t entry, int32_t value) {
-        store(element_at(p.out, (int64_t)(entry / HK_TRANSFORM_PARTITIONS),
-                         (int64_t)(entry % HK_TRANSFORM_PARTITIONS), tile),
+    const uint32_t first =
+        (uint32_t)(block % p.blocks_per_row) * HK_TRANSFORM_SQUARE + thread / 8 % 8;
+    split_entries(p, tile, first, 8, 0, [&](uint32_t entry, int32_t value) {
+        store(element_at(p.out, entry / HK_TRANSFORM_PARTITIONS, entry % HK_TRANSFORM_PARTITIONS,
+                         tile),
               value);
     });
 }
