@@ -19,10 +19,6 @@ static inline hipkv_tensor in_rows(int64_t rows, hipkv_tensor vector) {
     return hipkv_tensor_2d(vector.data, vector.dtype, rows, vector.shape[0] / rows);
 }
 
-static inline hipkv_launch faulting_launch(void) {
-    return HIPKV_MAKE(hipkv_launch, .fault = new_fault());
-}
-
 /* The twin of a vector or matrix holds exactly these values, row after row. */
 #define ASSERT_HOLDS(tensor, ...)                                                                  \
     do {                                                                                           \

@@ -9,9 +9,7 @@ static void pack(hk_call *call, hk_pack_table_params *params, const char *packed
     const int64_t rows = params->rows.count;
     const hk_tensor entries =
         hk_check_tensor(call, packed_name, packed, HK_INDEX_TYPES | HK_OUTPUT, HK_SHAPE(HK_ANY));
-    if (params->table.num_columns > HK_PACK_MAX_COLUMNS)
-        hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "a row has %d columns; expected at most %d",
-                params->table.num_columns, HK_PACK_MAX_COLUMNS);
+    hk_check_limit(call, "the number of columns", params->table.num_columns, HK_PACK_MAX_COLUMNS);
     params->packed = entries.view;
     params->capacity = (int32_t)entries.shape[0];
     if (rows == 0 && !indptr->data)

@@ -3,7 +3,7 @@
 TestSuite(block_table, .fini = twin_free_all);
 
 Test(block_table, lists_the_pages_in_use) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     hipkv_block_table table = TABLE(4, 4, 7, 3, 5, 6, 1, 2, 8, 9);
     hipkv_list_pages_args args = HIPKV_MAKE(
         hipkv_list_pages_args, .table = &table, .seq_lens = INTS(5, 0, 4, 8),
@@ -76,7 +76,7 @@ Test(block_table, transforms_the_upstream_tables) {
 }
 
 Test(block_table, the_transform_names_bad_pages_and_arguments) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table_transform_args args =
         HIPKV_MAKE(hipkv_block_table_transform_args, .pages = INT_ROWS(2, 1, -1, 2, 1 << 24),
                    .out = BLANK_INTS(1, 128, 128), .num_heads = 2);

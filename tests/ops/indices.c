@@ -1,3 +1,5 @@
+#include <stdlib.h>
+
 #include "index_check.h"
 
 TestSuite(indices, .fini = twin_free_all);
@@ -9,7 +11,7 @@ static hipkv_index_to_slot_args new_mapping(const hipkv_block_table *table, hipk
 }
 
 Test(indices, invalid_entries_never_become_slot_zero) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     hipkv_block_table table = TABLE(64, 1, 9, 4);
     hipkv_index_to_slot_args args = new_mapping(&table, INT_ROWS(1, 0, 65, -1, 128));
     ASSERT_AGREES(index_to_slot, &args, &launch);
@@ -26,7 +28,7 @@ Test(indices, invalid_entries_never_become_slot_zero) {
 }
 
 Test(indices, ragged_rows_take_their_first_indices) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(4, 2, 9, 4, 1, 2);
     hipkv_index_to_slot_args args =
         new_mapping(&table, INT_ROWS(4, 0, 5, 1, 7, -1, 2, 0, 1, 2, 3, 3, 3));
@@ -82,7 +84,7 @@ Test(indices, a_window_ends_at_its_query) {
 }
 
 Test(indices, packing_clamps_lengths_and_keeps_holes) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_pack_indices_args args =
         HIPKV_MAKE(hipkv_pack_indices_args, .indices = INT_ROWS(3, 5, -7, 6, 1, 1, 1, 3, 10, 4),
                    .lengths = INTS(2, -1, 9), .packed = BLANK_INTS(6), .indptr = BLANK_INTS(4),
@@ -170,7 +172,7 @@ Test(indices, the_fit_leaves_an_exact_width_and_refuses_a_narrow_one) {
 }
 
 Test(indices, row_offsets_have_64_bits) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 640,
                                    .num_pages = 6555, .nope_dim = 512);
     const hipkv_row_offsets_args args = HIPKV_MAKE(
@@ -215,6 +217,23 @@ Test(indices, rows_may_lie_past_32_bits) {
     fit.out = far_rows(pool + 1024, fit.out);
     ASSERT_AGREES(kpool_fit, &fit, NULL);
     ASSERT_HOLDS(fit.out, 36, 17, 11, 8);
+}
+
+Test(indices, no_grid_limits_the_rows) {
+    const int64_t rows = IS_EMULATOR ? 20 : 65537;
+    setenv("HIPKV_EMULATOR_MAX_BLOCKS", "7", 1);
+    const hipkv_block_table table = HIPKV_MAKE(hipkv_block_table, .page_size = 4,
+                                               .pages = fill_distinct(BLANK_INTS(rows, 2), 99));
+    const hipkv_index_to_slot_args args =
+        new_mapping(&table, fill_distinct(BLANK_INTS(rows, 3), 8));
+    ASSERT_AGREES(index_to_slot, &args, NULL);
+    const hipkv_kpool_fit_args fit = new_fit(args.slots, 2);
+    ASSERT_AGREES(kpool_fit, &fit, NULL);
+    const hipkv_pack_indices_args pack =
+        HIPKV_MAKE(hipkv_pack_indices_args, .indices = args.slots, .lengths = args.counts,
+                   .packed = BLANK_INTS(3 * rows), .indptr = BLANK_INTS(rows + 1));
+    ASSERT_AGREES(pack_indices, &pack, NULL);
+    cr_assert_eq(get_index(&pack.indptr, rows, 0), 3 * rows);
 }
 
 Test(indices, no_rows_need_no_memory) {

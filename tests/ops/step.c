@@ -45,7 +45,7 @@ Test(step, advances_the_upstream_batches) {
 }
 
 Test(step, advancing_crosses_pages_and_stops_at_the_tables_end) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(16, 2, 7, 3, 5, 6);
     hipkv_advance_step_args args = new_advance(&table, INTS(9), INTS(16));
     ASSERT_AGREES(advance_step, &args, &launch);
@@ -69,7 +69,7 @@ Test(step, advancing_crosses_pages_and_stops_at_the_tables_end) {
 }
 
 Test(step, padding_rows_stay_or_are_reset) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(16, 4, 1, 2, 3, 4);
     hipkv_advance_step_args args =
         new_advance(&table, INTS(5, 6, 7, 8), INTS(0, 1, 1000000, 1000000, 2));
@@ -86,7 +86,7 @@ Test(step, padding_rows_stay_or_are_reset) {
 }
 
 Test(step, each_request_advances_by_its_accepted_tokens) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(4, 4, 7, 3, 5, 6, 1, 2, 8, 9);
     hipkv_advance_step_args args = new_advance(
         &table, INT_ROWS(4, 10, 11, 12, 20, 21, 22, 30, 31, 32, 40, 41, 42), INTS(3, 3, 3, 3));
@@ -106,7 +106,7 @@ static hipkv_slot_mapping_args new_mapping(const hipkv_block_table *table, hipkv
 }
 
 Test(step, maps_mixed_and_even_batches) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(4, 4, 7, 3, 5, 6, 1, 2, 8, 9);
     hipkv_slot_mapping_args args = new_mapping(&table, INTS(6, 2, 5, 99), 7);
     args.query_indptr = INTS(0, 4, 4, 5, -1);
@@ -124,7 +124,7 @@ Test(step, maps_mixed_and_even_batches) {
 
 /* A negative entry in the middle misleads the search, so it must not pass in silence. */
 Test(step, a_range_after_padding_is_a_fault) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(4, 4, 7, 3, 5, 6);
     hipkv_slot_mapping_args args = new_mapping(&table, INTS(2, 2, 2, 2), 8);
     args.query_indptr = INTS(0, 2, -1, 6, 8);
@@ -138,7 +138,7 @@ Test(step, a_rank_maps_only_its_own_tokens) {
     hipkv_block_table table = TABLE(4, 1, 7, 3);
     table.world_size = table.interleave = 2;
     table.rank = 1;
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_slot_mapping_args args = new_mapping(&table, INTS(10), 10);
     ASSERT_AGREES(slot_mapping, &args, &launch);
     ASSERT_HOLDS(args.positions, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9);
@@ -175,8 +175,22 @@ Test(step, builds_the_upstream_slice_table) {
     }
 }
 
+Test(step, the_slice_update_puts_each_token_in_its_slot) {
+    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_INT32, .page_size = 3,
+                                   .num_pages = 3, .nope_dim = 1);
+    allocate_cache(&cache, 0);
+    const hipkv_slice_table_args slicing = new_slicing(INTS(7, 8, 0, 1, 2, 3, -1, 5), 3, 6);
+    const hipkv_slice_update_args update = HIPKV_MAKE(
+        hipkv_slice_update_args, .cache = &cache, .slices = slicing.slices,
+        .source = INT_ROWS(8, 10, 11, 12, 13, 14, 15, 16, 17), .live_count = slicing.count.data);
+    ASSERT_AGREES(slice_table, &slicing, NULL);
+    ASSERT_AGREES(slice_update, &update, NULL);
+    const hipkv_tensor rows = hipkv_tensor_1d(cache.data, HIPKV_INT32, 9);
+    ASSERT_HOLDS(rows, 12, 13, 14, 15, UNTOUCHED, 17, UNTOUCHED, 10, 11);
+}
+
 Test(step, slices_skip_padding_and_stop_at_the_capacity) {
-    const hipkv_launch launch = faulting_launch();
+    const hipkv_launch launch = new_launch(0);
     const hipkv_slice_table_args args = new_slicing(INTS(-1, 0, 1, -1, 2, 3, 4, 5), 4, 2);
     ASSERT_AGREES(slice_table, &args, &launch);
     ASSERT_HOLDS(args.slices, 0, 2, 1, 4, 2, 2);
