@@ -73,20 +73,21 @@ HK_DEVICE bytes8 quantize(hipkv_dtype dtype, piece values, const fp8_divisor &di
     return encode_fp8(dtype, values);
 }
 
-// NaN and infinities are left out, so that they do not spoil the rest of their group.
+// NaN and infinities are left out, so that they do not spoil the rest of their group. The bits are
+// compared, since IEEE's maximum of a signalling NaN and a number loses the number.
 HK_DEVICE float largest_finite_magnitude(const piece &values) {
-    float largest = 0;
+    uint32_t largest = 0;
     UNROLL
     for (const float value : values.at)
-        largest = float_max(largest, __builtin_fabsf(value));
-    if (largest < FLOAT_INFINITY)
-        return largest;
+        largest = greater(largest, bits_as<uint32_t>(value) & INT32_MAX);
+    if (largest < FLOAT_EXPONENT_BITS)
+        return bits_as<float>(largest);
     largest = 0;
     UNROLL
     for (const float value : values.at)
         if (__builtin_fabsf(value) < FLOAT_INFINITY)
-            largest = float_max(largest, __builtin_fabsf(value));
-    return largest;
+            largest = greater(largest, bits_as<uint32_t>(value) & INT32_MAX);
+    return bits_as<float>(largest);
 }
 
 // The formula comes from hk_check_scaling, so the scale is a normal number.
