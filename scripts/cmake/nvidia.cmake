@@ -21,3 +21,4 @@ endforeach()
 
 set(hipkv_runtime_sources ${hipkv_runtime_dir}/platform.c ${hipkv_runtime_dir}/target_probe.hip)
 set(hipkv_runtime_libraries CUDA::cudart_static stdc++)
+set(hipkv_static_flags "-lcudart_static -lstdc++ -ldl -lrt")

@@ -2,6 +2,7 @@
 #   hipkv_architectures      what is built
 #   hipkv_runtime_sources    its side of hip/runtime/platform.h
 #   hipkv_runtime_libraries
+#   hipkv_static_flags       the same, for pkg-config
 #   hipkv_kernel_command     how a .hip file is compiled; unset where the C++ compiler does it
 
 set(hipkv_platform "${HIPKV_PLATFORM}")

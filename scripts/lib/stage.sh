@@ -6,6 +6,8 @@ source scripts/lib/toolchains.sh
 
 readonly SKIPPED=77 LANES=2
 stages=()
+# For programs that stand for a user's.
+strict=(-Wall -Wextra -Wpedantic -Werror)
 declare -A stage_command stage_purpose
 in_ci=false
 [[ ${CI:-} != true ]] || in_ci=true

@@ -60,6 +60,10 @@ have_nvidia_compiler() {
     return 1
 }
 
+cuda_folder() {
+    realpath "$(dirname "$(realpath "$(command -v nvcc)")")/.."
+}
+
 fetch_cuda() {
     unpack_wheels nvidia-{cuda-nvcc,cuda-crt,cuda-runtime,cuda-cccl,nvvm}=='13.0.*' "$1" &&
         ln -s libcudart.so.13 "$1/nvidia/cu13/lib/libcudart.so" &&

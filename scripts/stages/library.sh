@@ -14,3 +14,45 @@ check_library() {
             grep -vE '^(ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so)' || true)"
     refuse "needs symbols that they lack" "$(ldd -r "$library" 2>&1 | grep undefined || true)"
 }
+
+stage_headers() {
+    local header
+    for header in include/hipkv/*.h; do
+        printf '#include <%s>\nint main(void) { return 0; }\n' "${header#include/}" >"$scratch/one.c"
+        cc -std=c99 "${strict[@]}" -Wpadded -Iinclude -fsyntax-only "$scratch/one.c"
+        c++ -std=c++17 "${strict[@]}" -Iinclude -fsyntax-only -x c++ "$scratch/one.c"
+    done
+}
+
+stage_readme() {
+    local folder=$PWD/build/emulator-gfx942
+    build emulator --target hipkv
+    # shellcheck disable=SC2016 # Markdown's backticks
+    sed -n '/^```c$/,/^```$/{/^```/!p}' README.md >"$scratch/readme.c"
+    cc -std=c99 "${strict[@]}" -Iinclude "$scratch/readme.c" -o "$scratch/readme" \
+        "-L$folder" -lhipkv "-Wl,-rpath,$folder"
+    "$scratch/readme" | grep -x 0x4040
+}
+
+# With ccache, the library's objects are those of the emulator's own build.
+stage_subproject() {
+    local from
+    build emulator --target hipkv
+    for from in add_subdirectory FetchContent; do
+        cmake -S tests/package -B build/subproject "-DFROM=$from" -DHIPKV_PLATFORM=emulator \
+            -DCMAKE_BUILD_TYPE=Release "-DHIPKV_WERROR=$in_ci"
+        cmake --build build/subproject --parallel "$(nproc)"
+        build/subproject/decode_hipkv
+        build/subproject/decode_static
+    done
+}
+
+stage_abi() {
+    want abigail-tools=abidiff
+    HIPKV_WERROR=$in_ci scripts/abi check | sed 's/^/note: /'
+}
+
+add_stage headers "each public header alone, as C99 and C++17" stage_headers
+add_stage readme "the README's program" stage_readme
+add_stage subproject "add_subdirectory and FetchContent" stage_subproject
+add_stage abi "the ABI against its baseline" stage_abi

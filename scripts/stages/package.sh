@@ -1,0 +1,57 @@
+# shellcheck shell=bash
+# The .deb files, as a user meets them. dpkg installs them under a root of their own, so that the
+# machine's packages stay as they are.
+source scripts/lib/stage.sh
+
+# expect_to_run PLATFORM COMMAND...: without its GPU, a program must load and say so.
+expect_to_run() {
+    if [[ $1 == emulator || $1 == "$(present_platform)" ]]; then
+        "${@:2}"
+    else
+        { "${@:2}" 2>&1 || true; } | grep 'no device'
+    fi
+}
+
+install_packages() {
+    local packages
+    mapfile -t packages < <(scripts/package "$1" "-DHIPKV_WERROR=$in_ci" | grep '\.deb$')
+    ((${#packages[@]} == 3))
+    lintian --fail-on error "${packages[@]}"
+    apt-get --simulate install "${packages[@]}"
+    mkdir -p "$scratch/root/var/lib/dpkg"
+    PATH=$PATH:/usr/sbin:/sbin dpkg "--root=$scratch/root" "--log=$scratch/dpkg.log" \
+        --force-not-root --force-depends --install "${packages[@]}"
+}
+
+stage_package() {
+    local usr=$scratch/root/usr examples program shared static
+    want dpkg-dev=dpkg-shlibdeps lintian
+    [[ $1 != amd ]] || optional "a compiler for AMD" have_amd_compiler
+    [[ $1 != nvidia ]] || want_nvcc
+    install_packages "$1"
+    examples=$usr/share/doc/libhipkv-$1-dev/examples
+
+    cmake -S tests/package -B "$scratch/user" "-DCMAKE_PREFIX_PATH=$usr"
+    cd "$scratch"
+    cmake -S "$examples" -B examples "-DCMAKE_PREFIX_PATH=$usr"
+    cmake --build user
+    cmake --build examples
+
+    export PKG_CONFIG_PATH=$usr/lib/pkgconfig
+    read -ra shared < <(pkg-config --cflags --libs hipkv)
+    read -ra static < <(pkg-config --cflags --libs --static hipkv | sed 's/-lhipkv/-l:libhipkv.a/')
+    [[ $1 != nvidia ]] || static+=("-L$(cuda_folder)/lib64")
+    cc -std=c99 "${strict[@]}" "$examples/decode.c" -o shared "${shared[@]}" "-Wl,-rpath,$usr/lib"
+    cc -std=c99 "$examples/decode.c" -o static "${static[@]}"
+    c++ -std=c++17 "${strict[@]}" "$examples/copy_pages.cpp" -o static++ "${static[@]}"
+
+    for program in examples/{decode,copy_pages} user/decode_{hipkv,static} shared static{,++}; do
+        expect_to_run "$1" "./$program"
+    done
+    expect_to_run "$1" "$usr/bin/hipkv" demo
+}
+
+for platform in emulator amd nvidia; do
+    add_stage "package-$platform" "lintian; programs built against the installed .deb files" \
+        stage_package "$platform"
+done
