@@ -57,6 +57,11 @@ HK_DEVICE To resized(const From &from) {
     return to;
 }
 
+// A DeepSeek row may start on any byte, and so may its bf16 part. Those pieces are whole and dense.
+HK_DEVICE bool is_odd(const char *address) {
+    return (uintptr_t)address % 2 != 0;
+}
+
 // Zeros where there are no elements.
 template <bool IS_USUAL>
 HK_DEVICE raw_piece load_raw(const piece_place &from) {
@@ -68,6 +73,8 @@ HK_DEVICE raw_piece load_raw(const piece_place &from) {
         return resized<raw_piece>(load_elements<uint8_t>(at, from.stride, is_packed, from.count));
     if (!IS_USUAL && from.dtype == HIPKV_FP32)
         return load_elements<uint32_t>(at, from.stride, is_packed, from.count);
+    if (!IS_USUAL && is_odd(at))
+        return resized<raw_piece>(load_anywhere<bytes16>(at, false));
     return resized<raw_piece>(load_elements<uint16_t>(at, from.stride, is_packed, from.count));
 }
 
@@ -81,6 +88,8 @@ HK_DEVICE void store_raw(const piece_place &to, const raw_piece &raw) {
         store_elements<uint8_t>(at, to.stride, is_packed, resized<bytes8>(raw), to.count);
     else if (!IS_USUAL && to.dtype == HIPKV_FP32)
         store_elements<uint32_t>(at, to.stride, is_packed, raw, to.count);
+    else if (!IS_USUAL && is_odd(at))
+        store_elements<uint8_t>(at, 1, false, resized<bytes16>(raw), sizeof(bytes16));
     else
         store_elements<uint16_t>(at, to.stride, is_packed, resized<bytes16>(raw), to.count);
 }
@@ -98,8 +107,10 @@ HK_DEVICE piece decode_real(hipkv_dtype dtype, const raw_piece &raw) {
 HK_DEVICE raw_piece encode_fp32(const piece &values) {
     raw_piece raw;
     UNROLL
-    for (int i = 0; i < PIECE_WIDTH; i++)
-        raw.at[i] = values.at[i] == values.at[i] ? bits_as<uint32_t>(values.at[i]) : 0x7FFFFFFF;
+    for (int i = 0; i < PIECE_WIDTH; i++) {
+        const float value = values.at[i];
+        raw.at[i] = value == value ? bits_as<uint32_t>(value) : 0x7FFFFFFF;
+    }
     return raw;
 }
 

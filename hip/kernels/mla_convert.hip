@@ -226,7 +226,9 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
 }
 
 template <mla_job JOB>
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY ? 1 : 8)
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                        ? 1
+                                                  : JOB == ROTATE || JOB == CONVERT ? 8
+                                                                                    : 12)
     mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
     const mla_params p = specialize<JOB>(given);
     const int64_t block = begin_block(first_block);
