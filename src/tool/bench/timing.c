@@ -89,15 +89,23 @@ void bench_gather_floor(bench_case *bench, const hipkv_keys *keys, const hipkv_k
                         int step) {
     if (bench->options->no_floor)
         return;
-    hk_gather_floor_params params = {.row_pieces = (int32_t)cache_row_bytes(keys->cache) / 16,
+    hk_gather_floor_params params = {.row_pieces =
+                                         hk_divisor_of((int64_t)cache_row_bytes(keys->cache) / 16),
                                      .sink = bench_alloc(bench, sizeof(uint32_t))};
+    /* A block reads its rows in rounds, and takes more rounds only once there are blocks to spare.
+     */
+    const int64_t rows = gathered(keys).count + (extra_keys ? gathered(extra_keys).count : 0);
+    const int round_rows = HK_GATHER_FLOOR_PIECES / params.row_pieces.value;
+    params.block_rows = round_rows;
+    while (params.block_rows + round_rows <= HK_GATHER_FLOOR_MOST_ROWS &&
+           rows / params.block_rows > INT64_C(64) * current_device().compute_units)
+        params.block_rows += round_rows;
     begin_capture(bench->launch.stream);
     for (int64_t call = 0; call < bench->calls; call++) {
         params.parts[0] = gathered(&keys[call * step]);
         if (extra_keys)
             params.parts[1] = gathered(&extra_keys[call * step]);
-        launch_floor(bench, &hk_gather_floor_kernel, params.parts[0].count + params.parts[1].count,
-                     HK_GATHER_FLOOR_ROWS, &params);
+        launch_floor(bench, &hk_gather_floor_kernel, rows, params.block_rows, &params);
     }
     bench->result.floor_us = time_capture(bench);
 }
