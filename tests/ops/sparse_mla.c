@@ -77,6 +77,18 @@ Test(sparse_mla, any_strides_and_alignment) {
     }
 }
 
+/* A head is least exact when a few keys share most of the weight, and those weights round in
+ * opposite directions. That is rare, so this takes many heads. */
+Test(sparse_mla, many_draws_of_a_few_heavy_keys) {
+    FOR_EACH (double, deviation, 1.5, 4) {
+        MAKE_SAMPLE(sample, .rows = IS_EMULATOR ? 4 : 64, .heads = 64, .keys = 70,
+                    .score_deviation = deviation);
+        sample.args.splits = 1;
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+        twin_free_all();
+    }
+}
+
 static hipkv_tensor head_major(hipkv_tensor tensor) {
     tensor.strides[0] = tensor.strides[1];
     tensor.strides[1] *= tensor.shape[0];

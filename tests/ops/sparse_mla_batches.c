@@ -14,7 +14,8 @@ static void *copy_of(const hipkv_tensor *tensor) {
     return copy;
 }
 
-/* Holds every head of a bf16 batch against an earlier result. */
+/* Holds every head of a bf16 batch against an earlier result. That has its own rounding, so where
+ * the two disagree, the reference decides. */
 static void assert_near(const hipkv_sparse_mla_args *args, const uint16_t *out, const float *lse) {
     static float values[1 << 16];
     for (uint32_t bits = 0; bits < 1 << 16; bits++)
@@ -33,9 +34,7 @@ static void assert_near(const hipkv_sparse_mla_args *args, const uint16_t *out, 
             found_lse[head] == lse[head] ||
             fabsf(found_lse[head] - lse[head]) < STATISTIC_TOLERANCE * fmaxf(1, fabsf(lse[head]));
         if (!(sqrtf(error) <= ATTENTION_TOLERANCE * sqrtf(norm)) || !has_same_lse)
-            cr_assert_fail("%s, %d splits: row %lld of %lld is off by %g, with lse %g for %g",
-                           variant_of(args), args->splits, (long long)(head / heads),
-                           (long long)rows, sqrtf(error / norm), found_lse[head], lse[head]);
+            assert_row_attended(args, head / heads);
     }
     free(found);
     free(found_lse);
