@@ -1,4 +1,11 @@
 /* SELFTEST(name), in the order in which they run. */
+SELFTEST(threads_and_waves)
+SELFTEST(shared_memory)
+SELFTEST(loads)
+SELFTEST(arithmetic)
+SELFTEST(conversions)
+SELFTEST(matrix)
+SELFTEST(pdl)
 SELFTEST(mla_set)
 SELFTEST(mla_get)
 SELFTEST(sparse_mla_16_bit)

@@ -1,0 +1,86 @@
+/* Kernels that each use a few primitives of hip/target, and write down what those gave. */
+#ifndef HK_PROBES_PRIMITIVES_H
+#define HK_PROBES_PRIMITIVES_H
+
+#include "device/views.h"
+
+enum { HK_PROBE_THREADS = 256 };
+
+/* `records` has one for each thread, or one in all. The host fills in their first part. */
+typedef struct hk_probe_params {
+    void *records;
+    int64_t count; /* a kernel says of what */
+} hk_probe_params;
+
+typedef struct hk_thread_record {
+    uint32_t value;
+    uint32_t source; /* a lane, modulo the wave's size */
+
+    uint32_t thread, lane, block, wave_size;
+    uint32_t shuffled;              /* the source's value */
+    uint32_t uniform;               /* the wave's index */
+    uint32_t from_wave, from_block; /* the value of thread ^ 17, and of the mirrored thread */
+    uint32_t block_sum;             /* of the values */
+    uint64_t ballot;                /* of the values' lowest bits */
+    uint64_t largest; /* in record 0, from 0: of value << 32 | source, over the launch */
+} hk_thread_record;
+
+typedef struct hk_arithmetic_record {
+    float a, b, c;
+    uint32_t bits[2];
+
+    float max, min, fused, unfused, quotient; /* of a and b; a * b + c twice; a / b */
+    float exp2, log2;                         /* of c, and of |b| */
+    uint32_t bit_count, lowest_bit, picked;   /* picked is bytes 6, 1, 4 and 3 */
+} hk_arithmetic_record;
+
+enum { HK_PROBE_FP8_TYPES = 3 /* from HIPKV_FP8_E4M3 on */ };
+
+typedef struct hk_conversion_record {
+    float values[8];
+    uint32_t codes;
+
+    uint16_t bf16[8], fp16[8];
+    uint8_t fp8[HK_PROBE_FP8_TYPES][8];
+    float from_fp16, from_fp8[HK_PROBE_FP8_TYPES][4];
+} hk_conversion_record;
+
+/* Thread t loads from bytes + t, and copies piece t through shared memory, or zeros if t is odd. */
+typedef struct hk_memory_record {
+    uint8_t bytes[HK_PROBE_THREADS * 16];
+
+    uint8_t loaded[HK_PROBE_THREADS][16], copied[HK_PROBE_THREADS][16];
+} hk_memory_record;
+
+enum { HK_PROBE_ROWS = 128, HK_PROBE_COLUMNS = 16, HK_PROBE_DEPTH = 64 };
+
+typedef struct hk_matrix_operands {
+    uint16_t left[HK_PROBE_ROWS][HK_PROBE_DEPTH], transposed[HK_PROBE_DEPTH][HK_PROBE_ROWS];
+    uint16_t right[HK_PROBE_COLUMNS][HK_PROBE_DEPTH];
+} hk_matrix_operands;
+
+/* Three ways to the same product. */
+typedef struct hk_matrix_record {
+    hk_matrix_operands operands;
+
+    float by_coordinates[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
+    float by_store[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
+    float by_transposed_load[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
+} hk_matrix_record;
+
+/* Lets the next kernel start, idles for some tens of microseconds if asked, and only then copies.
+ */
+typedef struct hk_late_copy_params {
+    uint32_t *to;
+    const uint32_t *from;
+    int32_t words, idles;
+} hk_late_copy_params;
+
+HK_EXTERN hk_kernel hk_probe_threads_kernel, hk_probe_arithmetic_kernel,
+    hk_probe_conversions_kernel, hk_probe_memory_kernel, hk_probe_bf16_matrix_kernel,
+    hk_probe_fp16_matrix_kernel, hk_late_copy_kernel;
+
+/* Reverses `count` words through shared memory. Set its shared_bytes before the first launch. */
+HK_EXTERN hk_kernel hk_probe_shared_kernel;
+
+#endif

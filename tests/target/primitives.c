@@ -1,0 +1,12 @@
+/* The selftest's probes of hip/target. */
+#include "reference/primitives.h"
+
+#include "check.h"
+
+TestSuite(primitives, .fini = twin_free_all);
+
+#define DEFINE_TEST(name)                                                                          \
+    Test(primitives, name) {                                                                       \
+        ASSERT_NONE(check_##name());                                                               \
+    }
+FOR_EACH_PRIMITIVE(DEFINE_TEST)
