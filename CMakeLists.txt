@@ -13,6 +13,7 @@ option(HIPKV_BUILD_TOOL "Build the hipkv command" ${PROJECT_IS_TOP_LEVEL})
 option(HIPKV_BUILD_TESTS "Build the tests, which need Criterion" OFF)
 option(HIPKV_INSTALL "Define install rules" ${PROJECT_IS_TOP_LEVEL})
 option(HIPKV_WERROR "Make warnings errors" OFF)
+option(HIPKV_COUNT_LDS "Build the emulator to count LDS bank conflicts; needs GCC" OFF)
 option(HIPKV_SANITIZE "Build the emulator with ASan and UBSan" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -19,7 +19,18 @@ list(APPEND hipkv_kernel_flags -O2 -Wno-psabi)
 # The emulated machine has state, so the library alone holds it.
 set(hipkv_runtime_sources ${hipkv_runtime_dir}/platform.c)
 file(GLOB hipkv_emulator_sources CONFIGURE_DEPENDS ${hipkv_runtime_dir}/*.c)
-list(REMOVE_ITEM hipkv_emulator_sources ${hipkv_runtime_sources})
+list(REMOVE_ITEM hipkv_emulator_sources ${hipkv_runtime_sources} ${hipkv_runtime_dir}/lds_hooks.c)
+set(hipkv_runtime_libraries ${CMAKE_DL_LIBS})
+
+if(HIPKV_COUNT_LDS)
+    if(HIPKV_SANITIZE OR NOT CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+        message(FATAL_ERROR "HIPKV_COUNT_LDS needs GCC, and excludes HIPKV_SANITIZE")
+    endif()
+    list(APPEND hipkv_runtime_sources ${hipkv_runtime_dir}/lds_hooks.c)
+    # Each access must keep the width, and the one place in the code, that the source gives it.
+    list(APPEND hipkv_kernel_flags -O1 -g1 -fno-tree-sra -fno-thread-jumps -fno-tree-ch
+        -fsanitize=kernel-address --param=asan-instrumentation-with-call-threshold=0)
+endif()
 
 if(HIPKV_SANITIZE)
     add_compile_definitions(HK_SANITIZE)

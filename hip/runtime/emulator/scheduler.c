@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "fiber.h"
-#include "machine.h"
+#include "lds.h"
 
 typedef enum { RUNNABLE, AT_WAVE_OPERATION, AT_BARRIER, FINISHED } thread_state;
 
@@ -94,6 +94,7 @@ static const char *run_wave(gpu_thread *lanes, bool *at_barrier) {
             }
             counts[lane->state]++;
         }
+        hk_lds_end_round();
         if (counts[AT_WAVE_OPERATION] == 0) {
             *at_barrier |= counts[AT_BARRIER] > 0;
             return counts[AT_BARRIER] % EMULATED_WAVE_SIZE ? "divergent barrier" : NULL;
@@ -149,6 +150,7 @@ const char *hk_emulate_grid(const emulated_kernel *kernel, const void *parameter
     unit->kernel = kernel;
     unit->parameters = parameters;
     unit->first_block = first_block;
+    hk_lds_watch(kernel, shared, shared_bytes);
 
     const char *error = NULL;
     const uint32_t drawn = draw();
@@ -158,6 +160,7 @@ const char *hk_emulate_grid(const emulated_kernel *kernel, const void *parameter
     }
     if (error)
         unit->started_fibers = 0; /* they stopped in mid-kernel */
+    hk_lds_watch(NULL, NULL, 0);
     free(shared);
     return error;
 }
