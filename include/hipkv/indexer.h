@@ -8,6 +8,7 @@
 
 #define HIPKV_INDEXER_DIM 128
 #define HIPKV_MAX_INDEXER_HEADS 64
+#define HIPKV_MAX_INDEXER_ROWS (1 << 24)
 #define HIPKV_MAX_POOL_SIZE 128
 
 /* Each operation says which of these it takes. They share no bit with HIPKV_WRITE_* or
@@ -49,6 +50,7 @@ typedef struct hipkv_indexer_get_args {
     hipkv_tensor keys;   /* out: [rows or more, 128], of the cache's type */
     hipkv_tensor scales; /* out: [rows or more], fp32 */
     const int32_t *live_count;
+    const hipkv_sequences *sequences; /* in place of `slots`; all of keys' rows are then written */
 } hipkv_indexer_get_args;
 
 HIPKV_API hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *args,
@@ -75,8 +77,9 @@ HIPKV_API hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args 
                                               const hipkv_launch *launch);
 
 /* The keys that each query row sees: paged, or ragged. An entry is `rows_per_request` consecutive
- * rows. They end causally: each one token before the next, and the last at the entry's end. The
- * index tensors are int32 or int64. A negative request, start or end gives an empty row. */
+ * rows. They end causally: each one token before the next, and the last at the entry's end. But
+ * `ends` or `positions` may also have shape [rows], and then give each row its own end. The index
+ * tensors are int32 or int64. A negative request, start or end gives an empty row. */
 typedef struct hipkv_indexer_keys {
     uint32_t struct_size;
     uint32_t flags; /* none yet */
@@ -119,8 +122,8 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
  * needed. Keys and tokens count from the row's start.
  *
  * A row of k keys or fewer lists them all without scoring them, unless the order or `top_scores`
- * needs the scores. Rows take turns in a workspace of at most 240 MiB, or of one row if that is
- * more; a `max_keys` near the real lengths makes for fewer turns.
+ * needs the scores. Rows take turns in 224 MiB of workspace, or in one row's if that is more,
+ * and each has 16 bytes besides. A `max_keys` near the real lengths makes for fewer turns.
  *
  * Under context parallelism only `top_keys` and `top_scores` can be had. They are this rank's
  * candidates, numbered in the whole sequence, which hipkv_topk merges. */

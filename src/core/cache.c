@@ -6,18 +6,20 @@
 enum { MAX_ROW_WIDTH = 1 << 20 };
 
 /* A row is nope_dim e4m3, then row_scale_bytes of scales, then rope_dim bf16. After a page's rows
- * come page_scale_bytes of scales for each. */
+ * come page_scale_bytes of scales for each, and a usual page is padded to page_multiple bytes. */
 typedef struct scaled_format {
     int32_t nope_dim, rope_dim;
     hk_scale_kind scale_kind;
-    int32_t row_scale_bytes, page_scale_bytes;
+    int32_t row_scale_bytes, page_scale_bytes, page_multiple;
 } scaled_format;
 
 static const scaled_format scaled_formats[] = {
-    [HIPKV_FORMAT_DEEPSEEK_V32] = {512, 64, HK_SCALE_FP32_PER_128, 16, 0},
-    [HIPKV_FORMAT_DEEPSEEK_V4] = {448, 64, HK_SCALE_E8M0_PER_64, 0, 8},
+    [HIPKV_FORMAT_PLAIN] = {.page_multiple = 1},
+    [HIPKV_FORMAT_DEEPSEEK_V32] = {512, 64, HK_SCALE_FP32_PER_128, 16, 0, 1},
+    [HIPKV_FORMAT_DEEPSEEK_V4] = {448, 64, HK_SCALE_E8M0_PER_64, 0, 8, 576},
+    [HIPKV_FORMAT_INDEXER] = {128, 0, HK_SCALE_FP32_PER_128, 0, 4, 1},
+    [HIPKV_FORMAT_INDEXER_SHUFFLED] = {128, 0, HK_SCALE_FP32_PER_128, 0, 4, 1},
 };
-enum { FORMAT_END = sizeof scaled_formats / sizeof *scaled_formats };
 
 static void describe_plain_row(hk_call *call, const char *name, uint32_t allowed, hk_cache *cache) {
     const hipkv_cache *given = &cache->given;
@@ -55,7 +57,7 @@ static void describe_scaled_row(hk_call *call, const char *name, const scaled_fo
 }
 
 /* Fills in the usual strides, and refuses any that would make two slots overlap. */
-static void check_strides(hk_call *call, const char *name, int32_t page_scale_bytes,
+static void check_strides(hk_call *call, const char *name, const scaled_format *format,
                           hk_cache *cache) {
     hipkv_cache *given = &cache->given;
     const int64_t size = hk_dtype_bytes(given->dtype), row = cache->row_bytes / size;
@@ -63,13 +65,14 @@ static void check_strides(hk_call *call, const char *name, int32_t page_scale_by
     if (!given->row_stride)
         given->row_stride = row;
     hk_check_field(call, name, "row_stride", given->row_stride, row,
-                   page_scale_bytes ? row : most / given->page_size);
+                   format->page_scale_bytes ? row : most / given->page_size);
     if (call->status)
         return;
     const int64_t rows = given->page_size * given->row_stride;
-    const int64_t scales = (int64_t)given->page_size * page_scale_bytes;
+    const int64_t scales = (int64_t)given->page_size * format->page_scale_bytes;
     if (!given->page_stride)
-        given->page_stride = rows + hk_ceil_div(scales, row) * row;
+        given->page_stride =
+            rows + hk_ceil_div(scales, format->page_multiple) * format->page_multiple;
     hk_check_field(call, name, "page_stride", given->page_stride,
                    rows - given->row_stride + row + scales, most / hk_max(given->num_pages, 1));
 }
@@ -93,12 +96,13 @@ static void describe_addressing(const scaled_format *format, hk_cache *cache) {
     }
 }
 
-hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cache, uint32_t allowed,
-                        bool has_rows) {
+static hk_cache check_cache(hk_call *call, const char *name, const hipkv_cache *cache,
+                            hipkv_format first_format, hipkv_format last_format, uint32_t allowed,
+                            bool has_rows) {
     hk_cache checked = {0};
     const hipkv_cache *given = &checked.given;
     hk_read_struct(call, name, &checked.given, sizeof checked.given, cache);
-    hk_check_field(call, name, "format", given->format, 0, FORMAT_END - 1);
+    hk_check_field(call, name, "format", given->format, first_format, last_format);
     hk_check_field(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
     if (call->status)
         return (hk_cache){0};
@@ -116,10 +120,27 @@ hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cach
     hk_check_pointer(call, name, given->data, (size_t)hk_dtype_bytes(given->dtype),
                      has_rows && given->num_pages > 0);
     if (!call->status)
-        check_strides(call, name, format->page_scale_bytes, &checked);
+        check_strides(call, name, format, &checked);
     if (call->status)
         return (hk_cache){0};
     describe_addressing(format, &checked);
+    return checked;
+}
+
+hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cache, uint32_t allowed,
+                        bool has_rows) {
+    return check_cache(call, name, cache, HIPKV_FORMAT_PLAIN, HIPKV_FORMAT_DEEPSEEK_V4, allowed,
+                       has_rows);
+}
+
+hk_cache hk_check_indexer_cache(hk_call *call, const char *name, const hipkv_cache *cache,
+                                bool has_rows) {
+    const hk_cache checked = check_cache(call, name, cache, HIPKV_FORMAT_INDEXER,
+                                         HIPKV_FORMAT_INDEXER_SHUFFLED, 0, has_rows);
+    const int32_t page_size = checked.given.page_size;
+    HK_REQUIRE(call, checked.given.format != HIPKV_FORMAT_INDEXER_SHUFFLED || page_size % 16 == 0,
+               "%s.page_size is %" PRId32 "; expected a multiple of 16 in the shuffled format",
+               name, page_size);
     return checked;
 }
 

@@ -18,6 +18,10 @@ typedef struct hk_cache {
 hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cache, uint32_t allowed,
                         bool has_rows);
 
+/* The same for the indexer's formats, which no other operation takes. */
+hk_cache hk_check_indexer_cache(hk_call *call, const char *name, const hipkv_cache *cache,
+                                bool has_rows);
+
 /* The slot that a writer skips, from its HIPKV_WRITE_* flags, or -1. */
 int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_slot);
 

@@ -1,6 +1,6 @@
 #include "core/ranges.h"
 
-#include <hipkv/topk.h>
+#include <hipkv/indexer.h>
 #include <inttypes.h>
 
 hk_ranges hk_check_ranges(hk_call *call, int64_t rows, int64_t rows_per_request,
@@ -22,4 +22,25 @@ void hk_check_starts_and_ends(hk_call *call, hk_ranges *ranges, int64_t rows,
     const uint32_t allowed = HK_INDEX_TYPES | HK_OPTIONAL;
     ranges->starts = hk_check_tensor(call, "starts", starts, allowed, shape).view;
     ranges->ends = hk_check_tensor(call, "ends", ends, allowed, shape).view;
+}
+
+void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *ends,
+                         const hipkv_tensor *positions, int64_t pool_size) {
+    ranges->log2_pool_size = hk_check_pool_size(call, "pool_size", pool_size);
+    ranges->has_positions = hk_is_given(positions);
+    HK_REQUIRE(call, !ranges->has_positions || !hk_is_given(ends),
+               "ends and positions are both set; expected one of them");
+    const hipkv_tensor *given = ranges->has_positions ? positions : ends;
+    ranges->has_row_ends = given->shape[0] == rows;
+    ranges->ends =
+        hk_check_index_vector(call, ranges->has_positions ? "positions" : "ends", given, 0,
+                              ranges->has_row_ends ? rows : hk_count_requests(ranges, rows));
+}
+
+int32_t hk_check_pool_size(hk_call *call, const char *name, int64_t pool_size) {
+    HK_REQUIRE(call,
+               pool_size >= 1 && pool_size <= HIPKV_MAX_POOL_SIZE && !(pool_size & (pool_size - 1)),
+               "%s is %" PRId64 "; expected a power of two from 1 to %d", name, pool_size,
+               HIPKV_MAX_POOL_SIZE);
+    return call->status ? 0 : __builtin_ctzll((uint64_t)pool_size);
 }

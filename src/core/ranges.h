@@ -17,4 +17,11 @@ static inline int64_t hk_count_requests(const hk_ranges *ranges, int64_t rows) {
 void hk_check_starts_and_ends(hk_call *call, hk_ranges *ranges, int64_t rows,
                               const hipkv_tensor *starts, const hipkv_tensor *ends);
 
+/* Adds one of the arguments `ends` and `positions`, which count tokens, and the pool size. */
+void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *ends,
+                         const hipkv_tensor *positions, int64_t pool_size);
+
+/* Returns its logarithm. */
+int32_t hk_check_pool_size(hk_call *call, const char *name, int64_t pool_size);
+
 #endif

@@ -12,22 +12,11 @@ static int64_t next_columns(int64_t columns, int64_t k) {
     return columns > HK_TOPK_SEGMENT ? hk_ceil_div(columns, HK_TOPK_SEGMENT) * k : 0;
 }
 
-static int64_t candidate_row_bytes(int64_t columns) {
-    return hk_ceil_div(columns, 4) * 16;
-}
-
 int64_t hk_topk_row_bytes(int64_t columns, int64_t k) {
     int64_t bytes = 0;
     while ((columns = next_columns(columns, k)))
-        bytes += 2 * candidate_row_bytes(columns);
+        bytes += 2 * hk_workspace_row_bytes(columns);
     return bytes;
-}
-
-static hk_view take_view(char **workspace, hipkv_dtype dtype, int64_t rows, int64_t columns) {
-    const hk_view view = {*workspace, {candidate_row_bytes(columns), 4}, dtype, true};
-    if (*workspace)
-        *workspace += rows * view.strides[0];
-    return view;
 }
 
 void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *workspace) {
@@ -37,8 +26,8 @@ void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *wo
         const bool is_short = columns <= HK_TOPK_SHORT_SEGMENT && rows > device->compute_units;
         params.segments = hk_divisor_of(hk_ceil_div(columns, HK_TOPK_SEGMENT));
         columns = next_columns(columns, params.k);
-        params.next.scores = take_view(&workspace, HIPKV_FP32, rows, columns);
-        params.next.ids = take_view(&workspace, HIPKV_INT32, rows, columns);
+        params.next.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, columns);
+        params.next.ids = hk_take_rows(&workspace, HIPKV_INT32, rows, columns);
         hk_launch(call,
                   has_caller_ids ? &hk_topk_with_ids_kernel
                   : is_short     ? &hk_topk_short_kernel

@@ -9,7 +9,7 @@ size_t cache_bytes(const hipkv_cache *cache);
 size_t cache_row_bytes(const hipkv_cache *cache);
 char *cache_row(const hipkv_cache *cache, int64_t slot);
 
-/* Where a row keeps its scales: 16 bytes in the V3.2 format, 8 in the V4 format. */
+/* Where a row keeps its scales: 16 bytes in the V3.2 format, 8 in V4, 4 in the indexer's. */
 char *cache_row_scales(const hipkv_cache *cache, int64_t slot);
 
 /* Where an element is stored, as what, and under which scale. */

@@ -58,12 +58,16 @@ void generate_cache(const hipkv_cache *cache) {
                     0, is_plain ? 1 : code_deviation);
     if (is_plain)
         return;
-    char *rope = cache_element(cache, 0, cache->nope_dim), *scales = cache_row_scales(cache, 0);
-    generate_normal(cache_part(cache, rope, HIPKV_BF16, stride, cache->rope_dim), 0, 1);
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V32)
-        generate_normal(cache_part(cache, scales, HIPKV_FP32, stride, 4), 1 / code_deviation,
-                        0.1F / code_deviation);
-    else
+    char *scales = cache_row_scales(cache, 0);
+    if (cache->rope_dim)
+        generate_normal(cache_part(cache, cache_element(cache, 0, cache->nope_dim), HIPKV_BF16,
+                                   stride, cache->rope_dim),
+                        0, 1);
+    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
         generate_normal(cache_part(cache, scales, HIPKV_UINT8, 8, 8),
                         E8M0_BIAS - LOG2_CODE_DEVIATION + 0.5F, 0.3F);
+    else
+        generate_normal(cache_part(cache, scales, HIPKV_FP32, cache_row_scales(cache, 1) - scales,
+                                   cache->nope_dim / 128),
+                        1 / code_deviation, 0.1F / code_deviation);
 }

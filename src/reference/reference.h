@@ -33,5 +33,12 @@ REFERENCE(slot_mapping);
 REFERENCE(split_pages);
 REFERENCE(window_slots);
 REFERENCE(topk);
+REFERENCE(indexer_set);
+REFERENCE(indexer_get);
+REFERENCE(indexer_quantize);
+REFERENCE(indexer_scores);
+REFERENCE(select);
+REFERENCE(kpool_set);
+REFERENCE(kpool_expand);
 
 #endif

@@ -28,4 +28,32 @@ typedef struct candidate {
 /* Moves the chosen to the front, in the order that HIPKV_TOPK_* flags ask. Returns their count. */
 int64_t choose_top(candidate *candidates, int64_t count, int64_t k, uint32_t flags);
 
+/* A live row's end in tokens, from one of `ends` and `positions`. */
+int64_t token_end(const hipkv_tensor *ends, const hipkv_tensor *positions, int64_t rows,
+                  int64_t rows_per_request, int64_t row);
+
+/* The token in a column of a row of `length` tokens, whose pool there is `pool`; or -1. */
+int64_t expanded_token(int64_t pool, int64_t k, int64_t pool_size, int64_t length, int64_t column);
+int64_t expanded_count(int64_t k, int64_t pool_size, int64_t length);
+
+/* The keys that a row sees. */
+typedef struct row_keys {
+    column_range range;
+    int64_t request, tail;
+} row_keys;
+
+/* Of a live row out of `rows`. */
+row_keys keys_of_row(const hipkv_indexer_keys *keys, int64_t most_keys, int64_t rows, int64_t row,
+                     const hipkv_launch *launch);
+
+/* scored[i] is for key range.start + i, and is rounded to fp32. */
+void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
+               const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
+               const hipkv_launch *launch, candidate *scored);
+
+/* Both on the 128 values of a row, which are rounded to `dtype` after the rotation. */
+void rotate_by_hadamard(float *values, hipkv_dtype dtype);
+void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
+                       hipkv_scaling scaling);
+
 #endif

@@ -1,0 +1,71 @@
+// Quantising the indexer's keys and queries, and reading keys back.
+#include "kernels/indexer_cache.h"
+
+#include "device/entry.h"
+#include "device/indexer/keys.h"
+#include "device/slots.h"
+
+namespace hipkv {
+namespace {
+
+constexpr int THREADS = HK_INDEXER_BLOCK_ROWS * ROW_LANES;
+
+HK_DEVICE float load_weight(const hk_view &weights, int64_t row, int64_t head) {
+    if (!weights.data)
+        return 1;
+    const char *at = element_at(weights, row, head);
+    return weights.dtype == HIPKV_FP32 ? load<float>(at)
+                                       : wide_to_float(weights.dtype, load<uint16_t>(at), 0);
+}
+
+} // namespace
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
+    const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
+    const bool is_live = row < live_rows(p.rows);
+    const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
+    const int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
+    const piece values = decode_real<false>(p.keys.dtype, raw);
+    store_key(p.cache, p.scaling, slot, p.rotates ? hadamard(p.keys.dtype, values) : values);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_get(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
+    const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
+    if (row >= p.rows.count)
+        return;
+    const int32_t slot = slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
+    bytes8 codes = {};
+    uint32_t scale = 0;
+    if (slot >= 0) {
+        codes = load_anywhere<bytes8>(own_codes(p.cache, slot), p.cache.is_aligned);
+        scale = load_anywhere<uint32_t>(key_scale_at(p.cache, slot), p.cache.is_aligned);
+    }
+    store_raw<false>(own_piece(p.keys, row), resized<raw_piece>(codes));
+    if (own_column() == 0)
+        store(element_at(p.scales, row), scale);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_quantize(HK_KERNEL_ARGUMENT hk_indexer_quantize_params p, int64_t first_block) {
+    const int64_t index = row_of_lanes<THREADS>(begin_block(first_block));
+    const bool is_live = index < live_rows(p.rows) * p.heads.value;
+    const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
+    const float weight = is_live ? load_weight(p.weights, row, head) : 0;
+    const piece values = is_live ? load_real(own_piece(p.query, row, head)) : piece{};
+    const quantized_piece query =
+        quantize_row(p.out.dtype, p.scaling, p.rotates ? hadamard(p.query.dtype, values) : values);
+    if (!is_live)
+        return;
+    store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
+    if (own_column() == 0)
+        store(element_at(p.out_weights, row, head), query.scale * weight * p.weight_factor);
+}
+
+} // namespace hipkv
+
+hk_kernel hk_indexer_set_kernel = HK_KERNEL("indexer_set", hipkv::THREADS, 0, hipkv::indexer_set);
+hk_kernel hk_indexer_get_kernel = HK_KERNEL("indexer_get", hipkv::THREADS, 0, hipkv::indexer_get);
+hk_kernel hk_indexer_quantize_kernel =
+    HK_KERNEL("indexer_quantize", hipkv::THREADS, 0, hipkv::indexer_quantize);

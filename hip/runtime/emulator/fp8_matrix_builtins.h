@@ -1,0 +1,41 @@
+// The matrix instructions on fp8: those of matrix_builtins.h, with eight codes in each lane.
+#ifndef HK_RUNTIME_EMULATOR_FP8_MATRIX_BUILTINS_H
+#define HK_RUNTIME_EMULATOR_FP8_MATRIX_BUILTINS_H
+
+#include "matrix_builtins.h"
+
+#ifdef __gfx1201__
+#define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c)                              \
+    emulator::multiply_add_fp8<emulator::rdna4_fp8_layout>(a, b, c)
+#elif defined(__gfx942__) || defined(__gfx950__)
+#define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, ...)                                   \
+    emulator::multiply_add_fp8<emulator::cdna_layout<32>>(a, b, c)
+#endif
+
+namespace emulator {
+
+struct rdna4_fp8_layout : rdna4_layout {
+    static int k_of(int group, int element) { return ELEMENTS * group + element; }
+};
+
+template <typename Layout, typename Operand, typename Sums>
+Sums multiply_add_fp8(const Operand &a, const Operand &b, Sums sums) {
+    struct bf16_table {
+        uint16_t of[256];
+        bf16_table() {
+            for (uint32_t code = 0; code < 256; code++)
+                of[code] = (uint16_t)(__builtin_bit_cast(uint32_t, native_fp8_value(code)) >> 16);
+        }
+    };
+    static thread_local const bf16_table bf16;
+    uint16_t wide_a[8], wide_b[8];
+    for (int i = 0; i < 8; i++) {
+        wide_a[i] = bf16.of[__builtin_bit_cast(uint64_t, a) >> 8 * i & 0xFF];
+        wide_b[i] = bf16.of[__builtin_bit_cast(uint64_t, b) >> 8 * i & 0xFF];
+    }
+    return multiply_add<bf16_value, Layout>(wide_a, wide_b, sums);
+}
+
+} // namespace emulator
+
+#endif

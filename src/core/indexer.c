@@ -1,0 +1,75 @@
+#include "core/indexer.h"
+
+hk_key_view hk_key_view_of(const hk_cache *cache) {
+    return (hk_key_view){.data = cache->view.data,
+                         .scales = cache->view.scales,
+                         .rows = cache->view.rows,
+                         .scale_rows = cache->view.scale_rows,
+                         .element_stride = 1,
+                         .dtype = cache->given.dtype,
+                         .is_shuffled = cache->given.format == HIPKV_FORMAT_INDEXER_SHUFFLED,
+                         .is_aligned = cache->view.is_aligned};
+}
+
+hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype) {
+    return hk_check_scaling(call, given, dtype, 1e-4F);
+}
+
+/* Each of these two returns the most keys that a row can have. */
+static int64_t check_paged(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
+                           hk_visible_keys *visible) {
+    HK_REQUIRE(call,
+               !hk_is_given(&keys->values) && !hk_is_given(&keys->scales) &&
+                   !hk_is_given(&keys->starts),
+               "keys has a cache; expected no values, scales or starts with it");
+    const hk_cache cache = hk_check_indexer_cache(call, "keys.cache", keys->cache, rows > 0);
+    const int64_t requests =
+        hk_is_given(&keys->requests) ? 0 : hk_count_requests(&visible->ranges, rows);
+    visible->is_paged = true;
+    visible->keys = hk_key_view_of(&cache);
+    visible->table = hk_check_cache_table(call, "keys.table", keys->table, requests,
+                                          cache.given.page_size, cache.given.num_pages);
+    return (int64_t)visible->table.num_columns * cache.given.page_size;
+}
+
+static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
+                            hk_visible_keys *visible) {
+    HK_REQUIRE(call, !keys->table && keys->pool_size <= 1,
+               "keys has no cache; expected no table and no pool_size without one");
+    const hk_tensor values = hk_check_tensor(call, "keys.values", &keys->values, HK_E4M3_TYPES,
+                                             HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
+    const hk_view scales = hk_check_tensor(call, "keys.scales", &keys->scales, HK_TYPE(HIPKV_FP32),
+                                           HK_SHAPE(values.shape[0]))
+                               .view;
+    const int64_t stride = values.view.strides[0];
+    visible->keys =
+        (hk_key_view){.data = values.view.data,
+                      .scales = scales.data,
+                      .rows = hipkv_addressing_of(1, stride, stride),
+                      .scale_rows = hipkv_addressing_of(1, scales.strides[0], scales.strides[0]),
+                      .element_stride = values.view.strides[1],
+                      .dtype = values.view.dtype,
+                      .is_aligned = values.view.is_packed};
+    visible->ranges.starts = hk_check_index_vector(call, "keys.starts", &keys->starts, HK_OPTIONAL,
+                                                   hk_count_requests(&visible->ranges, rows));
+    return values.shape[0];
+}
+
+hk_visible_keys hk_check_visible_keys(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
+                                      int64_t most_keys) {
+    hipkv_indexer_keys given;
+    hk_read_struct(call, "keys", &given, sizeof given, keys);
+    hk_check_flags(call, "keys.flags", given.flags, 0);
+    hk_visible_keys visible = {.ranges =
+                                   hk_check_ranges(call, rows, given.rows_per_request, "", 0)};
+    const int64_t columns =
+        hk_min(most_keys, given.cache ? check_paged(call, &given, rows, &visible)
+                                      : check_ragged(call, &given, rows, &visible));
+    hk_check_range(call, "the most keys in a row", columns, 0, HIPKV_MAX_SCORES);
+    visible.ranges.columns = call->status ? 0 : (int32_t)columns;
+    hk_check_token_ends(call, &visible.ranges, rows, &given.ends, &given.positions,
+                        given.pool_size ? given.pool_size : 1);
+    visible.requests = hk_check_index_vector(call, "keys.requests", &given.requests, HK_OPTIONAL,
+                                             hk_count_requests(&visible.ranges, rows));
+    return visible;
+}

@@ -1,0 +1,71 @@
+#include "kernels/indexer_cache.h"
+
+#include "core/indexer.h"
+
+hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_launch *launch) {
+    hipkv_indexer_set_args args;
+    hk_call call =
+        HK_BEGIN(args, given, HIPKV_WRITE_SKIP_RESERVED | HIPKV_INDEXER_HADAMARD, launch);
+    const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
+    const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
+    hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
+                                      .cache = hk_key_view_of(&cache),
+                                      .rotates = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
+    params.slots = hk_check_slots(&call, "slots", &args.slots, HK_ANY, cache.view.num_slots,
+                                  hk_check_reserved_slot(&call, args.flags, args.reserved_slot));
+    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_REAL_TYPES,
+                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+                      .view;
+    params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
+    hk_launch(&call, &hk_indexer_set_kernel, hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_launch *launch) {
+    hipkv_indexer_get_args args;
+    hk_call call = HK_BEGIN(args, given, 0, launch);
+    const int64_t rows = hk_count_rows(&args.slots, args.sequences, &args.keys);
+    const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
+    hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
+                                      .cache = hk_key_view_of(&cache)};
+    params.slots =
+        hk_check_gathered_slots(&call, &args.slots, args.sequences, cache.given.page_size,
+                                cache.given.num_pages, &params.sequences);
+    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_TYPE(cache.given.dtype) | HK_OUTPUT,
+                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+                      .view;
+    params.scales = hk_check_tensor(&call, "scales", &args.scales, HK_TYPE(HIPKV_FP32) | HK_OUTPUT,
+                                    HK_SHAPE(HK_AT_LEAST(rows)))
+                        .view;
+    hk_launch(&call, &hk_indexer_get_kernel, hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
+                                    const hipkv_launch *launch) {
+    hipkv_indexer_quantize_args args;
+    hk_call call = HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD, launch);
+    const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_REAL_TYPES,
+                                            HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
+    const int64_t rows = query.shape[0], heads = query.shape[1];
+    hk_check_range(&call, "rows * heads", rows * heads, 0, INT32_MAX);
+    hk_indexer_quantize_params params = {
+        .rows = hk_check_rows(&call, rows, args.live_count),
+        .query = query.view,
+        .heads = hk_divisor_of(heads),
+        .weight_factor = args.weight_factor == 0 ? 1 : (float)args.weight_factor,
+        .rotates = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
+    params.weights = hk_check_tensor(&call, "weights", &args.weights, HK_REAL_TYPES | HK_OPTIONAL,
+                                     HK_SHAPE(rows, heads))
+                         .view;
+    params.out = hk_check_tensor(&call, "out", &args.out, HK_E4M3_TYPES | HK_OUTPUT,
+                                 HK_SHAPE(rows, heads, HIPKV_INDEXER_DIM))
+                     .view;
+    params.out_weights = hk_check_tensor(&call, "out_weights", &args.out_weights,
+                                         HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))
+                             .view;
+    params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
+    hk_launch(&call, &hk_indexer_quantize_kernel, hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS),
+              &params);
+    return hk_end(&call);
+}

@@ -1,0 +1,85 @@
+#include <math.h>
+#include <string.h>
+
+#include "reference/convert.h"
+#include "reference/selection.h"
+
+enum { DIM = HIPKV_INDEXER_DIM };
+
+void rotate_by_hadamard(float *values, hipkv_dtype dtype) {
+    for (int stride = 1; stride < DIM; stride *= 2)
+        for (int d = 0; d < DIM; d++)
+            if (d / stride % 2 == 0) {
+                const float a = values[d], b = values[d + stride];
+                values[d] = a + b;
+                values[d + stride] = a - b;
+            }
+    for (int d = 0; d < DIM; d++)
+        values[d] = (float)round_number(dtype, values[d] * (float)(1 / sqrt(DIM)));
+}
+
+static float scale_for_row(const float *values, hipkv_dtype dtype, hipkv_scaling scaling) {
+    stored_number numbers[DIM];
+    for (int d = 0; d < DIM; d++)
+        numbers[d] = (stored_number){.dtype = HIPKV_FP32, .host = (void *)&values[d]};
+    if (scaling.least_amax == 0)
+        scaling.least_amax = 1e-4F;
+    return scale_for_numbers(numbers, DIM, dtype, scaling);
+}
+
+void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
+                       hipkv_scaling scaling) {
+    const float scale = scale_for_row(values, cache->dtype, scaling);
+    write_number(HIPKV_FP32, twin_host(cache_row_scales(cache, slot)), scale);
+    for (int d = 0; d < DIM; d++)
+        write_number(cache->dtype, twin_host(cache_element(cache, slot, d)), values[d] / scale);
+}
+
+REFERENCE(indexer_set) {
+    for (int64_t row = 0; row < count_live(args->live_count, args->slots.shape[0]); row++) {
+        const int64_t slot = written_slot(&args->slots, args->flags, args->reserved_slot,
+                                          cache_slots(args->cache), launch, row);
+        float values[DIM];
+        for (int d = 0; d < DIM; d++)
+            values[d] = (float)get_value(&args->keys, row, d, 0);
+        if (args->flags & HIPKV_INDEXER_HADAMARD)
+            rotate_by_hadamard(values, args->keys.dtype);
+        if (slot >= 0)
+            write_indexer_key(args->cache, slot, values, args->scaling);
+    }
+}
+
+REFERENCE(indexer_get) {
+    const hipkv_cache *cache = args->cache;
+    const int64_t rows = (args->sequences ? &args->keys : &args->slots)->shape[0], zero = 0;
+    for (int64_t row = 0; row < rows; row++) {
+        const int64_t slot = row < count_live(args->live_count, rows)
+                                 ? gathered_slot(&args->slots, args->sequences, cache->page_size,
+                                                 cache->num_pages, launch, row, rows)
+                                 : -1;
+        for (int d = 0; d < DIM; d++)
+            memcpy(host_element(&args->keys, row, d, 0),
+                   slot < 0 ? &zero : twin_host(cache_element(cache, slot, d)), 1);
+        memcpy(host_element(&args->scales, row, 0, 0),
+               slot < 0 ? &zero : twin_host(cache_row_scales(cache, slot)), sizeof(float));
+    }
+}
+
+REFERENCE(indexer_quantize) {
+    (void)launch;
+    const float factor = args->weight_factor == 0 ? 1 : (float)args->weight_factor;
+    for (int64_t row = 0; row < count_live(args->live_count, args->query.shape[0]); row++)
+        for (int64_t head = 0; head < args->query.shape[1]; head++) {
+            float values[DIM];
+            for (int d = 0; d < DIM; d++)
+                values[d] = (float)get_value(&args->query, row, head, d);
+            if (args->flags & HIPKV_INDEXER_HADAMARD)
+                rotate_by_hadamard(values, args->query.dtype);
+            const float scale = scale_for_row(values, args->out.dtype, args->scaling);
+            for (int d = 0; d < DIM; d++)
+                set_value(&args->out, row, head, d, values[d] / scale);
+            const float weight =
+                args->weights.data ? (float)get_value(&args->weights, row, head, 0) : 1;
+            set_value(&args->out_weights, row, head, 0, scale * weight * factor);
+        }
+}

@@ -1,0 +1,160 @@
+#include <math.h>
+#include <stdlib.h>
+
+#include "reference/selection.h"
+
+enum { DIM = HIPKV_INDEXER_DIM };
+
+static int64_t or_one(int64_t value) {
+    return value ? value : 1;
+}
+
+/* How many of a sequence's first keys are this rank's. */
+static int64_t count_owned(const hipkv_block_table *table, int64_t keys) {
+    const int64_t run = or_one(table->interleave), round = run * or_one(table->world_size);
+    int64_t owned = keys / round * run;
+    for (int64_t key = keys / round * round; key < keys; key++)
+        owned += table_local_position(table, key) >= 0;
+    return owned;
+}
+
+static int64_t global_key(const hipkv_indexer_keys *keys, int64_t owned) {
+    if (!keys->cache)
+        return owned;
+    const int64_t run = or_one(keys->table->interleave);
+    return (owned / run * or_one(keys->table->world_size) + keys->table->rank) * run + owned % run;
+}
+
+row_keys keys_of_row(const hipkv_indexer_keys *keys, int64_t most_keys, int64_t rows, int64_t row,
+                     const hipkv_launch *launch) {
+    const int64_t entry = row / or_one(keys->rows_per_request), pool_size = or_one(keys->pool_size);
+    const int64_t request = keys->requests.data ? get_index(&keys->requests, entry, 0) : entry;
+    if (!is_in_range(request, keys->cache ? keys->table->pages.shape[0] : INT32_MAX, launch,
+                     HIPKV_FAULT_REQUEST, row, 0))
+        return (row_keys){.request = -1};
+    const int64_t held =
+        keys->cache ? keys->table->pages.shape[1] * keys->cache->page_size : keys->values.shape[0];
+    const int64_t columns = held < most_keys ? held : most_keys;
+    const int64_t tokens =
+        token_end(&keys->ends, &keys->positions, rows, keys->rows_per_request, row);
+    const int64_t end = keys->cache ? count_owned(keys->table, tokens / pool_size) : tokens;
+    const int64_t start = keys->starts.data ? get_index(&keys->starts, entry, 0) : 0;
+    return (row_keys){clip_range(start, end, columns, launch, row), request,
+                      end > columns ? 0 : tokens % pool_size};
+}
+
+/* The key's values and, returned, its scale. */
+static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t request, int64_t key,
+                       const hipkv_launch *launch, double *values) {
+    const hipkv_cache *cache = keys->cache;
+    if (!cache) {
+        for (int d = 0; d < DIM; d++)
+            values[d] = get_value(&keys->values, key, d, 0);
+        return get_value(&keys->scales, key, 0, 0);
+    }
+    const hipkv_block_table table = table_of_cache(keys->table, cache->page_size, cache->num_pages);
+    const int64_t slot = table_slot(&table, request, global_key(keys, key), launch, row, key);
+    if (slot < 0)
+        return NAN;
+    for (int d = 0; d < DIM; d++)
+        values[d] = read_number(cache->dtype, twin_host(cache_element(cache, slot, d)));
+    return cache_element_scale(cache, slot, 0);
+}
+
+void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
+               const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
+               const hipkv_launch *launch, candidate *scored) {
+    static _Thread_local double heads[HIPKV_MAX_INDEXER_HEADS][DIM],
+        head_weights[HIPKV_MAX_INDEXER_HEADS];
+    for (int64_t head = 0; head < query->shape[1]; head++) {
+        head_weights[head] = get_value(weights, row, head, 0);
+        for (int d = 0; d < DIM; d++)
+            heads[head][d] = get_value(query, row, head, d);
+    }
+    for (int64_t i = 0; i < seen.range.end - seen.range.start; i++) {
+        double key[DIM] = {0}, sum = 0;
+        const double scale = read_key(keys, row, seen.request, seen.range.start + i, launch, key);
+        for (int64_t head = 0; head < query->shape[1]; head++) {
+            double dot = 0;
+            for (int d = 0; d < DIM; d++)
+                dot += heads[head][d] * key[d];
+            sum += head_weights[head] * (dot > 0 ? dot : 0);
+        }
+        scored[i] = (candidate){(float)(sum * scale), i};
+    }
+}
+
+REFERENCE(indexer_scores) {
+    const int64_t rows = args->scores.shape[0], width = args->scores.shape[1];
+    candidate *scored = must_calloc((size_t)width + 1, sizeof *scored);
+    for (int64_t row = 0; row < rows; row++) {
+        row_keys seen = {0};
+        if (row < count_live(args->live_count, rows)) {
+            seen = keys_of_row(args->keys, width, rows, row, launch);
+            score_row(&args->query, &args->weights, args->keys, row, seen, launch, scored);
+        }
+        for (int64_t key = 0; key < width; key++)
+            if (key >= seen.range.start && key < seen.range.end)
+                set_value(&args->scores, row, key, 0, scored[key - seen.range.start].score);
+            else if (args->flags & HIPKV_INDEXER_FILL_REST)
+                set_value(&args->scores, row, key, 0, -INFINITY);
+    }
+    free(scored);
+}
+
+/* Leaves k entries in `chosen`. */
+static void choose_keys(const hipkv_select_args *args, const hipkv_launch *launch, int64_t row,
+                        row_keys seen, candidate *chosen) {
+    int64_t count = seen.range.end - seen.range.start;
+    if (count > args->k ||
+        (count && (args->flags & HIPKV_TOPK_BY_SCORE || args->top_scores.data))) {
+        score_row(&args->query, &args->weights, args->keys, row, seen, launch, chosen);
+        count = choose_top(chosen, count, args->k, args->flags);
+    } else {
+        for (int64_t i = 0; i < count; i++)
+            chosen[i].index = i;
+    }
+    for (int64_t i = count; i < args->k; i++)
+        chosen[i] = (candidate){-INFINITY, -1};
+}
+
+static void write_tokens(const hipkv_select_args *args, const hipkv_launch *launch, int64_t row,
+                         row_keys seen, const candidate *chosen) {
+    const bool expands = !(args->flags & HIPKV_INDEXER_KEEP_POOLS);
+    const int64_t pool_size = expands ? or_one(args->keys->pool_size) : 1;
+    const int64_t length =
+        (seen.range.end - seen.range.start) * pool_size + (expands ? seen.tail : 0);
+    for (int64_t column = 0; column < (args->slots.data ? args->slots : args->tokens).shape[1];
+         column++) {
+        const int64_t pool = column / pool_size < args->k ? chosen[column / pool_size].index : -1;
+        const int64_t token = expanded_token(pool, args->k, pool_size, length, column);
+        if (args->tokens.data)
+            set_index(&args->tokens, row, column, token);
+        if (args->slots.data)
+            set_index(&args->slots, row, column,
+                      table_slot(args->kv_table, seen.request, token, launch, row, column));
+    }
+    if (args->counts.data)
+        set_index(&args->counts, row, 0, expanded_count(args->k, pool_size, length));
+}
+
+REFERENCE(select) {
+    const int64_t rows = args->query.shape[0];
+    for (int64_t row = 0; row < rows; row++) {
+        row_keys seen = {.request = -1};
+        if (row < count_live(args->live_count, rows))
+            seen = keys_of_row(args->keys, args->max_keys ? args->max_keys : INT64_MAX, rows, row,
+                               launch);
+        candidate *chosen = must_calloc((size_t)(seen.range.end + args->k), sizeof *chosen);
+        choose_keys(args, launch, row, seen, chosen);
+        for (int64_t i = 0; i < args->k; i++) {
+            if (args->top_keys.data)
+                set_index(&args->top_keys, row, i,
+                          chosen[i].index < 0 ? -1 : global_key(args->keys, chosen[i].index));
+            if (args->top_scores.data)
+                set_value(&args->top_scores, row, i, 0, chosen[i].score == 0 ? 0 : chosen[i].score);
+        }
+        write_tokens(args, launch, row, seen, chosen);
+        free(chosen);
+    }
+}

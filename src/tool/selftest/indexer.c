@@ -1,0 +1,89 @@
+#include "reference/indexer_samples.h"
+#include "tool/selftest/selftest.h"
+
+enum { DIM = HIPKV_INDEXER_DIM };
+
+/* Between them they reach every kernel of every target. */
+static const struct {
+    hipkv_format format;
+    hipkv_dtype dtype;
+} caches[] = {{HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3},
+              {HIPKV_FORMAT_INDEXER_SHUFFLED, HIPKV_FP8_E4M3_FNUZ}};
+
+const char *selftest_indexer_cache(void) {
+    for (int i = 0; i < COUNT_OF(caches); i++) {
+        const hipkv_dtype dtype = caches[i].dtype;
+        const hipkv_cache cache = new_indexer_cache(caches[i].format, dtype, 32, 2);
+        const hipkv_indexer_set_args set =
+            HIPKV_MAKE(hipkv_indexer_set_args, .flags = i ? HIPKV_INDEXER_HADAMARD : 0,
+                       .cache = &cache, .slots = NEW_INDICES(HIPKV_INT64, 63, -1, 17),
+                       .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, DIM), 1));
+        RETURN_PROBLEM(TWIN_RUN(indexer_set, &set, NULL));
+        const hipkv_indexer_get_args get =
+            HIPKV_MAKE(hipkv_indexer_get_args, .cache = &cache, .slots = set.slots,
+                       .keys = NEW_TENSOR(dtype, LAYOUT_DENSE, 3, DIM),
+                       .scales = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3));
+        RETURN_PROBLEM(TWIN_RUN(indexer_get, &get, NULL));
+        const hipkv_indexer_quantize_args quantize =
+            HIPKV_MAKE(hipkv_indexer_quantize_args, .flags = set.flags,
+                       .query = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9, DIM), 1),
+                       .weights = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9), 1),
+                       .out = NEW_TENSOR(dtype, LAYOUT_DENSE, 2, 9, DIM),
+                       .out_weights = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 9),
+                       .scaling.is_power_of_two = i);
+        RETURN_PROBLEM(TWIN_RUN(indexer_quantize, &quantize, NULL));
+    }
+    return NULL;
+}
+
+const char *selftest_indexer_scores(void) {
+    for (int i = 0; i < COUNT_OF(caches); i++) {
+        indexer_sample sample;
+        make_queries(&sample, caches[i].dtype, LAYOUT_DENSE, 3, i ? 20 : 64);
+        make_ragged_keys(&sample, LAYOUT_DENSE, 300);
+        sample.keys.starts = NEW_INDICES(HIPKV_INT32, 0, 7, 290);
+        sample.keys.ends = NEW_INDICES(HIPKV_INT32, 280, 281, 300);
+        hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 300);
+        args.flags = HIPKV_INDEXER_FILL_REST;
+        RETURN_PROBLEM(TWIN_RUN(indexer_scores, &args, NULL));
+    }
+    return NULL;
+}
+
+/* Two rows for a long request and for a short one, with pools of four. */
+const char *selftest_select(void) {
+    enum { K = 16, WIDTH = 4 * K + 3 };
+    for (int i = 0; i < COUNT_OF(caches); i++) {
+        indexer_sample sample;
+        make_queries(&sample, caches[i].dtype, LAYOUT_DENSE, 4, i ? 64 : 32);
+        make_paged_keys(&sample, caches[i].format, 16, 2, 300);
+        sample.keys.ends = NEW_INDICES(HIPKV_INT32, 1200, 6);
+        sample.keys.rows_per_request = 2;
+        sample.keys.pool_size = 4;
+        const hipkv_block_table kv_table = new_shuffled_table(640, 2, 2);
+        hipkv_select_args args = select_args_for(&sample, K, WIDTH);
+        args.kv_table = &kv_table;
+        args.slots = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4, WIDTH);
+        args.counts = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4);
+        const hipkv_launch launch = NEW_LAUNCH(select, &args);
+        RETURN_PROBLEM(TWIN_RUN(select, &args, &launch));
+    }
+    return NULL;
+}
+
+const char *selftest_kpool(void) {
+    const hipkv_cache cache = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 4, 4);
+    const hipkv_block_table table = new_shuffled_table(4, 2, 2);
+    const hipkv_kpool_set_args set =
+        new_kpool_set(&cache, &table, HIPKV_BF16, LAYOUT_DENSE,
+                      NEW_INDICES(HIPKV_INT32, 1, 1, 1, 1, 1, 1, 1, -1, 0),
+                      NEW_INDICES(HIPKV_INT32, 14, 15, 16, 17, 18, 19, 20, 0, 3), 4, 4);
+    fill_whole(set.key_rings, 3);
+    RETURN_PROBLEM(TWIN_RUN(kpool_set, &set, NULL));
+    const hipkv_kpool_expand_args expand =
+        HIPKV_MAKE(hipkv_kpool_expand_args,
+                   .pools = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 3), 3),
+                   .ends = NEW_INDICES(HIPKV_INT32, 15, 100), .pool_size = 4,
+                   .tokens = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 16));
+    return TWIN_RUN(kpool_expand, &expand, NULL);
+}

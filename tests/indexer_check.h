@@ -1,0 +1,89 @@
+/* What the tests of the indexer and kpool share. */
+#ifndef HK_TESTS_INDEXER_CHECK_H
+#define HK_TESTS_INDEXER_CHECK_H
+
+#include "index_check.h"
+#include "reference/draws.h"
+#include "reference/indexer_samples.h"
+
+enum { DIM = HIPKV_INDEXER_DIM };
+
+#define FOR_EACH_E4M3(name) FOR_EACH (hipkv_dtype, name, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ)
+
+/* With a fault record and a workspace. Gives the launch. */
+#define RUN(operation, args)                                                                       \
+    __extension__({                                                                                \
+        const hipkv_launch made = NEW_LAUNCH(operation, args);                                     \
+        ASSERT_AGREES(operation, args, &made);                                                     \
+        made;                                                                                      \
+    })
+
+static inline hipkv_dtype any_e4m3(void) {
+    return one_in(2) ? HIPKV_FP8_E4M3 : HIPKV_FP8_E4M3_FNUZ;
+}
+
+static inline hipkv_dtype any_real_type(void) {
+    return (hipkv_dtype)ONE_OF(HIPKV_BF16, HIPKV_FP16, HIPKV_FP32);
+}
+
+static inline tensor_layout any_layout(void) {
+    return (tensor_layout)random_below(LAYOUT_COUNT);
+}
+
+/* Of either format, some with padded or misaligned pages, and with room for `slots` or more. */
+static inline hipkv_cache any_indexer_cache(hipkv_dtype dtype, int64_t slots) {
+    const int32_t page_size = (int32_t)ONE_OF(1, 3, 16, 16, 48, 64, 100);
+    const bool is_shuffled = page_size % 16 == 0 && one_in(2);
+    hipkv_cache cache = HIPKV_MAKE(
+        hipkv_cache, .format = is_shuffled ? HIPKV_FORMAT_INDEXER_SHUFFLED : HIPKV_FORMAT_INDEXER,
+        .dtype = dtype, .page_size = page_size, .num_pages = slots / page_size + 1, .nope_dim = DIM,
+        .page_stride = one_in(2) ? 0 : INT64_C(132) * page_size + ONE_OF(48, 48, 5));
+    allocate_cache(&cache, one_in(6));
+    return cache;
+}
+
+static inline hipkv_scaling any_scaling(void) {
+    return (hipkv_scaling){.divisor = (float)ONE_OF(0, 0, 240),
+                           .least_amax = one_in(4) ? 0.5F : 0,
+                           .is_power_of_two = one_in(2)};
+}
+
+/* Draws indices below `bound`, and if `is_faulty` now and then garbage. */
+static inline hipkv_tensor fill_drawn(hipkv_tensor indices, int64_t bound, bool is_faulty) {
+    for (int64_t i = 0; i < indices.shape[0]; i++)
+        for (int64_t j = 0; j < (indices.rank > 1 ? indices.shape[1] : 1); j++)
+            set_index(&indices, i, j,
+                      is_faulty && one_in(6) ? garbage(bound) : random_below(bound));
+    return indices;
+}
+
+/* Any queries and keys, of which a row sees up to `most`. Returns how many requests there are. */
+static inline int64_t make_any_sample(indexer_sample *sample, int64_t most, bool is_faulty) {
+    const int64_t together = ONE_OF(1, 1, 2, 3, 7), entries = 1 + random_below(9 / together + 1);
+    const int64_t rows = entries * together, requests = one_in(2) ? entries : 2;
+    make_queries(sample, any_e4m3(), any_layout(), rows, 1 + random_below(one_in(2) ? 64 : 8));
+    hipkv_indexer_keys *keys = &sample->keys;
+    if (one_in(3)) {
+        make_ragged_keys(sample, any_layout(), most);
+        keys->starts = optional(fill_drawn(any_vector(entries), most / 2 + 1, is_faulty));
+    } else {
+        sample->cache = any_indexer_cache(sample->query.dtype, 200);
+        for (int64_t slot = 0; slot < cache_slots(&sample->cache); slot++)
+            fill_indexer_key(&sample->cache, slot);
+        sample->table =
+            HIPKV_MAKE(hipkv_block_table,
+                       .pages = fill_drawn(any_matrix(requests, most / sample->cache.page_size + 1),
+                                           sample->cache.num_pages, is_faulty));
+        *keys = HIPKV_MAKE(hipkv_indexer_keys, .cache = &sample->cache, .table = &sample->table,
+                           .pool_size = (int32_t)ONE_OF(0, 1, 4, 8));
+    }
+    keys->rows_per_request = (int32_t)together;
+    *(one_in(2) ? &keys->ends : &keys->positions) =
+        fill_drawn(any_vector(one_in(4) ? rows : entries),
+                   most * (keys->pool_size ? keys->pool_size : 1), is_faulty);
+    if (requests != entries)
+        keys->requests = fill_drawn(any_vector(entries), requests, is_faulty);
+    return requests;
+}
+
+#endif
