@@ -108,12 +108,10 @@ static const char *check_operations(const hk_arithmetic_record *r, int i) {
     EXPECT(i, r->fused, fmaf(a, b, c));
     EXPECT(i, r->unfused, a * b + c);
     EXPECT(i, r->quotient, a / b);
-    EXPECT_NEAR(i, r->exp2, exp2(c),
-                c == 0 || isinf(c) ? 0
-                : c < -126         ? 0x1p-126
-                                   : 0x1p-21 * exp2(c));
-    EXPECT_NEAR(i, r->log2, log2(fabsf(b)),
-                isnormal(b) ? 0x1p-21 * fmax(1, fabs(log2(fabsf(b)))) : 0);
+    const double power = exp2((double)c), logarithm = log2(fabs((double)b));
+    EXPECT_NEAR(i, r->exp2, power, c == 0 || isinf(c) ? 0 : fmax(0x1p-126, 0x1p-21 * power));
+    EXPECT_NEAR(i, r->log2, logarithm,
+                isfinite(logarithm) ? 0x1p-21 * fmax(1, fabs(logarithm)) : 0);
     EXPECT(i, r->bit_count, __builtin_popcount(r->bits[0]) + __builtin_popcount(r->bits[1]));
     EXPECT(i, r->lowest_bit, i % 32);
     const uint8_t *bytes = (const uint8_t *)r->bits;

@@ -143,7 +143,7 @@ static void join_instruction(site *s, uint32_t lane, int32_t offset) {
         s->next_in_round = counter.in_round;
         counter.in_round = s;
     }
-    if (s->joined[lane] == s->capacity) {
+    if (!s->instructions || s->joined[lane] == s->capacity) {
         s->capacity = 2 * s->capacity + 1;
         s->instructions =
             allocated(realloc(s->instructions, (size_t)s->capacity * sizeof(lane_offsets)));
