@@ -85,7 +85,7 @@ HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
     uint32_t nans = 0;
     UNROLL
     for (int i = 0; i < 4; i++) {
-        const bool is_nan = values.at[i] != values.at[i];
+        const bool is_nan = __builtin_isnan(values.at[i]);
         bounded[i] = is_nan ? 0 : float_min(float_max(values.at[i], -LARGEST), LARGEST);
         nans |= is_nan ? (IS_FNUZ ? 0x80U : 0x7FU) << 8 * i : 0;
     }
