@@ -11,11 +11,18 @@ typedef struct hk_model_params {
     void *out; /* dense */
     hipkv_dtype dtype;
     int32_t columns, row_blocks;
+    int32_t is_indexer;
     int32_t compression; /* tokens that make one key */
     int32_t *completed;  /* optional out: the key that each token completes, or -1 */
 } hk_model_params;
 
-/* Normal 16-bit values, and min(columns, keys so far) different int32 keys followed by -1. */
-HK_EXTERN hk_kernel hk_model_activations_kernel, hk_model_choices_kernel;
+/* The indexer's activations of a token are rows of 128. */
+enum { HK_INDEXER_KEY, HK_INDEXER_GATE, HK_INDEXER_WEIGHTS, HK_INDEXER_FIRST_HEAD };
+
+/* The token that every query looks for. It completes a pool. */
+enum { HK_PLANTED_POSITION = 7 };
+
+/* Makes normal 16-bit values. */
+HK_EXTERN hk_kernel hk_model_kernel;
 
 #endif

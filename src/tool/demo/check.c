@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "probes/model.h"
 #include "reference/reference.h"
 #include "tool/demo/demo.h"
 
@@ -46,19 +47,32 @@ static const hipkv_keys *remake_keys(remade_keys *remade, const demo_layer *laye
     return &remade->keys;
 }
 
+static const int32_t *download_choices(const demo_pass *pass, int64_t row) {
+    return twin_download(device_element(&pass->choices, row, 0, 0),
+                         (size_t)pass->choices.shape[1] * sizeof(int32_t));
+}
+
+bool has_planted_token(const demo_layer *layer, const demo_pass *pass, int64_t row) {
+    const int32_t *choices = download_choices(pass, row);
+    for (int64_t i = 0; i < pass->choices.shape[1]; i++)
+        if (choices[i] == HK_PLANTED_POSITION / layer->job->model.compression)
+            return true;
+    return false;
+}
+
 void check_row(const demo_layer *layer, const demo_pass *pass, int64_t row, int request,
                int position, attention_error *error) {
     const demo_model *model = &layer->job->model;
     const int64_t width = pass->choices.shape[1];
-    const int32_t *choices =
-        twin_download(device_element(&pass->choices, row, 0, 0), (size_t)width * sizeof *choices);
+    const int32_t *choices = download_choices(pass, row);
     int32_t *positions = must_calloc((size_t)(width + model->window), sizeof *positions);
     int count = 0;
     for (int64_t i = 0; i < width; i++)
         if (choices[i] >= 0) /* a compressed row comes from the token that completes it */
             positions[count++] = (choices[i] + 1) * model->compression - 1;
     const int visible = (position + 1) / model->compression;
-    if (count < (visible < model->top_k ? visible : model->top_k))
+    if (count < (visible < model->top_k ? visible : model->top_k) ||
+        (position >= HK_PLANTED_POSITION && !has_planted_token(layer, pass, row)))
         error->worst_head = INFINITY;
 
     attention_slice slice;

@@ -1,4 +1,5 @@
-/* One attention layer of a model, run as an engine runs it. layer.c is the part to copy. */
+/* One attention layer of a model, run as an engine runs it. layer.c and indexer.c are the parts to
+ * copy. */
 #ifndef HK_TOOL_DEMO_H
 #define HK_TOOL_DEMO_H
 
@@ -15,6 +16,8 @@ typedef struct demo_model {
     /* DeepSeek-V4 chooses among rows that each stand for `compression` tokens, and also sees its
      * last `window` tokens. Other models have 1 and 0. */
     int compression, window;
+    int indexer_heads;
+    int pool_size; /* tokens that kpool makes one indexer key of; 1 without kpool */
 } demo_model;
 
 typedef struct demo_format {
@@ -41,6 +44,8 @@ typedef struct demo_layer {
     hipkv_dtype dtype; /* of activations */
     paged_cache tokens, compressed;
     const paged_cache *chosen_from; /* one of those two */
+    paged_cache indexer;
+    hipkv_tensor gate_bias, key_rings, gate_rings; /* for kpool */
     hipkv_tensor sinks, seq_lens, sampled, next_tokens;
     hipkv_launch launch;
 } demo_layer;
@@ -48,12 +53,20 @@ typedef struct demo_layer {
 /* The rows of a token's activations. */
 enum { TOKEN_KEY, COMPRESSED_KEY, FIRST_QUERY_HEAD };
 
+typedef struct indexer_pass {
+    hipkv_tensor activations; /* [rows, parts, 128]: see probes/model.h */
+    hipkv_tensor slots;       /* [rows, 1], in the indexer's cache */
+    hipkv_indexer_keys keys;
+    hipkv_select_args select;
+} indexer_pass;
+
 /* The buffers for some tokens' way through the layer: all prompts, or one decode step. */
 typedef struct demo_pass {
     hipkv_tensor requests, positions, slots; /* [rows] */
     hipkv_tensor activations;                /* [rows, FIRST_QUERY_HEAD + heads, width] */
     hipkv_tensor completed;                  /* [rows, 1]: the compressed row to write, or -1 */
-    hipkv_tensor choices;                    /* [rows, top_k]: rows of the sequence, or -1 */
+    hipkv_tensor choices;                    /* [rows, width]: rows of the sequence, or -1 */
+    indexer_pass indexer;
     hipkv_keys chosen, window;
     hipkv_sparse_mla_args attention;
     const char *kernel;
@@ -63,6 +76,10 @@ typedef struct demo_pass {
 
 /* Prints the library's error and exits, unless the call succeeded. */
 void must_succeed(hipkv_status status);
+/* Pages of `page_size` rows, which each stand for `compression` tokens, for the whole job. */
+void deal_shuffled_pages(paged_cache *paged, const demo_job *job, int page_size, int compression);
+/* Gives the cache memory that is full of NaN, so that reading an unwritten row shows. */
+void allocate_pages(paged_cache *paged);
 void make_layer(demo_layer *layer, const demo_job *job);
 void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows);
 /* Request r has the rows query_indptr[r] up to query_indptr[r + 1]. */
@@ -74,15 +91,24 @@ hipkv_mla_set_args write_args(const hipkv_cache *cache, hipkv_tensor slots,
                               hipkv_tensor activations, int key);
 hipkv_tensor queries_of(hipkv_tensor activations);
 
+/* indexer.c */
+
+void make_indexer(demo_layer *layer);
+/* After the pass's choices and `chosen`. */
+void make_indexer_pass(demo_pass *pass, const demo_layer *layer);
+/* Writes the pass's indexer keys; then fills its choices, and the slots and lengths of `chosen`. */
+void run_indexer(const demo_layer *layer, const demo_pass *pass);
+
 /* model.c: what the rest of a model would compute. */
 
-/* Fills the pass's activations, and `completed` if it has that. */
+/* Fills the pass's activations, and the indexer's and `completed` if it has them. */
 void run_model(const demo_layer *layer, const demo_pass *pass);
-/* Fills the pass's choices, and from them the slots and lengths of `chosen`. */
-void run_selection(const demo_layer *layer, const demo_pass *pass);
 
 /* check.c: adds the error of a row of a pass that has run, given which token it should be. */
 void check_row(const demo_layer *layer, const demo_pass *pass, int64_t row, int request,
                int position, attention_error *error);
+
+/* Whether the row's choices hold the planted token. */
+bool has_planted_token(const demo_layer *layer, const demo_pass *pass, int64_t row);
 
 #endif

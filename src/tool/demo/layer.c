@@ -12,14 +12,14 @@ void must_succeed(hipkv_status status) {
 }
 
 /* Each sequence gets pages for all its steps, and for the token that the last one advances to. */
-static int64_t pages_for(const demo_job *job, int sequence, int compression) {
-    return (job->prompt_lengths[sequence] + job->steps) / compression / job->model.page_size + 1;
+static int64_t pages_for(const demo_job *job, int sequence, int page_tokens) {
+    return (job->prompt_lengths[sequence] + job->steps) / page_tokens + 1;
 }
 
-static void deal_shuffled_pages(paged_cache *paged, const demo_job *job, int compression) {
+void deal_shuffled_pages(paged_cache *paged, const demo_job *job, int page_size, int compression) {
     int64_t columns = 0, total = 0;
     for (int i = 0; i < job->sequences; i++) {
-        const int64_t count = pages_for(job, i, compression);
+        const int64_t count = pages_for(job, i, page_size * compression);
         columns = count > columns ? count : columns;
         total += count;
     }
@@ -29,23 +29,28 @@ static void deal_shuffled_pages(paged_cache *paged, const demo_job *job, int com
     for (int i = 0, dealt = 0; i < job->sequences; i++)
         for (int64_t column = 0; column < columns; column++)
             set_index(&pages, i, column,
-                      column < pages_for(job, i, compression) ? order[dealt++] : -1);
+                      column < pages_for(job, i, page_size * compression) ? order[dealt++] : -1);
     free(order);
-    paged->table = HIPKV_MAKE(hipkv_block_table, .pages = pages, .page_size = job->model.page_size,
+    paged->table = HIPKV_MAKE(hipkv_block_table, .pages = pages, .page_size = page_size,
                               .num_pages = (int32_t)total);
 }
 
+void allocate_pages(paged_cache *paged) {
+    hipkv_cache *cache = &paged->cache;
+    cache->page_size = paged->table.page_size;
+    cache->num_pages = paged->table.num_pages;
+    cache->data = twin_alloc_unwatched(cache_bytes(cache));
+    HIP_MUST(hipMemsetAsync(cache->data, 0xFF, cache_bytes(cache), NULL));
+}
+
 static void make_cache(paged_cache *paged, const demo_job *job, int compression) {
-    deal_shuffled_pages(paged, job, compression);
+    deal_shuffled_pages(paged, job, job->model.page_size, compression);
     hipkv_cache *cache = &paged->cache;
     *cache = HIPKV_MAKE(hipkv_cache, .format = job->format.format, .dtype = job->format.dtype,
-                        .page_size = job->model.page_size, .num_pages = paged->table.num_pages,
                         .nope_dim = job->model.nope_dim, .rope_dim = job->model.rope_dim);
     if (cache->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
         cache->scale = new_scale(0.03F);
-    cache->data = twin_alloc_unwatched(cache_bytes(cache));
-    /* NaN, so that reading a row that was never written shows. */
-    HIP_MUST(hipMemsetAsync(cache->data, 0xFF, cache_bytes(cache), NULL));
+    allocate_pages(paged);
 }
 
 static hipkv_tensor new_vector(int64_t length) {
@@ -74,6 +79,7 @@ void make_layer(demo_layer *layer, const demo_job *job) {
     make_cache(&layer->tokens, job, 1);
     if (job->model.window)
         make_cache(&layer->compressed, job, job->model.compression);
+    make_indexer(layer);
 }
 
 static hipkv_keys new_keys(const hipkv_cache *cache, int64_t rows, int width) {
@@ -87,16 +93,24 @@ hipkv_tensor queries_of(hipkv_tensor activations) {
     return activations;
 }
 
+static void grow_workspace(hipkv_launch *launch, const hipkv_plan *plan) {
+    if (plan->workspace_bytes <= launch->workspace_bytes)
+        return;
+    launch->workspace = twin_alloc_unwatched(plan->workspace_bytes);
+    launch->workspace_bytes = plan->workspace_bytes;
+}
+
 void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
     const demo_model *model = &layer->job->model;
     const int width = model->nope_dim + model->rope_dim;
+    const int most_chosen = model->top_k + model->pool_size - 1; /* with kpool's tail */
     *pass = (demo_pass){.requests = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows),
                         .positions = new_vector(rows),
                         .slots = new_vector(rows),
                         .activations = allocate_unwatched(hipkv_tensor_3d(
                             NULL, layer->dtype, rows, FIRST_QUERY_HEAD + model->heads, width)),
-                        .choices = new_matrix(rows, model->top_k),
-                        .chosen = new_keys(&layer->chosen_from->cache, rows, model->top_k)};
+                        .choices = new_matrix(rows, most_chosen),
+                        .chosen = new_keys(&layer->chosen_from->cache, rows, most_chosen)};
     for (int64_t row = 0; row < rows; row++) /* as in decode; prefill makes its own */
         set_index(&pass->requests, row, 0, row);
     if (model->window) {
@@ -109,14 +123,15 @@ void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
                    .out = allocate_unwatched(
                        hipkv_tensor_3d(NULL, layer->dtype, rows, model->heads, VALUE_WIDTH)),
                    .softmax_scale = 1 / sqrtf((float)width), .variant = layer->job->variant);
+    make_indexer_pass(pass, layer);
 
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    must_succeed(hipkv_sparse_mla(&pass->attention, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+    const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .query = &plan);
+    must_succeed(hipkv_select(&pass->indexer.select, &query));
+    grow_workspace(&layer->launch, &plan);
+    must_succeed(hipkv_sparse_mla(&pass->attention, &query));
+    grow_workspace(&layer->launch, &plan);
     pass->kernel = plan.kernel;
-    if (plan.workspace_bytes > layer->launch.workspace_bytes) {
-        layer->launch.workspace = twin_alloc_unwatched(plan.workspace_bytes);
-        layer->launch.workspace_bytes = plan.workspace_bytes;
-    }
 }
 
 hipkv_mla_set_args write_args(const hipkv_cache *cache, hipkv_tensor slots,
@@ -157,9 +172,9 @@ static void run_two_caches(const demo_layer *layer, const demo_pass *pass) {
 static void run_layer(const demo_layer *layer, const demo_pass *pass) {
     run_model(layer, pass);
     run_write(layer, pass, &layer->tokens, pass->slots, TOKEN_KEY);
+    run_indexer(layer, pass);
     if (layer->job->model.window)
         run_two_caches(layer, pass);
-    run_selection(layer, pass);
     must_succeed(hipkv_sparse_mla(&pass->attention, &layer->launch));
 }
 

@@ -2,15 +2,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "probes/model.h"
 #include "reference/graph.h"
 #include "tool/demo/demo.h"
 
 enum { CHECKED_SEQUENCES = 4 };
 
-static const demo_model models[] = {{"glm-5.3-flash", "bf16", 16, 512, 0, 640, 2048, 1, 0},
-                                    {"glm-5", "bf16", 16, 512, 64, 64, 2048, 1, 0},
-                                    {"deepseek-v3.2", "fp8-656", 32, 512, 64, 64, 2048, 1, 0},
-                                    {"deepseek-v4", "dsv4-584", 16, 448, 64, 64, 512, 4, 128}};
+static const demo_model models[] = {
+    {"glm-5.3-flash", "bf16", 16, 512, 0, 640, 2048, 1, 0, 32, 4},
+    {"glm-5", "bf16", 16, 512, 64, 64, 2048, 1, 0, 32, 1},
+    {"deepseek-v3.2", "fp8-656", 32, 512, 64, 64, 2048, 1, 0, 64, 1},
+    {"deepseek-v4", "dsv4-584", 16, 448, 64, 64, 512, 4, 128, 64, 1}};
 
 static const demo_format formats[] = {{"bf16", HIPKV_FORMAT_PLAIN, HIPKV_BF16},
                                       {"fp16", HIPKV_FORMAT_PLAIN, HIPKV_FP16},
@@ -58,8 +60,9 @@ static void read_job(demo_job *job, int argc, char **argv) {
     read_options(
         argc, argv, NULL,
         "Prefills sequences of different lengths into shuffled pages of one attention layer, then\n"
-        "replays a graph of one decode step: write, select, map, attend, advance. Activations are\n"
-        "seeded. Sampled results are checked against the reference.",
+        "replays a graph of one decode step: write, select, attend, advance. Activations are "
+        "seeded,\n"
+        "with one early key that the indexer must find. Sampled results are checked.",
         (command_option[]){
             {"--model", "NAME", "glm-5.3-flash (default), glm-5, deepseek-v3.2 or deepseek-v4",
              .text = &model},
@@ -88,6 +91,7 @@ static void read_job(demo_job *job, int argc, char **argv) {
 
 static void print_job(const demo_job *job) {
     const demo_model *model = &job->model;
+    const int tokens_a_key = model->pool_size * model->compression;
     printf("device   %s\n", current_device().name);
     if (IS_EMULATOR)
         puts("         The emulator runs a shrunken job, and its times mean nothing.");
@@ -96,7 +100,8 @@ static void print_job(const demo_job *job) {
            model->top_k);
     if (model->window)
         printf(" and a window of %d", model->window);
-    puts("");
+    printf("\nindexer  %d heads in fp8, with %d token%s to a key\n", model->indexer_heads,
+           tokens_a_key, tokens_a_key > 1 ? "s" : "");
 }
 
 static bool is_checked(const demo_job *job, int sequence) {
@@ -145,6 +150,21 @@ static void decode(const demo_layer *layer, const demo_pass *pass, attention_err
            job->steps, crossings, us, pass->kernel);
 }
 
+static bool finds_planted_token(const demo_layer *layer, const demo_pass *step) {
+    const demo_job *job = layer->job;
+    int found = 0, reached = 0, farthest = 0;
+    for (int i = 0; i < job->sequences; i++) {
+        const int distance = job->prompt_lengths[i] - 1 + job->steps - HK_PLANTED_POSITION;
+        reached += distance >= 0;
+        found += has_planted_token(layer, step, i);
+        farthest = distance > farthest ? distance : farthest;
+    }
+    printf(
+        "planted  the last step finds token %d in %d of %d sequences, up to %d tokens back: %s\n",
+        HK_PLANTED_POSITION, found, reached, farthest, found == reached ? "ok" : "FAILED");
+    return found == reached;
+}
+
 static bool print_verdict(const demo_layer *layer, const attention_error *error) {
     const hipkv_fault_info fault =
         hipkv_fault_decode(*(hipkv_fault *)twin_download(layer->launch.fault, sizeof(hipkv_fault)));
@@ -175,7 +195,8 @@ int demo_main(int argc, char **argv) {
     attention_error error = {0};
     prefill(&layer, &prompts, indptr, &error);
     decode(&layer, &step, &error);
-    const bool is_right = print_verdict(&layer, &error);
+    const bool is_found = finds_planted_token(&layer, &step);
+    const bool is_right = print_verdict(&layer, &error) && is_found;
     HIP_MUST(hipStreamDestroy(layer.launch.stream));
     twin_free_all();
     return is_right ? EXIT_SUCCESS : EXIT_FAILURE;
