@@ -5,7 +5,17 @@
 /* Lets a kernel index and point into its parameters without a private copy. */
 #define HK_KERNEL_ARGUMENT const __grid_constant__
 #define HK_KERNEL_ADDRESS(...) reinterpret_cast<const void *>(&__VA_ARGS__)
-#define HK_LAUNCH_BOUNDS(threads, blocks) __launch_bounds__(threads, blocks)
+
+/* ptxas warns of more resident threads than the chip has room for. */
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
+#define HK_RESIDENT_THREADS 2048
+#else
+#define HK_RESIDENT_THREADS 1536
+#endif
+#define HK_LAUNCH_BOUNDS(threads, blocks)                                                          \
+    __launch_bounds__(threads, (threads) * (blocks) > HK_RESIDENT_THREADS                          \
+                                   ? HK_RESIDENT_THREADS / (threads)                               \
+                                   : (blocks))
 
 static inline __device__ char *hk_dynamic_shared() {
     extern __shared__ __align__(1024) char hk_shared[];
