@@ -10,7 +10,7 @@ namespace hipkv {
 namespace {
 
 // A round takes 2,048 columns, each wave a run of them, with DEPTH loads in flight in each lane.
-constexpr int THREADS = 512, DEPTH = 4;
+constexpr int THREADS = 512, DEPTH = 4, RESIDENT_BLOCKS = 4;
 using totals = scan_rounds<THREADS>;
 
 struct slot_row {
@@ -100,7 +100,7 @@ HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_li
 
 } // namespace
 
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+__global__ void HK_LAUNCH_BOUNDS(THREADS, RESIDENT_BLOCKS)
     index_to_slot(HK_KERNEL_ARGUMENT hk_index_to_slot_params p, int64_t first_block) {
     const int64_t row = begin_block(first_block);
     map_row(p, row, row < live_rows(p.rows), [&](uint32_t first, int32_t mapped) {

@@ -9,7 +9,7 @@
 namespace hipkv {
 namespace {
 
-constexpr int THREADS = 256, DEPTH = 2;
+constexpr int THREADS = 256, DEPTH = 2, RESIDENT_BLOCKS = 8;
 
 struct alignas(8) counts {
     int32_t history, tail;
@@ -32,23 +32,35 @@ HK_DEVICE counts block_sum(counts own) {
     return sum;
 }
 
+// A row of either tensor. Pieces of more than one entry are dense.
+template <typename Index, int PIECE>
+struct index_row {
+    char *start;
+    int64_t stride;
+
+    HK_DEVICE char *at(uint32_t column) const {
+        return start + column * (PIECE > 1 ? int64_t{sizeof(Index)} : stride);
+    }
+};
+
 // Returns how many of this thread's entries are valid.
 template <typename Index, int PIECE>
-HK_DEVICE int32_t copy_history(const hk_kpool_fit_params &p, int64_t row) {
+HK_DEVICE int32_t copy_history(index_row<Index, PIECE> out, index_row<Index, PIECE> given,
+                               uint32_t topk) {
     using piece = packet<Index, PIECE>;
-    constexpr int64_t STEP = int64_t{THREADS} * PIECE;
+    constexpr int STEP = THREADS * PIECE;
     int32_t valid = 0;
     NO_UNROLL
-    for (int64_t first = int64_t{PIECE} * thread_index(); first < p.topk; first += DEPTH * STEP) {
+    for (uint32_t first = PIECE * thread_index(); first < topk; first += DEPTH * STEP) {
         piece pieces[DEPTH] = {};
         UNROLL
         for (int i = 0; i < DEPTH; i++)
-            if (first + i * STEP < p.topk)
-                pieces[i] = load<piece>(element_at(p.indices, row, first + i * STEP));
+            if (first + i * STEP < topk)
+                pieces[i] = load<piece>(given.at(first + i * STEP));
         UNROLL
         for (int i = 0; i < DEPTH; i++)
-            if (first + i * STEP < p.topk) {
-                store(element_at(p.out, row, first + i * STEP), pieces[i]);
+            if (first + i * STEP < topk) {
+                store(out.at(first + i * STEP), pieces[i]);
                 UNROLL
                 for (const Index index : pieces[i].at)
                     valid += index >= 0;
@@ -59,42 +71,41 @@ HK_DEVICE int32_t copy_history(const hk_kpool_fit_params &p, int64_t row) {
 
 template <typename Index, int PIECE>
 HK_DEVICE void fit_row(const hk_kpool_fit_params &p, int64_t row) {
-    const auto entry = [&](int64_t column) {
-        return column < p.width ? load<Index>(element_at(p.indices, row, column)) : -1;
+    const index_row<Index, PIECE> given = {element_at(p.indices, row), p.indices.strides[1]},
+                                  out = {element_at(p.out, row), p.out.strides[1]};
+    const uint32_t topk = p.topk, width = p.width;
+    const auto entry = [&](uint32_t column) {
+        return column < width ? load<Index>(given.at(column)) : -1;
     };
-    int64_t keep = 0, in_tail = 0;
+    counts valid = {};
     if (row < live_rows(p.rows)) {
-        // In flight beside the history.
-        const int64_t own_tail = int64_t{p.topk} + thread_index();
-        const Index early = entry(own_tail);
-        const int32_t history = copy_history<Index, PIECE>(p, row);
-        int32_t tail = early >= 0;
+        const Index early = entry(topk + thread_index()); // in flight beside the history
+        valid.history = copy_history(out, given, topk);
+        valid.tail = early >= 0;
         NO_UNROLL
-        for (int64_t column = own_tail + THREADS; column < p.width; column += THREADS)
-            tail += entry(column) >= 0;
-        const counts valid = block_sum({history, tail});
-        in_tail = valid.tail;
-        keep = lesser(valid.history, p.topk - valid.tail);
+        for (uint32_t column = topk + THREADS + thread_index(); column < width; column += THREADS)
+            valid.tail += entry(column) >= 0;
+        valid = block_sum(valid);
     }
+    const int32_t keep = lesser(valid.history, p.topk - valid.tail);
     // Each piece by the thread that copied it, since barriers do not order global memory.
     NO_UNROLL
-    for (int64_t first = int64_t{PIECE} * thread_index(); first < p.topk;
-         first += int64_t{THREADS} * PIECE) {
-        if (first + PIECE <= keep)
+    for (uint32_t first = PIECE * thread_index(); first < topk; first += THREADS * PIECE) {
+        if ((int32_t)(first + PIECE) <= keep)
             continue;
         packet<Index, PIECE> piece;
         UNROLL
         for (int i = 0; i < PIECE; i++) {
-            const int64_t past = first + i - keep;
-            piece.at[i] = entry(past < 0 ? first + i : past < in_tail ? p.topk + past : p.width);
+            const int32_t column = (int32_t)first + i, past = column - keep;
+            piece.at[i] = entry(past < 0 ? column : past < valid.tail ? topk + past : width);
         }
-        store(element_at(p.out, row, first), piece);
+        store(out.at(first), piece);
     }
 }
 
 } // namespace
 
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 4)
+__global__ void HK_LAUNCH_BOUNDS(THREADS, RESIDENT_BLOCKS)
     kpool_fit(HK_KERNEL_ARGUMENT hk_kpool_fit_params p, int64_t first_block) {
     const int64_t row = begin_block(first_block);
     if (p.is_packed)
