@@ -7,7 +7,6 @@
 #include "device/indexer/runs.h"
 
 namespace hipkv {
-namespace {
 
 constexpr int WAVES = HK_SCORES_BATCH / WAVE_SIZE, WAVE_KEYS = dots::LANE_KEYS * dots::TILE;
 static_assert(WAVES * WAVE_KEYS == HK_SCORES_STEP);
@@ -219,8 +218,6 @@ struct run_scorer {
         }
     }
 };
-
-} // namespace
 
 template <typename Products>
 __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
