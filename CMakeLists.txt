@@ -12,6 +12,7 @@ set(HIPKV_ARCHITECTURES "" CACHE STRING "Targets to build; empty picks the platf
 option(HIPKV_BUILD_TOOL "Build the hipkv command" ${PROJECT_IS_TOP_LEVEL})
 option(HIPKV_BUILD_TESTS "Build the tests, which need Criterion" OFF)
 option(HIPKV_INSTALL "Define install rules" ${PROJECT_IS_TOP_LEVEL})
+option(HIPKV_BUILD_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(HIPKV_WERROR "Make warnings errors" OFF)
 option(HIPKV_COUNT_LDS "Build the emulator to count LDS bank conflicts; needs GCC" OFF)
 option(HIPKV_SANITIZE "Build the emulator with ASan and UBSan" OFF)
@@ -70,6 +71,10 @@ endif()
 
 if(HIPKV_INSTALL)
     include(scripts/cmake/install.cmake)
+endif()
+
+if(HIPKV_BUILD_PYTHON)
+    add_subdirectory(src/python)
 endif()
 
 if(HIPKV_BUILD_TESTS)

@@ -1,0 +1,172 @@
+"""What differs between PyTorch, CuPy and NumPy. A framework is imported only for its own arrays."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias
+
+from ._native import constants
+from ._writes import is_written
+from .errors import ArgumentError, DTypeError
+
+Array: TypeAlias = Any
+"""A PyTorch tensor, or a CuPy or NumPy array."""
+
+DType: TypeAlias = Literal[
+    "bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e4m3_fnuz", "fp8_e5m2", "int32", "int64", "uint8"
+]
+
+# All three frameworks use these names, the last two through ml_dtypes.
+FRAMEWORK_NAMES: dict[DType, str] = {
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e4m3_fnuz": "float8_e4m3fnuz",
+    "fp8_e5m2": "float8_e5m2",
+    "int32": "int32",
+    "int64": "int64",
+    "uint8": "uint8",
+}
+OUR_NAMES = {theirs: ours for ours, theirs in FRAMEWORK_NAMES.items()}
+
+# Types that NumPy and older PyTorch cannot export travel as integers of their size.
+DISGUISES = {"bf16": "int16", "fp8_e4m3": "uint8", "fp8_e4m3_fnuz": "uint8", "fp8_e5m2": "uint8"}
+
+
+def is_torch(array: Array) -> bool:
+    return hasattr(array, "new_empty")
+
+
+def is_cupy(array: Array) -> bool:
+    return type(array).__module__.startswith("cupy")
+
+
+def our_name(framework_dtype: Any) -> DType | None:
+    return OUR_NAMES.get(str(framework_dtype).removeprefix("torch."))
+
+
+def dtype_of(array: Array, name: str) -> DType:
+    dtype = our_name(array.dtype)
+    if dtype is None:
+        raise DTypeError(f"{name} has type {array.dtype}, which hipkv does not know")
+    return dtype
+
+
+def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
+    shape: tuple[int, ...] | None = getattr(array, "shape", None)
+    if shape is None:
+        raise DTypeError(f"{name} is a {type(array).__name__}; expected an array")
+    if ranks and len(shape) not in ranks:
+        expected = " or ".join(map(str, ranks))
+        raise ArgumentError(f"{name} has {len(shape)} dimensions; expected {expected}")
+    return shape
+
+
+def strides_of(array: Array) -> tuple[int, ...]:
+    """In elements."""
+    if is_torch(array):
+        return tuple(array.stride())
+    if any(stride % array.itemsize for stride in array.strides):
+        raise ArgumentError(
+            f"an array has strides of {array.strides} bytes; expected whole elements"
+        )
+    return tuple(stride // array.itemsize for stride in array.strides)
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    size = 1
+    for extent, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if extent > 1 and stride != size:
+            return 0 in shape
+        size *= extent
+    return True
+
+
+def empty(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
+    """Memory from the allocator of like's framework, on its device; by default of its type."""
+    if dtype is not None and dtype not in FRAMEWORK_NAMES:
+        raise DTypeError(f"dtype is {dtype!r}; expected one of {', '.join(FRAMEWORK_NAMES)}")
+    if min(shape) < 0:
+        raise ArgumentError(f"an output would have shape {list(shape)}; expected no negative size")
+    if is_torch(like):
+        import torch
+
+        return like.new_empty(shape, dtype=dtype and getattr(torch, FRAMEWORK_NAMES[dtype]))
+    if dtype in DISGUISES:
+        import ml_dtypes  # noqa: F401 - it gives NumPy these names
+    their_dtype = FRAMEWORK_NAMES[dtype] if dtype else like.dtype
+    if is_cupy(like):
+        import cupy
+
+        return cupy.empty(shape, dtype=their_dtype)
+    if not hasattr(like, "__array_interface__"):
+        raise DTypeError(f"hipkv cannot allocate a {type(like).__name__}; pass every output")
+    import numpy
+
+    return numpy.empty(shape, dtype=their_dtype)
+
+
+def output(given: Array, like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
+    """An output that the caller may leave to us."""
+    return empty(like, shape, dtype) if given is None else given
+
+
+def sized_output(
+    given: Array, like: Array, shape: Sequence[int], dtype: DType | None = None
+) -> Array:
+    """Likewise, where the C library takes a size from the output and Python has an argument too."""
+    if given is not None and tuple(shape_of(given, "the output")) != tuple(shape):
+        raise ArgumentError(f"the output has shape {list(given.shape)}; expected {list(shape)}")
+    return output(given, like, shape, dtype)
+
+
+def optional_output(given: Array, like: Array, shape: Sequence[int], dtype: DType) -> Array:
+    """An output that is wanted only if it is given, or True."""
+    if given is True:
+        return empty(like, shape, dtype)
+    return None if given is False else given
+
+
+def gathered_rows(slots: Array | None, rows: int | None) -> int:
+    if rows is None and slots is None:
+        raise ArgumentError("slots is missing; expected it, or sequences with rows or outputs")
+    return shape_of(slots, "slots", 1)[0] if rows is None else rows
+
+
+# The native module calls the rest, for arrays that lack DLPack's C exchange interface.
+
+_cached_name = functools.cache(our_name)
+
+
+def export(array: Array, path: str) -> tuple[Any, int]:
+    """A DLPack capsule, made without synchronising, and the type that it disguises, or 0."""
+    dtype = _cached_name(getattr(array, "dtype", None)) or ""
+    disguise = DISGUISES.get(dtype)
+    code = constants[dtype.upper()] if disguise else 0
+    if is_torch(array):
+        import torch
+
+        array = array.detach().view(getattr(torch, disguise)) if disguise else array
+        return torch.to_dlpack(array), code  # type: ignore[attr-defined]
+    if disguise:
+        array = array.view(disguise)
+    if is_cupy(array):
+        return array.__dlpack__(stream=-1), code
+    if hasattr(array, "flags") and not array.flags.writeable:
+        operation, argument = path.split(".", 1)
+        if is_written(operation, argument):
+            raise ArgumentError(f"hipkv_{operation}: {argument} is read-only; expected an output")
+        return array.__dlpack__(max_version=(1, 0)), code
+    return array.__dlpack__(), code
+
+
+def current_stream(array: Array) -> int:
+    if is_torch(array):
+        import torch
+
+        return int(torch.cuda.current_stream(array.device).cuda_stream)
+    if is_cupy(array):
+        import cupy
+
+        return int(cupy.cuda.get_current_stream().ptr)
+    return 0

@@ -1,0 +1,25 @@
+"""The build and the current device."""
+
+from typing import NamedTuple
+
+from . import _native
+
+platform: str = _native.platform
+"""What this package was built for: "amd", "nvidia" or "emulator"."""
+
+architectures: tuple[str, ...] = tuple(_native.architectures.split())
+
+
+class DeviceInfo(NamedTuple):
+    device: int
+    name: str
+    architecture: str
+    compute_units: int
+    wave_size: int
+    shared_memory_bytes: int
+    runtime_version: int
+
+
+def device_info() -> DeviceInfo:
+    """Describes the current device. Raises `Error` if there is none that this build can use."""
+    return DeviceInfo(*_native.device_info())

@@ -1,0 +1,289 @@
+"""The indexer: fp8 keys and queries of 128 elements, their scores, and the choice of tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ._arrays import (
+    Array,
+    DType,
+    empty,
+    gathered_rows,
+    optional_output,
+    output,
+    shape_of,
+    sized_output,
+)
+from ._call import Descriptor, flag, run, write_flags
+from .block_table import BlockTable, Sequences
+from .caches import Cache, Scaling
+from .launch import Launch
+
+
+def indexer_set(
+    cache: Cache,
+    slots: Array,
+    keys: Array,
+    *,
+    hadamard: bool = False,
+    scaling: Scaling | None = None,
+    reserved_slot: int | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> None:
+    """cache[slots[i]] = keys[i], optionally rotated, and quantised with a scale of its own."""
+    flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
+    run(
+        "indexer_set",
+        launch,
+        flags=flags,
+        cache=cache,
+        slots=slots,
+        keys=keys,
+        scaling=scaling,
+        reserved_slot=reserved_slot,
+        live_count=live_count,
+    )
+
+
+class QuantizedKeys(NamedTuple):
+    keys: Array
+    scales: Array
+
+
+def indexer_get(
+    cache: Cache,
+    slots: Array | None = None,
+    *,
+    sequences: Sequences | None = None,
+    rows: int | None = None,
+    keys: Array | None = None,
+    scales: Array | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> QuantizedKeys:
+    """The fp8 keys and fp32 scales at `slots`, bit for bit. Options are as in `mla_get`."""
+    if keys is None:
+        keys = empty(cache.data, (gathered_rows(slots, rows), cache.widths[0]), cache.dtype)
+    scales = output(scales, keys, shape_of(keys, "keys", 2)[:1], "fp32")
+    run(
+        "indexer_get",
+        launch,
+        cache=cache,
+        slots=slots,
+        keys=keys,
+        scales=scales,
+        sequences=sequences,
+        live_count=live_count,
+    )
+    return QuantizedKeys(keys, scales)
+
+
+class QuantizedQuery(NamedTuple):
+    query: Array
+    weights: Array
+
+
+def indexer_quantize(
+    query: Array,
+    weights: Array | None = None,
+    *,
+    dtype: DType = "fp8_e4m3",
+    hadamard: bool = False,
+    scaling: Scaling | None = None,
+    weight_factor: float = 1,
+    out: Array | None = None,
+    out_weights: Array | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> QuantizedQuery:
+    """Quantises each head of [rows, heads, 128], and folds its scale into its weight.
+
+    out_weights = scale * weights * weight_factor. A new `out` has `dtype`.
+    """
+    shape = shape_of(query, "query", 3)
+    out = output(out, query, shape, dtype)
+    out_weights = output(out_weights, query, shape[:2], "fp32")
+    flags = flag("INDEXER_HADAMARD", hadamard)
+    run(
+        "indexer_quantize",
+        launch,
+        flags=flags,
+        query=query,
+        weights=weights,
+        out=out,
+        out_weights=out_weights,
+        scaling=scaling,
+        weight_factor=weight_factor,
+        live_count=live_count,
+    )
+    return QuantizedQuery(out, out_weights)
+
+
+@dataclass(frozen=True)
+class IndexerKeys(Descriptor):
+    """The keys that each query row sees.
+
+    Paged: `cache` and `table`; a row that ends after n tokens sees n // pool_size keys.
+    Ragged: `values` [keys, 128] and `scales` [keys]; a row sees values[start : end].
+    ends: lengths in tokens, this step's included; or `positions`, each one less.
+    requests: without it, entry i is request i.
+    rows_per_request: so many rows share an entry, and end causally, the last at its end.
+    """
+
+    cache: Cache | None = None
+    table: BlockTable | None = None
+    values: Array | None = None
+    scales: Array | None = None
+    starts: Array | None = None
+    ends: Array | None = None
+    positions: Array | None = None
+    requests: Array | None = None
+    rows_per_request: int = 1
+    pool_size: int = 1
+
+
+def indexer_scores(
+    query: Array,
+    weights: Array,
+    keys: IndexerKeys,
+    width: int,
+    *,
+    fp16_products: bool = False,
+    fill_rest: bool = True,
+    scores: Array | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> Array:
+    """scores[row, n] = scale[n] * sum over h of weights[row, h] * max(0, query[row, h] . key[n]).
+
+    The result is [rows, width], fp32. Outside a row's range it is -inf, or untouched without
+    `fill_rest`. `fp16_products` avoids fp8 matrix instructions, whose sums are shorter on Hopper.
+    """
+    scores = sized_output(scores, query, (shape_of(query, "query", 3)[0], width), "fp32")
+    flags = flag("INDEXER_FP16_PRODUCTS", fp16_products) | flag("INDEXER_FILL_REST", fill_rest)
+    run(
+        "indexer_scores",
+        launch,
+        flags=flags,
+        query=query,
+        weights=weights,
+        keys=keys,
+        scores=scores,
+        live_count=live_count,
+    )
+    return scores
+
+
+class TopK(NamedTuple):
+    indices: Array
+    top_scores: Array | None
+
+
+def topk(
+    scores: Array,
+    k: int,
+    *,
+    starts: Array | None = None,
+    ends: Array | None = None,
+    ids: Array | None = None,
+    rows_per_request: int = 1,
+    by_score: bool = False,
+    indices: Array | None = None,
+    top_scores: Array | bool = False,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> TopK:
+    """The k greatest of scores[row, start:end], exactly, counted from the start; then -1.
+
+    Ties go to the lowest index, and NaN is never chosen. The order is by index, or `by_score`.
+    With `ids`, a score's index is its id, which merges the candidates of several ranks.
+    """
+    rows, _ = shape_of(scores, "scores", 2)
+    indices = sized_output(indices, scores, (rows, k), "int32")
+    top_scores = optional_output(top_scores, scores, (rows, k), "fp32")
+    flags = flag("TOPK_BY_SCORE", by_score)
+    run(
+        "topk",
+        launch,
+        flags=flags,
+        scores=scores,
+        starts=starts,
+        ends=ends,
+        ids=ids,
+        indices=indices,
+        top_scores=top_scores,
+        rows_per_request=rows_per_request,
+        live_count=live_count,
+    )
+    return TopK(indices, top_scores)
+
+
+class Selection(NamedTuple):
+    slots: Array | None
+    tokens: Array | None
+    counts: Array | None
+    top_keys: Array | None
+    top_scores: Array | None
+
+
+def select(
+    query: Array,
+    weights: Array,
+    keys: IndexerKeys,
+    k: int,
+    kv_table: BlockTable | None = None,
+    *,
+    max_keys: int = 0,
+    by_score: bool = False,
+    fp16_products: bool = False,
+    keep_pools: bool = False,
+    slots: Array | None = None,
+    tokens: Array | bool = False,
+    counts: Array | bool = False,
+    top_keys: Array | bool = False,
+    top_scores: Array | bool = False,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> Selection:
+    """From queries to the slots that attention takes: scores, top-k, pools, tail and mapping.
+
+    k: the keys, and so pools, that a row chooses. `slots` and `tokens` have k columns, or
+        (k + 1) * pool_size - 1 unless `keep_pools`.
+    kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
+    max_keys: past which a row is cut; one near the real lengths saves time and workspace.
+    counts: the columns after which a row holds only -1.
+    top_keys, top_scores: [rows, k]; under context parallelism, this rank's candidates.
+    """
+    rows = shape_of(query, "query", 3)[0]
+    width = k if keep_pools else (k + 1) * (keys.pool_size or 1) - 1
+    if kv_table is not None:
+        slots = output(slots, query, (rows, width), "int32")
+    tokens = optional_output(tokens, query, (rows, width), "int32")
+    counts = optional_output(counts, query, (rows,), "int32")
+    top_keys = optional_output(top_keys, query, (rows, k), "int32")
+    top_scores = optional_output(top_scores, query, (rows, k), "fp32")
+    flags = (
+        flag("TOPK_BY_SCORE", by_score)
+        | flag("INDEXER_FP16_PRODUCTS", fp16_products)
+        | flag("INDEXER_KEEP_POOLS", keep_pools)
+    )
+    run(
+        "select",
+        launch,
+        flags=flags,
+        query=query,
+        weights=weights,
+        keys=keys,
+        kv_table=kv_table,
+        k=k,
+        max_keys=max_keys,
+        slots=slots,
+        tokens=tokens,
+        counts=counts,
+        top_keys=top_keys,
+        top_scores=top_scores,
+        live_count=live_count,
+    )
+    return Selection(slots, tokens, counts, top_keys, top_scores)

@@ -1,0 +1,76 @@
+"""Writing and reading ordinary caches, which hold a key and a value for each token and head."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ._arrays import Array, DType, empty, gathered_rows, output, shape_of
+from ._call import run, write_flags
+from .block_table import Sequences
+from .caches import KVCache, Scaling
+from .launch import Launch
+
+
+def kv_set(
+    cache: KVCache,
+    slots: Array,
+    keys: Array,
+    values: Array,
+    *,
+    reserved_slot: int | None = None,
+    sanitize: bool = False,
+    scaling: Scaling | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> None:
+    """cache[slots[i]] = keys[i], values[i], each [heads, dim]. Options are as in `mla_set`."""
+    flags = write_flags(reserved_slot, sanitize)
+    run(
+        "kv_set",
+        launch,
+        flags=flags,
+        cache=cache,
+        slots=slots,
+        keys=keys,
+        values=values,
+        reserved_slot=reserved_slot,
+        scaling=scaling,
+        live_count=live_count,
+    )
+
+
+class KVRows(NamedTuple):
+    keys: Array
+    values: Array
+
+
+def kv_get(
+    cache: KVCache,
+    slots: Array | None = None,
+    *,
+    sequences: Sequences | None = None,
+    rows: int | None = None,
+    dtype: DType | None = None,
+    keys: Array | None = None,
+    values: Array | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> KVRows:
+    """keys[i], values[i] = cache[slots[i]]; zeros for padding. Options are as in `mla_get`."""
+    heads, key_dim, value_dim = cache.head_shape
+    if keys is None:
+        is_raw = cache.key_scales is None and cache.dtype is None
+        shape = (gathered_rows(slots, rows), heads, key_dim)
+        keys = empty(cache.keys, shape, dtype or (None if is_raw else "bf16"))
+    values = output(values, keys, (shape_of(keys, "keys", 3)[0], heads, value_dim))
+    run(
+        "kv_get",
+        launch,
+        cache=cache,
+        slots=slots,
+        keys=keys,
+        values=values,
+        sequences=sequences,
+        live_count=live_count,
+    )
+    return KVRows(keys, values)

@@ -1,0 +1,151 @@
+"""Writing MLA rows, nope followed by rope, to slots, and reading them back.
+
+Rows of a plain cache's own type move bit for bit. Rows of another type are converted.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ._arrays import Array, DType, empty, gathered_rows, shape_of
+from ._call import Descriptor, run, write_flags
+from .block_table import Sequences
+from .caches import Cache, Scaling
+from .launch import Launch
+
+
+@dataclass(frozen=True)
+class Rotation(Descriptor):
+    """RoPE on the way into the cache.
+
+    pairing: "halves" for GPT-NeoX, "adjacent" for GPT-J and DeepSeek.
+    cos_sin: [positions, rope_dim], a position's cosines and then its sines.
+    rope_out: gets the rotated key.
+    query, query_out: [rows, heads, rope_dim], rotated too. Each output may be its input.
+    """
+
+    pairing: Literal["halves", "adjacent"]
+    positions: Array
+    cos_sin: Array
+    rope_out: Array | None = None
+    query: Array | None = None
+    query_out: Array | None = None
+
+
+def mla_set(
+    cache: Cache,
+    slots: Array,
+    nope: Array,
+    rope: Array | None = None,
+    *,
+    reserved_slot: int | None = None,
+    sanitize: bool = False,
+    scaling: Scaling | None = None,
+    rotation: Rotation | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> None:
+    """cache[slots[i]] = nope[i] ++ rope[i].
+
+    Negative slots and `reserved_slot` are skipped. `sanitize` makes NaN 0 and infinities finite.
+    `scaling` is for the DeepSeek formats.
+    """
+    flags = write_flags(reserved_slot, sanitize)
+    run(
+        "mla_set",
+        launch,
+        flags=flags,
+        cache=cache,
+        slots=slots,
+        nope=nope,
+        rope=rope,
+        reserved_slot=reserved_slot,
+        scaling=scaling,
+        rotation=rotation,
+        live_count=live_count,
+    )
+
+
+class MLARows(NamedTuple):
+    nope: Array
+    rope: Array | None
+
+
+def mla_get(
+    cache: Cache,
+    slots: Array | None = None,
+    *,
+    sequences: Sequences | None = None,
+    rows: int | None = None,
+    dtype: DType | None = None,
+    nope: Array | None = None,
+    rope: Array | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> MLARows:
+    """nope[i] ++ rope[i] = cache[slots[i]]; zeros for padding.
+
+    `sequences` can take the place of `slots`; `rows` or `nope` then tells how many rows to write.
+    New outputs have `dtype`: by default that of an unscaled cache's array, else bf16.
+    """
+    nope_dim, rope_dim = cache.widths
+    if nope is None:
+        is_raw = cache.format == "plain" and cache.scale is None and cache.dtype is None
+        shape = (gathered_rows(slots, rows), nope_dim)
+        nope = empty(cache.data, shape, dtype or (None if is_raw else "bf16"))
+    if rope is None and rope_dim:
+        rope = empty(nope, (shape_of(nope, "nope", 2)[0], rope_dim))
+    run(
+        "mla_get",
+        launch,
+        cache=cache,
+        slots=slots,
+        nope=nope,
+        rope=rope,
+        sequences=sequences,
+        live_count=live_count,
+    )
+    return MLARows(nope, rope)
+
+
+def mla_convert(
+    source: Cache,
+    source_slots: Array,
+    destination: Cache,
+    destination_slots: Array,
+    *,
+    reserved_slot: int | None = None,
+    sanitize: bool = False,
+    scaling: Scaling | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> None:
+    """Copies rows between caches of the same widths, and of any formats, types and geometry."""
+    flags = write_flags(reserved_slot, sanitize)
+    run(
+        "mla_convert",
+        launch,
+        flags=flags,
+        reserved_slot=reserved_slot,
+        scaling=scaling,
+        **{"from": source, "to": destination},
+        from_slots=source_slots,
+        to_slots=destination_slots,
+        live_count=live_count,
+    )
+
+
+def slice_update(
+    cache: Cache,
+    source: Array,
+    slices: Array,
+    *,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> None:
+    """cache[slot : slot + length] = source[row : row + length], bit for bit.
+
+    slices: [3, slices], whose columns are (slot, row, length). `live_count` counts slices.
+    """
+    run("slice_update", launch, cache=cache, source=source, slices=slices, live_count=live_count)

@@ -1,0 +1,49 @@
+/* The arrays of one call, from any framework that speaks DLPack. */
+#ifndef HK_PYTHON_ARRAYS_H
+#define HK_PYTHON_ARRAYS_H
+
+#include <hipkv/tensor.h>
+#include <nanobind/ndarray.h>
+
+#include <vector>
+
+#include "argument.h"
+
+namespace hk {
+
+struct exchange_api;
+
+/* Checks that they share one device of this build's kind. Views last as long as this object. */
+class call_arrays {
+  public:
+    hipkv_tensor tensor(nb::handle array, const argument &name);
+    /* The address of an array of one element. */
+    void *scalar(nb::handle array, const argument &name, hipkv_dtype dtype);
+    /* The address of an array whose shape and type the caller has described. */
+    void *data(nb::handle array, const argument &name, bool may_be_on_host = false);
+
+    /* The framework's current stream, and memory from its allocator. */
+    void *stream() const;
+    void *allocate(size_t bytes, const argument &name);
+
+  private:
+    struct view {
+        nb::dlpack::dltensor dl;
+        hipkv_dtype dtype;
+        void *data() const { return static_cast<char *>(dl.data) + dl.byte_offset; }
+    };
+
+    view import(nb::handle array, const argument &name, bool may_be_on_host = false);
+    view import_capsule(nb::handle array, const argument &name);
+    void check_device(nb::dlpack::device device, const argument &name) const;
+
+    nb::object first_;
+    const exchange_api *first_api_ = nullptr;
+    nb::dlpack::device device_;
+    std::vector<nb::ndarray<nb::ro>> imported_;
+    nb::object workspace_;
+};
+
+} // namespace hk
+
+#endif

@@ -1,0 +1,200 @@
+#include "call.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <memory_resource>
+
+#include "arrays.h"
+#include "layouts.h"
+
+namespace hk {
+namespace {
+
+template <typename Entry>
+const Entry *find(const std::vector<Entry> &entries, std::string_view name) {
+    const auto found = std::find_if(entries.begin(), entries.end(),
+                                    [&](const Entry &entry) { return entry.name == name; });
+    return found == entries.end() ? nullptr : &*found;
+}
+
+template <typename Value>
+void store(char *to, Value value) {
+    memcpy(to, &value, sizeof value);
+}
+
+template <typename Value>
+Value convert(nb::handle value, const argument &name, const char *expected) {
+    Value converted{};
+    if (!nb::try_cast(value, converted))
+        name.refuse_type(value, expected);
+    return converted;
+}
+
+template <typename Integer>
+Integer integer(nb::handle value, const argument &name) {
+    using limits = std::numeric_limits<Integer>;
+    Integer converted{};
+    if (nb::try_cast(value, converted))
+        return converted;
+    if (!nb::isinstance<nb::int_>(value))
+        name.refuse_type(value, "an integer");
+    name.refuse(HIPKV_ERROR_ARGUMENT, std::string("is ") + nb::str(value).c_str() + "; expected " +
+                                          std::to_string(limits::min()) + " to " +
+                                          std::to_string(limits::max()));
+}
+
+int32_t choose(const std::vector<constant> &choices, nb::handle value, const argument &name) {
+    const auto given = convert<std::string_view>(value, name, "a string");
+    if (const constant *choice = find(choices, given))
+        return choice->value;
+    std::string why = "is '" + std::string(given) + "'; expected one of";
+    for (const constant &choice : choices)
+        why += " " + std::string(choice.name);
+    name.refuse(HIPKV_ERROR_ARGUMENT, why);
+}
+
+/* Owns the structs of one call. */
+class struct_builder {
+  public:
+    explicit struct_builder(call_arrays &arrays) : arrays_(arrays) {}
+
+    char *build(const layout &type, const nb::dict &fields, const argument &name) {
+        return fill(allocate(type.size), type, fields, name);
+    }
+
+  private:
+    char *allocate(size_t bytes) {
+        return static_cast<char *>(memset(memory_.allocate(bytes), 0, bytes));
+    }
+
+    char *fill(char *to, const layout &type, const nb::dict &fields, const argument &name) {
+        if (type.starts_with_size)
+            store(to, static_cast<uint32_t>(type.size));
+        for (const auto [key, value] : fields) {
+            if (value.is_none())
+                continue;
+            const argument member = {nb::cast<std::string_view>(key), &name};
+            const field *target = find(type.fields, member.name);
+            if (!target)
+                member.refuse(HIPKV_ERROR_DTYPE, std::string("is no field of ") + type.name);
+            set(to + target->offset, type, *target, value, member);
+        }
+        return to;
+    }
+
+    static nb::dict fields_of(nb::handle value, const layout &type, const argument &name) {
+        static const nb::handle attribute = PyUnicode_InternFromString("_struct");
+        if (!nb::hasattr(value.type(), attribute))
+            name.refuse_type(value, (std::string("the descriptor of a ") + type.name).c_str());
+        return nb::cast<nb::dict>(value.attr(attribute));
+    }
+
+    template <typename Convert>
+    char *list(nb::handle values, const Convert &convert_one) {
+        const nb::tuple items(values);
+        constexpr size_t size = sizeof(decltype(convert_one(values)));
+        char *converted = allocate((items.size() + 1) * size);
+        for (size_t i = 0; i < items.size(); i++)
+            store(converted + i * size, convert_one(items[i]));
+        return converted;
+    }
+
+    void set(char *to, const layout &owner, const field &target, nb::handle value,
+             const argument &name) {
+        const layout *nested = target.nested;
+        const auto tensor = [&](nb::handle array) { return arrays_.tensor(array, name); };
+        const auto data = [&](nb::handle array) {
+            return arrays_.data(array, name, /*may_be_on_host=*/!strcmp(owner.name, "hipkv_pool"));
+        };
+        switch (target.kind) {
+        case field_kind::int32: return store(to, integer<int32_t>(value, name));
+        case field_kind::uint32: return store(to, integer<uint32_t>(value, name));
+        case field_kind::int64: return store(to, integer<int64_t>(value, name));
+        case field_kind::float64: return store(to, convert<double>(value, name, "a number"));
+        case field_kind::float32:
+            return store(to, static_cast<float>(convert<double>(value, name, "a number")));
+        case field_kind::text: return store(to, convert<const char *>(value, name, "a string"));
+        case field_kind::choice: return store(to, choose(*target.choices, value, name));
+        case field_kind::tensor: return store(to, tensor(value));
+        case field_kind::int32_pointer: return store(to, arrays_.scalar(value, name, HIPKV_INT32));
+        case field_kind::float32_pointer: return store(to, arrays_.scalar(value, name, HIPKV_FP32));
+        case field_kind::data_pointer: return store(to, data(value));
+        case field_kind::data_list: return store(to, list(value, data));
+        case field_kind::tensor_list: return store(to, list(value, tensor));
+        case field_kind::inline_struct:
+            fill(to, *nested, fields_of(value, *nested, name), name);
+            return;
+        case field_kind::struct_pointer:
+            return store(to, build(*nested, fields_of(value, *nested, name), name));
+        }
+    }
+
+    call_arrays &arrays_;
+    char stack_[4096];
+    std::pmr::monotonic_buffer_resource memory_{stack_, sizeof stack_};
+};
+
+hipkv_launch read_launch(nb::handle given, call_arrays &arrays, const argument &name) {
+    auto launch = HIPKV_INIT(hipkv_launch);
+    if (given.is_none())
+        return launch;
+    constexpr size_t PDL = 0, FAULT = 1, WORKSPACE = 2, QUERY = 3, COUNT = 4;
+    if (!nb::isinstance<nb::tuple>(given) || nb::len(given) != COUNT)
+        name.refuse_type(given, "a hipkv.Launch");
+    const auto options = nb::borrow<nb::tuple>(given);
+    if (nb::bool_(options[PDL]))
+        launch.flags |= HIPKV_LAUNCH_PDL;
+    if (!options[FAULT].is_none())
+        launch.fault = static_cast<hipkv_fault *>(
+            arrays.scalar(options[FAULT], {"fault", &name}, HIPKV_INT64));
+    if (!options[WORKSPACE].is_none()) {
+        const argument member = {"workspace", &name};
+        const hipkv_tensor workspace = arrays.tensor(options[WORKSPACE], member);
+        if (workspace.rank != 1 || workspace.strides[0] != 1)
+            member.refuse(HIPKV_ERROR_ARGUMENT, "must have one dimension, with stride 1");
+        launch.workspace = workspace.data;
+        launch.workspace_bytes = workspace.shape[0] * hipkv_dtype_size(workspace.dtype);
+    }
+    if (!options[QUERY].is_none())
+        launch.query = convert<hipkv_plan *>(options[QUERY], {"query", &name}, "a hipkv.Plan");
+    return launch;
+}
+
+hipkv_status run(const operation &op, const void *args, const hipkv_launch &launch) {
+    const nb::gil_scoped_release unlocked;
+    return op.run(args, &launch);
+}
+
+} // namespace
+
+void call(std::string_view name, const nb::dict &fields, nb::handle given_launch) {
+    const operation *op = find(operations, name);
+    if (!op)
+        throw nb::value_error("no such operation");
+    const argument root = {name, nullptr}, launch_name = {"launch", &root};
+    call_arrays arrays;
+    struct_builder structs(arrays);
+    const char *args = structs.build(*op->args, fields, root);
+    hipkv_launch launch = read_launch(given_launch, arrays, launch_name);
+    launch.stream = arrays.stream();
+
+    /* A refused call launches nothing, so only those that need a workspace pay for a query. */
+    hipkv_status status = run(*op, args, launch);
+    if (status == HIPKV_ERROR_WORKSPACE && !launch.workspace) {
+        auto plan = HIPKV_INIT(hipkv_plan);
+        hipkv_launch query = launch;
+        query.query = &plan;
+        status = op->run(args, &query);
+        if (status == HIPKV_SUCCESS) {
+            launch.workspace = arrays.allocate(plan.workspace_bytes, {"workspace", &launch_name});
+            launch.workspace_bytes = plan.workspace_bytes;
+            status = run(*op, args, launch);
+        }
+    }
+    check(status);
+}
+
+} // namespace hk

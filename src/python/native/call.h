@@ -1,0 +1,15 @@
+#ifndef HK_PYTHON_CALL_H
+#define HK_PYTHON_CALL_H
+
+#include "argument.h"
+
+namespace hk {
+
+/* Fills the operation's argument struct from `fields`, and runs it. None leaves a field zero. A
+ * nested struct comes from the dictionary `_struct` of an object. `launch` is a hipkv.Launch or
+ * None. */
+void call(std::string_view name, const nb::dict &fields, nb::handle launch);
+
+} // namespace hk
+
+#endif

@@ -1,0 +1,178 @@
+import math
+
+import pytest
+import torch
+
+import hipkv
+from hipkv import BlockTable, Cache, KVCache, Launch, Pool
+from support import (
+    FP8,
+    INF,
+    as_bytes,
+    assert_same_bits,
+    deepseek_cache,
+    distinct,
+    floats,
+    full,
+    ints,
+    pinned,
+    quantize,
+    randn,
+    zero_bytes,
+)
+
+
+def test_mla_set_takes_views_and_skips_padding(call):
+    layers, source = randn(4, 2, 3, 576), randn(6, 600)
+    slots = ints([7, -1, 0, 11, 2, 5])
+    expected = layers.clone()
+    expected[2, 1, 1], expected[3, 1, 2] = source[0, :576], source[3, :576]
+    call(
+        hipkv.mla_set,
+        Cache(layers[:, 1]),
+        slots,
+        source[:, :512],
+        source[:, 512:576],
+        reserved_slot=0,
+        live_count=ints([4]),
+        launch=Launch(pdl=True),
+    )
+    assert_same_bits(layers, expected)
+
+
+def test_mla_set_sanitizes_and_quantizes(call):
+    data, rows = zero_bytes(4, 4), floats([[1, math.nan, INF, -6]]).bfloat16()
+    cache = Cache(data, dtype="fp8_e4m3", scale=floats([2]))
+    call(hipkv.mla_set, cache, ints([2]), rows, sanitize=True)
+    assert data.view(FP8)[2].tolist() == [0.5, 0, 448, -3]
+
+
+def test_mla_set_rotates(call):
+    data, nope, rope, query = (
+        full((2, 12), 0, torch.bfloat16),
+        randn(1, 8),
+        randn(1, 4),
+        randn(1, 3, 4),
+    )
+    quarter_turn = floats([[1, 1, 0, 0], [0, 0, 1, 1]])
+    rope_out, query_out = torch.empty_like(rope), torch.empty_like(query)
+    rotation = hipkv.Rotation("halves", ints([1]), quarter_turn, rope_out, query, query_out)
+    call(hipkv.mla_set, Cache(data, rope_dim=4), ints([1]), nope, rope, rotation=rotation)
+    for turned, given in ((data[1:, 8:], rope), (rope_out, rope), (query_out, query)):
+        assert torch.equal(turned, torch.cat([-given[..., 2:], given[..., :2]], -1))
+
+
+def test_mla_set_takes_a_scale_formula(call):
+    data, rows = zero_bytes(1, 2, 656), randn(1, 576)
+    cache, scaling = (
+        Cache(data, "deepseek_v32", "fp8_e4m3"),
+        hipkv.Scaling(240, is_power_of_two=True),
+    )
+    call(hipkv.mla_set, cache, ints([1]), rows[:, :512], rows[:, 512:], scaling=scaling)
+    values, scales = quantize(rows[0, :512].view(4, 128), FP8, 240, is_power_of_two=True)
+    expected = [as_bytes(part).flatten() for part in (values, scales, rows[0, 512:])]
+    assert torch.equal(data[0, 1], torch.cat(expected))
+
+
+@pytest.mark.parametrize("format", ["deepseek_v32", "deepseek_v4"])
+def test_mla_get_decodes(call, format):
+    data, rows = deepseek_cache(format, 3, 2)
+    nope, rope = call(hipkv.mla_get, Cache(data, format, "fp8_e4m3"), ints([5, 0, 3]))
+    assert_same_bits(torch.cat([nope, rope], -1), rows[[5, 0, 3]])
+
+
+def test_mla_get_gathers_sequences(call):
+    data = randn(4, 2, 16)
+    sequences = hipkv.Sequences(BlockTable(ints([[3, 1], [0, 2]])), ints([0, 3, 4]), ints([0, 3]))
+    nope, rope = call(hipkv.mla_get, Cache(data), sequences=sequences, rows=4, dtype="fp32")
+    assert rope is None
+    assert_same_bits(nope, data.flatten(0, 1)[[6, 7, 2, 5]].float())
+
+
+def test_mla_convert(call):
+    data, rows = deepseek_cache("deepseek_v32", 2, 2)
+    plain = full((3, 576), 0, torch.bfloat16)
+    source = Cache(data, "deepseek_v32", "fp8_e4m3")
+    call(hipkv.mla_convert, source, ints([3, 1]), Cache(plain), ints([0, 2]))
+    assert_same_bits(plain[[0, 2]], rows[[3, 1]])
+
+
+def test_slice_table_and_update(call):
+    data, source, slots = randn(4, 4, 16), randn(6, 16), ints([6, 7, 8, 9, -1, 1])
+    expected = data.flatten(0, 1).clone()
+    expected[[6, 7, 8, 9, 1]] = source[[0, 1, 2, 3, 5]]
+    slices, count = call(hipkv.slice_table, slots, 4)
+    assert count.tolist() == [3]
+    call(hipkv.slice_update, Cache(data), source, slices, live_count=count)
+    assert_same_bits(data.flatten(0, 1), expected)
+
+
+def in_layout(layout, keys, values):
+    """From [pages, P, H, D] to the layout's arrays."""
+    keys_in_pieces = keys.unflatten(3, (-1, 8)).permute(0, 2, 3, 1, 4)
+    arrays = {
+        "nhd": (keys, values),
+        "hnd": (keys.transpose(1, 2), values.transpose(1, 2)),
+        "rocm_paged": (keys_in_pieces, values.permute(0, 2, 3, 1)),
+        "shuffled": (keys_in_pieces, values.unflatten(1, (-1, 8)).permute(0, 3, 1, 4, 2)),
+        "combined": (torch.stack([keys, values], 3).flatten(2, 3),),
+    }[layout]
+    return [array.clone(memory_format=torch.contiguous_format) for array in arrays]
+
+
+@pytest.mark.parametrize("is_strided", [False, True])
+@pytest.mark.parametrize("layout", ["nhd", "hnd", "rocm_paged", "shuffled", "combined"])
+def test_kv_layouts(layout, is_strided):
+    keys, values, slots = randn(3, 16, 2, 24), randn(3, 16, 2, 24), distinct(5, 48)
+    arrays = in_layout(layout, keys, values)
+    if is_strided:
+        arrays = [torch.stack([array, array], 1)[:, 1] for array in arrays]
+    cache, new_keys, new_values = KVCache(*arrays, layout=layout), randn(5, 2, 24), randn(5, 2, 24)
+    hipkv.kv_set(cache, slots, new_keys, new_values)
+    keys.flatten(0, 1)[slots], values.flatten(0, 1)[slots] = new_keys, new_values
+    for actual, expected in zip(arrays, in_layout(layout, keys, values), strict=True):
+        assert_same_bits(actual, expected)
+    assert_same_bits(hipkv.kv_get(cache, slots).values, new_values)
+
+
+def test_kv_set_makes_scales_and_get_applies_them(call):
+    scales = [full((2, 2, 4), 0, torch.float32) for _ in range(2)]
+    cache = KVCache(zero_bytes(2, 4, 2, 32), zero_bytes(2, 4, 2, 16), "nhd", "fp8_e4m3", *scales)
+    rows, slots = (randn(1, 2, 32), randn(1, 2, 16)), ints([6])
+    call(hipkv.kv_set, cache, slots, *rows)
+    gathered = call(hipkv.kv_get, cache, slots, dtype="fp32")
+    for actual, given, stored_scales in zip(gathered, rows, scales, strict=True):
+        values, expected_scales = quantize(given)
+        assert torch.equal(stored_scales[1, :, 2], expected_scales[0])
+        assert torch.equal(actual, values.float() * expected_scales[..., None])
+
+
+def test_copy_pages_from_layers_to_a_page_first_pool(call):
+    layers, page_first = [randn(4, 2, 8) for _ in range(3)], randn(5, 3, 2, 8)
+    expected = page_first.clone()
+    expected[[4, 0]] = torch.stack(layers, 1)[[1, 2]]
+    destination = Pool(page_first.transpose(0, 1))
+    call(hipkv.copy_pages, Pool(layers=layers), ints([1, 2]), destination, ints([4, 0]))
+    assert_same_bits(page_first, expected)
+
+
+def test_copy_rows_between_page_sizes(call):
+    source, layers = randn(2, 3, 2, 8), [randn(2, 4, 8) for _ in range(2)]
+    expected = torch.stack(layers)
+    expected[:, 1, 3] = source[:, 2, 0]
+    destination = Pool(layers=layers, page_size=4)
+    call(hipkv.copy_rows, Pool(source, page_size=2), ints([4]), destination, ints([7]))
+    assert_same_bits(torch.stack(layers), expected)
+
+
+def test_zero_pages(call):
+    data = randn(2, 3, 8)
+    expected = data.index_fill(1, ints([1], torch.int64), 0)
+    call(hipkv.zero_pages, Pool(data), ints([1, -1]))
+    assert_same_bits(data, expected)
+
+
+def test_a_pool_may_be_in_pinned_memory():
+    device, host = randn(2, 3, 8), pinned(randn(2, 4, 8))
+    hipkv.copy_pages(Pool(host), ints([3]), Pool(device), ints([0]))
+    assert_same_bits(device[:, 0].cpu(), host[:, 3])

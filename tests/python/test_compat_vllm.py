@@ -1,0 +1,279 @@
+import pytest
+import torch
+
+import hipkv
+from hipkv.compat import vllm
+from support import (
+    FP8,
+    INF,
+    as_bytes,
+    assert_close,
+    assert_near,
+    assert_same_bits,
+    attention,
+    distinct,
+    floats,
+    full,
+    ints,
+    key_lists,
+    pinned,
+    quantize,
+    randn,
+    up_to,
+    zero_bytes,
+)
+
+IS_FNUZ = hipkv.device_info().architecture == "gfx942"
+VLLM_FP8, VLLM_DIVISOR = (torch.float8_e4m3fnuz, 224) if IS_FNUZ else (FP8, 448)
+
+
+@pytest.mark.parametrize(
+    ("kv_cache_dtype", "width", "dtype", "tolerance"),
+    [
+        ("auto", 576, torch.bfloat16, 0),
+        ("fp8", 576, torch.uint8, 0.04),
+        ("fp8_ds_mla", 656, torch.uint8, 0.04),
+    ],
+)
+def test_concat_and_gather(call, kv_cache_dtype, width, dtype, tolerance):
+    cache, rows, scale = full((4, 2, width), 0, dtype), randn(3, 576), floats(0.5)
+    slots = ints([6, 7, 2], torch.int64)
+    call(vllm.concat_and_cache_mla, *rows.split(512, 1), cache, slots, kv_cache_dtype, scale)
+    if kv_cache_dtype == "fp8":
+        assert_same_bits(cache.flatten(0, 1)[slots].view(VLLM_FP8), (rows * 2).to(VLLM_FP8))
+    dst = full((3, 576), 7, torch.bfloat16)
+    call(
+        vllm.gather_and_maybe_dequant_cache,
+        cache,
+        dst,
+        ints([[3, 1]]),
+        ints([0, 2]),
+        ints([0, 0]),
+        2,
+        kv_cache_dtype,
+        scale,
+        ints([1]),
+    )
+    assert_near(dst[:2], rows[1:], tolerance)
+    assert (dst[2] == 7).all()
+
+
+@pytest.mark.parametrize("interleaved_v", [False, True])
+def test_reshape_and_cache(call, interleaved_v):
+    key_cache, value_cache, scale = randn(2, 3, 2, 16, 8), randn(2, 3, 16, 16), floats(2)
+    key, value = randn(1, 3, 16), randn(1, 3, 16)
+    call(
+        vllm.reshape_and_cache,
+        key,
+        value,
+        key_cache,
+        value_cache,
+        ints([25]),
+        "auto",
+        scale,
+        scale,
+        interleaved_v,
+    )
+    assert_same_bits(key_cache[1, :, :, 9].flatten(1), key[0])
+    stored = (
+        value_cache.view(2, 3, 2, 16, 8)[1, :, 1, :, 1]
+        if interleaved_v
+        else value_cache[1, :, :, 9]
+    )
+    assert_same_bits(stored, value[0])
+
+
+@pytest.mark.parametrize("is_heads_first", [False, True])
+def test_reshape_and_cache_flash(call, is_heads_first):
+    both = (
+        zero_bytes(2, 2, 3, 4, 16).transpose(2, 3) if is_heads_first else zero_bytes(2, 2, 4, 3, 16)
+    )
+    key, value = randn(1, 3, 16), randn(1, 3, 16)
+    call(
+        vllm.reshape_and_cache_flash,
+        key,
+        value,
+        *both.unbind(1),
+        ints([6]),
+        "fp8",
+        floats(0.5),
+        floats(2),
+    )
+    assert_same_bits(both[1, :, 2].view(VLLM_FP8), torch.cat([key * 2, value / 2]).to(VLLM_FP8))
+
+
+def test_copy_blocks(call):
+    keys, values = (
+        [randn(4, 2, 3, 8).transpose(1, 2) for _ in range(2)],
+        [randn(4, 24) for _ in range(2)],
+    )
+    expected = [layer[[0, 1, 0, 1]] for layer in keys + values]
+    call(vllm.copy_blocks, keys, values, ints([[0, 2], [1, 3]], torch.int64))
+    assert all(map(torch.equal, keys + values, expected))
+
+
+def test_swap_blocks_out_and_in():
+    device, host = randn(4, 2, 8), pinned(randn(3, 2, 8))
+    vllm.swap_blocks(device, host, 32, torch.tensor([[3, 1]]))
+    vllm.swap_blocks(host, device, 32, torch.tensor([[1, 0]]))
+    assert torch.equal(device[0], device[3]) and torch.equal(device[3].cpu(), host[1])
+
+
+def test_convert_fp8_and_back(call):
+    source, stored, back = randn(2, 3, 16), zero_bytes(2, 3, 16), randn(2, 3, 16)
+    call(vllm.convert_fp8, stored, source, 0.25)
+    call(vllm.convert_fp8, back, stored, 0.25)
+    assert_same_bits(stored.view(VLLM_FP8), (source * 4).to(VLLM_FP8))
+    assert_same_bits(back, stored.view(VLLM_FP8).bfloat16() / 4)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_merge_attn_states(call, is_fp8):
+    outs, lses = randn(2, 4, 3, 16), randn(2, 3, 4).float()
+    lses[0, 0, 0] = INF
+    output, output_lse = (
+        randn(4, 3, 16, dtype=FP8 if is_fp8 else torch.bfloat16),
+        randn(3, 4).float(),
+    )
+    call(
+        vllm.merge_attn_states,
+        output,
+        outs[0],
+        lses[0],
+        outs[1],
+        lses[1],
+        output_lse,
+        3,
+        floats(0.5) if is_fp8 else None,
+    )
+    lses[0, 0, 0] = lses[0, :, 3] = -INF
+    expected = (lses.softmax(0).mT[..., None] * outs).sum(0)
+    assert_near(output.float() * (0.5 if is_fp8 else 1), expected, 0.06 if is_fp8 else 5e-3)
+    assert_close(output_lse, lses.logsumexp(0))
+
+
+@pytest.mark.parametrize("scale_format", ["fp32", "ue8m0"])
+def test_indexer_k_quant_and_cache(call, scale_format):
+    cache, keys = zero_bytes(2, 4, 132), randn(4, 128)
+    call(vllm.indexer_k_quant_and_cache, keys, cache, ints([4, 5, 6, 7]), 128, scale_format)
+    parts = quantize(keys, VLLM_FP8, VLLM_DIVISOR, scale_format == "ue8m0")
+    assert torch.equal(cache[1].flatten(), torch.cat([as_bytes(part).flatten() for part in parts]))
+
+
+def test_top_k_per_row(call):
+    logits, indices = floats(range(10)).repeat(4, 1), full((4, 3), 99)
+    call(vllm.top_k_per_row_prefill, logits, ints([2, 4]), ints([9, 6]), indices, 2, 10, 1, 3)
+    assert indices.tolist() == [[4, 5, 6], [0, 1, -1], [99] * 3, [99] * 3]
+    for seq_lens in ([10, 3], [[9, 10], [2, 3]]):
+        indices.fill_(99)
+        call(vllm.top_k_per_row_decode, logits, 2, ints(seq_lens), indices, 4, 10, 1, 3)
+        assert indices.tolist() == [[6, 7, 8], [7, 8, 9], [0, 1, -1], [0, 1, 2]]
+
+
+def test_fit_kpool_indices():
+    indices = ints([[10, 9, 8, 7, 100, 101], [10, -1, -1, -1, 100, -1]])
+    fitted = vllm.fit_kpool_indices_to_aiter(indices, topk_tokens=4)
+    assert fitted.tolist() == [[10, 9, 100, 101], [10, 100, -1, -1]]
+    on_cpu = indices.cpu()
+    assert vllm.fit_kpool_indices_to_aiter(on_cpu, topk_tokens=6) is on_cpu
+    with pytest.raises(ValueError, match="at least topk_tokens"):
+        vllm.fit_kpool_indices_to_aiter(on_cpu, topk_tokens=7)
+
+
+def test_convert_req_index(call):
+    out, indices = full((6,), 99), ints([[0, 65, -1, 128], [3, 4, 5, 6]])
+    call(
+        vllm.triton_convert_req_index_to_global_index,
+        ints([0, 0]),
+        ints([[9, 4]]),
+        indices,
+        ints([0, 4, 5]),
+        out,
+        128,
+        NUM_TOPK_TOKENS=4,
+    )
+    assert out.tolist() == [1152, 513, -1, -1, 1155, 99]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "head_size", "num_decodes", "expected"),
+    [
+        ("auto", 512, 2, True),
+        ("fp8_ds_mla", 512, 2, False),
+        ("auto", 576, 2, False),
+        ("auto", 512, 0, False),
+    ],
+)
+def test_route(dtype, head_size, num_decodes, expected):
+    route = vllm._use_rocm_sparse_triton(
+        kv_cache_dtype=dtype,
+        head_size=head_size,
+        kv_lora_rank=512,
+        num_prefills=0,
+        num_decodes=num_decodes,
+        num_decode_tokens=12,
+        max_query_len=6,
+    )
+    assert route is expected
+
+
+def test_dimension_checks():
+    vllm._validate_sparse_dims(512, 512, 0, "test")
+    vllm._validate_dsv4_sparse_dims(512, 448, 64, "test")
+    with pytest.raises(AssertionError, match="expected head_dim"):
+        vllm._validate_sparse_dims(511, 512, 0, "test")
+    with pytest.raises(AssertionError, match="expects 448 NoPE dims"):
+        vllm._validate_dsv4_sparse_dims(512, 512, 0, "test")
+
+
+def test_row_offset_passes_int32():
+    assert vllm._sparse_kv_row_offset(ints([6554 * 640]), 512).item() == 6554 * 640 * 512
+
+
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_rocm_sparse_attn_prefill(call, is_ragged):
+    q, kv, sinks = randn(2, 12, 512), randn(16, 1, 512), randn(16).float()
+    slots, output = key_lists(2, 5, 16), randn(2, 12, 512)
+    dense, ragged = (
+        ((None, None), (slots.flatten(), ints([0, 5, 8])))
+        if is_ragged
+        else ((slots[:, None], ints([5, 3])), ())
+    )
+    call(vllm.rocm_sparse_attn_prefill, q, kv, *dense, 0.05, 512, 512, 0, sinks, output, *ragged)
+    assert_near(output, attention(q, kv[:, 0], up_to(slots, ints([5, 3])), 0.05, sinks[:12])[0])
+
+
+def test_advance_step(call):
+    tokens, sampled = full((3,), 9, torch.int64), ints([[41], [42]], torch.int64)
+    positions, seq_lens, slots = full((3,), 9), ints([16, 1, 1]), full((3,), 9)
+    call(
+        vllm.advance_step,
+        3,
+        2,
+        16,
+        tokens,
+        sampled,
+        positions,
+        seq_lens,
+        slots,
+        ints([[7, 3], [5, 6], [0, 1]]),
+        TILE_SIZE=8,
+    )
+    results = [each.tolist() for each in (tokens, positions, seq_lens, slots)]
+    assert results == [[41, 42, 9], [16, 1, 9], [17, 2, 1], [48, 81, 9]]
+
+
+def test_kv_cache_update_op(call):
+    cache, new = randn(99, 2, 16), randn(40, 2, 16)
+    expected = cache.clone()
+    expected[26:66] = new
+    slices = ints([[26, 33, 0], [0, 7, 0], [7, 33, 5]])
+    assert call(vllm.kv_cache_update_op, new, slices, cache, ints([2]), 33, 4) is cache
+    assert_same_bits(cache, expected)
+
+
+def test_block_tables_transform(call):
+    pages = distinct(2 * 256, 9999, torch.int32)
+    padded = torch.nn.functional.pad(pages.view(2, 256), (0, 0, 0, 126))
+    table = call(vllm.block_tables_transform, pages, 2, 256, 3, 1, 1)
+    assert_same_bits(table, (padded * 3 + 1).T.reshape(2, 128, 128))

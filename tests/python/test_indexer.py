@@ -1,0 +1,134 @@
+import pytest
+import torch
+
+import hipkv
+from hipkv import BlockTable, Cache, IndexerKeys
+from support import (
+    FP8,
+    INF,
+    assert_near,
+    assert_same_bits,
+    distinct,
+    floats,
+    indexer_cache,
+    indexer_scores,
+    ints,
+    quantize,
+    randn,
+    slots_of,
+    zero_bytes,
+)
+
+
+def hadamard(rows):
+    matrix = floats([[1]])
+    for _ in range(7):
+        matrix = torch.kron(floats([[1, 1], [1, -1]]), matrix)
+    return (rows.float() @ matrix * 128**-0.5).to(rows.dtype)
+
+
+@pytest.mark.parametrize("format", ["indexer", "indexer_shuffled"])
+def test_indexer_set_and_get(call, format):
+    cache, keys, slots = (
+        Cache(zero_bytes(2, 16, 132), format, "fp8_e4m3"),
+        randn(3, 128),
+        ints([17, 2, 31]),
+    )
+    call(hipkv.indexer_set, cache, slots, keys)
+    for actual, expected in zip(call(hipkv.indexer_get, cache, slots), quantize(keys), strict=True):
+        assert_same_bits(actual, expected)
+
+
+def test_indexer_quantize(call):
+    query, weights = randn(2, 3, 128), randn(2, 3)
+    out, out_weights = call(
+        hipkv.indexer_quantize, query, weights, hadamard=True, weight_factor=0.25
+    )
+    expected = hadamard(query).float() * weights[..., None] * 0.25
+    assert out.dtype == FP8
+    assert_near(out.float() * out_weights[..., None], expected, 0.04)
+
+
+def test_indexer_scores(call):
+    data, keys, scales = indexer_cache(3, 16)
+    query, weights, pages = randn(2, 4, 128, dtype=FP8), randn(2, 4).float(), ints([[2, 0]])
+    paged = IndexerKeys(
+        Cache(data, "indexer", "fp8_e4m3"), BlockTable(pages), ends=ints([20]), rows_per_request=2
+    )
+    scores = call(hipkv.indexer_scores, query, weights, paged, 24)
+    expected = indexer_scores(query, weights, keys, scales)[:, slots_of(pages, 16)[0]]
+    for row, end in enumerate((19, 20)):
+        assert_near(scores[row, :end], expected[row, :end])
+        assert (scores[row, end:] == -INF).all()
+
+
+def test_topk(call):
+    scores = randn(2, 300, dtype=torch.float32)
+    indices, top = call(
+        hipkv.topk,
+        scores,
+        5,
+        starts=ints([10, 10]),
+        ends=ints([200, 200]),
+        by_score=True,
+        top_scores=True,
+    )
+    expected = scores[:, 10:200].topk(5)
+    assert torch.equal(indices, expected.indices.int()) and torch.equal(top, expected.values)
+
+
+def test_select(call):
+    data, keys, scales = indexer_cache(3, 16)
+    query, weights = randn(1, 4, 128, dtype=FP8), randn(1, 4).float().abs()
+    pages, kv_pages = ints([[2, 0]]), distinct(8, 50).view(1, 8)
+    paged = IndexerKeys(
+        Cache(data, "indexer", "fp8_e4m3"), BlockTable(pages), ends=ints([61]), pool_size=2
+    )
+    selection = call(
+        hipkv.select,
+        query,
+        weights,
+        paged,
+        4,
+        BlockTable(kv_pages, 8),
+        fp16_products=True,
+        tokens=True,
+        counts=True,
+        top_keys=True,
+        top_scores=True,
+    )
+    scores = indexer_scores(query, weights, keys, scales)[0, slots_of(pages, 16)[0, :30]]
+    pools = scores.topk(4).indices.sort().values
+    tokens = [*slots_of(pools, 2).tolist(), 60]
+    assert selection.top_keys.tolist() == [pools.tolist()]
+    assert (selection.tokens.tolist(), selection.counts.tolist()) == ([tokens], [9])
+    assert selection.slots.tolist() == slots_of(kv_pages, 8)[:, tokens].tolist()
+    assert_near(selection.top_scores[0], scores[pools])
+
+
+def test_kpool_set_keeps_an_unfinished_pool(call):
+    cache, table = Cache(zero_bytes(2, 16, 132), "indexer", "fp8_e4m3"), BlockTable(ints([[1]]))
+    keys, gates, bias = randn(4, 128), randn(4, 128), randn(4, 128).float()
+    rings = randn(2, 4, 128), randn(2, 4, 128)
+    for chunk in (slice(0, 3), slice(3, 4)):
+        positions = ints(range(4))[chunk]
+        call(
+            hipkv.kpool_set,
+            cache,
+            table,
+            keys[chunk],
+            gates[chunk],
+            bias,
+            positions,
+            *rings,
+            requests=torch.zeros_like(positions),
+            states=ints([1]),
+        )
+    values, scales = hipkv.indexer_get(cache, ints([16]))
+    pooled = ((gates + bias).softmax(0) * keys).sum(0, keepdim=True).bfloat16()
+    assert_near(values.float() * scales, hadamard(pooled), 0.04)
+
+
+def test_kpool_expand(call):
+    tokens, counts = call(hipkv.kpool_expand, ints([[2, 0]]), 2, ends=ints([7]), counts=True)
+    assert (tokens.tolist(), counts.tolist()) == ([[4, 5, 0, 1, 6]], [5])

@@ -1,0 +1,48 @@
+"""The examples and scripts, as a user runs them."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import IS_EMULATOR
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, **environment):
+    command, environment = [sys.executable, *arguments], {**os.environ, **environment}
+    return subprocess.check_output(command, env=environment, text=True, timeout=600)
+
+
+def test_decode():
+    assert "[2.0, 3.0]" in python(ROOT / "docs/examples/decode.py")
+
+
+@pytest.mark.parametrize("ranks", [2, 4] if IS_EMULATOR else [torch.cuda.device_count()])
+def test_context_parallel(ranks):
+    torchrun = [
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--local-addr=127.0.0.1",
+    ]
+    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    example = ROOT / "docs/examples/context_parallel.py"
+    output = python(*torchrun, example, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    assert f"{ranks} ranks chose the tokens of one" in output
+
+
+def test_compare_peers():
+    cases = [f"decode/{format}/h4/b2" for format in ("fp8-512", "fp8-656", "dsv4-584")]
+    cases += ["prefill/bf16-576/h4/k128", "topk/r2/n999/k8", "mla_set/fp8/n9", "mla_get/bf16/n9"]
+    lines = map(json.loads, python(ROOT / "scripts/compare-peers", "--json", *cases).splitlines())
+    assert [line["case"] for line in lines if line["library"] == "PyTorch"] == cases
+
+
+def test_host_time():
+    assert "mla_set" in python(ROOT / "scripts/host-time")
