@@ -7,9 +7,6 @@
 #include "device/divisor.h"
 #include "device/views.h"
 
-/* A head's lanes lie in one wave of any target. */
-enum { HK_MERGE_MAX_LOG2_LANES = 5 };
-
 typedef struct hk_merge_part {
     hk_view out, lse;
 } hk_merge_part;
@@ -24,7 +21,7 @@ typedef struct hk_merge_params {
     hk_merge_part parts[HIPKV_MAX_MERGE_PARTS];
 } hk_merge_params;
 
-/* The first takes only whole, packed pieces of 16-bit elements. */
-HK_EXTERN hk_kernel hk_merge_attention_kernel, hk_merge_attention_general_kernel;
+/* The first two take only whole, packed pieces of 16-bit elements. */
+HK_EXTERN hk_kernel hk_merge_pair_kernel, hk_merge_many_kernel, hk_merge_general_kernel;
 
 #endif

@@ -14,11 +14,13 @@ static hk_view check_part(hk_call *call, const char *array, const hipkv_tensor *
     return hk_check_tensor(call, name, &tensors[index], allowed, shape).view;
 }
 
-static bool is_usual(const hk_merge_params *params) {
+static hk_kernel *choose_kernel(const hk_merge_params *params) {
     bool is_packed = params->dim % LANE_COLUMNS == 0 && params->out.is_packed;
     for (int i = 0; i < params->num_parts; i++)
         is_packed &= params->parts[i].out.is_packed;
-    return is_packed && params->out.dtype != HIPKV_FP32 && params->parts[0].out.dtype != HIPKV_FP32;
+    if (!is_packed || params->out.dtype == HIPKV_FP32 || params->parts[0].out.dtype == HIPKV_FP32)
+        return &hk_merge_general_kernel;
+    return params->num_parts <= 2 ? &hk_merge_pair_kernel : &hk_merge_many_kernel;
 }
 
 hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
@@ -55,10 +57,9 @@ hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
     if (call.status)
         return hk_end(&call);
 
-    while (params.log2_lanes < HK_MERGE_MAX_LOG2_LANES && LANE_COLUMNS << params.log2_lanes < dim)
+    while (1 << params.log2_lanes < hk_min(HK_COPY_THREADS, hk_ceil_div(dim, LANE_COLUMNS)))
         params.log2_lanes++;
-    hk_launch(&call,
-              is_usual(&params) ? &hk_merge_attention_kernel : &hk_merge_attention_general_kernel,
-              hk_copy_blocks(rows * heads, params.log2_lanes), &params);
+    hk_launch(&call, choose_kernel(&params), hk_copy_blocks(rows * heads, params.log2_lanes),
+              &params);
     return hk_end(&call);
 }

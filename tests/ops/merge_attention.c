@@ -145,7 +145,8 @@ Test(merge_attention, seeded_shapes_strides_and_special_values) {
     for (int seed = 0; seed < 100; seed++) {
         random_seed(seed);
         const int parts = seed % 20 ? (int)ONE_OF(1, 2, 3, 8) : HIPKV_MAX_MERGE_PARTS;
-        const int64_t shape[] = {any_size(9), 1 + any_size(9), ONE_OF(1, 13, 64, 128, 264, 512)};
+        const int64_t shape[] = {any_size(9), 1 + any_size(9),
+                                 ONE_OF(1, 13, 64, 128, 264, 512, 1032)};
         const hipkv_dtype dtype = any_type();
         hipkv_tensor outs[HIPKV_MAX_MERGE_PARTS], lses[HIPKV_MAX_MERGE_PARTS];
         for (int i = 0; i < parts; i++) {
