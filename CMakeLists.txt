@@ -11,6 +11,7 @@ set(HIPKV_PLATFORM "$ENV{HIPKV_PLATFORM}" CACHE STRING
 set(HIPKV_ARCHITECTURES "" CACHE STRING "Targets to build; empty picks the platform's usual ones")
 option(HIPKV_BUILD_TOOL "Build the hipkv command" ${PROJECT_IS_TOP_LEVEL})
 option(HIPKV_BUILD_TESTS "Build the tests, which need Criterion" OFF)
+option(HIPKV_BUILD_FUZZER "Build the fuzzer, which needs the emulator and Clang for C" OFF)
 option(HIPKV_INSTALL "Define install rules" ${PROJECT_IS_TOP_LEVEL})
 option(HIPKV_BUILD_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(HIPKV_WERROR "Make warnings errors" OFF)
@@ -79,4 +80,8 @@ endif()
 
 if(HIPKV_BUILD_TESTS)
     add_subdirectory(tests)
+endif()
+
+if(HIPKV_BUILD_FUZZER)
+    add_subdirectory(tests/fuzz)
 endif()

@@ -12,6 +12,7 @@ declare -A stage_command stage_purpose
 in_ci=false
 [[ ${CI:-} != true ]] || in_ci=true
 installs_optional_tools=$in_ci
+! $in_ci || export HIPKV_WERROR=ON
 
 # add_stage NAME PURPOSE COMMAND...
 add_stage() {
@@ -52,11 +53,6 @@ optional() {
 want() {
     optional "${*%%=*}" present "$@"
     need "$@"
-}
-
-# scripts/build, as every stage must call it to share builds.
-build() {
-    if $in_ci; then scripts/build "$@" -DHIPKV_WERROR=ON; else scripts/build "$@"; fi
 }
 
 # run_criterion PROGRAM [OPTION...]: Criterion succeeds even if its filter matches nothing.

@@ -5,7 +5,7 @@ source scripts/lib/stage.sh
 build_amd() {
     optional "a compiler for AMD" have_amd_compiler
     need_amd_compiler
-    build amd -DHIPKV_BUILD_TESTS=ON --target hipkv_tool --target hipkv_amd_tests
+    scripts/build amd -DHIPKV_BUILD_TESTS=ON --target hipkv_tool --target hipkv_amd_tests
 }
 
 # test_binding SUITE [NAME=VALUE...]: the real runtimes must find no device, even beside one.
@@ -35,7 +35,7 @@ stage_amd_code() {
 
 stage_amd_hipcc() {
     want hipcc=/usr/bin/hipcc "$debian_hip"
-    build amd --into build/amd-hipcc --target hipkv -DHIPKV_ARCHITECTURES=gfx90a \
+    scripts/build amd --into build/amd-hipcc --target hipkv -DHIPKV_ARCHITECTURES=gfx90a \
         -DHIPKV_HIP_COMPILER=/usr/bin/hipcc -DHIPKV_HIP_INCLUDE_DIR=/usr/include
 }
 
@@ -50,7 +50,7 @@ stage_amd_rocm7() {
     need_amd_compiler
     download rocm7-headers fetch_rocm7_headers
     grep -q 'define HIP_VERSION_MAJOR 7' "$downloads/rocm7-headers/hip/hip_version.h"
-    build amd --into build/amd-rocm7 -DHIPKV_BUILD_TESTS=ON -DHIPKV_ARCHITECTURES=gfx942 \
+    scripts/build amd --into build/amd-rocm7 -DHIPKV_BUILD_TESTS=ON -DHIPKV_ARCHITECTURES=gfx942 \
         "-DHIPKV_HIP_INCLUDE_DIR=$downloads/rocm7-headers"
     build_amd
     test_binding mock "HIPKV_TEST_RUNTIME=$PWD/build/amd-rocm7/mock/libamdhip64.so.7"

@@ -4,12 +4,13 @@ source scripts/lib/stage.sh
 
 # test_emulator ARCH [NAME=VALUE...]
 test_emulator() {
-    build emulator "$1" -DHIPKV_BUILD_TESTS=ON
+    scripts/build emulator "$1" -DHIPKV_BUILD_TESTS=ON
     run_criterion env "${@:2}" "build/emulator-$1/hipkv-tests"
 }
 
 test_sanitized() {
-    build emulator "$1" --into "build/sanitized-$1" -DHIPKV_BUILD_TESTS=ON -DHIPKV_SANITIZE=ON
+    scripts/build emulator "$1" --into "build/sanitized-$1" -DHIPKV_BUILD_TESTS=ON \
+        -DHIPKV_SANITIZE=ON
     run_criterion "build/sanitized-$1/hipkv-tests"
 }
 
@@ -22,13 +23,19 @@ test_command() {
 }
 
 test_emulated_command() {
-    build emulator "$1" --target hipkv_tool
+    scripts/build emulator "$1" --target hipkv_tool
     test_command "build/emulator-$1"
+}
+
+# Enough to show that the fuzzer works; the seed keeps CI repeatable.
+test_fuzzer() {
+    want clang-22
+    scripts/fuzz 20 -runs=200000 -seed=1 -verbosity=0 2>&1 | sed '/^fuzzing/s/^/note: /'
 }
 
 # One process at a time: each has a GPU context, and some fill the GPU's memory.
 test_gpu() {
-    build "$1" -DHIPKV_BUILD_TESTS=ON
+    scripts/build "$1" -DHIPKV_BUILD_TESTS=ON
     run_criterion "build/$1/hipkv-tests" -j1
     test_command "build/$1"
 }
@@ -42,3 +49,4 @@ add_stage emulator-gfx1100 "the suite as RDNA 3, with waves and blocks shuffled"
     test_emulator gfx1100 HIPKV_EMULATOR_SEED=1
 add_stage emulator-gfx1201 "the suite as RDNA 4" test_emulator gfx1201
 add_stage command "info, demo and selftest in the emulator" test_emulated_command gfx942
+add_stage fuzz "a short run of the fuzzer of argument checks" test_fuzzer

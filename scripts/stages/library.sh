@@ -18,7 +18,7 @@ check_library() {
 stage_headers() {
     local header
     for header in include/hipkv/*.h; do
-        printf '#include <%s>\nint main(void) { return 0; }\n' "${header#include/}" >"$scratch/one.c"
+        printf '#include <%s>\nint main(void) {}\n' "${header#include/}" >"$scratch/one.c"
         cc -std=c99 "${strict[@]}" -Wpadded -Iinclude -fsyntax-only "$scratch/one.c"
         c++ -std=c++17 "${strict[@]}" -Iinclude -fsyntax-only -x c++ "$scratch/one.c"
     done
@@ -26,7 +26,7 @@ stage_headers() {
 
 stage_readme() {
     local folder=$PWD/build/emulator-gfx942
-    build emulator --target hipkv
+    scripts/build emulator --target hipkv
     # shellcheck disable=SC2016 # Markdown's backticks
     sed -n '/^```c$/,/^```$/{/^```/!p}' README.md >"$scratch/readme.c"
     cc -std=c99 "${strict[@]}" -Iinclude "$scratch/readme.c" -o "$scratch/readme" \
@@ -37,10 +37,10 @@ stage_readme() {
 # With ccache, the library's objects are those of the emulator's own build.
 stage_subproject() {
     local from
-    build emulator --target hipkv
+    scripts/build emulator --target hipkv
     for from in add_subdirectory FetchContent; do
         cmake -S tests/package -B build/subproject "-DFROM=$from" -DHIPKV_PLATFORM=emulator \
-            -DCMAKE_BUILD_TYPE=Release "-DHIPKV_WERROR=$in_ci"
+            -DCMAKE_BUILD_TYPE=Release "-DHIPKV_WERROR=${HIPKV_WERROR:-OFF}"
         cmake --build build/subproject --parallel "$(nproc)"
         build/subproject/decode_hipkv
         build/subproject/decode_static
@@ -49,7 +49,7 @@ stage_subproject() {
 
 stage_abi() {
     want abigail-tools=abidiff
-    HIPKV_WERROR=$in_ci scripts/abi check | sed 's/^/note: /'
+    scripts/abi check | sed 's/^/note: /'
 }
 
 add_stage headers "each public header alone, as C99 and C++17" stage_headers

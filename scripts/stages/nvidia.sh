@@ -9,7 +9,7 @@ want_nvcc() {
 
 stage_nvidia() {
     want_nvcc
-    build nvidia -DHIPKV_BUILD_TESTS=ON
+    scripts/build nvidia -DHIPKV_BUILD_TESTS=ON
     check_library build/nvidia
     if [[ $(present_platform) != nvidia ]]; then
         { build/nvidia/hipkv info 2>&1 || true; } | grep 'no device'
@@ -29,7 +29,7 @@ stage_nvidia_code() {
     optional cuobjdump have_disassembler
     have_disassembler ||
         download cuobjdump unpack_wheels nvidia-cuda-{cuobjdump,nvdisasm}=='13.2.*'
-    build nvidia --target hipkv
+    scripts/build nvidia --target hipkv
     scripts/check-pdl-wait build/nvidia/libhipkv.so | sed 's/^/note: /'
 
     # Later chips get their code from the PTX. Assembling it does what their driver will do.
@@ -40,7 +40,7 @@ stage_nvidia_code() {
     ptx=("$scratch"/*.ptx)
     printf '%s\0' "${ptx[@]}" | xargs -0 -P"$(nproc)" -I{} ptxas -O1 -arch=sm_120 {} -o {}.cubin
     note "${#ptx[@]} PTX files assemble for sm_120"
-    build nvidia --into build/nvidia-sm120 -DHIPKV_ARCHITECTURES=sm_120 \
+    scripts/build nvidia --into build/nvidia-sm120 -DHIPKV_ARCHITECTURES=sm_120 \
         --target hipkv_static.kernels/hip/kernels/mla_copy.hip.o
 }
 

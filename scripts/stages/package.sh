@@ -14,7 +14,7 @@ expect_to_run() {
 
 install_packages() {
     local packages
-    mapfile -t packages < <(scripts/package "$1" "-DHIPKV_WERROR=$in_ci" | grep '\.deb$')
+    mapfile -t packages < <(scripts/package "$1" | grep '\.deb$')
     ((${#packages[@]} == 3))
     lintian --fail-on error "${packages[@]}"
     apt-get --simulate install "${packages[@]}"

@@ -26,7 +26,7 @@ want_python() {
 
 # build_module PYTHON PLATFORM: adds the module to the platform's build, and puts it on the path.
 build_module() {
-    build "$2" -DHIPKV_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$1" --target hipkv_python
+    scripts/build "$2" -DHIPKV_BUILD_PYTHON=ON "-DPython_EXECUTABLE=$1" --target hipkv_python
     PYTHONPATH=$PWD/$(build_folder "$2")/python
     export PYTHONPATH
 }
