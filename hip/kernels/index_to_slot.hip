@@ -10,7 +10,8 @@ namespace hipkv {
 namespace {
 
 // A round takes 2,048 columns, each wave a run of them, with DEPTH loads in flight in each lane.
-constexpr int THREADS = 512, DEPTH = 4, RESIDENT_BLOCKS = 4;
+constexpr int THREADS = 512, DEPTH = 4;
+[[maybe_unused]] constexpr int RESIDENT_BLOCKS = 4;
 using totals = scan_rounds<THREADS>;
 
 struct slot_row {

@@ -9,7 +9,8 @@
 namespace hipkv {
 namespace {
 
-constexpr int THREADS = 256, DEPTH = 2, RESIDENT_BLOCKS = 8;
+constexpr int THREADS = 256, DEPTH = 2;
+[[maybe_unused]] constexpr int RESIDENT_BLOCKS = 8;
 
 struct alignas(8) counts {
     int32_t history, tail;

@@ -6,7 +6,7 @@ source scripts/lib/toolchains.sh
 
 readonly SKIPPED=77 LANES=2
 stages=()
-# For programs that stand for a user's.
+# shellcheck disable=SC2034 # for programs that stand for a user's
 strict=(-Wall -Wextra -Wpedantic -Werror)
 declare -A stage_command stage_purpose
 in_ci=false

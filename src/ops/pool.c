@@ -130,7 +130,7 @@ static hipkv_status move(hk_call *call, bool moves_rows, const side_args *source
     }
     if (call->status || pairs == 0)
         return hk_end(call);
-    const int64_t chunks = hk_ceil_div(params.unit_bytes, HK_POOL_CHUNK_BYTES);
+    const int64_t chunks = hk_max(hk_ceil_div(params.unit_bytes, HK_POOL_CHUNK_BYTES), 1);
     hk_check_limit(call, "the number of indices times num_layers", pairs * to.num_layers,
                    INT32_MAX / chunks);
     check_reach(call, destination->pool_name, &to);

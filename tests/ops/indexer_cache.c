@@ -143,7 +143,7 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
 
 Test(indexer_cache, bad_arguments_are_named) {
     const hipkv_cache good = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 24, 2);
-    hipkv_cache cache;
+    hipkv_cache cache = good;
     const hipkv_indexer_set_args set = new_set(&cache, INTS(0, 1));
 #define REFUSED(change, ...)                                                                       \
     ASSERT_CHANGE_REFUSED(indexer_set, set, (cache = good, change), __VA_ARGS__)
