@@ -20,7 +20,9 @@ typedef struct hipkv_keys {
 
 enum {
     /* A row's bits do not depend on the rest of its batch, nor on the batch's size. */
-    HIPKV_SPARSE_MLA_BATCH_INVARIANT = 1 << 0
+    HIPKV_SPARSE_MLA_BATCH_INVARIANT = 1 << 0,
+    /* A row with no keys gives lse +inf, as in FlashMLA. */
+    HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE = 1 << 1
 };
 
 /* For each row and head, with s[j] = softmax_scale * dot(q, key[j]):

@@ -113,6 +113,7 @@ static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args
     p.max_logit = hk_check_tensor(call, "max_logit", &args->max_logit, statistic | HK_OUTPUT,
                                   HK_SHAPE(rows, heads))
                       .view;
+    p.empty_lse = args->flags & HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE ? INFINITY : -INFINITY;
     hk_check_range(call, "splits", args->splits, 0, HK_MAX_SPLITS);
     return p;
 }
@@ -133,7 +134,9 @@ static void launch_rows(hk_call *call, hk_kernel *kernel, const hk_attention_par
 
 hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_launch *launch) {
     hipkv_sparse_mla_args args;
-    hk_call call = HK_BEGIN(args, given, HIPKV_SPARSE_MLA_BATCH_INVARIANT, launch);
+    hk_call call =
+        HK_BEGIN(args, given,
+                 HIPKV_SPARSE_MLA_BATCH_INVARIANT | HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE, launch);
     hk_attention_params params = check_args(&call, &args);
     if (call.status || params.rows.count == 0)
         return hk_end(&call);

@@ -76,7 +76,9 @@ static double dot(const double *q, const float *row, int64_t width) {
 
 static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head,
                         const float (*rows)[MAX_WIDTH], int64_t count, head_result *result) {
-    *result = (head_result){.lse = -INFINITY, .max_logit = -INFINITY};
+    const double empty_lse =
+        args->flags & HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE ? INFINITY : -INFINITY;
+    *result = (head_result){.lse = empty_lse, .max_logit = -INFINITY};
     if (count == 0)
         return;
     const int64_t split = args->q.shape[2], width = split + args->q_rope.shape[2];

@@ -64,6 +64,15 @@ Test(sparse_mla_values, tiles_and_rows_of_padding_leave_no_nan) {
     cr_assert_eq(get_value(&sample.args.max_logit, 1, 1, 0), -INFINITY);
 }
 
+Test(sparse_mla_values, an_empty_row_has_a_positive_lse_on_request) {
+    FLAT_SAMPLE(sample, .rows = 2, .heads = 2, .keys = 129);
+    sample.args.flags = HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE;
+    set_key(&sample, 128, 3, 5);
+    ASSERT_FIRST_ROW(&sample, 0, 5);
+    cr_assert_eq(get_value(&sample.args.lse, 1, 1, 0), INFINITY);
+    cr_assert_eq(get_value(&sample.args.max_logit, 1, 1, 0), -INFINITY);
+}
+
 Test(sparse_mla_values, more_splits_than_keys) {
     FOR_EACH (int, width, 1, 1024) {
         FLAT_SAMPLE(sample, .rows = 1, .heads = 1, .keys = width, .form = KEYS_WITH_LENGTHS);

@@ -60,6 +60,7 @@ typedef struct hk_attention_params {
     hk_view sinks, out, lse, max_logit;
     float *partial_sums;           /* [partials, heads, HK_VALUE_WIDTH], not yet divided */
     hk_softmax *partial_softmaxes; /* [partials, heads] */
+    float empty_lse;               /* of a row with no keys */
 } hk_attention_params;
 
 #endif

@@ -15,7 +15,8 @@ HK_DEVICE void store_statistics(const hk_attention_params &p, int32_t row, int h
                                 const hk_softmax &softmax) {
     if (p.lse.data)
         store(element_at(p.lse, row, head),
-              (softmax.reference + fast_log2(softmax.exact_sum)) * LN_2);
+              softmax.exact_sum == 0 ? p.empty_lse
+                                     : (softmax.reference + fast_log2(softmax.exact_sum)) * LN_2);
     if (p.max_logit.data)
         store(element_at(p.max_logit, row, head), softmax.top * LN_2);
 }

@@ -48,6 +48,7 @@ def sparse_mla(
     lse: Array | bool = False,
     max_logit: Array | bool = False,
     batch_invariant: bool = False,
+    positive_empty_lse: bool = False,
     splits: int = 0,
     variant: str | None = None,
     live_count: Array | None = None,
@@ -61,6 +62,7 @@ def sparse_mla(
     out: [rows, heads, 512]. A new one has q's type, or bf16 if that is fp8.
     lse, max_logit: [rows, heads], fp32, of the keys alone; -inf for a row with none.
     batch_invariant: a row's bits do not depend on the rest of its batch.
+    positive_empty_lse: a row with no keys has lse +inf, as in FlashMLA.
     splits, variant: override the schedule; see `sparse_mla_variants`.
     """
     rows, heads, _ = shape_of(q, "q", 3)
@@ -68,6 +70,7 @@ def sparse_mla(
     lse = optional_output(lse, q, (rows, heads), "fp32")
     max_logit = optional_output(max_logit, q, (rows, heads), "fp32")
     flags = flag("SPARSE_MLA_BATCH_INVARIANT", batch_invariant)
+    flags |= flag("SPARSE_MLA_POSITIVE_EMPTY_LSE", positive_empty_lse)
     run(
         "sparse_mla",
         launch,

@@ -1,6 +1,5 @@
 """FlashMLA's sparse attention, at 9241ae3, for any head count up to 128."""
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -26,10 +25,7 @@ def _one_head(tensor: Tensor, name: str) -> Tensor:
 def _attend(q: Tensor, keys: Keys, scale: float, d_v: int, **options: Any) -> Any:
     if d_v != 512:
         raise UnsupportedError(f"d_v is {d_v}; expected 512")
-    result = sparse_mla(q, keys, scale, lse=True, **options)
-    assert result.lse is not None
-    result.lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
-    return result
+    return sparse_mla(q, keys, scale, lse=True, positive_empty_lse=True, **options)
 
 
 def flash_mla_sparse_fwd(
