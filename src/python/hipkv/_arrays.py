@@ -45,6 +45,11 @@ def our_name(framework_dtype: Any) -> DType | None:
     return OUR_NAMES.get(str(framework_dtype).removeprefix("torch."))
 
 
+def check_dtype_name(dtype: DType | None) -> None:
+    if dtype is not None and dtype not in FRAMEWORK_NAMES:
+        raise DTypeError(f"dtype is {dtype!r}; expected one of {list(FRAMEWORK_NAMES)}")
+
+
 def dtype_of(array: Array, name: str) -> DType:
     dtype = our_name(array.dtype)
     if dtype is None:
@@ -84,8 +89,7 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
 
 def empty(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
     """Memory from the allocator of like's framework, on its device; by default of its type."""
-    if dtype is not None and dtype not in FRAMEWORK_NAMES:
-        raise DTypeError(f"dtype is {dtype!r}; expected one of {', '.join(FRAMEWORK_NAMES)}")
+    check_dtype_name(dtype)
     if min(shape) < 0:
         raise ArgumentError(f"an output would have shape {list(shape)}; expected no negative size")
     if is_torch(like):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
-from ._arrays import Array, DType, is_dense, our_name, shape_of, strides_of
+from ._arrays import Array, DType, check_dtype_name, is_dense, our_name, shape_of, strides_of
 from ._call import Descriptor
 from .errors import ArgumentError, DTypeError
 
@@ -26,6 +26,7 @@ _SCALED_FORMATS = {
 
 def _element_type(stored: Any, name: str, dtype: DType | None) -> DType:
     """`stored` is the framework's type of the array."""
+    check_dtype_name(dtype)
     if dtype is not None and dtype.startswith("fp8") and stored.itemsize == 1:
         return dtype
     ours = our_name(stored)

@@ -9,9 +9,15 @@ from .launch import Launch
 
 
 def routes_to_sparse_mla(
-    cache_dtype: DType, head_dim: int, kv_lora_rank: int, num_prefills: int, num_decodes: int
+    cache_dtype: DType,
+    check_dtype_name,
+    head_dim: int,
+    kv_lora_rank: int,
+    num_prefills: int,
+    num_decodes: int,
 ) -> bool:
     """vLLM's rule: whether a batch goes to `sparse_mla`, and not to the fixed-shape backend."""
+    check_dtype_name(cache_dtype)
     dtype = _native.constants[cache_dtype.upper()]
     return bool(
         _native.routes_to_sparse_mla(dtype, head_dim, kv_lora_rank, num_prefills, num_decodes)
