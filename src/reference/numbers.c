@@ -66,7 +66,8 @@ double largest_number(hipkv_dtype dtype) {
 
 double read_number(hipkv_dtype dtype, const void *at) {
     uint32_t bits = 0;
-    memcpy(&bits, at, hipkv_dtype_size(dtype));
+    for (int i = 0; 8 * i < types[dtype].exponent_bits + types[dtype].mantissa_bits; i++)
+        bits |= (uint32_t)((const uint8_t *)at)[i] << 8 * i;
     return decode_number(dtype, bits);
 }
 

@@ -106,19 +106,29 @@ static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head
     free(scores);
 }
 
+/* In every format, a run of 64 elements is contiguous, and has one type and one scale. */
+static void read_key(key k, hipkv_dtype out_dtype, float *values) {
+    enum { RUN = 64 };
+    for (int first = 0; first < k.cache->nope_dim + k.cache->rope_dim; first += RUN) {
+        const char *element = twin_host(cache_element(k.cache, k.slot, first));
+        const hipkv_dtype dtype = cache_element_dtype(k.cache, first);
+        const float scale = cache_element_scale(k.cache, k.slot, first);
+        const size_t size = hipkv_dtype_size(dtype);
+        for (int d = first; d < first + RUN; d++, element += size) {
+            values[d] = (float)read_number(dtype, element) * scale;
+            if (dtype != out_dtype)
+                values[d] = (float)round_number(out_dtype, values[d]);
+        }
+    }
+}
+
 void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
                               int64_t row, head_result *results) {
     key *keys = NULL;
     const int64_t count = keys_of(args, launch, row, &keys);
     float (*rows)[MAX_WIDTH] = must_calloc((size_t)count, sizeof *rows);
-    for (int64_t j = 0; j < count; j++) {
-        const hipkv_cache *cache = keys[j].cache;
-        for (int d = 0; d < cache->nope_dim + cache->rope_dim; d++) {
-            rows[j][d] = cache_value(cache, keys[j].slot, d);
-            if (cache->dtype != args->out.dtype)
-                rows[j][d] = (float)round_number(args->out.dtype, rows[j][d]);
-        }
-    }
+    for (int64_t j = 0; j < count; j++)
+        read_key(keys[j], args->out.dtype, rows[j]);
     for (int head = 0; head < args->out.shape[1]; head++)
         attend_head(args, row, head, (const float (*)[MAX_WIDTH])rows, count, &results[head]);
     free(rows);
@@ -156,12 +166,16 @@ void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row) 
     if (args->extra_keys)
         download_slots(args->extra_keys, row);
     key *keys = NULL;
-    for (int64_t j = 0, count = keys_of(args, NULL, row, &keys); j < count; j++) {
+    const int64_t count = keys_of(args, NULL, row, &keys);
+    twin_range *ranges = must_calloc(2 * (size_t)count, sizeof *ranges), *end = ranges;
+    for (int64_t j = 0; j < count; j++) {
         const hipkv_cache *cache = keys[j].cache;
-        twin_download(cache_row(cache, keys[j].slot), cache_row_bytes(cache));
+        *end++ = (twin_range){cache_row(cache, keys[j].slot), cache_row_bytes(cache)};
         if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-            twin_download(cache_row_scales(cache, keys[j].slot), 8);
+            *end++ = (twin_range){cache_row_scales(cache, keys[j].slot), 8};
     }
+    twin_download_ranges(ranges, end - ranges);
+    free(ranges);
     free(keys);
 }
 

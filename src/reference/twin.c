@@ -131,6 +131,22 @@ void *twin_download(const void *device, size_t bytes) {
     return host;
 }
 
+void twin_download_ranges(const twin_range *ranges, int64_t count) {
+    size_t total = 1;
+    for (int64_t i = 0; i < count; i++)
+        total += ranges[i].bytes;
+    char *pinned = NULL; /* a copy to pageable memory would wait by itself */
+    HIP_MUST(hipHostAlloc((void **)&pinned, total, 0));
+    HIP_MUST(hipDeviceSynchronize());
+    for (size_t i = 0, at = 0; i < (size_t)count; at += ranges[i++].bytes)
+        HIP_MUST(
+            hipMemcpyAsync(pinned + at, ranges[i].device, ranges[i].bytes, hipMemcpyDefault, NULL));
+    HIP_MUST(hipDeviceSynchronize());
+    for (size_t i = 0, at = 0; i < (size_t)count; at += ranges[i++].bytes)
+        memcpy(twin_host(ranges[i].device), pinned + at, ranges[i].bytes);
+    HIP_MUST(hipHostFree(pinned));
+}
+
 static const char *difference_in(const buffer *b, const range *r, char *fetched) {
     static _Thread_local char text[160];
     for (size_t at = r->offset, end = at + r->bytes; at < end; at += COMPARE_BYTES) {

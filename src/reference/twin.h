@@ -42,6 +42,12 @@ void *twin_host(const void *device);
 void twin_upload(void);
 /* Copies one range to its twin, watched or not, once the device is idle. Returns the twin. */
 void *twin_download(const void *device, size_t bytes);
+/* The same for many small ranges, with one wait for all of them. */
+typedef struct twin_range {
+    const void *device;
+    size_t bytes;
+} twin_range;
+void twin_download_ranges(const twin_range *ranges, int64_t count);
 /* Null if the device equals the twins, else where they first differ. */
 const char *twin_difference(void);
 
