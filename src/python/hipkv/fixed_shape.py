@@ -9,12 +9,7 @@ from .launch import Launch
 
 
 def routes_to_sparse_mla(
-    cache_dtype: DType,
-    check_dtype_name,
-    head_dim: int,
-    kv_lora_rank: int,
-    num_prefills: int,
-    num_decodes: int,
+    cache_dtype: DType, head_dim: int, kv_lora_rank: int, num_prefills: int, num_decodes: int
 ) -> bool:
     """vLLM's rule: whether a batch goes to `sparse_mla`, and not to the fixed-shape backend."""
     check_dtype_name(cache_dtype)
