@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import _native
-from ._arrays import Array, DType, shape_of, sized_output
+from ._arrays import Array, DType, check_dtype_name, shape_of, sized_output
 from ._call import run
 from .launch import Launch
 
