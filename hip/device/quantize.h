@@ -56,38 +56,51 @@ HK_DEVICE fp8_divisor fp8_divisor_of(float scale) {
     return {bits_as<int32_t>(scale) < 0 ? -unit : unit, size * unit, 1 / (size * unit)};
 }
 
-// The codes of value / scale, as an fp32 division gives them. The product with the reciprocal can
-// be an ulp off, which matters at a tie; one step on its exact remainder mends that.
-HK_DEVICE bytes8 quantize(hipkv_dtype dtype, piece values, const fp8_divisor &divisor) {
-    if (divisor.unit != 1) {
-        UNROLL
-        for (float &value : values.at)
-            value *= divisor.unit;
-    } UNROLL
-    for (float &value : values.at) {
-        const float rough = value * divisor.reciprocal;
-        const float excess = fused_multiply_add(rough, divisor.scale, -value);
-        const float exact = fused_multiply_add(-excess, divisor.reciprocal, rough);
-        value = exact == exact ? exact : rough; // infinities have no remainder
-    }
-    return encode_fp8(dtype, values);
+// The product with the reciprocal can be an ulp off, which matters at a tie; one step on its exact
+// remainder mends that. NaN where the product is not finite.
+HK_DEVICE float divide_exactly(float value, const fp8_divisor &divisor) {
+    const float rough = value * divisor.reciprocal;
+    const float excess = fused_multiply_add(rough, divisor.scale, -value);
+    return fused_multiply_add(-excess, divisor.reciprocal, rough);
 }
 
-// NaN and infinities are left out, so that they do not spoil the rest of their group. The bits are
-// compared, since IEEE's maximum of a signalling NaN and a number loses the number.
-HK_DEVICE float largest_finite_magnitude(const piece &values) {
-    uint32_t largest = 0;
+// The codes of value / scale, as an fp32 division gives them. Here and below, a sum finds the rare
+// pieces that need care: additions cost less than comparisons.
+HK_DEVICE bytes8 quantize(hipkv_dtype dtype, const piece &values, const fp8_divisor &divisor) {
+    piece quotients;
+    float sum = -0.0F;
     UNROLL
-    for (const float value : values.at)
-        largest = greater(largest, bits_as<uint32_t>(value) & INT32_MAX);
-    if (largest < FLOAT_EXPONENT_BITS)
-        return bits_as<float>(largest);
+    for (int i = 0; i < PIECE_WIDTH; i++) {
+        quotients.at[i] = divide_exactly(values.at[i], divisor);
+        sum += quotients.at[i];
+    }
+    if (sum != sum || divisor.unit != 1) {
+        UNROLL
+        for (int i = 0; i < PIECE_WIDTH; i++) {
+            const float value = values.at[i] * divisor.unit, exact = divide_exactly(value, divisor);
+            quotients.at[i] = exact == exact ? exact : value * divisor.reciprocal;
+        }
+    }
+    return encode_fp8(dtype, quotients);
+}
+
+// NaN and infinities are left out, so that they do not spoil the rest of their group. The maximum
+// alone cannot find them all: that of a signalling NaN and a number loses the number.
+HK_DEVICE float largest_finite_magnitude(const piece &values) {
+    float largest = 0, sum = -0.0F;
+    UNROLL
+    for (const float value : values.at) {
+        largest = float_max(largest, __builtin_fabsf(value));
+        sum += value;
+    }
+    if (__builtin_fabsf(sum) < FLOAT_INFINITY)
+        return largest;
     largest = 0;
     UNROLL
     for (const float value : values.at)
         if (__builtin_fabsf(value) < FLOAT_INFINITY)
-            largest = greater(largest, bits_as<uint32_t>(value) & INT32_MAX);
-    return bits_as<float>(largest);
+            largest = float_max(largest, __builtin_fabsf(value));
+    return largest;
 }
 
 // The formula comes from hk_check_scaling, so the scale is a normal number.

@@ -23,8 +23,7 @@ typedef struct hk_mla_side {
 /* Blocks from first_block on rotate, eight pairs of one head a thread. The key is head 0. */
 typedef struct hk_mla_rotation {
     int64_t first_block;
-    int32_t threads_a_row;
-    hk_divisor threads_a_head;
+    hk_divisor threads_a_row, threads_a_head;
     int32_t pairs; /* 0 without RoPE */
     int32_t is_adjacent;
     int32_t num_positions;

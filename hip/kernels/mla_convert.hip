@@ -47,6 +47,8 @@ HK_DEVICE mla_params specialize(mla_params p) {
         p.makes_scales = JOB == QUANTIZE;
     if (JOB == QUANTIZE) {
         p.log2_lanes = HK_MLA_SCALING_LOG2_LANES;
+        p.conversions[HK_ROPE].is_to_scaled = false;
+        p.widths[HK_ROPE] = SLAB_WIDTH;
         p.to.parts[HK_ROPE].dtype = HIPKV_BF16;
         p.to.parts[HK_ROPE].strides[1] = 2;
     }
@@ -102,12 +104,21 @@ HK_DEVICE void store_piece(const mla_params &p, int part, int32_t slot, const lo
                                            p.conversions[part].is_to_scaled ? given_scale : 1));
 }
 
+// A 656-byte row shares a 32-byte sector with one neighbour. Memory writes whole sectors, and is
+// slower if it has to fetch the other half only when it evicts this one.
+HK_DEVICE void prefetch_shared_sector(const hk_cache_view &cache, int32_t slot) {
+    const char *row = row_at(cache, slot);
+    prefetch_line((uintptr_t)row % 32 ? row : row + column_offset(cache, cache.width - 1));
+}
+
 // The lane's two pieces are neighbours. Every lane of the wave comes here.
 template <bool IS_USUAL>
 HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
                                     const loaded_piece (&loaded)[2]) {
     constexpr int SLAB_LANES = SLAB_WIDTH / HK_MLA_LANE_COLUMNS;
     const hk_cache_view &cache = p.to.cache;
+    if (cache.scale_kind == HK_SCALE_FP32_PER_128 && slot >= 0 && loaded[0].column == 0)
+        prefetch_shared_sector(cache, slot);
     piece values[2];
     UNROLL
     for (int i = 0; i < 2; i++)
@@ -185,11 +196,12 @@ HK_DEVICE piece_place place_in_head(const hk_view &key, const hk_view &query, in
 template <bool IS_USUAL>
 HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     const hk_mla_rotation &r = p.rotation;
-    const int64_t row = (int64_t)((uint64_t)thread / (uint32_t)r.threads_a_row);
+    const hk_division rows =
+        hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), r.threads_a_row);
+    const int32_t row = rows.quotient;
     if (row >= p.rows.count)
         return;
-    const hk_division heads =
-        hk_divide((int32_t)(thread - row * r.threads_a_row), r.threads_a_head);
+    const hk_division heads = hk_divide(rows.remainder, r.threads_a_head);
     const int head = heads.quotient, first_pair = heads.remainder * PIECE_WIDTH;
     const bool is_live = row < live_rows(p.rows);
     const hipkv_dtype dtype = head ? r.query.dtype : p.from.parts[HK_ROPE].dtype;
@@ -220,8 +232,9 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     for (int i = 0; i < 2; i++) {
         const raw_piece raw = position < 0 ? raw_piece{} : encode_real<IS_USUAL>(dtype, values[i]);
         store_raw<IS_USUAL>(place_in_head(r.rope_out, r.query_out, row, head, runs[i]), raw);
-        store_piece<IS_USUAL>(p, HK_ROPE, position < 0 ? -1 : slot, {raw, 0, runs[i].column},
-                              runs[i].column + runs[i].count, given_scale);
+        if (slot >= 0 && position >= 0)
+            store_piece<IS_USUAL>(p, HK_ROPE, slot, {raw, 0, runs[i].column},
+                                  runs[i].column + runs[i].count, given_scale);
     }
 }
 

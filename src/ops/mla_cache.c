@@ -71,9 +71,10 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_rotation *rotat
                                                     (query.view.dtype ? 0 : HK_OPTIONAL),
                                                 HK_SHAPE(rows, heads, rope_dim));
     const int64_t threads_a_head = hk_max(hk_ceil_div(rope_dim, 16), 1);
+    const int64_t threads_a_row = hk_min((heads + 1) * threads_a_head, INT32_MAX);
     hk_check_range(call, "the number of heads in rotation.query", heads, 0,
-                   INT32_MAX / threads_a_head - 1);
-    return (hk_mla_rotation){.threads_a_row = (int32_t)((heads + 1) * threads_a_head),
+                   INT32_MAX / threads_a_head / hk_max(p->rows.count, 1) - 1);
+    return (hk_mla_rotation){.threads_a_row = hk_divisor_of(threads_a_row),
                              .threads_a_head = hk_divisor_of(threads_a_head),
                              .pairs = rope_dim / 2,
                              .is_adjacent = given.pairing == HIPKV_PAIRING_ADJACENT,
@@ -159,9 +160,10 @@ static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
     if (p->rotation.pairs)
         p->widths[HK_ROPE] = 0;
     p->rotation.first_block = hk_copy_blocks(p->rows.count, p->log2_lanes);
-    hk_launch(
-        call, kernel,
-        p->rotation.first_block + hk_copy_blocks(p->rows.count * p->rotation.threads_a_row, 0), p);
+    hk_launch(call, kernel,
+              p->rotation.first_block +
+                  hk_copy_blocks(p->rows.count * p->rotation.threads_a_row.value, 0),
+              p);
 }
 
 static void launch_copy(hk_call *call, hk_kernel *kernel, hk_rows rows, const hk_cache *cache,
