@@ -68,6 +68,17 @@ typedef struct hk_matrix_record {
     float by_transposed_load[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
 } hk_matrix_record;
 
+enum { HK_PROBE_KEYS = 32, HK_PROBE_HEADS = 64, HK_PROBE_KEY_WIDTH = 128 };
+
+/* The keys' rows come first, then the heads'. */
+typedef struct hk_dots_record {
+    uint16_t fp16[HK_PROBE_KEYS + HK_PROBE_HEADS][HK_PROBE_KEY_WIDTH];
+    uint8_t fp8[2][HK_PROBE_KEYS + HK_PROBE_HEADS][HK_PROBE_KEY_WIDTH]; /* OCP, FNUZ */
+
+    float by_fp16[HK_PROBE_KEYS][HK_PROBE_HEADS], by_fp8[HK_PROBE_KEYS][HK_PROBE_HEADS];
+    int32_t has_fp8; /* whether the target has an fp8 product, and so wrote by_fp8 */
+} hk_dots_record;
+
 /* Lets the next kernel start, idles for some tens of microseconds if asked, and only then copies.
  */
 typedef struct hk_late_copy_params {
@@ -78,7 +89,7 @@ typedef struct hk_late_copy_params {
 
 HK_EXTERN hk_kernel hk_probe_threads_kernel, hk_probe_arithmetic_kernel,
     hk_probe_conversions_kernel, hk_probe_memory_kernel, hk_probe_bf16_matrix_kernel,
-    hk_probe_fp16_matrix_kernel, hk_late_copy_kernel;
+    hk_probe_fp16_matrix_kernel, hk_probe_dots_kernel, hk_late_copy_kernel;
 
 /* Reverses `count` words through shared memory. Set its shared_bytes before the first launch. */
 HK_EXTERN hk_kernel hk_probe_shared_kernel;

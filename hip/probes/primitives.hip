@@ -2,6 +2,7 @@
 
 #include "device/entry.h"
 #include "device/quantize.h"
+#include "target/dots.h"
 #include "target/matrix.h"
 
 #define PROBE(name)                                                                                \
@@ -167,6 +168,84 @@ PROBE(probe_matrix) {
     }
 }
 
+using dot_products = float[HK_PROBE_KEYS][HK_PROBE_HEADS];
+
+// Every wave has the same sums.
+HK_DEVICE void store_dots(dot_products &to, int first_key, int first_head,
+                          const dots::sums &total) {
+    if (thread_index() < WAVE_SIZE)
+        for_each<dots::LANE_KEYS, sizeof total.at[0] / sizeof(float)>([&](int key, int i) {
+            to[first_key + key * dots::TILE + dots::tile_row()][first_head + dots::head_of(i)] =
+                total.at[key].at[i];
+        });
+}
+
+template <typename Value, typename Row>
+HK_DEVICE Value share_of(const Row *rows, int first_row, int step) {
+    return reinterpret_cast<const Value *>(
+        rows[first_row + dots::tile_row()])[step * dots::SHARES + dots::part() % dots::SHARES];
+}
+
+template <typename Row, typename Add>
+HK_DEVICE void multiply_tiles(dot_products &to, const Row *rows, int first_key, Add add) {
+    constexpr int STEPS = sizeof(Row) / (dots::SHARES * sizeof(dots::operand));
+    for (int head = 0; head < HK_PROBE_HEADS; head += dots::TILE) {
+        dots::sums total = {};
+        for (int step = 0; step < STEPS; step++) {
+            packet<dots::operand, dots::LANE_KEYS> keys;
+            for (int i = 0; i < dots::LANE_KEYS; i++)
+                keys.at[i] = share_of<dots::operand>(rows, first_key + i * dots::TILE, step);
+            add(total, keys, share_of<dots::operand>(rows, HK_PROBE_KEYS + head, step));
+        }
+        store_dots(to, first_key, head, total);
+    }
+}
+
+constexpr int PANEL_TILES = 8, PANEL_WORDS = 8;
+using panel = uint32_t[PANEL_TILES][PANEL_WORDS][32];
+
+template <typename Row>
+HK_DEVICE void multiply_as_panel(dot_products &to, const Row *rows, int first_key) {
+    panel &heads = shared_memory<panel>();
+    block_barrier();
+    if (thread_index() < WAVE_SIZE)
+        for_each<PANEL_TILES, PANEL_WORDS>([&](int tile, int word) {
+            heads[tile][word][lane_index()] =
+                share_of<uint32_t>(rows, HK_PROBE_KEYS + tile * dots::TILE, word);
+        });
+    dots::publish_panels();
+    block_barrier();
+    packet<packet<uint32_t, dots::LANE_KEYS>, PANEL_WORDS> keys;
+    for_each<PANEL_WORDS, dots::LANE_KEYS>([&](int word, int i) {
+        keys.at[word].at[i] = share_of<uint32_t>(rows, first_key + i * dots::TILE, word);
+    });
+    packet<dots::sums, PANEL_TILES> totals;
+    dots::multiply_panel(totals, keys, reinterpret_cast<const char *>(heads), [] {});
+    UNROLL
+    for (int tile = 0; tile < PANEL_TILES; tile++)
+        store_dots(to, first_key, tile * dots::TILE, totals.at[tile]);
+}
+
+// A template, so that a target never names the products that it lacks.
+template <typename Record>
+PROBE(probe_dots) {
+    begin_block(first_block);
+    Record &r = *static_cast<Record *>(p.records);
+    for (int key = 0; key < HK_PROBE_KEYS; key += dots::LANE_KEYS * dots::TILE) {
+        multiply_tiles(r.by_fp16, r.fp16, key, [](auto &total, auto keys, auto heads) {
+            dots::add_fp16(total, keys, heads);
+        });
+        if constexpr (dots::HAS_FP8)
+            multiply_tiles(
+                r.by_fp8, r.fp8[NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ], key,
+                [](auto &total, auto keys, auto heads) { dots::add_fp8(total, keys, heads); });
+        else if constexpr (TARGET == HK_SM90A)
+            multiply_as_panel(r.by_fp8, r.fp8[0], key);
+    }
+    if (thread_index() == 0)
+        r.has_fp8 = dots::HAS_FP8 || TARGET == HK_SM90A;
+}
+
 __global__ void HK_LAUNCH_BOUNDS(HK_PROBE_THREADS, 1)
     late_copy(HK_KERNEL_ARGUMENT hk_late_copy_params p, int64_t first_block) {
     begin_block(first_block);
@@ -191,4 +270,5 @@ PROBE_KERNEL(probe_conversions, 0, probe_conversions);
 PROBE_KERNEL(probe_memory, sizeof(hipkv::copied_pieces), probe_memory);
 PROBE_KERNEL(probe_bf16_matrix, sizeof(hk_matrix_operands), probe_matrix<HIPKV_BF16>);
 PROBE_KERNEL(probe_fp16_matrix, sizeof(hk_matrix_operands), probe_matrix<HIPKV_FP16>);
+PROBE_KERNEL(probe_dots, sizeof(hipkv::panel), probe_dots<hk_dots_record>);
 PROBE_KERNEL(late_copy, 0, late_copy);

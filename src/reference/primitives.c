@@ -223,6 +223,31 @@ const char *check_matrix(void) {
     return problem ? problem : check_product(&hk_probe_fp16_matrix_kernel, HIPKV_FP16);
 }
 
+/* Integers so small that even Hopper's short fp8 sums are exact. */
+const char *check_dots(void) {
+    void *device = twin_alloc(sizeof(hk_dots_record));
+    hk_dots_record *r = twin_host(device);
+    for (int row = 0; row < HK_PROBE_KEYS + HK_PROBE_HEADS; row++)
+        for (int d = 0; d < HK_PROBE_KEY_WIDTH; d++) {
+            const double value = (double)random_below(9) - 4;
+            write_number(HIPKV_FP16, &r->fp16[row][d], value);
+            write_number(HIPKV_FP8_E4M3, &r->fp8[0][row][d], value);
+            write_number(HIPKV_FP8_E4M3_FNUZ, &r->fp8[1][row][d], value);
+        }
+    run_probe(&hk_probe_dots_kernel, 1, device, sizeof *r);
+    for (int i = 0; i < HK_PROBE_KEYS * HK_PROBE_HEADS; i++) {
+        const int key = i / HK_PROBE_HEADS, head = i % HK_PROBE_HEADS;
+        double sum = 0;
+        for (int d = 0; d < HK_PROBE_KEY_WIDTH; d++)
+            sum += decode_number(HIPKV_FP16, r->fp16[key][d]) *
+                   decode_number(HIPKV_FP16, r->fp16[HK_PROBE_KEYS + head][d]);
+        EXPECT(i, r->by_fp16[key][head], sum);
+        if (r->has_fp8)
+            EXPECT(i, r->by_fp8[key][head], sum);
+    }
+    return NULL;
+}
+
 static void queue_copy(void *to, const void *from, size_t bytes, bool idles,
                        const hipkv_launch *launch) {
     const hk_late_copy_params params = {to, from, (int32_t)(bytes / 4), idles};

@@ -5,7 +5,8 @@
 #include "reference/twin.h"
 
 #define FOR_EACH_PRIMITIVE(X)                                                                      \
-    X(threads_and_waves) X(shared_memory) X(loads) X(arithmetic) X(conversions) X(matrix) X(pdl)
+    X(threads_and_waves)                                                                           \
+    X(shared_memory) X(loads) X(arithmetic) X(conversions) X(matrix) X(dots) X(pdl)
 
 #define DECLARE_CHECK(name) const char *check_##name(void);
 FOR_EACH_PRIMITIVE(DECLARE_CHECK)
