@@ -22,19 +22,32 @@ struct scores_memory {
     batch_plan plan;
 };
 
-// Of the keys that a lane helps to multiply, it finds, scales and stores one.
+// Of the keys that a lane helps to multiply, it finds and scales one. It stores that key's score
+// for one row of two.
+static_assert(dots::PARTS == 2 * dots::LANE_KEYS);
+
 HK_DEVICE int own_key() {
     return dots::part() % dots::LANE_KEYS;
 }
 
-// Over the lanes that share the keys, for the own one.
-HK_DEVICE float sum_over_parts(const key_sums &sums) {
-    const float first = sums.at[0], last = sums.at[dots::LANE_KEYS - 1];
-    float sum = (own_key() ? last : first) +
-                wave_shuffle(own_key() ? first : last, lane_index() ^ dots::PART_DISTANCE);
-    if constexpr (dots::PARTS == 4)
-        sum += wave_shuffle(sum, lane_index() ^ 2 * dots::PART_DISTANCE);
-    return sum;
+HK_DEVICE int own_row() {
+    return dots::part() / dots::LANE_KEYS;
+}
+
+// Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
+HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
+    const int other = lane_index() ^ parts_apart * dots::PART_DISTANCE;
+    return (keeps_second ? second : first) + wave_shuffle(keeps_second ? first : second, other);
+}
+
+HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
+    const auto of_own_key = [](const key_sums &sums) {
+        return dots::LANE_KEYS == 1
+                   ? sums.at[0]
+                   : trade_sums(sums.at[0], sums.at[dots::LANE_KEYS - 1], own_key(), 1);
+    };
+    const float first = of_own_key(rows[0]), second = of_own_key(rows[1]);
+    return trade_sums(first, second, own_row(), dots::LANE_KEYS);
 }
 
 template <typename Products>
@@ -46,10 +59,9 @@ struct run_scorer {
     const run part;
     const int32_t first_row; // of the run, in the call
 
-    // What is on its way from memory. Nothing may touch it before the next step, or that would
-    // wait: so a table's entry stays as its words.
+    // What is on its way from memory: nothing touches it before the next step.
     struct {
-        int32_t page_low, page_high;
+        pending_index page;
         row_share keys[dots::LANE_KEYS];
         uint32_t scale;
     } ahead;
@@ -83,20 +95,14 @@ struct run_scorer {
             for (int i = 0; i < TILE_SUMS; i++)
                 if (dots::tile_row() == 0)
                     memory.weights[unit][dots::part()].at[t % UNIT_TILES * TILE_SUMS + i] =
-                        weights.at[i] * Products::product_scale(p.query.dtype);
+                        weights.at[i];
         }
         Products::publish();
     }
 
-    HK_DEVICE void fetch_page(const char *table_row, int32_t column) {
-        const hk_table_view &table = p.visible.table;
-        if (!p.visible.is_paged || column >= part.keys.end)
-            return;
-        const char *at =
-            table_row + hk_divide(column, table.page_size).quotient * table.pages.strides[1];
-        ahead.page_low = load<int32_t>(at);
-        if (table.pages.dtype == HIPKV_INT64)
-            ahead.page_high = load<int32_t>(at + sizeof(int32_t));
+    HK_DEVICE void fetch_page(const hk_view &pages, int32_t column) {
+        ahead.page = fetch_index(p.visible.is_paged && column < part.keys.end, -1, pages, 0,
+                                 hk_divide(column, p.visible.table.page_size).quotient);
     }
 
     HK_DEVICE void report_page(int32_t column) const {
@@ -115,10 +121,11 @@ struct run_scorer {
             return -1;
         if (!p.visible.is_paged)
             return column;
-        if (ahead.page_high == 0 && (uint32_t)ahead.page_low < (uint32_t)table.num_pages)
-            return ahead.page_low * table.slots_per_page +
+        const int64_t page = read_index(table.pages, ahead.page);
+        if ((uint64_t)page < (uint32_t)table.num_pages)
+            return (int32_t)page * table.slots_per_page +
                    hk_divide(column, table.page_size).remainder;
-        if ((table.pages.dtype == HIPKV_INT64 ? ahead.page_high : ahead.page_low) >= 0)
+        if (page >= 0)
             report_page(column);
         return -1;
     }
@@ -155,62 +162,66 @@ struct run_scorer {
         return keys;
     }
 
-    // A row has one unit, or two.
+    // Adds the products of a panel to the sums of its row, or rows.
+    template <int ROW_UNITS>
+    HK_DEVICE void add_panel(const typename Products::keys &keys, int unit, key_sums *sums) const {
+        constexpr int UNIT_SUMS = UNIT_TILES * TILE_SUMS;
+        typename Products::sums products;
+        lane_weights weights[Products::PANEL_UNITS];
+        UNROLL
+        for (int i = 0; i < Products::PANEL_UNITS; i++)
+            weights[i] = memory.weights[unit + i][dots::part()];
+        Products::multiply(products, keys, tiles() + unit * UNIT_TILES);
+        for_each<Products::PANEL_UNITS * UNIT_SUMS, dots::LANE_KEYS>([&](int i, int key) {
+            float &sum = sums[i / UNIT_SUMS / ROW_UNITS].at[key];
+            const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
+            sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
+                                     float_max(product, 0), sum);
+        });
+    }
+
+    // Two rows at a time, since exchanges between lanes are slow while products are being made.
     template <int ROW_UNITS>
     HK_DEVICE void score_keys(const typename Products::keys &keys, float scale,
                               int32_t column) const {
-        constexpr int PANEL = Products::PANEL_UNITS, TURN = greater(PANEL, ROW_UNITS);
-        constexpr int TURN_ROWS = TURN / ROW_UNITS;
-        char *to = element_at(p.scores, first_row - p.first_row) + column * p.scores.strides[1];
-        // The first lanes that share a key store it. The others get a column that no range has.
-        column = dots::part() < dots::LANE_KEYS && column < part.keys.end ? column : -1;
+        constexpr int PANEL = Products::PANEL_UNITS;
+        char *to = element_at(p.scores, first_row - p.first_row + own_row(), column);
+        const int stored_rows = column < part.keys.end ? part.rows - own_row() : 0;
         NO_UNROLL
-        for (int row = 0; row < part.rows; row += TURN_ROWS) {
-            key_sums sums[TURN_ROWS] = {};
-            NO_UNROLL
-            for (int first = 0; first < TURN; first += PANEL) {
-                const int unit = row * ROW_UNITS + first;
-                typename Products::sums products;
-                lane_weights weights[PANEL];
-                Products::multiply(products, keys, tiles() + unit * UNIT_TILES, [&] {
-                    UNROLL
-                    for (int i = 0; i < PANEL; i++)
-                        weights[i] = memory.weights[unit + i][dots::part()];
-                });
-                for_each<PANEL * UNIT_TILES * TILE_SUMS, dots::LANE_KEYS>([&](int i, int key) {
-                    constexpr int UNIT_SUMS = UNIT_TILES * TILE_SUMS;
-                    float &sum = sums[i / UNIT_SUMS / ROW_UNITS].at[key];
-                    const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
-                    sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
-                                             float_max(product, 0), sum);
-                });
-            } UNROLL
-            for (int i = 0; i < TURN_ROWS; i++) {
+        for (int row = 0; row < part.rows; row += 2, to += 2 * p.scores.strides[0]) {
+            const column_range range = row < stored_rows
+                                           ? memory.plan.ranges[part.first + row + own_row()]
+                                           : column_range{};
+            key_sums sums[2] = {};
+            UNROLL
+            for (int i = 0; i < 2; i += greater(PANEL / ROW_UNITS, 1)) {
                 if (i > 0 && row + i == part.rows)
                     break;
-                const column_range range = memory.plan.ranges[part.first + row + i];
-                const float score = sum_over_parts(sums[i]) * scale;
-                if (column >= range.start && column < range.end)
-                    store(to, score);
-                to += p.scores.strides[0];
+                NO_UNROLL
+                for (int unit = 0; unit < ROW_UNITS; unit += PANEL)
+                    add_panel<ROW_UNITS>(keys, (row + i) * ROW_UNITS + unit, sums + i);
             }
+            const float score = own_sum(sums) * scale;
+            if (column >= range.start && column < range.end)
+                store(to, score);
         }
     }
 
     HK_DEVICE void score() {
-        const char *table_row = element_at(p.visible.table.pages, memory.plan.requests[part.first]);
+        hk_view pages = p.visible.table.pages;
+        pages.data = element_at(pages, memory.plan.requests[part.first]);
         const int own = wave_index() * WAVE_KEYS + own_key() * dots::TILE + dots::tile_row();
-        fetch_page(table_row, part.keys.start + own);
+        fetch_page(pages, part.keys.start + own);
         stage_queries();
         fetch_keys(part.keys.start + own);
-        fetch_page(table_row, part.keys.start + own + HK_SCORES_STEP);
+        fetch_page(pages, part.keys.start + own + HK_SCORES_STEP);
         block_barrier();
         NO_UNROLL
         for (int32_t first = part.keys.start; first < part.keys.end; first += HK_SCORES_STEP) {
             const typename Products::keys keys = take_keys();
             const float scale = bits_as<float>(ahead.scale);
             fetch_keys(first + own + HK_SCORES_STEP);
-            fetch_page(table_row, first + own + 2 * HK_SCORES_STEP);
+            fetch_page(pages, first + own + 2 * HK_SCORES_STEP);
             if (log2_units_a_row(p))
                 score_keys<2>(keys, scale, first + own);
             else

@@ -17,7 +17,7 @@ typedef struct hk_kpool_set_params {
 /* Pooling reads what earlier calls left in the rings, so it comes before they are written. */
 HK_EXTERN hk_kernel hk_kpool_pool_kernel, hk_kpool_ring_kernel;
 
-enum { HK_EXPAND_COLUMNS = 1024 }; /* in a block */
+enum { HK_EXPAND_COLUMNS = 256 }; /* and threads, in a block */
 
 typedef struct hk_expand_params {
     hk_rows rows;
@@ -25,7 +25,7 @@ typedef struct hk_expand_params {
     hk_ranges ranges;
     hk_view pools;
     hk_view tokens, slots, counts; /* each is optional */
-    hk_view requests;              /* with slots: one a row */
+    hk_view requests;              /* with slots: [rows] */
     hk_table_view table;
     int32_t k, width;
     hk_divisor blocks;    /* for each row */

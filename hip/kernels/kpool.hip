@@ -109,49 +109,38 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     store_raw<false>(own_piece(p.gate_rings, token.state, entry), gates);
 }
 
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+__global__ void HK_LAUNCH_BOUNDS(HK_EXPAND_COLUMNS, 1)
     kpool_expand(HK_KERNEL_ARGUMENT hk_expand_params p, int64_t first_block) {
-    constexpr int DEPTH = HK_EXPAND_COLUMNS / THREADS;
     const auto [pools_row, block] = hk_divide((int32_t)begin_block(first_block), p.blocks);
-    const int32_t row = p.first_row + pools_row, first = block * HK_EXPAND_COLUMNS + thread_index();
+    const int32_t row = p.first_row + pools_row,
+                  column = block * HK_EXPAND_COLUMNS + thread_index();
     const int log2_pool = p.ranges.log2_pool_size, in_pool = (1 << log2_pool) - 1;
     const bool is_live = row < live_rows(p.rows);
+    const int32_t rank = column >> log2_pool;
+    const pending_index chosen = fetch_index(is_live && rank < p.k, -1, p.pools, pools_row, rank);
+    const pending_index given_request = fetch_index(p.slots.data, -1, p.requests, row);
+    const int32_t length = is_live ? unchecked_range(p.ranges, row).end : 0;
 
-    int64_t pools[DEPTH], pages[DEPTH];
-    UNROLL
-    for (int i = 0; i < DEPTH; i++) {
-        const int32_t rank = (first + i * THREADS) >> log2_pool;
-        pools[i] = is_live && rank < p.k ? load_index(p.pools, pools_row, rank) : -1;
-    }
-    const int32_t length = is_live ? unchecked_end(p.ranges, row) : 0;
-    const int32_t request = p.slots.data ? request_of(p.table, p.requests, p.rows, row) : -1;
-    const int32_t history = lesser(length >> log2_pool, p.k) << log2_pool;
+    const int32_t whole_pools = length >> log2_pool, history = lesser(whole_pools, p.k)
+                                                               << log2_pool;
     const int32_t count = history + (length & in_pool);
-
-    table_place places[DEPTH];
-    UNROLL
-    for (int i = 0; i < DEPTH; i++) {
-        const int32_t column = first + i * THREADS;
-        const int32_t pool = column >= count ? -1
-                             : column >= history
-                                 ? length >> log2_pool
-                                 : checked_index(pools[i], length >> log2_pool, p.rows,
-                                                 HIPKV_FAULT_POSITION, row, column);
-        const int32_t token = pool < 0         ? -1
-                              : p.makes_global ? global_position(p.table, pool)
-                                               : pool << log2_pool | (column & in_pool);
-        if (p.tokens.data && column < p.width)
-            store_index(p.tokens, row, column, token);
-        places[i] = place_of(p.table, request, token);
-        pages[i] = load_page(p.table, request, places[i]);
-    } UNROLL
-    for (int i = 0; i < DEPTH; i++) {
-        const int32_t column = first + i * THREADS;
-        if (p.slots.data && column < p.width)
-            store_index(p.slots, row, column,
-                        slot_in_page(p.table, places[i], pages[i], p.rows, row, column));
+    const int32_t pool = column >= count ? -1
+                         : column >= history
+                             ? whole_pools
+                             : checked_index(read_index(p.pools, chosen), whole_pools, p.rows,
+                                             HIPKV_FAULT_POSITION, row, column);
+    const int32_t token = pool < 0 ? -1 : pool << log2_pool | (column & in_pool);
+    if (p.slots.data && column < p.width) {
+        const int32_t request =
+            checked_index(read_index(p.requests, given_request), p.table.num_requests, p.rows,
+                          HIPKV_FAULT_REQUEST, row);
+        store_index(p.slots, row, column,
+                    lookup_slot(p.table, request, token, p.rows, row, column));
     }
-    if (p.counts.data && first == 0)
+    if (p.tokens.data && column < p.width)
+        store_index(p.tokens, row, column,
+                    p.makes_global && token >= 0 ? global_position(p.table, token) : token);
+    if (p.counts.data && column == 0)
         store_index(p.counts, row, 0, count);
 }
 
@@ -160,4 +149,4 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 hk_kernel hk_kpool_pool_kernel = HK_KERNEL("kpool_pool", hipkv::THREADS, 0, hipkv::kpool_pool);
 hk_kernel hk_kpool_ring_kernel = HK_KERNEL("kpool_ring", hipkv::THREADS, 0, hipkv::kpool_ring);
 hk_kernel hk_kpool_expand_kernel =
-    HK_KERNEL("kpool_expand", hipkv::THREADS, 0, hipkv::kpool_expand);
+    HK_KERNEL("kpool_expand", HK_EXPAND_COLUMNS, 0, hipkv::kpool_expand);

@@ -1,4 +1,4 @@
-#include "kernels/kpool.h"
+#include "ops/kpool.h"
 
 #include <hipkv/kpool.h>
 
@@ -60,6 +60,14 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
     return hk_end(&call);
 }
 
+void hk_plan_expansion(hk_call *call, hk_expand_params *params, int64_t rows, int64_t width) {
+    params->width = (int32_t)width;
+    params->blocks = hk_divisor_of(hk_ceil_div(width, HK_EXPAND_COLUMNS));
+    hk_check_limit(call, "the width of a row of tokens", width, HIPKV_MAX_SCORES);
+    hk_check_limit(call, "the number of rows of this width", rows,
+                   INT32_MAX / params->blocks.value);
+}
+
 hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipkv_launch *launch) {
     hipkv_kpool_expand_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
@@ -75,13 +83,10 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
     const hk_tensor tokens =
         hk_check_tensor(&call, "tokens", &args.tokens, HK_INDEX_TYPES | HK_OUTPUT,
                         HK_SHAPE(rows, HK_AT_LEAST(((k + 1) << params.ranges.log2_pool_size) - 1)));
-    hk_check_range(&call, "the width of tokens", tokens.shape[1], 0, HIPKV_MAX_SCORES);
     params.tokens = tokens.view;
-    params.width = (int32_t)tokens.shape[1];
     params.counts =
         hk_check_index_vector(&call, "counts", &args.counts, HK_OUTPUT | HK_OPTIONAL, rows);
-    params.blocks = hk_divisor_of(hk_ceil_div(params.width, HK_EXPAND_COLUMNS));
-    hk_check_range(&call, "the number of rows", rows, 0, INT32_MAX / params.blocks.value);
+    hk_plan_expansion(&call, &params, rows, tokens.shape[1]);
     hk_launch(&call, &hk_kpool_expand_kernel, rows * params.blocks.value, &params);
     return hk_end(&call);
 }

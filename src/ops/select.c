@@ -1,12 +1,9 @@
-#include "kernels/kpool.h"
 #include "ops/indexer_scores.h"
+#include "ops/kpool.h"
 #include "ops/topk.h"
 
 /* Rows take turns in this much workspace, unless one alone needs more. */
 enum { TURN_BYTES = 224 << 20 };
-
-/* Room for the most pools of the largest size. A turn's blocks then count in int32. */
-enum { MAX_WIDTH = 1 << 20 };
 
 typedef struct selection {
     hk_scores_params scoring;
@@ -37,8 +34,7 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
         hk_check_tensor(call, "tokens", &args->tokens, HK_INDEX_TYPES | usage,
                         HK_SHAPE(rows, has_slots ? slots.shape[1] : least_width));
     expansion->ranges.log2_pool_size = log2_pool_size;
-    expansion->width = (int32_t)hk_max(slots.shape[1], tokens.shape[1]);
-    hk_check_range(call, "the width of slots and tokens", expansion->width, 0, MAX_WIDTH);
+    hk_plan_expansion(call, expansion, rows, hk_max(slots.shape[1], tokens.shape[1]));
     expansion->slots = slots.view;
     expansion->tokens = tokens.view;
     expansion->counts = hk_check_index_vector(call, "counts", &args->counts, usage, rows);
@@ -56,8 +52,9 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     HK_REQUIRE(call, !has_tokens,
                "keys.table is one rank's share; expected only top_keys and top_scores with it");
     s->expands_pools = false;
-    *expansion = (hk_expand_params){
-        .tokens = s->top.ids, .table = visible->table, .width = (int32_t)k, .makes_global = true};
+    *expansion =
+        (hk_expand_params){.tokens = s->top.ids, .table = visible->table, .makes_global = true};
+    hk_plan_expansion(call, expansion, rows, k);
 }
 
 static hk_view int32_column(char *records, size_t offset) {
@@ -96,7 +93,6 @@ static void launch_turn(hk_call *call, selection s, uint32_t flags, int64_t firs
     if (!s.expansion.slots.dtype && !s.expansion.tokens.dtype && !s.expansion.counts.dtype)
         return;
     s.expansion.pools = s.topk.chosen.ids;
-    s.expansion.blocks = hk_divisor_of(hk_ceil_div(s.expansion.width, HK_EXPAND_COLUMNS));
     hk_launch(call, &hk_kpool_expand_kernel, rows * s.expansion.blocks.value, &s.expansion);
 }
 

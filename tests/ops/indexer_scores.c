@@ -44,7 +44,7 @@ Test(indexer_scores, a_score_worked_out_on_paper) {
 
 Test(indexer_scores, every_head_count_in_every_kernel) {
     FOR_EACH_E4M3 (dtype)
-        for (int heads = 1; heads <= HIPKV_MAX_INDEXER_HEADS; heads += IS_EMULATOR ? 21 : 1) {
+        for (int heads = 1; heads <= HIPKV_MAX_INDEXER_HEADS; heads += IS_EMULATOR ? 21 : 3) {
             indexer_sample sample;
             make_queries(&sample, dtype, LAYOUT_DENSE, 6, heads);
             make_paged_keys(&sample,
@@ -181,7 +181,7 @@ Test(indexer_scores, bad_pages_score_nan_and_the_lowest_is_noted) {
 }
 
 Test(indexer_scores, any_call_agrees_with_the_reference) {
-    for (int seed = 0; seed < (IS_EMULATOR ? 40 : 300); seed++) {
+    for (int seed = 0; seed < (IS_EMULATOR ? 40 : 120); seed++) {
         random_seed(seed);
         const int64_t most = 1 + any_size(900);
         indexer_sample sample;

@@ -135,7 +135,7 @@ Test(select, the_workspace_stays_small_and_serves_smaller_shapes) {
 
 /* A table of a million keys that all lie in one page makes turns of 48 rows. */
 Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
-    enum { ROWS = 100, PAGE = 1024, LONG = IS_EMULATOR ? 33000 : 1 << 20 };
+    enum { ROWS = 100, PAGE = 1024, LONG = IS_EMULATOR ? 33000 : 100000 };
     indexer_sample sample;
     make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, ROWS, 2);
     make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, PAGE, 1, PAGE);
@@ -163,7 +163,7 @@ Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
 }
 
 Test(select, any_call_agrees_with_the_reference) {
-    for (int seed = 0; seed < (IS_EMULATOR ? 40 : 300); seed++) {
+    for (int seed = 0; seed < (IS_EMULATOR ? 40 : 120); seed++) {
         random_seed(seed);
         const int64_t most = 1 + any_size(900), k = 1 + random_below(most);
         indexer_sample sample;

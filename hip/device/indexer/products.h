@@ -41,6 +41,13 @@ HK_DEVICE row_share load_share(const char *row, int64_t chunk_stride, int64_t el
     return share;
 }
 
+// Bytes 1 and 3 as fp16. None stays subnormal, which gfx90a's matrix instruction would take for 0.
+HK_DEVICE uint32_t widen_pair(hipkv_dtype dtype, uint32_t codes) {
+    constexpr uint32_t BOTH_256 = 0x5C005C00, BOTH_128 = 0x58005800;
+    return dots::multiply_fp16_pairs(e4m3_pair_as_fp16(dtype, codes),
+                                     dtype == HIPKV_FP8_E4M3 ? BOTH_256 : BOTH_128);
+}
+
 template <typename Operand, bool IS_FP8>
 struct operands_of {
     static constexpr int ELEMENT_BYTES = IS_FP8 ? 1 : 2;
@@ -58,18 +65,12 @@ struct operands_of {
             packet<bytes16, 2 * SHARE_CHUNKS> pairs;
             const auto widen = [&](hipkv_dtype known) {
                 for_each<2 * SHARE_CHUNKS, 4>([&](int i, int word) {
-                    pairs.at[i].at[word] =
-                        e4m3_pair_as_fp16(known, share.at[i / 2].at[word] << i % 2 * 8);
+                    pairs.at[i].at[word] = widen_pair(known, share.at[i / 2].at[word] << i % 2 * 8);
                 });
             };
             dtype == HIPKV_FP8_E4M3 ? widen(HIPKV_FP8_E4M3) : widen(HIPKV_FP8_E4M3_FNUZ);
             return bits_as<row>(pairs);
         }
-    }
-
-    // Undoes the scaling of both sides by `prepare`.
-    static HK_DEVICE float product_scale(hipkv_dtype dtype) {
-        return IS_FP8 ? 1 : dtype == HIPKV_FP8_E4M3 ? 0x1p16F : 0x1p14F;
     }
 };
 
@@ -82,9 +83,8 @@ struct wave_products : operands_of<dots::operand, IS_FP8> {
 
     static HK_DEVICE void publish() {}
 
-    template <typename Meanwhile>
     static HK_DEVICE void multiply(sums &total, const typename operands::keys &keys,
-                                   const typename operands::tile *panel, Meanwhile meanwhile) {
+                                   const typename operands::tile *panel) {
         total = {};
         for_each<operands::OPERANDS, UNIT_TILES>([&](int i, int tile) {
             const dots::operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
@@ -93,7 +93,6 @@ struct wave_products : operands_of<dots::operand, IS_FP8> {
             else
                 dots::add_fp16(total.at[tile], keys.at[i], heads);
         });
-        meanwhile();
     }
 };
 
@@ -104,10 +103,8 @@ struct hopper_products : operands_of<uint32_t, true> {
 
     static HK_DEVICE void publish() { dots::publish_panels(); }
 
-    template <typename Meanwhile>
-    static HK_DEVICE void multiply(sums &total, const keys &own, const tile *panel,
-                                   Meanwhile meanwhile) {
-        dots::multiply_panel(total, own, reinterpret_cast<const char *>(panel), meanwhile);
+    static HK_DEVICE void multiply(sums &total, const keys &own, const tile *panel) {
+        dots::multiply_panel(total, own, reinterpret_cast<const char *>(panel));
     }
 };
 

@@ -16,16 +16,17 @@ HK_DEVICE hk_extent extent_of(const hk_visible_keys &visible, const hk_rows &row
     if (row >= live_rows(rows))
         return {0, 0, 0, -1};
     const hk_ranges &ranges = visible.ranges;
-    const int32_t entry = entry_of(ranges, row);
-    const int64_t given = visible.requests.data ? load_index(visible.requests, entry) : entry;
-    const int32_t tokens = unchecked_end(ranges, row), pools = tokens >> ranges.log2_pool_size;
-    const int32_t request =
-        checked_index(given, visible.is_paged ? visible.table.num_requests : INT32_MAX, rows,
-                      HIPKV_FAULT_REQUEST, row);
+    const int32_t entry = hk_divide(row, ranges.rows_per_request).quotient;
+    const pending_index given = fetch_index(visible.requests.data, entry, visible.requests, entry);
+    const auto [start, tokens] = unchecked_range(ranges, row);
+    const int32_t pools = tokens >> ranges.log2_pool_size;
+    const int32_t request = checked_index(read_index(visible.requests, given),
+                                          visible.is_paged ? visible.table.num_requests : INT32_MAX,
+                                          rows, HIPKV_FAULT_REQUEST, row);
     if (request < 0)
         return {0, 0, 0, -1};
     const int32_t end = visible.is_paged ? owned_length(visible.table, pools) : pools;
-    const column_range range = clip_range(ranges, rows, row, end);
+    const column_range range = clip_range(ranges, rows, row, {start, end});
     const int32_t tail = end > ranges.columns ? 0 : tokens - (pools << ranges.log2_pool_size);
     return {range.start, range.end, ((range.end - range.start) << ranges.log2_pool_size) + tail,
             request};
@@ -79,7 +80,7 @@ HK_DEVICE int plan_batch(const hk_scores_params &p, batch_plan &plan, int32_t fi
     block_barrier();
 
     // Costs are in the time of one unit's products for a step.
-    constexpr int READING = 8, STARTING = 16;
+    constexpr int READING = 8, STARTING = 32;
     static_assert((HIPKV_MAX_SCORES / HK_SCORES_STEP * (READING + 2LL) + STARTING) *
                       HK_SCORES_BATCH <
                   INT32_MAX * 3LL / 4);

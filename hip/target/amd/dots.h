@@ -30,6 +30,10 @@ HK_DEVICE int head_of(int sum) {
     return matrix::row_of(sum);
 }
 
+HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
+    return bits_as<uint32_t>(matrix::as_vector<_Float16>(a) * matrix::as_vector<_Float16>(b));
+}
+
 HK_DEVICE void add_fp16(sums &total, const packet<operand, LANE_KEYS> &keys, const operand &heads) {
     UNROLL
     for (int i = 0; i < LANE_KEYS; i++)
@@ -58,8 +62,8 @@ __device__ void add_fp8(sums &total, const packet<operand, LANE_KEYS> &keys, con
 
 // Hopper's.
 __device__ void publish_panels();
-template <typename Sums, typename Keys, typename Meanwhile>
-__device__ void multiply_panel(Sums &total, const Keys &keys, const char *panel, Meanwhile);
+template <typename Sums, typename Keys>
+__device__ void multiply_panel(Sums &total, const Keys &keys, const char *panel);
 
 } // namespace hipkv::dots
 

@@ -24,6 +24,11 @@ HK_DEVICE int head_of(int sum) {
     return matrix::column_of(sum);
 }
 
+HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 HK_DEVICE void add_fp16(sums &total, const packet<operand, LANE_KEYS> &keys, const operand &heads) {
     const uint32_t *a = keys.at[0].at, *b = keys.at[1].at;
     matrix::sums d = bits_as<matrix::sums>(total);
@@ -42,12 +47,10 @@ HK_DEVICE void publish_panels() {
 }
 
 // wgmma on rows of 128 e4m3. A panel is eight tiles of heads in shared memory, each as
-// words[word of a lane's share][lane], which is the unswizzled layout. meanwhile() runs while the
-// products are made.
-template <typename Meanwhile>
+// words[word of a lane's share][lane], which is the unswizzled layout.
 HK_DEVICE void multiply_panel(packet<sums, 8> &total,
-                              const packet<packet<uint32_t, LANE_KEYS>, 8> &keys, const char *panel,
-                              Meanwhile meanwhile) {
+                              const packet<packet<uint32_t, LANE_KEYS>, 8> &keys,
+                              const char *panel) {
     constexpr uint64_t WORD_STRIDE = 128, TILE_STRIDE = 1024;
     const uint64_t descriptor =
         shared_address(panel) / 16 | WORD_STRIDE / 16 << 16 | TILE_STRIDE / 16 << 32;
@@ -72,7 +75,6 @@ HK_DEVICE void multiply_panel(packet<sums, 8> &total,
     HK_STEP("+f", 4, 1);
     HK_STEP("+f", 6, 1);
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-    meanwhile();
     asm volatile("wgmma.wait_group.sync.aligned 0;" : HK_PANEL("+f")::"memory");
 #undef HK_STEP
 #undef HK_PANEL
