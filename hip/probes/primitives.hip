@@ -220,7 +220,7 @@ HK_DEVICE void multiply_as_panel(dot_products &to, const Row *rows, int first_ke
         keys.at[word].at[i] = share_of<uint32_t>(rows, first_key + i * dots::TILE, word);
     });
     packet<dots::sums, PANEL_TILES> totals;
-    dots::multiply_panel(totals, keys, reinterpret_cast<const char *>(heads), [] {});
+    dots::multiply_panel(totals, keys, reinterpret_cast<const char *>(heads));
     UNROLL
     for (int tile = 0; tile < PANEL_TILES; tile++)
         store_dots(to, first_key, tile * dots::TILE, totals.at[tile]);
