@@ -47,6 +47,7 @@ add_stage emulator-gfx942 "the suite as MI300" test_emulator gfx942
 add_stage emulator-gfx950 "the suite as MI350" test_emulator gfx950
 add_stage emulator-gfx1100 "the suite as RDNA 3, with waves and blocks shuffled" \
     test_emulator gfx1100 HIPKV_EMULATOR_SEED=1
-add_stage emulator-gfx1201 "the suite as RDNA 4" test_emulator gfx1201
+add_stage emulator-gfx1201 "the suite as RDNA 4, with a grid limit of 17 blocks" \
+    test_emulator gfx1201 HIPKV_EMULATOR_MAX_BLOCKS=17
 add_stage command "info, demo and selftest in the emulator" test_emulated_command gfx942
 add_stage fuzz "a short run of the fuzzer of argument checks" test_fuzzer

@@ -14,7 +14,8 @@ expect_to_run() {
 
 install_packages() {
     local packages
-    mapfile -t packages < <(scripts/package "$1" | grep '\.deb$')
+    scripts/package "$1" | tee "$scratch/package.log"
+    mapfile -t packages < <(grep '\.deb$' "$scratch/package.log")
     ((${#packages[@]} == 3))
     lintian --fail-on error "${packages[@]}"
     apt-get --simulate install "${packages[@]}"
