@@ -70,6 +70,7 @@ BAD_ARGUMENTS = [
     (ValueError, "live_count has 0 elements", lambda: {"live_count": ints([])}),
     (TypeError, "launch is a bool", lambda: {"launch": True}),
     (ValueError, "slots is one element, broadcast", lambda: {"slots": ints([0]).expand(2)}),
+    (ValueError, "nope has 3 dimensions", lambda: {"nope": randn(1).expand(2, 1, 8)}),
     (ValueError, "cache is broadcast", lambda: {"cache": Cache(rows(1).expand(4, 8))}),
     (ValueError, "expected dense rows", lambda: {"cache": Cache(rows(4, 16)[:, ::2])}),
     (ValueError, "expected one of plain", lambda: {"cache": Cache(rows(), "nvfp4")}),

@@ -1,6 +1,7 @@
 """Writing MLA rows, nope followed by rope, to slots, and reading them back.
 
 Rows of a plain cache's own type move bit for bit. Rows of another type are converted.
+`nope` and `rope` are [rows, width], or [rows, 1, width].
 """
 
 from __future__ import annotations
@@ -95,7 +96,7 @@ def mla_get(
         shape = (gathered_rows(slots, rows), nope_dim)
         nope = empty(cache.data, shape, dtype or (None if is_raw else "bf16"))
     if rope is None and rope_dim:
-        rope = empty(nope, (shape_of(nope, "nope", 2)[0], rope_dim))
+        rope = empty(nope, (shape_of(nope, "nope", 2, 3)[0], rope_dim))
     run(
         "mla_get",
         launch,

@@ -56,6 +56,19 @@ int32_t choose(const std::vector<constant> &choices, nb::handle value, const arg
     name.refuse(HIPKV_ERROR_ARGUMENT, why);
 }
 
+/* Engines hold MLA rows as [rows, 1, width]. Dropping the head here spares Python two views. */
+hipkv_tensor without_mla_head(hipkv_tensor tensor, std::string_view name) {
+    if (tensor.rank != 3 || tensor.shape[1] != 1 || (name != "nope" && name != "rope"))
+        return tensor;
+    if (!tensor.strides[0] && !tensor.strides[2]) /* which would come to mean dense */
+        return tensor;
+    return {tensor.data,
+            tensor.dtype,
+            2,
+            {tensor.shape[0], tensor.shape[2]},
+            {tensor.strides[0], tensor.strides[2], 0, 0}};
+}
+
 /* Owns the structs of one call. */
 class struct_builder {
   public:
@@ -118,7 +131,7 @@ class struct_builder {
             return store(to, static_cast<float>(convert<double>(value, name, "a number")));
         case field_kind::text: return store(to, convert<const char *>(value, name, "a string"));
         case field_kind::choice: return store(to, choose(*target.choices, value, name));
-        case field_kind::tensor: return store(to, tensor(value));
+        case field_kind::tensor: return store(to, without_mla_head(tensor(value), name.name));
         case field_kind::int32_pointer: return store(to, arrays_.scalar(value, name, HIPKV_INT32));
         case field_kind::float32_pointer: return store(to, arrays_.scalar(value, name, HIPKV_FP32));
         case field_kind::data_pointer: return store(to, data(value));

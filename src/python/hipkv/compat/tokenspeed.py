@@ -7,11 +7,6 @@ from .. import Cache, Launch, mla_get, mla_set
 _PDL = Launch(pdl=True)
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    """[rows, 1, width] as [rows, width]."""
-    return tensor.squeeze(1) if tensor.ndim == 3 else tensor
-
-
 def set_mla_kv_buffer_triton(
     kv_buffer: Tensor,
     loc: Tensor,
@@ -22,8 +17,8 @@ def set_mla_kv_buffer_triton(
 ) -> None:
     """kv_buffer[loc[i]] = cache_k_nope[i] ++ cache_k_rope[i]."""
     cache = Cache(kv_buffer, rope_dim=cache_k_rope.shape[-1])
-    nope, rope = _rows(cache_k_nope), _rows(cache_k_rope)
-    mla_set(cache, loc, nope, rope, sanitize=sanitize, launch=_PDL if enable_pdl else None)
+    launch = _PDL if enable_pdl else None
+    mla_set(cache, loc, cache_k_nope, cache_k_rope, sanitize=sanitize, launch=launch)
 
 
 def get_mla_kv_buffer_triton(
@@ -35,5 +30,5 @@ def get_mla_kv_buffer_triton(
 ) -> None:
     """cache_k_nope[i] ++ cache_k_rope[i] = kv_buffer[loc[i]]."""
     cache = Cache(kv_buffer, rope_dim=cache_k_rope.shape[-1])
-    nope, rope = _rows(cache_k_nope), _rows(cache_k_rope)
-    mla_get(cache, loc, nope=nope, rope=rope, launch=_PDL if enable_pdl else None)
+    launch = _PDL if enable_pdl else None
+    mla_get(cache, loc, nope=cache_k_nope, rope=cache_k_rope, launch=launch)
