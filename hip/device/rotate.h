@@ -2,7 +2,9 @@
 #ifndef HK_DEVICE_ROTATE_H
 #define HK_DEVICE_ROTATE_H
 
-#include "device/numbers.h"
+#include "device/angles_view.h"
+#include "device/convert.h"
+#include "device/indices.h"
 
 namespace hipkv {
 
@@ -16,6 +18,22 @@ HK_DEVICE column_run paired_piece(bool is_adjacent, int pairs, int first_pair, i
         return {which * pairs + first_pair, pairs - first_pair};
     const int column = 2 * first_pair + which * PIECE_WIDTH;
     return {column, 2 * pairs - column};
+}
+
+// Or -1 for padding.
+HK_DEVICE int32_t position_of(const hk_angles &angles, const hk_rows &rows, int64_t row,
+                              bool is_live) {
+    return is_live ? checked_index(load_index(angles.positions, row), angles.num_positions, rows,
+                                   HIPKV_FAULT_POSITION, row)
+                   : -1;
+}
+
+// The cosines (0) or the sines (1) of the eight pairs from `first_pair` on. They are often fp32.
+HK_DEVICE raw_piece load_angles(const hk_angles &angles, int32_t position, int first_pair,
+                                int which) {
+    return load_raw<false>(place_in_row(angles.cos_sin, 1, position * angles.cos_sin.strides[0],
+                                        which * angles.pairs + first_pair,
+                                        position < 0 ? 0 : angles.pairs - first_pair));
 }
 
 HK_DEVICE void rotate_pair(float &x, float &y, float cosine, float sine) {

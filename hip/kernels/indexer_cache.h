@@ -3,6 +3,7 @@
 
 #include <hipkv/cache.h>
 
+#include "device/angles_view.h"
 #include "device/convert_plan.h"
 #include "device/indexer/views.h"
 
@@ -17,7 +18,8 @@ typedef struct hk_indexer_cache_params {
     hk_view keys;
     hk_view scales; /* for get */
     hipkv_scaling scaling;
-    int32_t rotates;
+    int32_t has_hadamard;
+    hk_angles angles;
 } hk_indexer_cache_params;
 
 typedef struct hk_indexer_quantize_params {
@@ -26,7 +28,8 @@ typedef struct hk_indexer_quantize_params {
     hk_divisor heads;
     hipkv_scaling scaling;
     float weight_factor;
-    int32_t rotates;
+    int32_t has_hadamard;
+    hk_angles angles;
 } hk_indexer_quantize_params;
 
 HK_EXTERN hk_kernel hk_indexer_set_kernel, hk_indexer_get_kernel, hk_indexer_quantize_kernel;

@@ -3,6 +3,7 @@
 
 #include <hipkv/cache.h>
 
+#include "device/angles_view.h"
 #include "device/convert_plan.h"
 #include "device/copy_plan.h"
 
@@ -24,10 +25,8 @@ typedef struct hk_mla_side {
 typedef struct hk_mla_rotation {
     int64_t first_block;
     hk_divisor threads_a_row, threads_a_head;
-    int32_t pairs; /* 0 without RoPE */
-    int32_t is_adjacent;
-    int32_t num_positions;
-    hk_view positions, cos_sin, rope_out, query, query_out;
+    hk_angles angles;
+    hk_view rope_out, query, query_out;
 } hk_mla_rotation;
 
 typedef struct hk_mla_convert_params {

@@ -55,7 +55,7 @@ HK_DEVICE mla_params specialize(mla_params p) {
     if (JOB == ROTATE)
         p.widths[HK_ROPE] = 0;
     else if (JOB != ANY)
-        p.rotation.pairs = 0;
+        p.rotation.angles.pairs = 0;
     return p;
 }
 
@@ -145,12 +145,6 @@ HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
                             HK_MLA_LANE_COLUMNS);
 }
 
-HK_DEVICE int32_t position_of(const mla_params &p, int64_t row, bool is_live) {
-    return is_live ? checked_index(load_index(p.rotation.positions, row), p.rotation.num_positions,
-                                   p.rows, HIPKV_FAULT_POSITION, row)
-                   : -1;
-}
-
 template <bool IS_USUAL>
 HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
     const bool makes_scales = p.makes_scales;
@@ -169,7 +163,8 @@ HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
         // These loads come second, so that they overlap with those of the row.
         const float given_scale = makes_scales ? 1 : load_given_scale(p);
         int32_t to = slot_to_write(p.to.slots, p.rows, group.row, is_live);
-        if (p.rotation.pairs && position_of(p, group.row, is_live) < 0)
+        if (p.rotation.angles.pairs &&
+            position_of(p.rotation.angles, p.rows, group.row, is_live) < 0)
             to = -1;
 
         if (makes_scales) {
@@ -210,24 +205,22 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     raw_piece raws[2], angles[2];
     UNROLL
     for (int i = 0; i < 2; i++) {
-        runs[i] = paired_piece(r.is_adjacent, r.pairs, first_pair, i);
+        runs[i] = paired_piece(r.angles.is_adjacent, r.angles.pairs, first_pair, i);
         raws[i] = load_raw<IS_USUAL>(place_in_head(p.from.parts[HK_ROPE], r.query, row, head,
                                                    {runs[i].column, is_live ? runs[i].count : 0}));
     }
-    const int32_t position = position_of(p, row, is_live);
-    // The table is often fp32.
+    const int32_t position = position_of(p.rotation.angles, p.rows, row, is_live);
     UNROLL
     for (int i = 0; i < 2; i++)
-        angles[i] = load_raw<false>(place_in_row(r.cos_sin, 1, position * r.cos_sin.strides[0],
-                                                 i * r.pairs + first_pair,
-                                                 position < 0 ? 0 : r.pairs - first_pair));
+        angles[i] = load_angles(r.angles, position, first_pair, i);
     const int32_t slot = head ? -1 : slot_to_write(p.to.slots, p.rows, row, is_live);
     const float given_scale = load_given_scale(p);
 
     piece values[2] = {decode_real<IS_USUAL>(dtype, raws[0]),
                        decode_real<IS_USUAL>(dtype, raws[1])};
-    rotate_pieces(r.is_adjacent, values, decode_real<false>(r.cos_sin.dtype, angles[0]),
-                  decode_real<false>(r.cos_sin.dtype, angles[1]));
+    rotate_pieces(r.angles.is_adjacent, values,
+                  decode_real<false>(r.angles.cos_sin.dtype, angles[0]),
+                  decode_real<false>(r.angles.cos_sin.dtype, angles[1]));
     UNROLL
     for (int i = 0; i < 2; i++) {
         const raw_piece raw = position < 0 ? raw_piece{} : encode_real<IS_USUAL>(dtype, values[i]);
@@ -245,7 +238,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                    
     mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
     const mla_params p = specialize<JOB>(given);
     const int64_t block = begin_block(first_block);
-    if (p.rotation.pairs && block >= p.rotation.first_block)
+    if (p.rotation.angles.pairs && block >= p.rotation.first_block)
         rotate_pairs<JOB != ANY>(p, (block - p.rotation.first_block) * HK_COPY_THREADS +
                                         thread_index());
     else

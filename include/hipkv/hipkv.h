@@ -16,6 +16,7 @@
 #include "merge.h"
 #include "mla_cache.h"
 #include "pool.h"
+#include "rotation.h"
 #include "slice_update.h"
 #include "status.h"
 #include "step.h"

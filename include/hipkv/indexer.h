@@ -4,6 +4,7 @@
 
 #include "block_table.h"
 #include "cache.h"
+#include "rotation.h"
 #include "topk.h"
 
 #define HIPKV_INDEXER_DIM 128
@@ -26,7 +27,10 @@ enum {
     HIPKV_INDEXER_KEEP_POOLS = 1 << 11
 };
 
-/* cache[slots[i]] = keys[i], quantised with a scale of its own. */
+/* cache[slots[i]] = keys[i], quantised with a scale of its own.
+ *
+ * RoPE comes before the Hadamard matrix. It turns as many of a row's first elements as `cos_sin`
+ * has columns, which is a multiple of 16. */
 typedef struct hipkv_indexer_set_args {
     uint32_t struct_size;
     uint32_t flags;           /* HIPKV_WRITE_SKIP_RESERVED, HIPKV_INDEXER_HADAMARD */
@@ -36,6 +40,7 @@ typedef struct hipkv_indexer_set_args {
     hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
     int64_t reserved_slot;
     const int32_t *live_count;
+    const hipkv_rotation *rotation; /* optional */
 } hipkv_indexer_set_args;
 
 HIPKV_API hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *args,
@@ -71,6 +76,7 @@ typedef struct hipkv_indexer_quantize_args {
     hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
     double weight_factor;     /* rounded to fp32; 0 is 1 */
     const int32_t *live_count;
+    const hipkv_rotation *rotation; /* optional: of each head, as in hipkv_indexer_set */
 } hipkv_indexer_quantize_args;
 
 HIPKV_API hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *args,

@@ -11,27 +11,7 @@
 #include "block_table.h"
 #include "cache.h"
 #include "launch.h"
-
-typedef int32_t hipkv_pairing;
-enum {
-    HIPKV_PAIRING_HALVES = 1,  /* GPT-NeoX: pair i is elements i and i + rope_dim / 2 */
-    HIPKV_PAIRING_ADJACENT = 2 /* GPT-J, DeepSeek: pair i is elements 2i and 2i + 1 */
-};
-
-/* RoPE. Each pair (x, y) becomes (x cos - y sin, y cos + x sin), in fp32 with nothing fused, and is
- * rounded to its own type. The tensors of numbers are bf16, fp16 or fp32.
- *
- * The outputs are written whatever the row's slot, and each may be its input. A row whose position
- * is negative or past the table is padding: it is not cached, and its outputs are zeros. */
-typedef struct hipkv_rotation {
-    uint32_t struct_size;
-    hipkv_pairing pairing;
-    hipkv_tensor positions; /* [rows or more], int32 or int64 */
-    hipkv_tensor cos_sin;   /* [any, rope_dim]: a position's cosines, then its sines */
-    hipkv_tensor rope_out;  /* out, optional: the rotated key, of the shape and type of `rope` */
-    hipkv_tensor query;     /* optional: [rows or more, heads, rope_dim] */
-    hipkv_tensor query_out; /* out, with `query`: likewise, and of its type */
-} hipkv_rotation;
+#include "rotation.h"
 
 /* cache[slots[i]] = nope[i] ++ rope[i]. If two rows name one slot, it gets an unspecified mix of
  * them. */

@@ -41,6 +41,21 @@ hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool
     return given;
 }
 
+hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
+                          int64_t rope_dim) {
+    hk_check_field(call, "rotation", "pairing", rotation->pairing, HIPKV_PAIRING_HALVES,
+                   HIPKV_PAIRING_ADJACENT);
+    const hk_tensor positions = hk_check_tensor(call, "rotation.positions", &rotation->positions,
+                                                HK_INDEX_TYPES, HK_SHAPE(HK_AT_LEAST(rows)));
+    const hk_tensor cos_sin = hk_check_tensor(call, "rotation.cos_sin", &rotation->cos_sin,
+                                              HK_REAL_TYPES, HK_SHAPE(HK_ANY, rope_dim));
+    return (hk_angles){.pairs = (int32_t)(cos_sin.shape[1] / 2),
+                       .is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT,
+                       .num_positions = (int32_t)cos_sin.shape[0],
+                       .positions = positions.view,
+                       .cos_sin = cos_sin.view};
+}
+
 int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,
                       const hipkv_tensor *output) {
     /* The tensor's own check refuses what is cut off here. */

@@ -2,8 +2,11 @@
 #ifndef HK_CORE_CONVERT_H
 #define HK_CORE_CONVERT_H
 
+#include <hipkv/rotation.h>
+
 #include "core/block_table.h"
 #include "core/cache.h"
+#include "device/angles_view.h"
 #include "device/convert_plan.h"
 
 enum {
@@ -24,6 +27,10 @@ bool hk_has_usual_pieces(const hk_view *view, int32_t width);
 /* As hk_check_scaling if the writer makes scales; if not, the formula must be zeros. */
 hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool makes_scales,
                                         hipkv_dtype dtype, float usual_least_amax);
+
+/* `rope_dim` may be HK_ANY. */
+hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
+                          int64_t rope_dim);
 
 /* A call's rows, which are those of its slots or, with sequences, of its output. */
 int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,

@@ -2,6 +2,23 @@
 
 #include "core/indexer.h"
 
+static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows) {
+    if (!rotation)
+        return (hk_angles){0};
+    hipkv_rotation given;
+    hk_read_struct(call, "rotation", &given, sizeof given, rotation);
+    const hk_angles angles = hk_check_angles(call, &given, rows, HK_ANY);
+    const int64_t width = given.cos_sin.shape[1];
+    HK_REQUIRE(call, width > 0 && width <= HIPKV_INDEXER_DIM && width % 16 == 0,
+               "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
+               (long long)width, HIPKV_INDEXER_DIM);
+    HK_REQUIRE(call,
+               !hk_is_given(&given.rope_out) && !hk_is_given(&given.query) &&
+                   !hk_is_given(&given.query_out),
+               "rotation has a query or an output; expected those only in hipkv_mla_set");
+    return angles;
+}
+
 hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_launch *launch) {
     hipkv_indexer_set_args args;
     hk_call call =
@@ -10,13 +27,14 @@ hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_
     const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
     hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
                                       .cache = hk_key_view_of(&cache),
-                                      .rotates = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
+                                      .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
     params.slots = hk_check_slots(&call, "slots", &args.slots, HK_ANY, cache.view.num_slots,
                                   hk_check_reserved_slot(&call, args.flags, args.reserved_slot));
     params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_REAL_TYPES,
                                   HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
                       .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
+    params.angles = check_rotation(&call, args.rotation, rows);
     hk_launch(&call, &hk_indexer_set_kernel, hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
 }
@@ -54,7 +72,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
         .query = query.view,
         .heads = hk_divisor_of(heads),
         .weight_factor = args.weight_factor == 0 ? 1 : (float)args.weight_factor,
-        .rotates = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
+        .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
     params.weights = hk_check_tensor(&call, "weights", &args.weights, HK_REAL_TYPES | HK_OPTIONAL,
                                      HK_SHAPE(rows, heads))
                          .view;
@@ -65,6 +83,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                          HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))
                              .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
+    params.angles = check_rotation(&call, args.rotation, rows);
     hk_launch(&call, &hk_indexer_quantize_kernel, hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS),
               &params);
     return hk_end(&call);

@@ -46,18 +46,13 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_rotation *rotat
                                       const hk_mla_convert_params *p, int32_t rope_dim) {
     hipkv_rotation given;
     hk_read_struct(call, "rotation", &given, sizeof given, rotation);
-    hk_check_field(call, "rotation", "pairing", given.pairing, HIPKV_PAIRING_HALVES,
-                   HIPKV_PAIRING_ADJACENT);
     HK_REQUIRE(call, rope_dim > 0 && rope_dim % 2 == 0,
                "cache.rope_dim is %d; expected one pair or more, and whole pairs, with a rotation",
                rope_dim);
     const int64_t rows = HK_AT_LEAST(p->rows.count);
     const hipkv_dtype key_dtype = p->from.parts[HK_ROPE].dtype;
     hk_check_dtype(call, "rope", key_dtype, HK_REAL_TYPES);
-    const hk_tensor positions = hk_check_tensor(call, "rotation.positions", &given.positions,
-                                                HK_INDEX_TYPES, HK_SHAPE(rows));
-    const hk_tensor cos_sin = hk_check_tensor(call, "rotation.cos_sin", &given.cos_sin,
-                                              HK_REAL_TYPES, HK_SHAPE(HK_ANY, rope_dim));
+    const hk_angles angles = hk_check_angles(call, &given, p->rows.count, rope_dim);
     const hk_tensor rope_out =
         hk_check_tensor(call, "rotation.rope_out", &given.rope_out,
                         HK_TYPE(key_dtype) | HK_OUTPUT | HK_OPTIONAL, HK_SHAPE(rows, rope_dim));
@@ -76,11 +71,7 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_rotation *rotat
                    INT32_MAX / threads_a_head / hk_max(p->rows.count, 1) - 1);
     return (hk_mla_rotation){.threads_a_row = hk_divisor_of(threads_a_row),
                              .threads_a_head = hk_divisor_of(threads_a_head),
-                             .pairs = rope_dim / 2,
-                             .is_adjacent = given.pairing == HIPKV_PAIRING_ADJACENT,
-                             .num_positions = (int32_t)cos_sin.shape[0],
-                             .positions = positions.view,
-                             .cos_sin = cos_sin.view,
+                             .angles = angles,
                              .rope_out = rope_out.view,
                              .query = query.view,
                              .query_out = query_out.view};
@@ -122,15 +113,15 @@ static void plan_conversions(hk_mla_convert_params *p, const hk_cache *cache, ui
 
 static bool is_copy(const hk_mla_convert_params *p) {
     return p->conversions[HK_NOPE].is_copy &&
-           (p->conversions[HK_ROPE].is_copy || !p->widths[HK_ROPE]) && !p->rotation.pairs;
+           (p->conversions[HK_ROPE].is_copy || !p->widths[HK_ROPE]) && !p->rotation.angles.pairs;
 }
 
 static bool has_usual_pieces(const hk_mla_convert_params *p) {
     const hk_mla_rotation *r = &p->rotation;
     const hk_view *rotated[] = {&r->rope_out, &r->query, &r->query_out};
-    bool is_usual = r->pairs % 8 == 0;
+    bool is_usual = r->angles.pairs % 8 == 0;
     for (int i = 0; i < 3; i++)
-        is_usual &= !rotated[i]->dtype || hk_has_usual_pieces(rotated[i], r->pairs);
+        is_usual &= !rotated[i]->dtype || hk_has_usual_pieces(rotated[i], r->angles.pairs);
     for (int part = 0; part < HK_PARTS; part++)
         is_usual &= hk_has_usual_pieces(&p->from.parts[part], p->widths[part]) &&
                     hk_has_usual_pieces(&p->to.parts[part], p->widths[part]);
@@ -143,7 +134,7 @@ static bool has_wide_tensors(const hk_mla_convert_params *p, const hk_mla_side *
 }
 
 static hk_kernel *usual_kernel(const hk_mla_convert_params *p) {
-    if (p->rotation.pairs)
+    if (p->rotation.angles.pairs)
         return has_wide_tensors(p, &p->from) ? &hk_mla_rotate_kernel : &hk_mla_convert_any_kernel;
     if (has_wide_tensors(p, &p->from))
         return p->makes_scales ? &hk_mla_quantize_kernel : &hk_mla_write_kernel;
@@ -157,7 +148,7 @@ static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
     hk_kernel *kernel = has_usual_pieces(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes
                             ? usual_kernel(p)
                             : &hk_mla_convert_any_kernel;
-    if (p->rotation.pairs)
+    if (p->rotation.angles.pairs)
         p->widths[HK_ROPE] = 0;
     p->rotation.first_block = hk_copy_blocks(p->rows.count, p->log2_lanes);
     hk_launch(call, kernel,

@@ -74,3 +74,30 @@ int64_t gathered_slot(const hipkv_tensor *slots, const hipkv_sequences *sequence
     }
     return -1;
 }
+
+int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row) {
+    const int64_t position = get_index(&rotation->positions, row, 0);
+    return is_in_range(position, rotation->cos_sin.shape[0], launch, HIPKV_FAULT_POSITION, row, 0)
+               ? position
+               : -1;
+}
+
+void rotate_head(const hipkv_rotation *rotation, int64_t position, const hipkv_tensor *tensor,
+                 int64_t row, int64_t head, uint32_t *rotated) {
+    const int64_t pairs = rotation->cos_sin.shape[1] / 2;
+    const bool is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT;
+    for (int64_t i = 0; i < pairs; i++) {
+        const int64_t at[2] = {is_adjacent ? 2 * i : i, is_adjacent ? 2 * i + 1 : i + pairs};
+        rotated[at[0]] = rotated[at[1]] = 0;
+        if (position < 0)
+            continue;
+        float xy[2];
+        for (int j = 0; j < 2; j++)
+            xy[j] = (float)(tensor->rank == 2 ? get_value(tensor, row, at[j], 0)
+                                              : get_value(tensor, row, head, at[j]));
+        const float cosine = (float)get_value(&rotation->cos_sin, position, i, 0);
+        const float sine = (float)get_value(&rotation->cos_sin, position, pairs + i, 0);
+        rotated[at[0]] = encode_number(tensor->dtype, xy[0] * cosine - xy[1] * sine);
+        rotated[at[1]] = encode_number(tensor->dtype, xy[1] * cosine + xy[0] * sine);
+    }
+}

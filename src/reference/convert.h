@@ -28,4 +28,11 @@ int64_t gathered_slot(const hipkv_tensor *slots, const hipkv_sequences *sequence
                       int32_t page_size, int64_t num_pages, const hipkv_launch *launch, int64_t row,
                       int64_t rows);
 
+/* A live row's position, or -1. */
+int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row);
+
+/* RoPE of one head, into host memory of four bytes an element. Zeros for a negative position. */
+void rotate_head(const hipkv_rotation *rotation, int64_t position, const hipkv_tensor *tensor,
+                 int64_t row, int64_t head, uint32_t *rotated);
+
 #endif

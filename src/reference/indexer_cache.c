@@ -35,16 +35,34 @@ void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *valu
         write_number(cache->dtype, twin_host(cache_element(cache, slot, d)), values[d] / scale);
 }
 
+/* A key, or a head of a query, ready to be quantised. False and zeros if its position is padding.
+ */
+static bool prepare_row(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t flags,
+                        const hipkv_rotation *rotation, const hipkv_launch *launch, float *values) {
+    const int64_t position = rotation ? rotation_position(rotation, launch, row) : 0;
+    uint32_t rotated[DIM];
+    if (rotation)
+        rotate_head(rotation, position, tensor, row, head, rotated);
+    for (int d = 0; d < DIM; d++)
+        if (position < 0)
+            values[d] = 0;
+        else if (rotation && d < rotation->cos_sin.shape[1])
+            values[d] = (float)decode_number(tensor->dtype, rotated[d]);
+        else
+            values[d] = (float)(tensor->rank == 2 ? get_value(tensor, row, d, 0)
+                                                  : get_value(tensor, row, head, d));
+    if (flags & HIPKV_INDEXER_HADAMARD)
+        rotate_by_hadamard(values, tensor->dtype);
+    return position >= 0;
+}
+
 REFERENCE(indexer_set) {
     for (int64_t row = 0; row < count_live(args->live_count, args->slots.shape[0]); row++) {
         const int64_t slot = written_slot(&args->slots, args->flags, args->reserved_slot,
                                           cache_slots(args->cache), launch, row);
         float values[DIM];
-        for (int d = 0; d < DIM; d++)
-            values[d] = (float)get_value(&args->keys, row, d, 0);
-        if (args->flags & HIPKV_INDEXER_HADAMARD)
-            rotate_by_hadamard(values, args->keys.dtype);
-        if (slot >= 0)
+        if (prepare_row(&args->keys, row, 0, args->flags, args->rotation, launch, values) &&
+            slot >= 0)
             write_indexer_key(args->cache, slot, values, args->scaling);
     }
 }
@@ -66,15 +84,11 @@ REFERENCE(indexer_get) {
 }
 
 REFERENCE(indexer_quantize) {
-    (void)launch;
     const float factor = args->weight_factor == 0 ? 1 : (float)args->weight_factor;
     for (int64_t row = 0; row < count_live(args->live_count, args->query.shape[0]); row++)
         for (int64_t head = 0; head < args->query.shape[1]; head++) {
             float values[DIM];
-            for (int d = 0; d < DIM; d++)
-                values[d] = (float)get_value(&args->query, row, head, d);
-            if (args->flags & HIPKV_INDEXER_HADAMARD)
-                rotate_by_hadamard(values, args->query.dtype);
+            prepare_row(&args->query, row, head, args->flags, args->rotation, launch, values);
             const float scale = scale_for_row(values, args->out.dtype, args->scaling);
             for (int d = 0; d < DIM; d++)
                 set_value(&args->out, row, head, d, values[d] / scale);

@@ -59,38 +59,17 @@ static void write_row(const hipkv_cache *cache, int64_t slot, const stored_numbe
             flags);
 }
 
-/* Of one head, into host memory of four bytes an element. Zeros for a negative position. */
-static void rotate(const hipkv_rotation *rotation, int64_t position, const hipkv_tensor *tensor,
-                   int64_t row, int64_t head, uint32_t *rotated) {
-    const int64_t pairs = rotation->cos_sin.shape[1] / 2;
-    const bool is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT;
-    for (int64_t i = 0; i < pairs; i++) {
-        const int64_t at[2] = {is_adjacent ? 2 * i : i, is_adjacent ? 2 * i + 1 : i + pairs};
-        rotated[at[0]] = rotated[at[1]] = 0;
-        if (position < 0)
-            continue;
-        float xy[2];
-        for (int j = 0; j < 2; j++)
-            xy[j] = (float)(tensor->rank == 2 ? get_value(tensor, row, at[j], 0)
-                                              : get_value(tensor, row, head, at[j]));
-        const float cosine = (float)get_value(&rotation->cos_sin, position, i, 0);
-        const float sine = (float)get_value(&rotation->cos_sin, position, pairs + i, 0);
-        rotated[at[0]] = encode_number(tensor->dtype, xy[0] * cosine - xy[1] * sine);
-        rotated[at[1]] = encode_number(tensor->dtype, xy[1] * cosine + xy[0] * sine);
-    }
-}
-
 /* Writes the rotation's outputs, and leaves the key in `rotated`. */
 static void rotate_row(const hipkv_mla_set_args *args, int64_t row, int64_t position,
                        uint32_t *rotated) {
     const hipkv_rotation *r = args->rotation;
     for (int64_t head = 0; head < r->query.shape[1]; head++) {
-        rotate(r, position, &r->query, row, head, rotated);
+        rotate_head(r, position, &r->query, row, head, rotated);
         for (int i = 0; i < args->cache->rope_dim; i++)
             convert_number((stored_number){.dtype = r->query.dtype, .host = &rotated[i]},
                            tensor_number(&r->query_out, row, head, i), 0);
     }
-    rotate(r, position, &args->rope, row, 0, rotated);
+    rotate_head(r, position, &args->rope, row, 0, rotated);
     for (int i = 0; i < args->cache->rope_dim && r->rope_out.data; i++)
         convert_number((stored_number){.dtype = args->rope.dtype, .host = &rotated[i]},
                        tensor_number(&r->rope_out, row, i, 0), 0);
@@ -107,10 +86,8 @@ REFERENCE(mla_set) {
                                                  cache_slots(cache), launch, row)
                                   : -1;
         if (rotation) {
-            int64_t position = row < live ? get_index(&rotation->positions, row, 0) : -1;
-            if (!is_in_range(position, rotation->cos_sin.shape[0], launch, HIPKV_FAULT_POSITION,
-                             row, 0))
-                slot = position = -1;
+            const int64_t position = row < live ? rotation_position(rotation, launch, row) : -1;
+            slot = position < 0 ? -1 : slot;
             rotate_row(args, row, position, rotated);
         }
         if (slot < 0)

@@ -25,6 +25,14 @@ static hipkv_indexer_quantize_args new_quantize(hipkv_dtype from, hipkv_dtype to
                       .out_weights = any_tensor(HIPKV_FP32, 2, shape));
 }
 
+/* Some positions are padding, or past the table. */
+static hipkv_rotation any_rotation(int64_t rows) {
+    const int64_t shape[] = {7, 16 * (1 + random_below(8))};
+    return HIPKV_MAKE(hipkv_rotation, .pairing = (hipkv_pairing)ONE_OF(1, 2),
+                      .positions = fill_drawn(any_vector(rows), shape[0], true),
+                      .cos_sin = fill_normal(any_tensor(any_real_type(), 2, shape), 1));
+}
+
 /* Every row holds 448, so its scale is 1 and its codes are known. */
 Test(indexer_cache, raw_bytes_follow_each_layout_and_come_back) {
     FOR_EACH (hipkv_format, format, HIPKV_FORMAT_INDEXER, HIPKV_FORMAT_INDEXER_SHUFFLED) {
@@ -114,6 +122,8 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
             set.flags |= HIPKV_WRITE_SKIP_RESERVED;
             set.reserved_slot = get_index(&set.slots, 0, 0);
         }
+        const hipkv_rotation rotation = any_rotation(rows);
+        set.rotation = one_in(2) ? &rotation : NULL;
         RUN(indexer_set, &set);
 
         hipkv_indexer_get_args get =
@@ -134,6 +144,7 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
         query.weights = optional(fill_normal(any_tensor(any_real_type(), 2, query.query.shape), 1));
         query.flags = set.flags & HIPKV_INDEXER_HADAMARD;
         query.scaling = any_scaling();
+        query.rotation = set.rotation;
         query.weight_factor = one_in(2) ? 0 : 0.0156;
         query.live_count = any_live_count(rows / 4);
         RUN(indexer_quantize, &query);
@@ -164,4 +175,16 @@ Test(indexer_cache, bad_arguments_are_named) {
     const hipkv_indexer_quantize_args query = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 2, 2);
     ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.out.dtype = HIPKV_BF16, DTYPE, "out has");
     ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.query.shape[2] = 64, ARGUMENT, "query has");
+
+    const hipkv_rotation usual =
+        HIPKV_MAKE(hipkv_rotation, .pairing = HIPKV_PAIRING_HALVES, .positions = INTS(0, 1),
+                   .cos_sin = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 64));
+    hipkv_rotation rotation;
+#define ROTATION_REFUSED(change, text)                                                             \
+    REFUSED((rotation = usual, bad.rotation = &rotation, change), ARGUMENT, text)
+    ROTATION_REFUSED(rotation.pairing = 0, "rotation.pairing");
+    ROTATION_REFUSED(rotation.positions.shape[0] = 1, "rotation.positions has shape [1]");
+    FOR_EACH (int64_t, width, 0, 17, 24, 144)
+        ROTATION_REFUSED(rotation.cos_sin.shape[1] = width, "expected a multiple of 16");
+    ROTATION_REFUSED(rotation.rope_out = set.keys, "only in hipkv_mla_set");
 }

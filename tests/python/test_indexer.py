@@ -49,6 +49,28 @@ def test_indexer_quantize(call):
     assert_near(out.float() * out_weights[..., None], expected, 0.04)
 
 
+@pytest.mark.parametrize("pairing", ["halves", "adjacent"])
+def test_the_indexer_rotates_its_first_elements(call, pairing):
+    query, cache, slots = (
+        randn(2, 3, 128),
+        Cache(zero_bytes(2, 132), "indexer", "fp8_e4m3"),
+        ints([1, 0]),
+    )
+    quarter_turn = floats([[1] * 32 + [0] * 32, [0] * 32 + [1] * 32])
+    rotation = hipkv.Rotation(pairing, ints([0, 1]), quarter_turn)
+    x, y = (slice(32), slice(32, 64)) if pairing == "halves" else (slice(0, 64, 2), slice(1, 64, 2))
+    turned = query.clone()
+    turned[1, :, x], turned[1, :, y] = -query[1, :, y], query[1, :, x]
+
+    call(hipkv.indexer_set, cache, slots, query[:, 0], rotation=rotation)
+    actual = (
+        *hipkv.indexer_get(cache, slots),
+        *call(hipkv.indexer_quantize, query, rotation=rotation),
+    )
+    for ours, expected in zip(actual, (*quantize(turned[:, 0]), *quantize(turned)), strict=True):
+        assert_same_bits(ours, expected)
+
+
 def test_indexer_scores(call):
     data, keys, scales = indexer_cache(3, 16)
     query, weights, pages = randn(2, 4, 128, dtype=FP8), randn(2, 4).float(), ints([[2, 0]])

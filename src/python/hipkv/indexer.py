@@ -19,6 +19,7 @@ from ._call import Descriptor, flag, run, write_flags
 from .block_table import BlockTable, Sequences
 from .caches import Cache, Scaling
 from .launch import Launch
+from .mla_cache import Rotation
 
 
 def indexer_set(
@@ -26,13 +27,17 @@ def indexer_set(
     slots: Array,
     keys: Array,
     *,
+    rotation: Rotation | None = None,
     hadamard: bool = False,
     scaling: Scaling | None = None,
     reserved_slot: int | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
-    """cache[slots[i]] = keys[i], optionally rotated, and quantised with a scale of its own."""
+    """cache[slots[i]] = keys[i], quantised with a scale of its own.
+
+    First `rotation` turns a key's first elements, and then `hadamard` mixes all of them.
+    """
     flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
     run(
         "indexer_set",
@@ -41,6 +46,7 @@ def indexer_set(
         cache=cache,
         slots=slots,
         keys=keys,
+        rotation=rotation,
         scaling=scaling,
         reserved_slot=reserved_slot,
         live_count=live_count,
@@ -90,6 +96,7 @@ def indexer_quantize(
     weights: Array | None = None,
     *,
     dtype: DType = "fp8_e4m3",
+    rotation: Rotation | None = None,
     hadamard: bool = False,
     scaling: Scaling | None = None,
     weight_factor: float = 1,
@@ -100,7 +107,8 @@ def indexer_quantize(
 ) -> QuantizedQuery:
     """Quantises each head of [rows, heads, 128], and folds its scale into its weight.
 
-    out_weights = scale * weights * weight_factor. A new `out` has `dtype`.
+    out_weights = scale * weights * weight_factor. A new `out` has `dtype`, which must be the keys'.
+    `rotation` and `hadamard` are as in `indexer_set`. Keys from `kpool_set` need `hadamard`.
     """
     shape = shape_of(query, "query", 3)
     out = output(out, query, shape, dtype)
@@ -114,6 +122,7 @@ def indexer_quantize(
         weights=weights,
         out=out,
         out_weights=out_weights,
+        rotation=rotation,
         scaling=scaling,
         weight_factor=weight_factor,
         live_count=live_count,

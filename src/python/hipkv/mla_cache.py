@@ -18,10 +18,12 @@ from .launch import Launch
 
 @dataclass(frozen=True)
 class Rotation(Descriptor):
-    """RoPE on the way into the cache.
+    """RoPE on the way into a cache, or into a quantised query.
 
     pairing: "halves" for GPT-NeoX, "adjacent" for GPT-J and DeepSeek.
     cos_sin: [positions, rope_dim], a position's cosines and then its sines.
+
+    Only `mla_set` takes these:
     rope_out: gets the rotated key.
     query, query_out: [rows, heads, rope_dim], rotated too. Each output may be its input.
     """

@@ -14,9 +14,14 @@ const char *selftest_indexer_cache(void) {
     for (int i = 0; i < COUNT_OF(caches); i++) {
         const hipkv_dtype dtype = caches[i].dtype;
         const hipkv_cache cache = new_indexer_cache(caches[i].format, dtype, 32, 2);
+        const hipkv_rotation rotation =
+            HIPKV_MAKE(hipkv_rotation, .pairing = HIPKV_PAIRING_HALVES,
+                       .positions = NEW_INDICES(HIPKV_INT32, 1, 0, 1),
+                       .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 64), 1));
         const hipkv_indexer_set_args set =
             HIPKV_MAKE(hipkv_indexer_set_args, .flags = i ? HIPKV_INDEXER_HADAMARD : 0,
-                       .cache = &cache, .slots = NEW_INDICES(HIPKV_INT64, 63, -1, 17),
+                       .rotation = i ? &rotation : NULL, .cache = &cache,
+                       .slots = NEW_INDICES(HIPKV_INT64, 63, -1, 17),
                        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, DIM), 1));
         RETURN_PROBLEM(TWIN_RUN(indexer_set, &set, NULL));
         const hipkv_indexer_get_args get =
@@ -30,7 +35,7 @@ const char *selftest_indexer_cache(void) {
                        .weights = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9), 1),
                        .out = NEW_TENSOR(dtype, LAYOUT_DENSE, 2, 9, DIM),
                        .out_weights = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 9),
-                       .scaling.is_power_of_two = i);
+                       .scaling.is_power_of_two = i, .rotation = set.rotation);
         RETURN_PROBLEM(TWIN_RUN(indexer_quantize, &quantize, NULL));
     }
     return NULL;
