@@ -3,6 +3,7 @@
 #define HIPKV_DEVICE_H
 
 #include "status.h"
+#include "tensor.h"
 
 /* "amd", "nvidia" or "emulator". */
 HIPKV_API const char *hipkv_platform(void);
@@ -19,6 +20,10 @@ typedef struct hipkv_device_info {
     int32_t wave_size;
     int32_t shared_memory_bytes; /* the most that one block can have */
     int32_t runtime_version;     /* as the runtime reports it */
+    /* The e4m3 encoding to give a new cache: that of the chip's fp8 matrix instructions, or OCP if
+     * it has none. The other works too, but the indexer then multiplies in fp16. */
+    hipkv_dtype fp8_dtype;
+    uint32_t flags; /* none yet */
 } hipkv_device_info;
 
 /* Describes the current device. The caller sets info->struct_size. */

@@ -80,7 +80,9 @@ hipkv_status hipkv_get_device_info(hipkv_device_info *info) {
                               .architecture = device->architecture,
                               .compute_units = device->compute_units,
                               .wave_size = device->wave_size,
-                              .shared_memory_bytes = device->shared_bytes};
+                              .shared_memory_bytes = device->shared_bytes,
+                              .fp8_dtype = device->target == HK_GFX942 ? HIPKV_FP8_E4M3_FNUZ
+                                                                       : HIPKV_FP8_E4M3};
     hk_fail_if_runtime_error(&call, hipRuntimeGetVersion(&ours.runtime_version),
                              "reading the runtime's version");
     hk_write_struct(&call, "info", info, &ours, sizeof ours);

@@ -34,6 +34,8 @@ Test(basics, the_build_and_the_device_describe_themselves) {
     cr_assert(*info.name && *info.architecture && info.compute_units > 0);
     cr_assert(info.wave_size == 32 || info.wave_size == 64);
     cr_assert_geq(info.shared_memory_bytes, 64 * 1024);
+    cr_assert_eq(info.fp8_dtype,
+                 strcmp(info.architecture, "gfx942") ? HIPKV_FP8_E4M3 : HIPKV_FP8_E4M3_FNUZ);
     cr_assert_eq(hipkv_get_device_info(NULL), HIPKV_ERROR_ARGUMENT);
     cr_assert_eq(hipkv_get_device_info(&(hipkv_device_info){0}), HIPKV_ERROR_ARGUMENT);
 }

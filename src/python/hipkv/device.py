@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from . import _native
+from ._arrays import DType
 
 platform: str = _native.platform
 """What this package was built for: "amd", "nvidia" or "emulator"."""
@@ -18,6 +19,7 @@ class DeviceInfo(NamedTuple):
     wave_size: int
     shared_memory_bytes: int
     runtime_version: int
+    fp8_dtype: DType  # the e4m3 encoding that this chip multiplies fastest
 
 
 def device_info() -> DeviceInfo:

@@ -47,7 +47,8 @@ nb::tuple device_info() {
     auto info = HIPKV_INIT(hipkv_device_info);
     hk::check(hipkv_get_device_info(&info));
     return nb::make_tuple(info.index, info.name, info.architecture, info.compute_units,
-                          info.wave_size, info.shared_memory_bytes, info.runtime_version);
+                          info.wave_size, info.shared_memory_bytes, info.runtime_version,
+                          hipkv_dtype_name(info.fp8_dtype));
 }
 
 nb::tuple decode_fault(int64_t record) {

@@ -25,7 +25,7 @@ def _usual_fp8() -> DType:
 
 @functools.cache
 def _encoding_of_device() -> DType:
-    return "fp8_e4m3_fnuz" if hipkv.device_info().architecture.startswith("gfx94") else "fp8_e4m3"
+    return hipkv.device_info().fp8_dtype
 
 
 def _fp8_type(cache: Tensor, kv_cache_dtype: str) -> DType | None:
