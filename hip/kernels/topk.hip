@@ -150,7 +150,7 @@ HK_DEVICE candidate candidate_of(bool is_by_score, uint64_t entry) {
 }
 
 template <int THREADS, int KEYS, bool HAS_CALLER_IDS>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, HK_TOPK_SEGMENT / (THREADS * KEYS))
+__global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * KEYS == HK_TOPK_SEGMENT ? 1 : 3))
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
     auto &memory = shared_memory<topk_memory<THREADS, KEYS>>();
     const segment part = segment_of(p, (int32_t)begin_block(first_block));
