@@ -51,6 +51,23 @@ Test(select, a_short_row_is_not_scored_and_its_tail_follows_at_once) {
     ASSERT_HOLDS(args.counts, 6);
     for (int column = 0; column < 2176; column++)
         cr_assert_eq(get_index(&args.tokens, 0, column), column < 6 ? column : -1);
+
+    /* Flat attention over the counted prefix sees token 5, which holds 6, among six. */
+    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 6, .num_pages = 1,
+                                   .nope_dim = 512);
+    const hipkv_tensor rows = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 6, 512), 0);
+    cache.data = rows.data;
+    set_value(&rows, 5, 0, 0, 6);
+    const hipkv_keys keys =
+        HIPKV_MAKE(hipkv_keys, .cache = &cache, .slots = args.tokens, .lengths = args.counts);
+    const hipkv_sparse_mla_args attention =
+        HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &keys, .softmax_scale = 1,
+                   .q = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 1, 1, 512), 0),
+                   .out = NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 1, 1, 512));
+    const hipkv_launch attending = NEW_LAUNCH(sparse_mla, &attention);
+    twin_upload();
+    ASSERT_SUCCESS(hipkv_sparse_mla(&attention, &attending));
+    cr_assert_eq(read_number(HIPKV_BF16, twin_download(attention.out.data, 2)), 1);
 }
 
 /* The fit drops three tokens of the last pool listed: by score, the worst; by index, the best. */
