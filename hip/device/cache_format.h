@@ -20,12 +20,15 @@ HK_DEVICE int column_offset(const hk_cache_view &cache, int column) {
     return column < cache.fp8_width ? column : cache.wide_offset + 2 * (column - cache.fp8_width);
 }
 
+HK_DEVICE int scale_word_offset(const hk_cache_view &cache, int slab) {
+    return cache.scale_kind == HK_SCALE_FP32_PER_128  ? slab / 2 * 4
+           : cache.scale_kind == HK_SCALE_E8M0_PER_64 ? slab / 4 * 4
+                                                      : 0;
+}
+
 // The four bytes that hold the scale of a row's slab.
 HK_DEVICE char *scale_word_at(const hk_cache_view &cache, int32_t slot, int slab) {
-    const int word = cache.scale_kind == HK_SCALE_FP32_PER_128  ? slab / 2
-                     : cache.scale_kind == HK_SCALE_E8M0_PER_64 ? slab / 4
-                                                                : 0;
-    return cache.scales + hipkv_row_offset(cache.scale_rows, slot) + 4 * (int64_t)word;
+    return cache.scales + hipkv_row_offset(cache.scale_rows, slot) + scale_word_offset(cache, slab);
 }
 
 // Loading is apart from decoding, so that other work can hide it.
@@ -36,11 +39,10 @@ HK_DEVICE uint32_t load_scale_word(const hk_cache_view &cache, int32_t slot, int
 }
 
 HK_DEVICE float decode_scale(const hk_cache_view &cache, uint32_t word, int slab) {
-    if (cache.scale_kind != HK_SCALE_E8M0_PER_64)
-        return bits_as<float>(word);
     const uint32_t exponent = word >> slab % 4 * 8 & 0xFF;
     // The top mantissa bit turns 0 into 2^-127, and 255 into NaN.
-    return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 1U << 22 : 0));
+    const uint32_t power = exponent << 23 | (exponent == 0 || exponent == 255 ? 1U << 22 : 0);
+    return bits_as<float>(cache.scale_kind == HK_SCALE_E8M0_PER_64 ? power : word);
 }
 
 // For the formats with scales of their own, and each of a row's eight slabs. An e8m0 scale is a

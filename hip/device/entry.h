@@ -11,10 +11,18 @@
 namespace hipkv {
 
 // Call this before touching global memory. Returns the block's index in the whole call.
-// The next kernel is let go only after the wait, so it may rely on all kernels before this one.
+// The next kernel is let go before the wait, so that in a chain of short kernels no launch shows.
 HK_DEVICE int64_t begin_block(int64_t first_block) {
-    wait_for_previous_kernel();
     let_next_kernel_start();
+    wait_for_previous_kernel();
+    return first_block + block_index_in_launch();
+}
+
+template <typename Params>
+HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
+    let_next_kernel_start();
+    warm_parameters(params);
+    wait_for_previous_kernel();
     return first_block + block_index_in_launch();
 }
 

@@ -17,6 +17,11 @@ HK_DEVICE uint32_t pack_wide(hipkv_dtype dtype, float low, float high) {
     return dtype == HIPKV_BF16 ? pack_bf16(low, high) : pack_fp16(low, high);
 }
 
+// For operands of a product, which no caller sees: a NaN may be any NaN.
+HK_DEVICE uint32_t pack_operands(hipkv_dtype dtype, float low, float high) {
+    return dtype == HIPKV_BF16 ? pack_bf16_quickly(low, high) : pack_fp16_quickly(low, high);
+}
+
 HK_DEVICE float wide_to_float(hipkv_dtype dtype, uint32_t pair, int half) {
     if (dtype == HIPKV_BF16)
         return bits_as<float>(half ? pair & 0xFFFF0000 : pair << 16);

@@ -10,9 +10,14 @@ HK_DEVICE int wave_index() {
     return wave_uniform(thread_index() / WAVE_SIZE);
 }
 
-template <typename Value>
+// The value, of 4 or 8 bytes, that `lane` of this aligned group of LANES lanes holds.
+template <int LANES = WAVE_SIZE, typename Value>
 HK_DEVICE Value wave_shuffle(Value value, int lane) {
-    return bits_as<Value>(wave_shuffle_bits(bits_as<uint32_t>(value), lane));
+    auto words = bits_as<packet<uint32_t, (sizeof(Value) + 3) / 4>>(value);
+    UNROLL
+    for (uint32_t &word : words.at)
+        word = wave_shuffle_bits<LANES>(word, lane);
+    return bits_as<Value>(words);
 }
 
 // wave_uniform for a struct of 32-bit fields.

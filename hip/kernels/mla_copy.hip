@@ -7,12 +7,6 @@
 
 namespace hipkv {
 
-HK_DEVICE char *piece_outside_cache(const hk_mla_copy_params &p, int64_t row, int piece) {
-    const int offset = 16 * piece;
-    return offset < p.nope_bytes ? element_at(p.nope, row) + offset
-                                 : element_at(p.rope, row) + (offset - p.nope_bytes);
-}
-
 // Calls body(tensor row, its stride, offset in the cache row, elements) for nope, then rope.
 template <typename Body>
 HK_DEVICE void for_each_part(const hk_mla_copy_params &p, int64_t row, Body body) {
@@ -25,57 +19,85 @@ HK_DEVICE void for_each_part(const hk_mla_copy_params &p, int64_t row, Body body
     }
 }
 
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
-    mla_set(HK_KERNEL_ARGUMENT hk_mla_copy_params p, int64_t first_block) {
-    const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
-    if (group.row >= live_rows(p.rows))
-        return;
-    const int64_t slot = load_index(p.slots, group.row);
-    const bool is_written = (uint64_t)slot < (uint64_t)p.num_slots && slot != p.reserved_slot;
-    char *row = p.cache + (is_written ? hipkv_row_offset(p.cache_rows, (int32_t)slot) : 0);
+HK_DEVICE char *row_in_cache(const hk_mla_copy_params &p, int64_t slot) {
+    const bool is_used = (uint64_t)slot < (uint64_t)p.num_slots && slot != p.reserved_slot;
+    char *row = p.cache + hipkv_row_offset(p.cache_rows, is_used ? (int32_t)slot : 0);
+    return is_used ? row : nullptr;
+}
 
-    // The source is read whatever the slot, so that the two loads overlap.
-    if (p.is_packed)
-        copy_pieces(
-            group, p.row_bytes / 16,
-            [&](int piece) { return load<bytes16>(piece_outside_cache(p, group.row, piece)); },
-            [&](int64_t piece, const bytes16 &bits) {
-                if (is_written)
-                    store(row + 16 * piece, bits);
-            });
-    else if (is_written)
-        for_each_part(p, group.row, [&](const char *from, int64_t stride, int offset, int count) {
-            copy_elements(group, count, p.element_bytes, row + offset, p.element_bytes, from,
-                          stride);
+// A small call is all latency. So addresses are worked out before the wait for the previous kernel,
+// and a set reads its source without waiting for the slot. Returns the slot.
+template <bool IS_SET>
+HK_DEVICE int64_t copy_packed(const hk_mla_copy_params &p, const lane_group &group) {
+    char *nope = element_at(p.nope, group.row),
+         *rope = element_at(p.rope, group.row) - p.nope_bytes;
+    const char *slot_at = element_at(p.slots, group.row);
+    const bool is_int64 = p.slots.dtype == HIPKV_INT64;
+    const int step = 16 * group.lanes;
+    int first = 16 * group.lane;
+    int64_t slot;
+    do {
+        char *outside[HK_COPY_DEPTH];
+        for_each<HK_COPY_DEPTH>([&](int i) {
+            const int offset = first + i * step;
+            outside[i] = (offset < p.nope_bytes ? nope : rope) + offset;
+            settle(outside[i]);
         });
+        settle(slot_at);
+        wait_for_previous_kernel();
+        const bool is_live = !p.rows.live_count || group.row < *p.rows.live_count;
+        const auto has = [&](int i) { return first + i * step < p.row_bytes; };
+        bytes16 held[HK_COPY_DEPTH];
+        const auto low = load<int32_t>(slot_at);
+        const auto high = load<int32_t>(slot_at + (is_int64 ? 4 : 0));
+        if (IS_SET)
+            for_each<HK_COPY_DEPTH>(
+                [&](int i) { held[i] = load_or_zero(outside[i], is_live && has(i)); });
+        slot = (int64_t)((uint64_t)(is_int64 ? high : high >> 31) << 32 | (uint32_t)low) |
+               -(int64_t)!is_live;
+        char *row = row_in_cache(p, slot);
+        if (!IS_SET)
+            for_each<HK_COPY_DEPTH>(
+                [&](int i) { held[i] = load_or_zero(row + first + i * step, row && has(i)); });
+        for_each<HK_COPY_DEPTH>([&](int i) {
+            if (has(i) && (row || !IS_SET))
+                store(IS_SET ? row + first + i * step : outside[i], held[i]);
+        });
+        first += HK_COPY_DEPTH * step;
+    } while (first < p.row_bytes);
+    return slot;
+}
+
+template <bool IS_SET>
+HK_DEVICE int64_t copy_strided(const hk_mla_copy_params &p, const lane_group &group) {
+    wait_for_previous_kernel();
+    const int64_t slot = group.row < live_rows(p.rows) ? load_index(p.slots, group.row) : -1;
+    char *row = row_in_cache(p, slot);
+    for_each_part(p, group.row, [&](char *outside, int64_t stride, int offset, int count) {
+        if (!IS_SET)
+            copy_elements(group, count, p.element_bytes, outside, stride,
+                          row ? row + offset : nullptr, p.element_bytes);
+        else if (row)
+            copy_elements(group, count, p.element_bytes, row + offset, p.element_bytes, outside,
+                          stride);
+    });
+    return slot;
+}
+
+template <bool IS_SET>
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
+    mla_copy(HK_KERNEL_ARGUMENT hk_mla_copy_params p, int64_t first_block) {
+    let_next_kernel_start();
+    const lane_group group = lane_group_of(first_block + block_index_in_launch(), p.log2_lanes);
+    if (group.row >= p.rows.count)
+        return;
+    const int64_t slot =
+        p.is_packed ? copy_packed<IS_SET>(p, group) : copy_strided<IS_SET>(p, group);
     if (slot >= p.num_slots && slot != p.reserved_slot && group.lane == 0)
         report_fault(p.rows, HIPKV_FAULT_SLOT, group.row);
 }
 
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
-    mla_get(HK_KERNEL_ARGUMENT hk_mla_copy_params p, int64_t first_block) {
-    const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
-    if (group.row >= p.rows.count)
-        return;
-    const int64_t given = group.row < live_rows(p.rows) ? load_index(p.slots, group.row) : -1;
-    const int32_t slot = checked_index(given, p.num_slots, p.rows, HIPKV_FAULT_SLOT, group.row);
-    const char *row = slot < 0 ? nullptr : p.cache + hipkv_row_offset(p.cache_rows, slot);
-
-    if (p.is_packed)
-        copy_pieces(
-            group, p.row_bytes / 16,
-            [&](int64_t piece) { return slot < 0 ? bytes16{} : load<bytes16>(row + 16 * piece); },
-            [&](int piece, const bytes16 &bits) {
-                store(piece_outside_cache(p, group.row, piece), bits);
-            });
-    else
-        for_each_part(p, group.row, [&](char *to, int64_t stride, int offset, int count) {
-            copy_elements(group, count, p.element_bytes, to, stride, row ? row + offset : nullptr,
-                          p.element_bytes);
-        });
-}
-
 } // namespace hipkv
 
-hk_kernel hk_mla_set_kernel = HK_KERNEL("mla_set", HK_COPY_THREADS, 0, hipkv::mla_set);
-hk_kernel hk_mla_get_kernel = HK_KERNEL("mla_get", HK_COPY_THREADS, 0, hipkv::mla_get);
+hk_kernel hk_mla_set_kernel = HK_KERNEL("mla_set", HK_COPY_THREADS, 0, hipkv::mla_copy<true>);
+hk_kernel hk_mla_get_kernel = HK_KERNEL("mla_get", HK_COPY_THREADS, 0, hipkv::mla_copy<false>);

@@ -31,6 +31,8 @@ struct alignas(sizeof(Value) * COUNT < 16 ? sizeof(Value) * COUNT : 16) packet {
 using bytes8 = packet<uint32_t, 2>;
 using bytes16 = packet<uint32_t, 4>;
 
+constexpr int ZERO_BYTES = 1152; // at zero_bytes(): a whole cache row
+
 // A number as a type, for generic lambdas.
 template <int NUMBER>
 struct constant {
@@ -54,6 +56,13 @@ HK_DEVICE constexpr Value lesser(Value a, Value b) {
 template <typename Value>
 HK_DEVICE constexpr Value greater(Value a, Value b) {
     return a > b ? a : b;
+}
+
+template <int COUNT, typename Body>
+HK_DEVICE void for_each(Body body) {
+    UNROLL
+    for (int i = 0; i < COUNT; i++)
+        body(i);
 }
 
 // Two unrolled loops around body(i, j).

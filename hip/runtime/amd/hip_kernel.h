@@ -21,8 +21,11 @@ using hk_bf16 = __bf16;
 
 /* Two waves a SIMD cap a kernel at 256 registers, which keeps accumulators out of CDNA's second
  * register file, where vector instructions cannot reach them. */
-#define HK_LAUNCH_BOUNDS(threads, blocks)                                                          \
-    __attribute__((amdgpu_flat_work_group_size(1, threads), amdgpu_waves_per_eu(2)))
+#define HK_LAUNCH_BOUNDS(threads, blocks) HK_LARGE_LAUNCH_BOUNDS(threads, blocks, false)
+/* For a kernel that needs both files, if `is_large`. */
+#define HK_LARGE_LAUNCH_BOUNDS(threads, blocks, is_large)                                          \
+    __attribute__((amdgpu_flat_work_group_size(1, threads),                                        \
+                   amdgpu_waves_per_eu((is_large) ? 1 : 2)))
 
 static inline __device__ char *hk_dynamic_shared() {
     extern __shared__ __attribute__((aligned(16))) char hk_shared[];

@@ -16,6 +16,7 @@
     __launch_bounds__(threads, (threads) * (blocks) > HK_RESIDENT_THREADS                          \
                                    ? HK_RESIDENT_THREADS / (threads)                               \
                                    : (blocks))
+#define HK_LARGE_LAUNCH_BOUNDS(threads, blocks, is_large) HK_LAUNCH_BOUNDS(threads, blocks)
 
 static inline __device__ char *hk_dynamic_shared() {
     extern __shared__ __align__(1024) char hk_shared[];

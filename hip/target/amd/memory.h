@@ -15,6 +15,30 @@ HK_DEVICE Value load_anywhere(const char *from, bool /* is_aligned */) {
     return value;
 }
 
+// For a pointer whose origin the compiler cannot see. A generic load would count as an LDS access
+// too, and each wait for LDS would wait for it.
+template <typename Value>
+HK_DEVICE Value load_global(const char *from) {
+#ifdef __HIP_DEVICE_COMPILE__
+    typedef uint32_t words __attribute__((vector_size(sizeof(Value))));
+    typedef words loose_words __attribute__((aligned(1)));
+    const words loaded = *(const __attribute__((address_space(1))) loose_words *)from;
+    return bits_as<Value>(loaded);
+#else
+    return load_anywhere<Value>(from, false);
+#endif
+}
+
+// In global memory. As a function's own constant, it needs no registration with the runtime.
+HK_DEVICE const char *zero_bytes() {
+    static const uint32_t ZEROS[ZERO_BYTES / 4] = {};
+    return reinterpret_cast<const char *>(ZEROS);
+}
+
+HK_DEVICE bytes16 load_or_zero(const char *from, bool is_wanted) {
+    return is_wanted ? load<bytes16>(from) : bytes16{};
+}
+
 // Direct-to-LDS loads cannot fill with zeros, and move 4 bytes a lane before gfx950. So rows are
 // prefetched into registers, and these three are never called.
 constexpr bool HAS_ASYNC_COPY = false;

@@ -62,6 +62,24 @@ HK_DEVICE uint32_t pack_bf16(float low, float high) {
     return pick_bytes<2, 3, 6, 7>(round(low), round(high));
 }
 
+// Packing quickly keeps a NaN only if its payload is short, as that of 16-bit and fp8 inputs is.
+HK_DEVICE float with_short_payload(float x) {
+    return x != x ? __builtin_nanf("") : x;
+}
+
+HK_DEVICE uint32_t pack_fp16_quickly(float low, float high) {
+    return bits_as<uint16_t>((_Float16)low) | (uint32_t)bits_as<uint16_t>((_Float16)high) << 16;
+}
+
+HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
+#if defined(__gfx950__) && !defined(HK_EMULATOR)
+    return bits_as<uint32_t>(packet<__bf16, 2>{{(__bf16)low, (__bf16)high}});
+#else
+    const auto round = [](uint32_t bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
+    return pick_bytes<2, 3, 6, 7>(round(bits_as<uint32_t>(low)), round(bits_as<uint32_t>(high)));
+#endif
+}
+
 // The e4m3 encoding that the chip converts by itself.
 #if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
 #ifdef __gfx942__

@@ -60,9 +60,10 @@ HK_DEVICE void wave_barrier() {
     HK_SHARED_FENCE(__ATOMIC_ACQUIRE, "wavefront");
 }
 
-// The value that `lane` holds.
+// The value that `lane` of this aligned group of LANES lanes holds.
+template <int LANES = WAVE_SIZE>
 HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
-    return (uint32_t)__builtin_amdgcn_ds_bpermute(lane * 4, (int)value);
+    return (uint32_t)__builtin_amdgcn_ds_bpermute(((lane_index() & -LANES) + lane) * 4, (int)value);
 }
 
 // Bit i is lane i's vote.
@@ -77,6 +78,16 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
 // Tells the compiler that all lanes hold the same value, so that it takes a scalar register.
 HK_DEVICE int wave_uniform(int value) {
     return __builtin_amdgcn_readfirstlane(value);
+}
+
+// For values that a loop should not work out anew. This compiler needs no telling.
+HK_DEVICE uint32_t keep(uint32_t value) {
+    return value;
+}
+
+template <typename Layout>
+HK_DEVICE Layout &kept_shared_memory() {
+    return shared_memory<Layout>();
 }
 
 HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
@@ -104,6 +115,10 @@ HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
 // PDL. No global memory may be touched before the wait.
 HK_DEVICE void wait_for_previous_kernel() {}
 HK_DEVICE void let_next_kernel_start() {}
+// These two move work ahead of the wait.
+HK_DEVICE void settle(const void * /* pointer */) {}
+template <typename Params>
+HK_DEVICE void warm_parameters(const Params & /* params */) {}
 
 } // namespace hipkv
 

@@ -18,6 +18,30 @@ HK_DEVICE Value load_anywhere(const char *from, bool is_aligned) {
     return bits_as<Value>(words);
 }
 
+// Predicated: a branch here would make the compiler wait for the loads before it.
+HK_DEVICE bytes16 load_or_zero(const char *from, bool is_wanted) {
+    bytes16 words = {};
+    asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
+                 " @wanted ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "+r"(words.at[0]), "+r"(words.at[1]), "+r"(words.at[2]), "+r"(words.at[3])
+                 : "l"(from), "r"((int)is_wanted)
+                 : "memory");
+    return words;
+}
+
+// For a pointer whose origin the compiler cannot see. It is aligned if LOADS_NEED_ALIGNMENT.
+template <typename Value>
+HK_DEVICE Value load_global(const char *from) {
+    __builtin_assume(__isGlobal(from));
+    return load<Value>(from);
+}
+
+// In global memory.
+HK_DEVICE const char *zero_bytes() {
+    static __device__ bytes16 zeros[ZERO_BYTES / 16];
+    return reinterpret_cast<const char *>(zeros);
+}
+
 HK_DEVICE uint32_t shared_address(const void *shared) {
     return (uint32_t)__cvta_generic_to_shared(shared);
 }

@@ -58,18 +58,31 @@ HK_DEVICE uint32_t pack_bf16(float low, float high) {
     return pair;
 }
 
+HK_DEVICE float with_short_payload(float x) {
+    return x;
+}
+
+HK_DEVICE uint32_t pack_fp16_quickly(float low, float high) {
+    return pack_fp16(low, high);
+}
+
+HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
+    return pack_bf16(low, high);
+}
+
 #if __CUDA_ARCH__ >= 890
 constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3;
 
 HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
+    uint32_t pairs[2];
+    // Splitting the word here lets the instruction select its upper half.
+    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+        " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+        : "=r"(pairs[0]), "=r"(pairs[1])
+        : "r"(codes));
     packet<float, 4> values;
-    UNROLL
-    for (int i = 0; i < 2; i++) {
-        uint32_t pair;
-        asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((uint16_t)(codes >> 16 * i)));
-        values.at[2 * i] = fp16_to_float((uint16_t)pair);
-        values.at[2 * i + 1] = fp16_to_float((uint16_t)(pair >> 16));
-    }
+    for_each<4>(
+        [&](int i) { values.at[i] = fp16_to_float((uint16_t)(pairs[i / 2] >> i % 2 * 16)); });
     return values;
 }
 

@@ -43,8 +43,9 @@ HK_DEVICE void wave_barrier() {
     __syncwarp();
 }
 
+template <int LANES = WAVE_SIZE>
 HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
-    return __shfl_sync(ALL_LANES, value, lane);
+    return __shfl_sync(ALL_LANES, value, lane, LANES);
 }
 
 HK_DEVICE uint64_t wave_ballot(bool vote) {
@@ -53,6 +54,17 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
 
 HK_DEVICE int wave_uniform(int value) {
     return value;
+}
+
+// Keeps a value in a register, where the compiler would work it out anew at each use in a loop.
+HK_DEVICE uint32_t keep(uint32_t value) {
+    return wave_shuffle_bits(value, lane_index());
+}
+
+template <typename Layout>
+HK_DEVICE Layout &kept_shared_memory() {
+    const auto address = (uint32_t)__cvta_generic_to_shared(hk_dynamic_shared());
+    return *static_cast<Layout *>(__cvta_shared_to_generic(keep(address)));
 }
 
 HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
@@ -70,6 +82,24 @@ HK_DEVICE void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// Has the address worked out here, and not where it is first used.
+HK_DEVICE void settle(const void *pointer) {
+    asm volatile("" : : "l"(pointer));
+}
+
+// Each launch finds its parameters cold. This loads them while the previous kernel still runs.
+template <typename Params>
+HK_DEVICE void warm_parameters(const Params &params) {
+    uint32_t mixed = 0;
+    UNROLL
+    for (unsigned word = 0; word < sizeof params / 4; word += 16)
+        mixed ^= reinterpret_cast<const uint32_t *>(&params)[word];
+    // An effect that cannot be optimised away, and that does no harm.
+    asm volatile("{ .reg .pred rare; setp.eq.u32 rare, %0, 0x5EED; @rare nanosleep.u32 0; }"
+                 :
+                 : "r"(mixed));
 }
 
 HK_DEVICE void let_next_kernel_start() {
