@@ -8,9 +8,10 @@ typedef struct hk_attention_kernel {
     hk_kernel kernel;
     int32_t tile_keys;
     int32_t blocks_per_unit; /* that registers allow */
+    int32_t key_ns;          /* a busy compute unit's time for one key of one block */
 } hk_attention_kernel;
 
-/* A variant on a set of targets. A variant is an array of these that ends with targets == 0. */
+/* A variant on a set of targets. A variant is an array of these that ends with heads == 0. */
 typedef struct hk_attention_variant {
     uint32_t targets;
     int32_t heads;                        /* in a block */
@@ -25,9 +26,12 @@ typedef struct hk_attention_variant {
       {X(__VA_ARGS__, HIPKV_FP16, 576, false), X(__VA_ARGS__, HIPKV_FP16, 576, true)}}}
 // clang-format on
 
+HK_EXTERN hk_attention_variant hk_sparse_mla_h8[];
 HK_EXTERN hk_attention_variant hk_sparse_mla_h16[];
+HK_EXTERN hk_attention_variant hk_sparse_mla_h16_wide[];
 HK_EXTERN hk_attention_variant hk_sparse_mla_h32[];
 HK_EXTERN hk_attention_variant hk_sparse_mla_h64[];
+HK_EXTERN hk_attention_variant hk_sparse_mla_wgmma[];
 HK_EXTERN hk_attention_variant hk_sparse_mla_plain[];
 
 /* A block of the balance has HK_BALANCE_BLOCK_ROWS rows, and reads the lengths of all. */

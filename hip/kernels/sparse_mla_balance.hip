@@ -45,7 +45,7 @@ HK_DEVICE int32_t fair_share(const hk_attention_params &p, balance_memory &memor
 
 __global__ void HK_LAUNCH_BOUNDS(BALANCE_THREADS, 1)
     sparse_mla_balance(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
-    const int block = (int)begin_block(first_block);
+    const int block = (int)begin_block(p, first_block);
     const hk_schedule &schedule = p.schedule;
     balance_memory &memory = shared_memory<balance_memory>();
     const int32_t share = fair_share(p, memory);
@@ -64,23 +64,29 @@ __global__ void HK_LAUNCH_BOUNDS(BALANCE_THREADS, 1)
     block_barrier();
 
     const row_cut mine = cut(row_tiles);
-    int32_t all_full = 0, earlier_full = 0, earlier_split = 0, rank = 0;
+    int32_t all_full = 0, all_split = 0, earlier_full = 0, earlier_split = 0, rank = 0;
     for (int other = lane; other < schedule.num_rows; other += BALANCE_ROW_LANES) {
         const row_cut theirs = memory.cuts[other];
         all_full += theirs.full_spans;
+        all_split += theirs.full_spans > 0;
         earlier_full += other < row ? theirs.full_spans : 0;
         earlier_split += other < row && theirs.full_spans > 0;
         rank += theirs.last_tiles + (other < row) > mine.last_tiles;
     }
     all_full = wave_sum<BALANCE_ROW_LANES>(all_full);
     earlier_full = wave_sum<BALANCE_ROW_LANES>(earlier_full);
+    all_split = wave_sum<BALANCE_ROW_LANES>(all_split);
+    earlier_split = wave_sum<BALANCE_ROW_LANES>(earlier_split);
     rank = wave_sum<BALANCE_ROW_LANES>(rank);
-    const int32_t partial = earlier_full + wave_sum<BALANCE_ROW_LANES>(earlier_split);
+    const int32_t partial = earlier_full + earlier_split;
 
     if (block == 0)
-        for (int unused = all_full + thread_index(); unused < schedule.capacity;
-             unused += BALANCE_THREADS)
-            schedule.spans[schedule.num_rows + unused] = {-1, 0, 0, -1};
+        for (int i = thread_index(); i < schedule.capacity; i += BALANCE_THREADS) {
+            if (i >= all_full)
+                schedule.spans[schedule.num_rows + i] = {-1, 0, 0, -1};
+            if (i >= all_split)
+                schedule.split_rows[i] = {};
+        }
     if (row >= schedule.num_rows)
         return;
     const int32_t each = full_span_tiles(row_tiles, share);
@@ -89,7 +95,8 @@ __global__ void HK_LAUNCH_BOUNDS(BALANCE_THREADS, 1)
     if (lane == 0) {
         schedule.spans[all_full + rank] = {row, row_tiles - mine.last_tiles, row_tiles,
                                            mine.full_spans ? partial + mine.full_spans : -1};
-        schedule.row_partials[row] = {partial, mine.full_spans + 1};
+        if (mine.full_spans)
+            schedule.split_rows[earlier_split] = {row, partial, mine.full_spans + 1};
     }
 }
 

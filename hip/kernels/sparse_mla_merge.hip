@@ -13,11 +13,11 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     sparse_mla_merge(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
     using columns = packet<float, COLUMNS>;
     constexpr int LANES = 32, LANE_SPLITS = HK_MAX_SPLITS / LANES;
-    const uint32_t block = (uint32_t)begin_block(first_block);
-    const int32_t row_in_launch = (int32_t)(block / PARTS / p.heads);
-    const int head = (int)(block / PARTS % p.heads);
+    const auto block = (uint32_t)begin_block(p, first_block);
+    const hk_division place = hk_divide((int32_t)(block / PARTS), p.by_heads);
+    const int head = place.remainder;
     const int column = (int)(block % PARTS) * (HK_VALUE_WIDTH / PARTS) + thread_index() * COLUMNS;
-    const hk_row_partials partials = partials_of(p, row_in_launch);
+    const hk_row_partials partials = partials_of(p, place.quotient);
     if (partials.count < 2)
         return;
 
@@ -68,10 +68,9 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
                 sums.at[c] = fused_multiply_add(weight, held[i].at[c], sums.at[c]);
         }
     }
-    const int32_t row = p.schedule.first_row + row_in_launch;
     if (column == 0)
-        store_statistics(p, row, head, whole);
-    store_output(p, p.out.dtype, row, head, column, sums, output_factor(whole, sink));
+        store_statistics(p, partials.row, head, whole);
+    store_output(p, p.out.dtype, partials.row, head, column, sums, output_factor(whole, sink));
 }
 
 } // namespace hipkv

@@ -87,7 +87,7 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
 
 #define PLAIN_KERNEL(...)                                                                          \
     {HK_KERNEL("sparse_mla_plain", hipkv::PLAIN_THREADS, 0, hipkv::sparse_mla_plain),              \
-     hipkv::PLAIN_TILE_KEYS, 4}
+     hipkv::PLAIN_TILE_KEYS, 4, 500}
 
 hk_attention_variant hk_sparse_mla_plain[] = {
     {HK_EVERY_TARGET, hipkv::PLAIN_HEADS, HK_ATTENTION_KERNELS(PLAIN_KERNEL, any)}, {}};

@@ -3,7 +3,7 @@
 #include "core/cache.h"
 #include "ops/sparse_mla_plan.h"
 
-enum { MAX_HEADS = 128, ROPE_WIDTH = 64 };
+enum { MAX_HEADS = 128, ROPE_WIDTH = 64, MAX_DIE_RUN = 32 /* about a die's compute units */ };
 
 typedef struct key_names {
     const char *keys, *flags, *cache, *slots, *lengths, *indptr;
@@ -68,6 +68,9 @@ static void check_extra_keys(hk_call *call, const hipkv_keys *keys, const hipkv_
                 second.format, hipkv_dtype_name(second.dtype), second.nope_dim, second.rope_dim,
                 first->format, hipkv_dtype_name(first->dtype), first->nope_dim, first->rope_dim);
     p->num_lists = 2;
+    /* The gather takes one path for both. */
+    p->lists[1].cache.is_aligned &= p->lists[0].cache.is_aligned;
+    p->lists[0].cache.is_aligned = p->lists[1].cache.is_aligned;
 }
 
 static void check_query(hk_call *call, const hipkv_sparse_mla_args *args, const hipkv_cache *cache,
@@ -118,18 +121,29 @@ static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args
     return p;
 }
 
-static void launch_rows(hk_call *call, hk_kernel *kernel, const hk_attention_params *p) {
-    const hk_schedule *schedule = &p->schedule;
-    const int64_t rows = schedule->num_rows;
+/* Neighbouring rows select much the same keys. A balanced list is sorted by length instead, so
+ * there only the head groups of a span stay together. */
+static void order_by_die(hk_schedule *schedule, int64_t blocks) {
+    const int64_t run = hk_min(schedule->is_balanced ? schedule->head_groups.value : MAX_DIE_RUN,
+                               blocks >> HK_LOG2_DIES);
+    schedule->log2_die_run = 31 - __builtin_clz((unsigned)run | 1);
+    schedule->ordered_blocks = (int32_t)(blocks & -(1 << (HK_LOG2_DIES + schedule->log2_die_run)));
+}
+
+static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *p) {
+    hk_schedule *schedule = &p->schedule;
+    const int64_t rows = schedule->num_rows, splits = schedule->splits.value;
     if (schedule->is_balanced)
         hk_launch(call, &hk_attention_balance_kernel, hk_ceil_div(rows, HK_BALANCE_BLOCK_ROWS), p);
-    const int64_t spans =
-        schedule->is_balanced ? rows + schedule->capacity : rows * schedule->splits;
-    hk_launch(call, kernel, spans * schedule->head_groups, p);
-    if (schedule->splits > HK_FEW_SPLITS)
-        hk_launch(call, &hk_attention_merge_many_kernel, rows * p->heads * HK_MANY_SPLITS_PARTS, p);
-    else if (schedule->splits > 1 || schedule->is_balanced)
-        hk_launch(call, &hk_attention_merge_few_kernel, rows * p->heads, p);
+    const int64_t spans = schedule->is_balanced ? rows + schedule->capacity : rows * splits;
+    order_by_die(schedule, spans * schedule->head_groups.value);
+    hk_launch(call, kernel, spans * schedule->head_groups.value, p);
+    const int64_t merged =
+        p->heads * (schedule->is_balanced ? hk_min(rows, schedule->capacity) : rows);
+    if (splits > HK_FEW_SPLITS)
+        hk_launch(call, &hk_attention_merge_many_kernel, merged * HK_MANY_SPLITS_PARTS, p);
+    else if (splits > 1 || schedule->is_balanced)
+        hk_launch(call, &hk_attention_merge_few_kernel, merged, p);
 }
 
 hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_launch *launch) {

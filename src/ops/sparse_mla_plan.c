@@ -1,165 +1,208 @@
 #include "ops/sparse_mla_plan.h"
 
+#include <math.h>
 #include <string.h>
 
-/* The one table of variants, by rising heads in a block. The last is never chosen, only forced. */
-static hk_attention_variant *const variants[] = {hk_sparse_mla_h16, hk_sparse_mla_h32,
-                                                 hk_sparse_mla_h64, hk_sparse_mla_plain};
-enum { NUM_VARIANTS = sizeof variants / sizeof *variants };
+#include "ops/sparse_mla_variants.h"
 
 enum {
     PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(float) + sizeof(hk_softmax),
-    MAX_PARTIAL_BYTES = 48 << 20,
+    MAX_PARTIAL_BYTES = 56 << 20,
+    CACHED_PARTIAL_BYTES = 20 << 20,
     MAX_CAPACITY = 1024,
     BALANCE_BYTES = (MAX_CAPACITY + HK_BALANCE_MAX_ROWS) * sizeof(hk_span) +
-                    HK_BALANCE_MAX_ROWS * sizeof(hk_row_partials),
+                    MAX_CAPACITY * sizeof(hk_row_partials),
     LEAST_TILE_KEYS = 16,
     /* Keeps the blocks of one launch, and of its merge, within 32 bits. */
     MAX_LAUNCH_ROWS = 1 << 20,
+    MOST_CHOSEN_SPLITS = 32, /* what the merge has in flight */
+    MOST_ROUNDS = 6,
     /* From this many splits on, even the longest row is short work. */
-    SPLITS_WITHOUT_BALANCE = 16,
-    INVARIANT_DIVISOR = 16
+    SPLITS_WITHOUT_BALANCE = 16
 };
 
-/* The variant's row for the device, if its largest kernel fits there. */
-static hk_attention_variant *on_device(hk_attention_variant *variant, const hk_device *device) {
-    for (; variant->targets; variant++)
-        if (variant->targets & device->target) {
-            const hk_attention_kernel *widest = variant->kernels[0][1];
-            const int64_t bytes =
-                hk_max(widest[0].kernel.shared_bytes, widest[1].kernel.shared_bytes);
-            return bytes <= device->shared_bytes ? variant : NULL;
-        }
-    return NULL;
+/* A model of time, fitted on an H100. Only the ratios matter. */
+static const float BLOCK_NS = 2500, BLOCK_HEAD_NS = 30, MERGE_NS = 2500;
+static const float UNIT_BYTES_PER_NS = 22; /* a compute unit's share of memory */
+
+typedef struct choice {
+    hk_attention_variant *variant;
+    hk_attention_kernel *kernel;
+    int64_t head_groups;
+    int64_t resident_spans; /* that the device holds at once */
+    int64_t splits;
+    float ns;
+} choice;
+
+/* The batch as the host sees it. */
+typedef struct batch {
+    int64_t rows, heads;
+    int64_t keys[2]; /* of a row, by list: the most, or the mean if ragged */
+    float memory_ns;
+} batch;
+
+static int64_t most_tiles(const hk_attention_params *p, int64_t tile_keys) {
+    return hk_ceil_div(p->lists[0].width, tile_keys) + hk_ceil_div(p->lists[1].width, tile_keys);
 }
 
-static const char *name_of(const hk_attention_variant *variant) {
-    return variant->kernels[0][0][0].kernel.name;
+static int64_t wanted_partials(const hk_attention_params *p) {
+    return p->rows.count * hk_min(most_tiles(p, LEAST_TILE_KEYS), HK_MAX_SPLITS);
 }
 
-const char *hipkv_sparse_mla_variant(int32_t index) {
-    hk_call call = {.operation = __func__};
-    const hk_device *device = hk_current_device(&call);
-    for (int i = 0; device && index >= 0 && i < NUM_VARIANTS; i++)
-        if (on_device(variants[i], device) && index-- == 0)
-            return name_of(variants[i]);
-    return NULL;
-}
-
-static hk_attention_kernel *kernel_for(hk_attention_variant *variant,
-                                       const hk_attention_params *p) {
-    const hk_cache_view *cache = &p->lists[0].cache;
-    return &variant->kernels[p->out.dtype == HIPKV_FP16][cache->width > HK_VALUE_WIDTH]
-                            [cache->fp8_width > 0];
-}
-
-/* A row's tiles: the most that it can have, or the mean where the keys are ragged. */
-static int64_t row_tiles(const hk_attention_params *p, int64_t tile_keys, bool wants_most) {
-    int64_t tiles = 0;
-    for (int i = 0; i < p->num_lists; i++) {
-        const hk_key_list *list = &p->lists[i];
-        const int64_t sharers = list->is_ragged && !wants_most ? p->rows.count : 1;
-        tiles += hk_ceil_div(list->width, sharers * tile_keys);
-    }
-    return tiles;
-}
-
-static int64_t max_partials(const hk_attention_params *p) {
-    const int64_t splits = hk_min(row_tiles(p, LEAST_TILE_KEYS, true), HK_MAX_SPLITS);
-    return hk_min(p->rows.count * splits, MAX_PARTIAL_BYTES / (p->heads * PARTIAL_HEAD_BYTES));
+static int64_t partials_limit(int64_t heads) {
+    return MAX_PARTIAL_BYTES / (heads * PARTIAL_HEAD_BYTES);
 }
 
 size_t hk_attention_workspace_bytes(const hk_attention_params *p) {
-    const int64_t splits = hk_min(row_tiles(p, LEAST_TILE_KEYS, true), HK_MAX_SPLITS);
-    const int64_t wanted = p->rows.count * splits * p->heads * PARTIAL_HEAD_BYTES;
+    const int64_t wanted = wanted_partials(p) * p->heads * PARTIAL_HEAD_BYTES;
     return p->rows.count ? (size_t)(BALANCE_BYTES + hk_min(wanted, MAX_PARTIAL_BYTES)) : 0;
 }
 
-/* A span's result is as large as 2 * heads keys, so shorter spans cost more than they save. */
-static int64_t least_span_keys(const hk_attention_variant *variant) {
-    return INT64_C(4) * variant->heads;
+static batch batch_of(const hk_device *device, const hk_attention_params *p) {
+    batch b = {.rows = p->rows.count, .heads = p->heads};
+    for (int i = 0; i < p->num_lists; i++) {
+        const hk_key_list *list = &p->lists[i];
+        b.keys[i] = hk_ceil_div(list->width, list->is_ragged ? b.rows : 1);
+        const float rows_read = (float)hk_min(b.rows * b.keys[i], list->cache.num_slots);
+        b.memory_ns += rows_read * (float)(2 * list->cache.width - list->cache.fp8_width) /
+                       (UNIT_BYTES_PER_NS * (float)device->compute_units);
+    }
+    return b;
 }
 
-static hk_attention_variant *choose_variant(hk_call *call, const hk_device *device,
-                                            const hipkv_sparse_mla_args *args,
-                                            const hk_attention_params *p) {
-    const bool is_invariant = args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT;
-    const int64_t keys = row_tiles(p, 1, false);
-    hk_attention_variant *chosen = NULL;
-    for (int i = 0; i < NUM_VARIANTS; i++) {
-        hk_attention_variant *variant = on_device(variants[i], device);
-        if (variant && args->variant && strcmp(args->variant, name_of(variant)) == 0)
-            return variant;
-        if (!variant || args->variant || i == NUM_VARIANTS - 1)
-            continue;
-        /* More heads in a block read a row fewer times, but pay only if the device stays full. */
-        const int64_t spans = p->rows.count * hk_ceil_div(keys, least_span_keys(variant));
-        const bool fills = spans * hk_ceil_div(p->heads, variant->heads) >= device->compute_units;
-        if (!chosen || (chosen->heads < p->heads && (fills || is_invariant)))
-            chosen = variant;
+static float estimate_ns(const hk_device *device, const batch *b, const choice *c, int64_t splits) {
+    const int64_t tile_keys = c->kernel->tile_keys;
+    const int64_t tiles = hk_ceil_div(b->keys[0], tile_keys) + hk_ceil_div(b->keys[1], tile_keys);
+    const float rounds = (float)hk_ceil_div(b->rows * splits, c->resident_spans);
+    const float sharers =
+        (float)(c->resident_spans * c->head_groups) / (float)device->compute_units;
+    const float span_ns =
+        (float)(hk_ceil_div(tiles, splits) * tile_keys * c->kernel->key_ns) * fmaxf(sharers, 1);
+    const float block_ns = BLOCK_NS + BLOCK_HEAD_NS * (float)c->variant->heads;
+    const float partial_bytes = 2.0F * (float)(b->rows * splits * b->heads * PARTIAL_HEAD_BYTES);
+    const float merge_ns =
+        MERGE_NS + partial_bytes / (UNIT_BYTES_PER_NS * (float)device->compute_units);
+    /* L2 serves most, not all, of what a second group of heads reads again. */
+    const float memory_ns = b->memory_ns * (c->head_groups > 1 ? 1.1F : 1);
+    return fmaxf(rounds * (span_ns + block_ns), memory_ns + block_ns) + (splits > 1 ? merge_ns : 0);
+}
+
+/* Tries the splits that just fill the device once, twice, and so on. */
+static choice best_splits(const hk_device *device, const hk_attention_params *p, const batch *b,
+                          hk_attention_variant *variant) {
+    const hk_cache_view *cache = &p->lists[0].cache;
+    choice c = {.variant = variant,
+                .kernel = &variant->kernels[p->out.dtype == HIPKV_FP16]
+                                           [cache->width > HK_VALUE_WIDTH][cache->fp8_width > 0],
+                .head_groups = hk_ceil_div(p->heads, variant->heads),
+                .splits = 1};
+    const int64_t fitting = device->shared_bytes / hk_max(c.kernel->kernel.shared_bytes, 1);
+    const int64_t blocks = device->compute_units * hk_min(c.kernel->blocks_per_unit, fitting);
+    c.resident_spans = hk_max(blocks / c.head_groups, 1);
+    c.ns = estimate_ns(device, b, &c, 1);
+    const int64_t most = hk_min(hk_min(most_tiles(p, c.kernel->tile_keys), MOST_CHOSEN_SPLITS),
+                                partials_limit(p->heads) / b->rows);
+    for (int64_t rounds = 1, splits = 0; rounds <= MOST_ROUNDS && splits < most; rounds++) {
+        splits = hk_min(rounds * c.resident_spans / b->rows, most);
+        const float ns = splits > 1 ? estimate_ns(device, b, &c, splits) : INFINITY;
+        if (ns < c.ns) {
+            c.ns = ns;
+            c.splits = splits;
+        }
     }
-    if (args->variant)
+    return c;
+}
+
+static choice choose(hk_call *call, const hk_device *device, const hipkv_sparse_mla_args *args,
+                     const hk_attention_params *p) {
+    /* The bits depend on the variant, so then it is chosen for one batch, whatever the real one. */
+    const batch usual = {.rows = device->compute_units, .heads = p->heads, .keys = {2048}};
+    const batch b = args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT ? usual : batch_of(device, p);
+    hk_attention_variant *variants[HK_MAX_VARIANTS];
+    const int count = hk_attention_variants(device, variants);
+    choice best = {.ns = INFINITY};
+    for (int i = 0; i < count; i++) {
+        if (args->variant ? strcmp(args->variant, hk_variant_name(variants[i])) != 0
+                          : i == count - 1)
+            continue;
+        const choice c = best_splits(device, p, &b, variants[i]);
+        best = c.ns < best.ns ? c : best;
+    }
+    if (!best.variant && args->variant)
         hk_fail(call, HIPKV_ERROR_UNSUPPORTED,
                 "variant is \"%.64s\"; expected a name from hipkv_sparse_mla_variant",
                 args->variant);
-    else if (!chosen)
+    else if (!best.variant)
         hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "%s has too little shared memory", device->name);
-    return chosen;
+    return best;
 }
 
-static bool is_uneven(const hk_attention_params *p) {
-    return p->rows.live_count || p->lists[0].bounds.dtype || p->lists[1].bounds.dtype;
-}
-
-/* Returns whether the device is to balance the batch. */
-static bool choose_splits(const hk_device *device, const hipkv_sparse_mla_args *args,
-                          const hk_attention_variant *variant, const hk_attention_kernel *kernel,
-                          hk_attention_params *p) {
+/* The spans of a row then follow from its own length alone. The batch-invariant ones are a
+ * compromise: one row wants them shorter, and a large batch longer. */
+static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c, hk_attention_params *p) {
     hk_schedule *schedule = &p->schedule;
-    const int64_t most_tiles = hk_max(row_tiles(p, kernel->tile_keys, true), 1);
-    if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
-        /* The spans of a row then follow from its own length alone. */
-        const int64_t keys = args->splits ? 1 : variant->heads > 32 ? 512 : 256;
-        schedule->least_tiles = (int32_t)hk_ceil_div(keys, kernel->tile_keys);
-        schedule->divisor = args->splits ? args->splits : INVARIANT_DIVISOR;
-        schedule->splits =
-            (int32_t)hk_min(schedule->divisor, hk_ceil_div(most_tiles, schedule->least_tiles));
-        return false;
-    }
-    const int64_t fitting = device->shared_bytes / hk_max(kernel->kernel.shared_bytes, 1);
-    const int64_t blocks = device->compute_units * hk_min(kernel->blocks_per_unit, fitting);
-    const int64_t capacity = hk_min(hk_min(blocks / schedule->head_groups, MAX_CAPACITY),
-                                    MAX_PARTIAL_BYTES / (2 * p->heads * PARTIAL_HEAD_BYTES));
-    const int64_t splits = hk_min(capacity / p->rows.count, HK_MAX_SPLITS);
-    schedule->capacity = (int32_t)hk_max(capacity, 1);
-    schedule->least_tiles = (int32_t)hk_ceil_div(least_span_keys(variant), kernel->tile_keys);
-    const int64_t useful = hk_ceil_div(most_tiles, schedule->least_tiles);
-    schedule->splits = schedule->divisor = (int32_t)hk_max(hk_min(splits, useful), 1);
-    return is_uneven(p) && splits < hk_min(useful, SPLITS_WITHOUT_BALANCE) && useful > 1 &&
-           p->rows.count <= HK_BALANCE_MAX_ROWS;
+    const bool has_many_heads = c->variant->heads > 32;
+    if (!args->splits)
+        schedule->least_tiles = (has_many_heads ? 256 : 192) / c->kernel->tile_keys;
+    schedule->divisor = hk_divisor_of(args->splits ? args->splits : has_many_heads ? 7 : 8);
+    schedule->splits = hk_divisor_of(
+        hk_min(schedule->divisor.value,
+               hk_ceil_div(most_tiles(p, c->kernel->tile_keys), schedule->least_tiles)));
+}
+
+static void consider_balance(const choice *c, hk_attention_params *p) {
+    hk_schedule *schedule = &p->schedule;
+    const bool is_uneven =
+        p->rows.live_count || p->lists[0].bounds.dtype || p->lists[1].bounds.dtype;
+    /* A span's result is as large as 2 * heads keys, so shorter spans cost more than they save. */
+    const int64_t least_tiles = hk_ceil_div(4 * (int64_t)c->variant->heads, c->kernel->tile_keys);
+    const int64_t useful = hk_ceil_div(most_tiles(p, c->kernel->tile_keys), least_tiles);
+    if (!is_uneven || p->rows.count > HK_BALANCE_MAX_ROWS ||
+        c->splits >= hk_min(useful, SPLITS_WITHOUT_BALANCE))
+        return;
+    const int64_t spans = hk_max(c->resident_spans, c->splits > 1 ? p->rows.count * c->splits : 0);
+    schedule->is_balanced = true;
+    schedule->least_tiles = (int32_t)least_tiles;
+    schedule->capacity = (int32_t)hk_min(hk_min(spans, MAX_CAPACITY), partials_limit(p->heads) / 2);
+}
+
+/* A large batch with fixed splits goes in several launches, each of whole rounds of the device,
+ * whose partial results are merged while L2 still holds them. */
+static int64_t launch_rows(const choice *c, const hk_attention_params *p) {
+    const int64_t splits = p->schedule.splits.value;
+    const int64_t cached = CACHED_PARTIAL_BYTES / (p->heads * PARTIAL_HEAD_BYTES);
+    const int64_t spans = hk_max(cached / c->resident_spans, 1) * c->resident_spans;
+    return splits == 1 ? MAX_LAUNCH_ROWS
+                       : hk_max(hk_min(spans, partials_limit(p->heads)) / splits, 1);
 }
 
 hk_kernel *hk_plan_attention(hk_call *call, const hipkv_sparse_mla_args *args, char *workspace,
                              hk_attention_params *p) {
     const hk_device *device = hk_current_device(call);
-    hk_attention_variant *variant = device ? choose_variant(call, device, args, p) : NULL;
-    if (!variant)
+    const choice c = device ? choose(call, device, args, p) : (choice){0};
+    if (!c.variant)
         return NULL;
-    hk_attention_kernel *kernel = kernel_for(variant, p);
     hk_schedule *schedule = &p->schedule;
-    schedule->log2_tile_keys = __builtin_ctz((unsigned)kernel->tile_keys);
-    schedule->head_groups = (int32_t)hk_ceil_div(p->heads, variant->heads);
-    schedule->is_balanced = choose_splits(device, args, variant, kernel, p);
+    p->by_heads = hk_divisor_of(p->heads);
+    schedule->log2_tile_keys = __builtin_ctz((unsigned)c.kernel->tile_keys);
+    schedule->head_groups = hk_divisor_of(c.head_groups);
+    schedule->splits = schedule->divisor = hk_divisor_of(c.splits);
+    schedule->least_tiles = 1;
+    schedule->num_rows = MAX_LAUNCH_ROWS;
+    if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
+        fix_splits(args, &c, p);
+        schedule->num_rows = (int32_t)launch_rows(&c, p);
+    } else {
+        consider_balance(&c, p);
+    }
 
-    const int64_t partials = max_partials(p);
-    const bool keeps_partials = !schedule->is_balanced && schedule->splits > 1;
-    schedule->num_rows = (int32_t)(keeps_partials ? partials / schedule->splits : MAX_LAUNCH_ROWS);
+    const int64_t partials = hk_min(wanted_partials(p), partials_limit(p->heads));
     if (workspace) {
         schedule->spans = (hk_span *)workspace;
-        schedule->row_partials =
+        schedule->split_rows =
             (hk_row_partials *)(schedule->spans + MAX_CAPACITY + HK_BALANCE_MAX_ROWS);
         p->partial_softmaxes = (hk_softmax *)(workspace + BALANCE_BYTES);
         p->partial_sums = (float *)(p->partial_softmaxes + partials * p->heads);
     }
-    return &kernel->kernel;
+    return &c.kernel->kernel;
 }

@@ -2,9 +2,10 @@
 #ifndef HK_DEVICE_ATTENTION_PARAMS_H
 #define HK_DEVICE_ATTENTION_PARAMS_H
 
+#include "device/divisor.h"
 #include "device/views.h"
 
-enum { HK_VALUE_WIDTH = 512, HK_MAX_SPLITS = 64 };
+enum { HK_VALUE_WIDTH = 512, HK_MAX_SPLITS = 64, HK_LOG2_DIES = 3 };
 
 typedef struct hk_key_list {
     hk_cache_view cache;
@@ -21,9 +22,9 @@ typedef struct __attribute__((aligned(16))) hk_span {
     int32_t partial; /* where its result goes; negative if it is the whole row */
 } hk_span;
 
-/* The partial results of a row. A row with fewer than two was written directly. */
-typedef struct __attribute__((aligned(8))) hk_row_partials {
-    int32_t first, count;
+/* The partial results of a row. With fewer than two, there is nothing to merge. */
+typedef struct __attribute__((aligned(16))) hk_row_partials {
+    int32_t row, first, count;
 } hk_row_partials;
 
 /* One head's softmax so far, in base 2. A key's weight is 2^(score - reference). */
@@ -36,21 +37,25 @@ typedef struct __attribute__((aligned(16))) hk_softmax {
 
 typedef struct hk_schedule {
     int32_t log2_tile_keys;
-    int32_t head_groups;
+    hk_divisor head_groups;
     int32_t first_row, num_rows; /* of this launch */
+    /* Where each die has its own L2, the first ordered_blocks go to the dies in runs. */
+    int32_t ordered_blocks, log2_die_run;
     /* Without a balance, each row has `splits` blocks, and its spans are 1 / divisor of its tiles,
      * but no fewer than least_tiles. */
-    int32_t splits, divisor, least_tiles;
+    hk_divisor splits, divisor;
+    int32_t least_tiles;
     /* With one, sparse_mla_balance has shared the tiles among about `capacity` spans. */
     int32_t is_balanced, capacity;
     hk_span *spans;
-    hk_row_partials *row_partials;
+    hk_row_partials *split_rows; /* [capacity] */
 } hk_schedule;
 
 typedef struct hk_attention_params {
     hk_rows rows;
     hk_schedule schedule;
     int32_t heads;
+    hk_divisor by_heads;
     int32_t num_lists;
     hk_key_list lists[2];
     hk_view q, q_rope;

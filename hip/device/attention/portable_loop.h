@@ -12,6 +12,7 @@
 #include "device/attention/query.h"
 #include "device/attention/results.h"
 #include "device/attention/shape.h"
+#include "device/entry.h"
 #include "target/matrix.h"
 
 namespace hipkv {
@@ -42,8 +43,13 @@ struct portable_loop {
 
     using gather = key_gather<THREADS, KEYS, WIDTH, DTYPE, IS_FP8>;
     using key_tile = typename gather::key_tile;
+    // So many tiles are on their way while one is attended to.
+    static constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
+    // Where two waves share a scheduler, one fills the next tile before it accumulates, so that
+    // decoding and products overlap.
+    static constexpr bool IS_STAGGERED = IS_FP8 && STAGES > 1 && THREADS >= 8 * WAVE_SIZE;
 
-    typename Shape::memory &memory = shared_memory<typename Shape::memory>();
+    typename Shape::memory &memory = kept_shared_memory<typename Shape::memory>();
     const unsigned wave = wave_index();
     const int wave_head = wave / Shape::TEAM_WAVES * WAVE_HEADS;
     const int depth_part = wave % DEPTH_PARTS;
@@ -55,6 +61,7 @@ struct portable_loop {
     matrix::right query[DEPTH_STEPS][HEAD_TILES];
     matrix::sums sums[COLUMN_RUNS][matrix::TRANSPOSED_TILES][HEAD_TILES] = {};
     hk_softmax softmax = empty_softmax();
+    bool had_keys = false; // in the last tile
 
     HK_DEVICE auto depth_step_at(key_tile &rows, int first_row, int step) const {
         const int first = (step % STEPS_PER_SLAB * DEPTH_PARTS + depth_part) * STEP_PIECES;
@@ -63,36 +70,54 @@ struct portable_loop {
         };
     }
 
-    HK_DEVICE void load_query(const hk_attention_params &p, const block_work &work) {
+    // The query passes through the last stage, while the first tiles are on their way.
+    template <typename Start>
+    HK_DEVICE void load_query(const hk_attention_params &p, const block_work &work,
+                              Start start_first_tiles) {
         constexpr int ROWS = HEADS < KEYS ? HEADS : KEYS;
-        static_assert(ROWS % WAVE_HEADS == 0);
-        key_tile &staged = memory.loop.tiles[0];
-        NO_UNROLL
+        key_tile &staged = memory.loop.tiles[STAGES - 1];
+        UNROLL
         for (int first = 0; first < HEADS; first += ROWS) {
+            const bool is_last = first + ROWS == HEADS;
             stage_query<THREADS, ROWS, WIDTH>(p, DTYPE, work.span.row, work.first_head + first,
                                               staged);
+            if constexpr (HAS_ASYNC_COPY)
+                commit_async_copies();
+            if (is_last)
+                start_first_tiles();
+            if constexpr (HAS_ASYNC_COPY)
+                is_last &&gather::IS_ASYNC ? wait_for_async_copies<AHEAD>()
+                                           : wait_for_async_copies<0>();
             block_barrier();
-            if (wave_head / ROWS * ROWS == first)
-                for_each<DEPTH_STEPS, HEAD_TILES>([&](int step, int h) {
-                    const int row = wave_head % ROWS + h * matrix::COLUMNS;
-                    query[step][h] = matrix::load_right(depth_step_at(staged, row, step));
-                });
+            for_each<HEAD_TILES>([&](int h) {
+                const int head = wave_head + h * matrix::COLUMNS;
+                if (head / ROWS * ROWS == first)
+                    for_each<DEPTH_STEPS>([&](int step) {
+                        query[step][h] =
+                            matrix::load_right(depth_step_at(staged, head % ROWS, step));
+                    });
+            });
             block_barrier();
         }
     }
 
     HK_DEVICE void score(key_tile &keys) {
-        matrix::sums scores[KEY_TILES][HEAD_TILES] = {};
+        // A matrix step takes several times longer to end than to start, so they go in CHAINS.
+        constexpr int CHAINS = KEY_TILES * HEAD_TILES <= 2 && (TARGET & HK_NVIDIA) ? 2 : 1;
+        matrix::sums scores[CHAINS][KEY_TILES][HEAD_TILES] = {};
         for_each<DEPTH_STEPS, KEY_TILES>([&](int step, int k) {
             const matrix::left rows =
                 matrix::load_left(depth_step_at(keys, wave_key + k * matrix::ROWS, step));
             UNROLL
             for (int h = 0; h < HEAD_TILES; h++)
-                matrix::multiply_add<DTYPE>(scores[k][h], rows, query[step][h]);
+                matrix::multiply_add<DTYPE>(scores[step % CHAINS][k][h], rows, query[step][h]);
         });
         for_each<KEY_TILES, HEAD_TILES>([&](int k, int h) {
+            if (CHAINS > 1)
+                for_each<matrix::SUMS>(
+                    [&](int i) { scores[0][k][h].at[i] += scores[CHAINS - 1][k][h].at[i]; });
             matrix::store_transposed(
-                scores[k][h], KEYS + 4,
+                scores[0][k][h], KEYS + 4,
                 &memory.loop.scores[depth_part][wave_head + h * matrix::COLUMNS]
                                    [wave_key + k * matrix::ROWS]);
         });
@@ -115,7 +140,7 @@ struct portable_loop {
             softmax.top = float_max(softmax.top, scores.at[i]);
         }
         float factor = 1;
-        if (wave_any(outgrows(softmax, softmax.top)))
+        if (__builtin_expect(wave_any(outgrows(softmax, softmax.top)), 0))
             factor = move_reference(softmax, wave_max<HEAD_LANES>(softmax.top));
         packet<uint32_t, THREAD_KEYS / 2> weights;
         UNROLL
@@ -134,7 +159,7 @@ struct portable_loop {
                 memory.loop.rescale[wave_head + h * matrix::COLUMNS + matrix::column_of(i)];
             has_moved |= factors[h][i] != 1;
         });
-        if (!wave_any(has_moved))
+        if (__builtin_expect(!wave_any(has_moved), 1))
             return;
         for_each<COLUMN_RUNS, matrix::TRANSPOSED_TILES>([&](int run, int t) {
             for_each<HEAD_TILES, matrix::SUMS>(
@@ -165,63 +190,64 @@ struct portable_loop {
         }
     }
 
-    HK_DEVICE void attend(int stage, float scale) {
+    // Returns whether there is anything to accumulate.
+    HK_DEVICE bool score_and_weigh(int stage, float scale) {
         const uint8_t *is_key = memory.loop.is_key[stage];
         bool has_keys = false;
         UNROLL
         for (int key = 0; key < KEYS; key += WAVE_SIZE)
             has_keys |= is_key[(key + lane_index()) % KEYS];
-        if (!wave_any(has_keys))
-            return;
+        // Padding comes in runs. After a tile with keys, this test would only be in the way.
+        if (!had_keys && !wave_any(has_keys))
+            return false;
         score(memory.loop.tiles[stage]);
+        had_keys = wave_any(has_keys);
         block_barrier();
         weigh(is_key, scale);
         block_barrier();
         rescale();
-        accumulate(memory.loop.tiles[stage]);
+        return true;
     }
 
     HK_DEVICE void attend_span(const hk_attention_params &p, const block_work &work) {
-        // So many tiles are on their way while one is attended to.
-        constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
         auto &loop = memory.loop;
-        const int first = work.span.first_tile;
         gather keys(p, work);
-        typename gather::raw_slots slots[AHEAD + 1] = {};
-        typename gather::in_flight held = {};
-        const auto start = [&](int index, int stage, const typename gather::raw_slots &raw) {
-            keys.start(index, raw, held, loop.tiles[stage], loop.is_key[stage]);
+        typename gather::in_flight held;
+        const auto start = [&](int tile, int stage) {
+            keys.start(tile, held, loop.tiles[stage], loop.is_key[stage]);
             if constexpr (gather::IS_ASYNC)
                 commit_async_copies();
         };
 
-        UNROLL
-        for (int i = 0; i <= AHEAD; i++)
-            keys.read_slots(first + i, slots[i]);
         const float scale = score_scale(p);
-        load_query(p, work);
-        UNROLL
-        for (int i = 0; i < AHEAD; i++)
-            start(first + i, i, slots[i]);
-
+        load_query(p, work, [&] { for_each<AHEAD>([&](int tile) { start(tile, tile); }); });
+        const int tiles = keys.locator.tiles();
+        bool is_deferred = false;
         NO_UNROLL
-        for (int index = first, stage = 0; index < work.span.end_tile; index++) {
+        for (int tile = 0, stage = 0; tile < tiles; tile++) {
+            const int last = stage == 0 ? STAGES - 1 : stage - 1;
             if constexpr (gather::IS_ASYNC) {
                 wait_for_async_copies<AHEAD - 1>();
                 block_barrier();
+                start(tile + AHEAD, last);
             } else {
                 if (STAGES == 1)
                     block_barrier();
-                keys.finish(index, held, loop.tiles[stage], loop.is_key[stage]);
-            }
-            start(index + AHEAD, stage == 0 ? STAGES - 1 : stage - 1, slots[AHEAD]);
-            keys.read_slots(index + AHEAD + 1, slots[AHEAD]);
-            if (!gather::IS_ASYNC)
+                keys.finish(tile, held, loop.tiles[stage], loop.is_key[stage]);
+                start(tile + 1, last);
+                if (is_deferred)
+                    accumulate(loop.tiles[last]);
                 block_barrier();
-            attend(stage, scale);
+            }
+            const bool is_weighed = score_and_weigh(stage, scale);
+            // The vote keeps the compiler from making a copy of the loop for each half.
+            is_deferred = IS_STAGGERED && is_weighed && tile + 1 < tiles &&
+                          wave_any(thread_index() >= THREADS / 2);
+            if (is_weighed && !is_deferred)
+                accumulate(loop.tiles[stage]);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
-        keys.report_faults();
+        keys.locator.report_faults();
     }
 
     HK_DEVICE void stage_sums(int first_head) {
@@ -243,7 +269,8 @@ struct portable_loop {
     }
 
     HK_DEVICE void write_results(const hk_attention_params &p, const block_work &work, float sink) {
-        constexpr int HEAD_QUADS = HK_VALUE_WIDTH / 4;
+        constexpr int HEAD_QUADS = HK_VALUE_WIDTH / 4,
+                      AT_ONCE = HEADS <= 16 && THREADS <= 256 ? 8 : 4;
         auto &results = memory.results;
         const hk_softmax whole = join_lanes<HEAD_LANES>(softmax);
         NO_UNROLL
@@ -255,19 +282,18 @@ struct portable_loop {
                     finish_head(p, work.span, work.first_head + thread_head, whole, sink);
             stage_sums(first);
             block_barrier();
-            UNROLL_BY(4)
-            for (int i = 0; i < Shape::STAGED_HEADS * HEAD_QUADS; i += THREADS) {
-                const unsigned quad = i + thread_index();
-                const int head = quad / HEAD_QUADS, column = quad % HEAD_QUADS * 4;
-                store_sums(p, DTYPE, work.span, work.first_head + first + head, column,
-                           load<packet<float, 4>>(&results.sums[head][column]),
-                           results.factors[first + head]);
-            }
+            NO_UNROLL
+            for (int head = (unsigned)thread_index() / HEAD_QUADS * AT_ONCE;
+                 head < Shape::STAGED_HEADS; head += THREADS / HEAD_QUADS * AT_ONCE)
+                store_staged<AT_ONCE>(p, DTYPE, work.span, work.first_head + first + head,
+                                      (unsigned)thread_index() % HEAD_QUADS * 4,
+                                      &results.sums[head], &results.factors[first + head]);
         }
     }
 
-    static HK_DEVICE void run(const hk_attention_params &p, int64_t block) {
-        const block_work work = work_of(p, block, HEADS);
+    static HK_DEVICE void run(const hk_attention_params &p, int64_t first_block) {
+        gather::warm();
+        const block_work work = work_of(p, begin_block(p, first_block), HEADS);
         if (work.span.row < 0)
             return;
         portable_loop self;

@@ -22,6 +22,7 @@ HK_DEVICE bytes16 load_query_piece(const hk_attention_params &p, hipkv_dtype dty
 }
 
 // Fills the tile's first ROWS rows with heads from first_head on. Heads past the last are zeros.
+// With HAS_ASYNC_COPY, the caller commits and waits for the copies.
 template <int THREADS, int ROWS, int WIDTH, typename Tile>
 HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int32_t row,
                            int first_head, Tile &to) {
@@ -43,16 +44,21 @@ HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int3
         const char *from = element_at(p.q, row, head) + 16 * filler::piece();
         const char *last = is_split ? element_at(p.q_rope, row, head) + 16 * filler::piece()
                                     : from + (filler::SLABS - 1) * SLAB_ROW_BYTES;
-        bytes16 held[filler::STEPS];
-        UNROLL
-        for (int step = 0; step < filler::STEPS; step++) {
+        const auto source = [&](int step) {
             const int slab = filler::slab(step);
-            held[step] =
-                load<bytes16>(slab < filler::SLABS - 1 ? from + slab * SLAB_ROW_BYTES : last);
-        } UNROLL
-        for (int step = 0; step < filler::STEPS; step++)
-            if (filler::has(step))
+            return slab < filler::SLABS - 1 ? from + slab * SLAB_ROW_BYTES : last;
+        };
+        [[maybe_unused]] bytes16 held[filler::STEPS];
+        if constexpr (!HAS_ASYNC_COPY)
+            for_each<filler::STEPS>([&](int step) { held[step] = load<bytes16>(source(step)); });
+        for_each<filler::STEPS>([&](int step) {
+            if (!filler::has(step))
+                return;
+            if constexpr (HAS_ASYNC_COPY)
+                copy_async(filler::target(to, pass, step), source(step), true);
+            else
                 store(filler::target(to, pass, step), held[step]);
+        });
     }
 }
 

@@ -35,14 +35,19 @@ HK_DEVICE float finish_head(const hk_attention_params &p, const hk_span &span, i
 }
 
 template <int COUNT>
-HK_DEVICE void store_output(const hk_attention_params &p, hipkv_dtype dtype, int32_t row, int head,
-                            int column, const packet<float, COUNT> &sums, float factor) {
+HK_DEVICE auto scale_and_pack(hipkv_dtype dtype, const packet<float, COUNT> &sums, float factor) {
     packet<uint32_t, COUNT / 2> bits;
     UNROLL
     for (int i = 0; i < COUNT / 2; i++)
         bits.at[i] = pack_wide(dtype, sums.at[2 * i] * factor, sums.at[2 * i + 1] * factor);
+    return bits;
+}
+
+template <int COUNT>
+HK_DEVICE void store_output(const hk_attention_params &p, hipkv_dtype dtype, int32_t row, int head,
+                            int column, const packet<float, COUNT> &sums, float factor) {
     store_elements<uint16_t>(element_at(p.out, row, head, column), p.out.strides[2],
-                             p.out.is_packed, bits);
+                             p.out.is_packed, scale_and_pack(dtype, sums, factor));
 }
 
 template <int COUNT>
@@ -55,6 +60,41 @@ HK_DEVICE void store_sums(const hk_attention_params &p, hipkv_dtype dtype, const
               sums);
     else
         store_output(p, dtype, span.row, head, column, sums, factor);
+}
+
+// store_sums for four columns of HEADS consecutive heads, whose sums wait in shared memory.
+template <int HEADS, int STRIDE>
+HK_DEVICE void store_staged(const hk_attention_params &p, hipkv_dtype dtype, const hk_span &span,
+                            int first_head, int column, const float (*sums)[STRIDE],
+                            const float *factors) {
+    using quad = packet<float, 4>;
+    const int heads = lesser(HEADS, p.heads - first_head);
+    if (span.partial < 0 && !p.out.is_packed) {
+        NO_UNROLL
+        for (int i = 0; i < heads; i++)
+            store_output(p, dtype, span.row, first_head + i, column, load<quad>(&sums[i][column]),
+                         factors[i]);
+        return;
+    }
+    quad held[HEADS];
+    for_each<HEADS>([&](int i) { held[i] = load<quad>(&sums[i][column]); });
+    if (span.partial >= 0) {
+        float *to =
+            p.partial_sums + partial_index(p, span.partial, first_head) * HK_VALUE_WIDTH + column;
+        for_each<HEADS>([&](int i) {
+            if (i < heads)
+                store(to + i * HK_VALUE_WIDTH, held[i]);
+        });
+        return;
+    }
+    bytes8 bits[HEADS];
+    for_each<HEADS>([&](int i) { bits[i] = scale_and_pack(dtype, held[i], factors[i]); });
+    char *to = element_at(p.out, span.row, first_head) + 2 * column;
+    for_each<HEADS>([&](int i) {
+        if (i < heads)
+            store(to, bits[i]);
+        to += p.out.strides[1];
+    });
 }
 
 } // namespace hipkv

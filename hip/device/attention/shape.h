@@ -15,9 +15,10 @@ struct shape_choice {
     int keys;   // in a tile
     int stages; // tiles in shared memory
     int blocks; // that a compute unit holds
+    int key_ns; // see hk_attention_kernel
 };
 
-// Variant has HEADS, and on(target), which gives a shape_choice.
+// Variant has HEADS, TARGETS, and on(target, is_fp8), which gives a shape_choice.
 template <typename Variant, uint32_t FOR_TARGET, int KEY_WIDTH, bool IS_FP8>
 struct shape {
     static constexpr shape_choice CHOICE = Variant::on(FOR_TARGET, IS_FP8);
@@ -26,14 +27,17 @@ struct shape {
     static constexpr int DEPTH_PARTS = CHOICE.depth_parts, KEYS = CHOICE.keys;
     static constexpr int STAGES = CHOICE.stages, BLOCKS = CHOICE.blocks;
     static constexpr int THREADS = HEAD_GROUPS * TEAM_WAVES * (FOR_TARGET & HK_CDNA ? 64 : 32);
+    static constexpr bool IS_LARGE =
+        (FOR_TARGET & HK_CDNA) && HEADS / HEAD_GROUPS > 16 && THREADS == 256;
     // Results leave through shared memory, so many heads at a time.
     static constexpr int STAGED_HEADS = HEADS < 16 ? HEADS : 16;
 
-    // Rows are padded by 16 bytes against bank conflicts.
+    // Rows are padded against bank conflicts: AMD's 16-byte reads want an odd number of 32 bytes.
+    static constexpr int WEIGHT_PADDING = FOR_TARGET & HK_NVIDIA ? 8 : KEYS % 32 ? 0 : 16;
     struct loop_memory {
         tile<KEYS, WIDTH> tiles[STAGES];
         float scores[DEPTH_PARTS][HEADS][KEYS + 4];
-        uint16_t weights[HEADS][KEYS + 8];
+        uint16_t weights[HEADS][KEYS + WEIGHT_PADDING];
         float rescale[HEADS];
         uint8_t is_key[STAGES][KEYS];
     };

@@ -21,7 +21,7 @@ HK_DEVICE hk_softmax empty_softmax() {
 }
 
 HK_DEVICE float score_scale(const hk_attention_params &p) {
-    return p.q_scale ? p.log2_scale * *p.q_scale : p.log2_scale;
+    return p.q_scale ? with_short_payload(p.log2_scale * *p.q_scale) : p.log2_scale;
 }
 
 HK_DEVICE bool outgrows(const hk_softmax &softmax, float score) {
@@ -43,7 +43,7 @@ HK_DEVICE float move_reference(hk_softmax &softmax, float top) {
 HK_DEVICE uint32_t add_weights(hk_softmax &softmax, hipkv_dtype dtype, float first, float second) {
     first = fast_exp2(first - softmax.reference);
     second = fast_exp2(second - softmax.reference);
-    const uint32_t pair = pack_wide(dtype, first, second);
+    const uint32_t pair = pack_operands(dtype, first, second);
     softmax.exact_sum += first + second;
     softmax.sum += wide_to_float(dtype, pair, 0) + wide_to_float(dtype, pair, 1);
     return pair;

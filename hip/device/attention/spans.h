@@ -50,12 +50,20 @@ struct tile_source {
     uint32_t first_position; // in the range
 };
 
+HK_DEVICE int list_of(const hk_attention_params &p, const row_keys &keys, int tile) {
+    return p.num_lists > 1 && tile >= keys.first_tiles;
+}
+
+HK_DEVICE tile_source source_in(const hk_attention_params &p, const row_keys &keys, int list,
+                                int tile, uint32_t tile_keys) {
+    const key_range range = {list ? +keys.second.start : +keys.first.start,
+                             list ? +keys.second.length : +keys.first.length};
+    return {p.lists[list], range, (list ? tile - keys.first_tiles : tile) * tile_keys};
+}
+
 HK_DEVICE tile_source source_of(const hk_attention_params &p, const row_keys &keys, int tile,
                                 uint32_t tile_keys) {
-    const bool is_second = tile >= keys.first_tiles;
-    const key_range range = {is_second ? +keys.second.start : +keys.first.start,
-                             is_second ? +keys.second.length : +keys.first.length};
-    return {p.lists[is_second], range, (is_second ? tile - keys.first_tiles : tile) * tile_keys};
+    return source_in(p, keys, list_of(p, keys, tile), tile, tile_keys);
 }
 
 HK_DEVICE int32_t divide_up(uint32_t value, uint32_t divisor) {
@@ -63,15 +71,16 @@ HK_DEVICE int32_t divide_up(uint32_t value, uint32_t divisor) {
 }
 
 HK_DEVICE int32_t tiles_per_span(const hk_schedule &schedule, int32_t tiles) {
-    return greater(divide_up(tiles, schedule.divisor), schedule.least_tiles);
+    return greater(hk_divide(tiles + schedule.divisor.value - 1, schedule.divisor).quotient,
+                   schedule.least_tiles);
 }
 
-HK_DEVICE hk_row_partials partials_of(const hk_attention_params &p, int32_t row_in_launch) {
+HK_DEVICE hk_row_partials partials_of(const hk_attention_params &p, int32_t index) {
     const hk_schedule &schedule = p.schedule;
     if (schedule.is_balanced)
-        return schedule.row_partials[row_in_launch];
-    const int32_t tiles = row_keys_of(p, schedule.first_row + row_in_launch).tiles;
-    return {row_in_launch * schedule.splits, divide_up(tiles, tiles_per_span(schedule, tiles))};
+        return schedule.split_rows[index];
+    const int32_t row = schedule.first_row + index, tiles = row_keys_of(p, row).tiles;
+    return {row, index * schedule.splits.value, divide_up(tiles, tiles_per_span(schedule, tiles))};
 }
 
 struct block_work {
@@ -80,24 +89,34 @@ struct block_work {
     int first_head;
 };
 
+// MI300 and MI350 deal blocks to their eight dies in turn. This gives each a run of neighbours.
+HK_DEVICE int32_t ordered_by_die(const hk_schedule &schedule, int32_t block) {
+    if (!(TARGET & (HK_GFX942 | HK_GFX950)) || block >= schedule.ordered_blocks)
+        return block;
+    const int32_t place = block & ((1 << (HK_LOG2_DIES + schedule.log2_die_run)) - 1);
+    const int32_t die = place & ((1 << HK_LOG2_DIES) - 1);
+    return block - place + (die << schedule.log2_die_run) + (place >> HK_LOG2_DIES);
+}
+
 // The groups of heads that share a span are neighbours, so that they share its rows in L2.
 HK_DEVICE block_work work_of(const hk_attention_params &p, int64_t block, int block_heads) {
     const hk_schedule &schedule = p.schedule;
-    const uint32_t index = (uint32_t)block / schedule.head_groups;
+    const auto [index, head_group] =
+        hk_divide(ordered_by_die(schedule, (int32_t)block), schedule.head_groups);
+    const auto [row_in_launch, split] = hk_divide(index, schedule.splits);
     block_work work = {};
-    work.first_head = (int)((uint32_t)block - index * schedule.head_groups) * block_heads;
+    work.first_head = head_group * block_heads;
     if (schedule.is_balanced)
         work.span = schedule.spans[index];
     else
-        work.span.row = schedule.first_row + (int32_t)(index / schedule.splits);
+        work.span.row = schedule.first_row + row_in_launch;
     if (work.span.row >= 0)
         work.keys = row_keys_of(p, work.span.row);
     if (!schedule.is_balanced) {
-        const int32_t split = (int32_t)(index % schedule.splits), tiles = work.keys.tiles;
-        const int32_t each = tiles_per_span(schedule, tiles);
+        const int32_t tiles = work.keys.tiles, each = tiles_per_span(schedule, tiles);
         work.span.first_tile = split * each;
         work.span.end_tile = lesser(tiles, work.span.first_tile + each);
-        work.span.partial = tiles > each ? (int32_t)index : -1;
+        work.span.partial = tiles > each ? index : -1;
         if (split > 0 && work.span.first_tile >= tiles)
             work.span.row = -1;
     }
