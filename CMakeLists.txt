@@ -38,7 +38,8 @@ set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
 add_library(hipkv_static STATIC)
 add_library(hipkv::static ALIAS hipkv_static)
 file(GLOB library_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c hip/kernels/*.hip)
-hipkv_add_sources(hipkv_static ${library_sources} ${hipkv_runtime_sources} ${hipkv_emulator_sources})
+hipkv_add_sources(hipkv_static ${library_sources} ${hipkv_hopper_sources}
+    ${hipkv_runtime_sources} ${hipkv_emulator_sources})
 target_include_directories(hipkv_static PUBLIC ${public_headers})
 set_target_properties(hipkv_static PROPERTIES OUTPUT_NAME hipkv EXPORT_NAME static)
 

@@ -10,14 +10,21 @@ set(host_flags -fPIC -fvisibility=hidden -fno-threadsafe-statics ${hipkv_kernel_
 list(JOIN host_flags , host_flags)
 set(hipkv_kernel_command ${CMAKE_CXX_COMPILER_LAUNCHER} ${CUDAToolkit_NVCC_EXECUTABLE}
     -x cu -std=c++17 -O3 --fmad=false
-    -Xcompiler=${host_flags} -Xptxas=--warn-on-spills -Xfatbin=-compress-all)
+    -Xcompiler=${host_flags} -Xfatbin=-compress-all)
 if(HIPKV_WERROR)
     list(APPEND hipkv_kernel_command --Werror=all-warnings)
 endif()
+set(hipkv_hopper_command ${hipkv_kernel_command} -gencode=arch=compute_90a,code=sm_90a)
 foreach(architecture IN LISTS hipkv_architectures)
     string(REPLACE sm_ compute_ virtual ${architecture})
     list(APPEND hipkv_kernel_command -gencode=arch=${virtual},code=${architecture})
 endforeach()
+
+option(HIPKV_HOPPER "Add the kernels that only sm_90a can run" ON)
+if(HIPKV_HOPPER AND sm_90a IN_LIST hipkv_architectures)
+    file(GLOB hipkv_hopper_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/hip/kernels/hopper/*.hip)
+    target_compile_definitions(hipkv_private INTERFACE HK_HOPPER_KERNELS)
+endif()
 
 set(hipkv_runtime_sources ${hipkv_runtime_dir}/platform.c ${hipkv_runtime_dir}/target_probe.hip)
 set(hipkv_runtime_libraries CUDA::cudart_static stdc++)

@@ -1,0 +1,301 @@
+// The main loop for many heads on Hopper. A block has 64 heads, and warpgroups with three roles:
+//
+//   leader    scores a tile, makes its weights, and sums the left half of the values
+//   follower  takes the leader's weights, and sums the right half
+//   loader    gathers each half of a tile as soon as its last reader lets it go
+//
+// Shared memory holds the query and just two tiles, so handing over halves keeps loads in flight.
+#ifndef HK_DEVICE_ATTENTION_HOPPER_LOOP_H
+#define HK_DEVICE_ATTENTION_HOPPER_LOOP_H
+
+#include "device/attention/gather.h"
+#include "device/attention/query.h"
+#include "device/attention/results.h"
+#include "device/entry.h"
+#include "target/nvidia/hopper.h"
+
+namespace hipkv {
+
+template <hipkv_dtype DTYPE, int WIDTH, bool IS_FP8>
+struct hopper_loop {
+    static constexpr int HEADS = 64, KEYS = 64, STAGES = 2;
+    static constexpr int GROUP = hopper::GROUP_THREADS;
+    // One warp to a scheduler decodes too slowly.
+    static constexpr int LOADERS = IS_FP8 ? 2 : 1, THREADS = (2 + LOADERS) * GROUP;
+    static constexpr int HALF_WIDTH = HK_VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
+    static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
+    static constexpr int REGISTERS = 65536 / THREADS / 8 * 8;
+    static constexpr int LEADER_REGISTERS = IS_FP8 ? 200 : 224, FOLLOWER_REGISTERS = 168,
+                         LOADER_REGISTERS = IS_FP8 ? 72 : 112;
+
+    using gather = key_gather<LOADERS * GROUP, KEYS, WIDTH, DTYPE, IS_FP8>;
+    using key_tile = typename gather::key_tile;
+    static constexpr int SLAB_BYTES = sizeof(key_tile) / key_tile::SLABS;
+
+    // A thread has two heads, and the follower's thread the same two as the leader's.
+    using head_pair = packet<float, 2>;
+    static constexpr float NO_KEYS = -1; // in place of a factor
+
+    struct memory_layout {
+        union {
+            struct {
+                key_tile query, tiles[STAGES];
+            } loop;
+            float sums[HEADS][HK_VALUE_WIDTH + 8];
+        };
+        bytes16 weights[KEY_STEPS][GROUP];
+        head_pair factors[GROUP];
+        float output_factors[HEADS];
+        uint8_t is_key[STAGES][KEYS];
+        hopper::signal filled[STAGES][2], freed[STAGES][2], weighed;
+    };
+
+    memory_layout &memory = shared_memory<memory_layout>();
+    const hk_attention_params &p;
+    const block_work &work;
+    const int thread = (unsigned)thread_index() % GROUP;
+    const unsigned tiles = work.span.end_tile - work.span.first_tile;
+
+    HK_DEVICE hopper_loop(const hk_attention_params &params, const block_work &mine)
+        : p(params), work(mine) {}
+
+    static HK_DEVICE step_range steps_of(int half) {
+        return {half * HALF_SLABS, half ? key_tile::SLABS : HALF_SLABS};
+    }
+
+    HK_DEVICE void load_tiles() {
+        gather keys(p, work);
+        typename gather::in_flight held;
+        const auto start = [&](unsigned tile, int half) {
+            keys.start(tile, held, memory.loop.tiles[tile % STAGES], memory.is_key[tile % STAGES],
+                       steps_of(half));
+        };
+        if constexpr (!gather::IS_ASYNC)
+            for_each<2>([&](int half) { start(0, half); });
+        NO_UNROLL
+        for (unsigned tile = 0; tile < tiles; tile++) {
+            const int stage = tile % STAGES;
+            UNROLL
+            for (int half = 0; half < 2; half++) {
+                memory.freed[stage][half].wait(tile / STAGES - 1);
+                if constexpr (gather::IS_ASYNC) {
+                    start(tile, half);
+                    memory.filled[stage][half].await_copies();
+                } else {
+                    keys.finish(tile, held, memory.loop.tiles[stage], memory.is_key[stage],
+                                steps_of(half));
+                }
+                memory.filled[stage][half].arrive();
+                if constexpr (!gather::IS_ASYNC)
+                    start(tile + 1, half);
+            }
+        }
+        keys.locator.report_faults();
+        wait_for_async_copies<0>();
+    }
+
+    HK_DEVICE void score(unsigned tile, hopper::sums &scores) {
+        const hopper::operand query(&memory.loop.query), keys(&memory.loop.tiles[tile % STAGES]);
+        UNROLL
+        for (int half = 0; half < 2; half++) {
+            if (half == 1)
+                memory.filled[tile % STAGES][1].wait(tile / STAGES);
+            // Asynchronous copies need no fence once they have ended a round.
+            if (!gather::IS_ASYNC || !p.lists[0].cache.is_aligned)
+                hopper::share_with_products();
+            hopper::begin_products();
+            for_each<key_tile::SLABS, SLAB_WIDTH / DEPTH>([&](int slab, int step) {
+                const int bytes = slab * SLAB_BYTES + step * 2 * DEPTH;
+                if (bytes == 0 && half == 0)
+                    hopper::multiply<DTYPE, false>(scores, query.at(0), keys.at(0));
+                else if (steps_of(half).has(slab))
+                    hopper::multiply<DTYPE>(scores, query.at(bytes), keys.at(bytes));
+            });
+        }
+        hopper::commit_products();
+        wait_for_follower(tile);
+        hopper::wait_for_products();
+        hopper::pin(scores);
+    }
+
+    HK_DEVICE void mask(const uint8_t *is_key, hopper::sums &scores) {
+        UNROLL
+        for (int i = 0; i < hopper::SUMS; i++)
+            scores.at[i] = is_key[hopper::column_of(i)] ? scores.at[i] : -FLOAT_INFINITY;
+    }
+
+    // Returns the factors for the earlier sums.
+    static HK_DEVICE head_pair raise_references(const hopper::sums &scores,
+                                                hk_softmax (&softmax)[2]) {
+        for_each<hopper::SUMS / 2>([&](int pair) {
+            softmax[pair % 2].top = float_max(
+                softmax[pair % 2].top, float_max(scores.at[2 * pair], scores.at[2 * pair + 1]));
+        });
+        head_pair factors = {{1, 1}};
+        if (wave_any(outgrows(softmax[0], softmax[0].top) || outgrows(softmax[1], softmax[1].top)))
+            for_each<2>([&](int h) {
+                factors.at[h] = move_reference(softmax[h], wave_max<4>(softmax[h].top));
+            });
+        return factors;
+    }
+
+    // Each step's product runs while weights_of(step) makes the next one's weights.
+    template <typename Weights>
+    HK_DEVICE void accumulate(unsigned tile, int half, head_pair factors,
+                              hopper::sums (&sums)[HALF_SLABS], Weights weights_of) {
+        if (wave_any(factors.at[0] != 1 || factors.at[1] != 1))
+            for_each<HALF_SLABS, hopper::SUMS>(
+                [&](int slab, int i) { sums[slab].at[i] *= factors.at[i / 2 % 2]; });
+        const hopper::operand values(memory.loop.tiles[tile % STAGES].slabs[half * HALF_SLABS]);
+        for_each<HALF_SLABS>([&](int slab) { hopper::pin(sums[slab]); });
+        for_each<KEY_STEPS>([&](int step) {
+            // The follower has registers for three steps' weights.
+            if (half == 1 && step == 3)
+                hopper::wait_for_products<2>();
+            const bytes16 weights = weights_of(step);
+            hopper::begin_products();
+            for_each<HALF_SLABS>([&](int slab) {
+                hopper::multiply_transposed<DTYPE>(
+                    sums[slab], weights,
+                    values.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
+            });
+            hopper::commit_products();
+        });
+        hopper::wait_for_products();
+        for_each<HALF_SLABS>([&](int slab) { hopper::pin(sums[slab]); });
+    }
+
+    // There is room for one tile's weights, so the follower must be done with the last.
+    HK_DEVICE void wait_for_follower(unsigned tile) {
+        if (tile > 0)
+            memory.freed[(tile - 1) % STAGES][1].wait((tile - 1) / STAGES);
+    }
+
+    HK_DEVICE void attend(unsigned tile, bool has_padding, float scale, hk_softmax (&softmax)[2],
+                          hopper::sums (&sums)[HALF_SLABS]) {
+        hopper::sums scores;
+        score(tile, scores);
+        for_each<hopper::SUMS>([&](int i) { scores.at[i] *= scale; });
+        if (has_padding)
+            mask(memory.is_key[tile % STAGES], scores);
+        const head_pair factors = raise_references(scores, softmax);
+        memory.factors[thread] = factors;
+        accumulate(tile, 0, factors, sums, [&](int step) {
+            bytes16 weights;
+            for_each<4>([&](int i) {
+                const float *pair = &scores.at[8 * step + 2 * i];
+                weights.at[i] = add_weights(softmax[i % 2], DTYPE, pair[0], pair[1]);
+            });
+            memory.weights[step][thread] = weights;
+            if (step == KEY_STEPS - 1)
+                memory.weighed.arrive();
+            return weights;
+        });
+    }
+
+    HK_DEVICE void lead(hopper::sums (&sums)[HALF_SLABS]) {
+        const float scale = score_scale(p);
+        const int own_head = hopper::row_of(lane_index() % 2 * 2);
+        const float sink = load_sink(p, work.first_head + own_head);
+        hk_softmax softmax[2] = {empty_softmax(), empty_softmax()};
+        NO_UNROLL
+        for (unsigned tile = 0; tile < tiles; tile++) {
+            const int stage = tile % STAGES;
+            memory.filled[stage][0].wait(tile / STAGES);
+            const uint16_t flags = load<uint16_t>(memory.is_key[stage] + 2 * lane_index());
+            if (wave_any(flags != 0)) {
+                attend(tile, wave_any(flags != 0x0101), scale, softmax, sums);
+            } else {
+                memory.filled[stage][1].wait(tile / STAGES);
+                wait_for_follower(tile);
+                memory.factors[thread] = {{NO_KEYS}};
+                memory.weighed.arrive();
+            }
+            memory.freed[stage][0].arrive();
+        } UNROLL
+        for (int h = 0; h < 2; h++) {
+            softmax[h] = join_lanes<4>(softmax[h]);
+        }
+        if (lane_index() % 4 < 2)
+            memory.output_factors[own_head] =
+                finish_head(p, work.span, work.first_head + own_head,
+                            lane_index() % 2 ? softmax[1] : softmax[0], sink);
+    }
+
+    HK_DEVICE void follow(hopper::sums (&sums)[HALF_SLABS]) {
+        NO_UNROLL
+        for (unsigned tile = 0; tile < tiles; tile++) {
+            memory.weighed.wait(tile);
+            const head_pair factors = memory.factors[thread];
+            if (!wave_any(factors.at[0] == NO_KEYS))
+                accumulate(tile, 1, factors, sums,
+                           [&](int step) { return memory.weights[step][thread]; });
+            memory.freed[tile % STAGES][1].arrive();
+        }
+    }
+
+    // Each warp turns its own sums in shared memory, so that rows leave whole.
+    HK_DEVICE void write_results(int half, const hopper::sums (&sums)[HALF_SLABS]) {
+        hopper::leading_barrier<2 * GROUP>();
+        for_each<HALF_SLABS, hopper::SUMS / 2>([&](int slab, int pair) {
+            store(&memory.sums[hopper::row_of(2 * pair)]
+                              [half * HALF_WIDTH + slab * SLAB_WIDTH + hopper::column_of(2 * pair)],
+                  head_pair{{sums[slab].at[2 * pair], sums[slab].at[2 * pair + 1]}});
+        });
+        wave_barrier();
+        NO_UNROLL
+        for (int part = 0; part < 4; part++) {
+            const int head = thread / WAVE_SIZE * 16 + part / 2 * 8;
+            const int column = half * HALF_WIDTH + (part % 2 * WAVE_SIZE + lane_index()) * 4;
+            store_staged<8>(p, DTYPE, work.span, work.first_head + head, column, &memory.sums[head],
+                            &memory.output_factors[head]);
+        }
+    }
+
+    HK_DEVICE void load_query() {
+        if (tiles > 0)
+            stage_query<2 * GROUP, HEADS, WIDTH>(p, DTYPE, work.span.row, work.first_head,
+                                                 memory.loop.query);
+        commit_async_copies();
+        wait_for_async_copies<0>();
+        hopper::share_with_products();
+        hopper::leading_barrier<2 * GROUP>();
+    }
+
+    static HK_DEVICE void run(const hk_attention_params &p, int64_t first_block) {
+        gather::warm();
+        const block_work work = work_of(p, begin_block(p, first_block), HEADS);
+        if (work.span.row < 0)
+            return;
+        hopper_loop self(p, work);
+        if (thread_index() == 0) {
+            for_each<STAGES, 2>([&](int stage, int half) {
+                self.memory.filled[stage][half].expect(LOADERS * GROUP);
+                self.memory.freed[stage][half].expect(GROUP);
+            });
+            self.memory.weighed.expect(GROUP);
+        }
+        block_barrier();
+        const int group = hopper::group_index();
+        if (group == 0) {
+            hopper::trade_registers<REGISTERS, LEADER_REGISTERS>();
+            self.load_query();
+            hopper::sums sums[HALF_SLABS] = {};
+            self.lead(sums);
+            self.write_results(0, sums);
+        } else if (group == 1) {
+            hopper::trade_registers<REGISTERS, FOLLOWER_REGISTERS>();
+            self.load_query();
+            hopper::sums sums[HALF_SLABS] = {};
+            self.follow(sums);
+            self.write_results(1, sums);
+        } else {
+            hopper::trade_registers<REGISTERS, LOADER_REGISTERS>();
+            self.load_tiles();
+        }
+    }
+};
+
+} // namespace hipkv
+
+#endif

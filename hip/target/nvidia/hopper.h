@@ -1,0 +1,153 @@
+// What only sm_90a has: asynchronous products by a warpgroup, barriers in shared memory, and
+// trading registers between warpgroups. Only the kernels of hip/kernels/hopper use it.
+#ifndef HK_TARGET_NVIDIA_HOPPER_H
+#define HK_TARGET_NVIDIA_HOPPER_H
+
+#include "target/target.h"
+
+namespace hipkv::hopper {
+
+constexpr int GROUP_THREADS = 128;
+
+// The shuffle tells the compiler that a branch on this keeps warps whole.
+HK_DEVICE int group_index() {
+    return (int)wave_shuffle_bits(threadIdx.x / GROUP_THREADS, 0);
+}
+
+// For a barrier among the first THREADS threads of a block.
+template <int THREADS>
+HK_DEVICE void leading_barrier() {
+    asm volatile("bar.sync 1, %0;" : : "n"(THREADS) : "memory");
+}
+
+template <int HAS, int WANTS>
+HK_DEVICE void trade_registers() {
+    if constexpr (WANTS > HAS)
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" : : "n"(WANTS));
+    else if constexpr (WANTS < HAS)
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(WANTS));
+}
+
+// Lives in shared memory. A round ends when so many threads have arrived.
+struct signal {
+    uint64_t state;
+
+    HK_DEVICE void expect(int threads) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
+                     :
+                     : "r"(shared_address(this)), "r"(threads)
+                     : "memory");
+    }
+
+    HK_DEVICE void arrive() {
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];"
+                     :
+                     : "r"(shared_address(this))
+                     : "memory");
+    }
+
+    // Keeps the round open until this thread's copy_async calls so far have landed.
+    HK_DEVICE void await_copies() {
+        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
+                     :
+                     : "r"(shared_address(this))
+                     : "memory");
+    }
+
+    // For the round in progress, or the one before it. Round -1 counts as ended.
+    HK_DEVICE void wait(int round) {
+        asm volatile("{\n"
+                     ".reg .pred ended;\n"
+                     "again: mbarrier.try_wait.parity.shared::cta.b64 ended, [%0], %1;\n"
+                     "@!ended bra again;\n"
+                     "}"
+                     :
+                     : "r"(shared_address(this)), "r"(round & 1)
+                     : "memory");
+    }
+};
+
+// A thread's share of a 64 x 64 product.
+constexpr int SUMS = 32;
+using sums = packet<float, SUMS>;
+
+HK_DEVICE int row_of(int sum) {
+    return (int)(threadIdx.x % GROUP_THREADS / 32 * 16) + lane_index() / 4 + sum / 2 % 2 * 8;
+}
+
+HK_DEVICE int column_of(int sum) {
+    return sum / 4 * 8 + lane_index() % 4 * 2 + sum % 2;
+}
+
+// An operand in shared memory: rows of 128 bytes, swizzled as attention's tiles are.
+struct operand {
+    uint32_t position;
+
+    HK_DEVICE explicit operand(const void *first_row) : position(shared_address(first_row) >> 4) {}
+
+    HK_DEVICE uint64_t at(int bytes) const {
+        constexpr uint64_t SWIZZLE_128 = 1ULL << 62, EIGHT_ROWS = 1024 >> 4;
+        return SWIZZLE_128 | EIGHT_ROWS << 32 | (position + (bytes >> 4));
+    }
+};
+
+// Between seeing that shared memory was written and a product that reads it.
+HK_DEVICE void share_with_products() {
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Products run between these two. Call pin on their sums before the first and after the second.
+HK_DEVICE void begin_products() {
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+HK_DEVICE void commit_products() {
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all committed groups but the newest PENDING.
+template <int PENDING = 0>
+HK_DEVICE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of the sums across this point.
+HK_DEVICE void pin(sums &total) {
+    UNROLL
+    for (float &sum : total.at)
+        asm volatile("" : "+f"(sum)::"memory");
+}
+
+#define HK_SUMS_4(i)                                                                               \
+    "+f"(total.at[i]), "+f"(total.at[i + 1]), "+f"(total.at[i + 2]), "+f"(total.at[i + 3])
+#define HK_SUMS_16(i) HK_SUMS_4(i), HK_SUMS_4(i + 4), HK_SUMS_4(i + 8), HK_SUMS_4(i + 12)
+#define HK_WGMMA(shape_and_types, operands, ...)                                                   \
+    asm volatile(                                                                                  \
+        "wgmma.mma_async.sync.aligned.m64n64" shape_and_types                                      \
+        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "            \
+        "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands    \
+        ";"                                                                                        \
+        : HK_SUMS_16(0), HK_SUMS_16(16)                                                            \
+        : __VA_ARGS__)
+#define HK_WIDE_WGMMA(...)                                                                         \
+    if constexpr (DTYPE == HIPKV_BF16)                                                             \
+        HK_WGMMA("k16.f32.bf16.bf16", __VA_ARGS__);                                                \
+    else                                                                                           \
+        HK_WGMMA("k16.f32.f16.f16", __VA_ARGS__)
+
+// total (+)= left[64][16] * right[64][16]^T
+template <hipkv_dtype DTYPE, bool ADDS = true>
+HK_DEVICE void multiply(sums &total, uint64_t left, uint64_t right) {
+    HK_WIDE_WGMMA("%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADDS));
+}
+
+// total += left[64][16] * right[16][64]. `left` is eight consecutive sums, packed in pairs.
+template <hipkv_dtype DTYPE>
+HK_DEVICE void multiply_transposed(sums &total, const bytes16 &left, uint64_t right) {
+    HK_WIDE_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(left.at[0]), "r"(left.at[1]),
+                  "r"(left.at[2]), "r"(left.at[3]), "l"(right));
+}
+
+} // namespace hipkv::hopper
+
+#endif
