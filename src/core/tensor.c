@@ -111,7 +111,7 @@ hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *t
     hk_check_pointer(call, name, tensor->data, (size_t)size, !is_empty);
 
     /* A dimension that is never stepped along keeps stride 0, whatever the caller gave it. */
-    int64_t span = size;
+    int64_t span = size, span_below = 0;
     checked.view.is_packed = (uintptr_t)tensor->data % 16 == 0;
     for (int i = rank - 1; i >= 0 && !is_empty && !call->status; i--) {
         const int64_t stride = is_dense ? span / size : tensor->strides[i];
@@ -127,6 +127,9 @@ hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *t
         }
         checked.view.strides[i] = stride * size;
         checked.view.is_packed &= i == rank - 1 ? stride == 1 : stride * size % 16 == 0;
+        span_below -= hk_min(stride, 0) * size * (tensor->shape[i] - 1);
     }
+    HK_REQUIRE(call, !tensor->data || (uintptr_t)tensor->data > (uint64_t)span_below,
+               "%s is at %p, and its negative strides reach below address 0", name, tensor->data);
     return call->status ? (hk_tensor){0} : checked;
 }

@@ -83,6 +83,8 @@ Test(call, bad_structs_launches_and_tensors_are_named) {
     FOR_EACH (int64_t, stride, INT64_MAX, INT64_MIN, INT64_C(1) << 54)
         ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.nope.strides[0] = stride, UNSUPPORTED,
                               "nope spans too much");
+    ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.nope.strides[0] = -(INT64_C(1) << 46), ARGUMENT,
+                          "reach below address 0");
 
 #define LAUNCH_REFUSED(fragment, launch)                                                           \
     ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, fragment, hipkv_mla_get(&g.args, &(launch)))
