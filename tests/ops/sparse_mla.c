@@ -192,6 +192,19 @@ Test(sparse_mla, two_caches_share_one_softmax) {
     }
 }
 
+Test(sparse_mla, only_one_of_two_fp8_caches_has_a_scale) {
+    FOR_EACH (int, unscaled, 0, 1) {
+        MAKE_SAMPLE(first, .rows = 1, .heads = 2, .keys = 40, .cache_dtype = HIPKV_FP8_E4M3);
+        MAKE_SAMPLE(second, .rows = 1, .heads = 2, .keys = 40, .cache_dtype = HIPKV_FP8_E4M3);
+        hipkv_cache *cache = unscaled ? &second.cache : &first.cache;
+        cache->scale = NULL;
+        for (int64_t slot = 0; slot < cache_slots(cache); slot += 2)
+            fill_cache_row(cache, slot);
+        first.args.extra_keys = &second.keys;
+        ASSERT_EVERY_VARIANT_ATTENDS(&first);
+    }
+}
+
 Test(sparse_mla, optional_outputs_and_sinks_may_be_left_out) {
     MAKE_SAMPLE(sample, .rows = 1, .heads = 4, .keys = 70);
     sample.args.sinks = sample.args.lse = sample.args.max_logit = (hipkv_tensor){0};

@@ -70,7 +70,7 @@ struct key_gather {
             // Padding is read from zeros, so that no load has a condition.
             if (!IS_ASYNC && !(own.is_key && is_direct()))
                 own.row = own.scales = zero_bytes();
-            if (IS_FP8 && format.scale_kind == HK_SCALE_NONE)
+            if (IS_FP8 && !own.scales)
                 own.scales = own.row;
         }
         if constexpr (!IS_ASYNC) {
@@ -88,16 +88,17 @@ struct key_gather {
     HK_DEVICE void finish(unsigned index, in_flight &held, key_tile &to, uint8_t *is_key,
                           step_range steps = {}) {
         mark_key(index, is_key, steps);
+        const hk_cache_view &cache = locator.source(index).list.cache;
         if (IS_FP8 && steps.has(0))
             for_each<PASSES>([&](int pass) {
                 const float given = decode_scale(format, held.scale_word[pass], filler::piece());
                 held.scale[pass] =
-                    format.scale_kind == HK_SCALE_NONE ? 1 : with_short_payload(given);
+                    cache.scale_kind == HK_SCALE_NONE ? 1 : with_short_payload(given);
             });
         if (!is_direct())
             convert_rows(index, to, steps);
         else if constexpr (IS_FP8)
-            with_fp8_dtype(locator.source(index).list.cache.fp8_dtype,
+            with_fp8_dtype(cache.fp8_dtype,
                            [&](auto dtype) { decode_rows(dtype, held, to, steps); });
         else
             for_each<PASSES>([&](int pass) {
