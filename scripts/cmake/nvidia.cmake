@@ -15,9 +15,11 @@ if(HIPKV_WERROR)
     list(APPEND hipkv_kernel_command --Werror=all-warnings)
 endif()
 set(hipkv_hopper_command ${hipkv_kernel_command} -gencode=arch=compute_90a,code=sm_90a)
+# sm_80-on-sm_90 is the source for the first as machine code for the second, to test it there.
 foreach(architecture IN LISTS hipkv_architectures)
-    string(REPLACE sm_ compute_ virtual ${architecture})
-    list(APPEND hipkv_kernel_command -gencode=arch=${virtual},code=${architecture})
+    string(REGEX REPLACE "^[a-z]+_([^-]+).*" "compute_\\1" virtual ${architecture})
+    string(REGEX REPLACE ".*-on-" "" real ${architecture})
+    list(APPEND hipkv_kernel_command -gencode=arch=${virtual},code=${real})
 endforeach()
 
 option(HIPKV_HOPPER "Add the kernels that only sm_90a can run" ON)

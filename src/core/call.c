@@ -121,6 +121,9 @@ void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *par
     const hk_device *device = blocks > 0 ? hk_current_device(call) : NULL;
     if (!device)
         return;
+    if (kernel->shared_bytes > device->shared_bytes)
+        hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "%s needs %d bytes of shared memory; %s has %d",
+                kernel->name, kernel->shared_bytes, device->name, device->shared_bytes);
     const bool is_first = call->plan.num_kernels++ == 0;
     if (!*call->plan.kernel)
         call->plan.kernel = kernel->name;

@@ -1,6 +1,7 @@
 #include <hipkv/device.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 
 #include "core/call.h"
 
@@ -19,9 +20,18 @@ const char *hipkv_architectures(void) {
     return HK_ARCHITECTURES;
 }
 
+/* Lets a large chip stand in for a small one in tests. */
+static void lower_shared_memory(hk_device *device) {
+    const char *text = secure_getenv("HIPKV_TEST_SHARED_KIB");
+    const long kib = text ? strtol(text, NULL, 10) : 0;
+    if (kib > 0 && kib < device->shared_bytes / 1024)
+        device->shared_bytes = (int)kib * 1024;
+}
+
 static hipError_t describe(hk_device *device) {
     const int index = device->index;
     hipError_t error = hk_platform_identify(device);
+    lower_shared_memory(device);
     if (!error)
         error = hipDeviceGetAttribute(&device->compute_units, hipDeviceAttributeMultiprocessorCount,
                                       index);

@@ -1,6 +1,9 @@
 /* What attention answers from shapes alone: variants, kernels and workspace. */
+#include <stdlib.h>
+
 #include "attention_check.h"
 #include "reference/graph.h"
+#include "reference/probe.h"
 
 TestSuite(sparse_mla_plan, .fini = twin_free_all);
 
@@ -50,6 +53,38 @@ Test(sparse_mla_plan, the_default_uses_matrix_instructions) {
             describe(&sample, rows, heads, 2048, KEYS_DENSE);
             cr_assert_str_neq(plan_of(&sample.args).kernel, "sparse_mla_plain");
         }
+}
+
+/* As sm_86, sm_89 and sm_120 have. A kernel that does not fit would be refused. */
+Test(sparse_mla_plan, every_call_has_a_kernel_in_99_kib_of_shared_memory) {
+    setenv("HIPKV_TEST_SHARED_KIB", "99", true);
+    cr_assert_leq(current_device().shared_memory_bytes, 99 * 1024);
+    attention_sample sample;
+    for (int heads = 1; heads <= 128; heads++)
+        FOR_EACH (int, rows, 1, 64, 4096)
+            for (int kind = 0; kind < 8; kind++) {
+                describe(&sample, rows, heads, 2048, KEYS_WITH_LENGTHS);
+                sample.cache.dtype = kind & 1 ? HIPKV_FP8_E4M3 : HIPKV_BF16;
+                sample.cache.rope_dim = kind & 2 ? 64 : 0;
+                sample.args.q.shape[2] = 512 + sample.cache.rope_dim;
+                sample.args.flags = kind & 4 ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0;
+                if (strcmp(plan_of(&sample.args).kernel, "sparse_mla_plain") == 0)
+                    cr_assert_fail("%d heads fall back on the plain kernel", heads);
+            }
+    FOR_EACH (attention_shape, shape, {.heads = 8}, {.heads = 40, .rope_dim = 64}) {
+        shape.rows = 1;
+        shape.keys = 100;
+        make_attention_sample(&sample, shape);
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    }
+}
+
+Test(sparse_mla_plan, a_device_with_too_little_shared_memory_is_refused) {
+    setenv("HIPKV_TEST_SHARED_KIB", "16", true);
+    MAKE_SAMPLE(sample, .rows = 1, .heads = 1, .keys = 1);
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "too little shared memory",
+                   hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
 }
 
 /* The most over all options. */
