@@ -16,7 +16,7 @@ fetch_python() {
         python3 -m venv "$1" || return
     fi
     PIP_ROOT_USER_ACTION=ignore "$1/bin/python" -m pip install --quiet 'torch==2.13.*' numpy \
-        ml_dtypes pytest build 'nanobind==3.*' 'ruff==0.17.*' 'mypy==2.5.*'
+        ml_dtypes pytest build 'nanobind==3.*' 'ruff==0.17.*' 'mypy==2.5.*' 'transformers==5.17.*'
 }
 
 want_python() {
@@ -45,8 +45,8 @@ stage_python() {
 
 # A PyTorch for this GPU is the user's to choose.
 stage_python_gpu() {
-    python3 -c 'import ml_dtypes, nanobind, pytest, torch; assert torch.cuda.is_available()' ||
-        skip "needs a python3 with ml_dtypes, nanobind, pytest, and PyTorch for this GPU"
+    python3 -c 'import ml_dtypes, nanobind, pytest, torch, transformers; assert torch.cuda.is_available()' ||
+        skip "needs a python3 with ml_dtypes, nanobind, pytest, transformers and PyTorch for this GPU"
     run_pytest "$(command -v python3)" "$1"
 }
 

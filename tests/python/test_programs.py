@@ -37,6 +37,17 @@ def test_context_parallel(ranks):
     assert f"{ranks} ranks chose the tokens of one" in output
 
 
+def test_models():
+    models = "deepseek_v32", "glm_moe_dsa", "glm5_next"
+    lines = python(ROOT / "docs/examples/models/compare.py", "--small", *models).splitlines()
+    rows = [line.replace("%", "").split()[2:] for line in lines if line[:1].isdigit()]
+    table = torch.tensor([list(map(float, row)) for row in rows]).view(len(models), 6, 7)
+    their_error, our_error, _, _, our_agreement, _, _ = table.unbind(2)
+    assert (our_error <= 1.5 * their_error).all() and (their_error < 1).all()
+    # The wrong RoPE pairing gives about 70, and kpool without its bias about 80.
+    assert (our_agreement.mean(1) > 93).all()
+
+
 def test_compare_peers():
     cases = [f"decode/{format}/h4/b2" for format in ("fp8-512", "fp8-656", "dsv4-584")]
     cases += ["prefill/bf16-576/h4/k128", "topk/r2/n999/k8", "mla_set/fp8/n9", "mla_get/bf16/n9"]
