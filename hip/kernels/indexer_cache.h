@@ -32,6 +32,8 @@ typedef struct hk_indexer_quantize_params {
     hk_angles angles;
 } hk_indexer_quantize_params;
 
-HK_EXTERN hk_kernel hk_indexer_set_kernel, hk_indexer_get_kernel, hk_indexer_quantize_kernel;
+HK_EXTERN hk_kernel hk_indexer_get_kernel;
+/* Without RoPE and with it, which takes more registers. */
+HK_EXTERN hk_kernel hk_indexer_set_kernels[2], hk_indexer_quantize_kernels[2];
 
 #endif

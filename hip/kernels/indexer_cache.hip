@@ -53,6 +53,7 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
 
 } // namespace
 
+template <bool HAS_ROPE>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
     const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
@@ -60,7 +61,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
     piece values = decode_real<false>(p.keys.dtype, raw);
-    if (p.angles.pairs) {
+    if (HAS_ROPE) {
         const int32_t position = position_of(p.angles, p.rows, row, is_live);
         values = rotated(p.angles, position, p.keys.dtype, values);
         slot = position < 0 ? -1 : slot;
@@ -85,6 +86,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
         store(element_at(p.scales, row), scale);
 }
 
+template <bool HAS_ROPE>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_quantize(HK_KERNEL_ARGUMENT hk_indexer_quantize_params p, int64_t first_block) {
     const int64_t index = row_of_lanes<THREADS>(begin_block(first_block));
@@ -92,7 +94,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
     const float weight = is_live ? load_weight(p.weights, row, head) : 0;
     piece values = is_live ? load_real(own_piece(p.query, row, head)) : piece{};
-    if (p.angles.pairs)
+    if (HAS_ROPE)
         values =
             rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);
     const quantized_piece query = quantize_row(
@@ -106,7 +108,10 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 
 } // namespace hipkv
 
-hk_kernel hk_indexer_set_kernel = HK_KERNEL("indexer_set", hipkv::THREADS, 0, hipkv::indexer_set);
-hk_kernel hk_indexer_get_kernel = HK_KERNEL("indexer_get", hipkv::THREADS, 0, hipkv::indexer_get);
-hk_kernel hk_indexer_quantize_kernel =
-    HK_KERNEL("indexer_quantize", hipkv::THREADS, 0, hipkv::indexer_quantize);
+#define ROW_KERNEL(name, ...) HK_KERNEL(name, hipkv::THREADS, 0, hipkv::__VA_ARGS__)
+hk_kernel hk_indexer_get_kernel = ROW_KERNEL("indexer_get", indexer_get);
+hk_kernel hk_indexer_set_kernels[] = {ROW_KERNEL("indexer_set", indexer_set<false>),
+                                      ROW_KERNEL("indexer_set_rope", indexer_set<true>)};
+hk_kernel hk_indexer_quantize_kernels[] = {
+    ROW_KERNEL("indexer_quantize", indexer_quantize<false>),
+    ROW_KERNEL("indexer_quantize_rope", indexer_quantize<true>)};

@@ -35,7 +35,8 @@ hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_
                       .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
     params.angles = check_rotation(&call, args.rotation, rows);
-    hk_launch(&call, &hk_indexer_set_kernel, hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    hk_launch(&call, &hk_indexer_set_kernels[params.angles.pairs > 0],
+              hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
 }
 
@@ -84,7 +85,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                              .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
     params.angles = check_rotation(&call, args.rotation, rows);
-    hk_launch(&call, &hk_indexer_quantize_kernel, hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS),
-              &params);
+    hk_launch(&call, &hk_indexer_quantize_kernels[params.angles.pairs > 0],
+              hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
 }
