@@ -27,13 +27,16 @@ struct alignas(16) threshold {
     HK_DEVICE bool splits_a_tie() const { return wanted != found; }
 };
 
-template <int THREADS, int KEYS>
+// A thread holds so many keys: their marks are one word.
+constexpr int THREAD_KEYS = 32;
+
+template <int THREADS>
 struct radix_select {
     static constexpr int DIGIT_BITS = 12, DIGITS = 1 << DIGIT_BITS, OWN_DIGITS = DIGITS / THREADS;
     static constexpr int GROUP = 8;
 
     // One bit for each position: word [w][i] is for keys[i] of threads 32 w and on.
-    using bitmap = uint32_t[THREADS / 32][KEYS + 4];
+    using bitmap = uint32_t[THREADS / 32][THREAD_KEYS + 4];
     using digit_counts = packet<uint32_t, OWN_DIGITS>;
 
     struct shared {
@@ -46,13 +49,13 @@ struct radix_select {
     shared &memory;
     int count;
     // keys[i] stands at position i * THREADS + thread. Those from `count` on must be NaN's.
-    uint32_t keys[KEYS];
+    uint32_t keys[THREAD_KEYS];
 
     // Calls body(i) for each key in use: a short row leaves the later groups out.
     template <typename Body>
     HK_DEVICE void for_each(Body body) const {
         UNROLL
-        for (int first = 0; first < KEYS; first += GROUP) {
+        for (int first = 0; first < THREAD_KEYS; first += GROUP) {
             if (first > 0 && first * THREADS >= count)
                 break;
             UNROLL
@@ -155,25 +158,17 @@ struct radix_select {
         block_barrier();
 
         // From here on a thread has consecutive positions.
-        constexpr int WORDS = KEYS / 32;
-        const int first = KEYS * thread_index();
-        uint32_t above[WORDS], equal[WORDS], both_counts = 0;
-        UNROLL
-        for (int w = 0; w < WORDS; w++) {
-            above[w] = marks_from(memory.above, first + 32 * w);
-            equal[w] = has_tie ? marks_from(memory.equal, first + 32 * w) : 0;
-            both_counts += count_bits(above[w]) | (uint32_t)count_bits(equal[w]) << 16;
-        }
+        const int first = THREAD_KEYS * thread_index();
+        uint32_t above = marks_from(memory.above, first);
+        uint32_t equal = has_tie ? marks_from(memory.equal, first) : 0;
+        const uint32_t both_counts = count_bits(above) | (uint32_t)count_bits(equal) << 16;
         const prefix_sum sums = block_prefix_sum(memory.scan, both_counts);
         uint32_t tied = lesser(sums.before >> 16, found.wanted);
         uint16_t *next = positions + (sums.before & 0xFFFF) + tied;
-        UNROLL
-        for (int w = 0; w < WORDS; w++) {
-            for (; tied < found.wanted && equal[w]; tied++, equal[w] &= equal[w] - 1)
-                above[w] |= equal[w] & -equal[w];
-            for (; above[w]; above[w] &= above[w] - 1)
-                *next++ = (uint16_t)(first + 32 * w + lowest_bit(above[w]));
-        }
+        for (; tied < found.wanted && equal; tied++, equal &= equal - 1)
+            above |= equal & -equal;
+        for (; above; above &= above - 1)
+            *next++ = (uint16_t)(first + lowest_bit(above));
         block_barrier();
         return (int)((sums.total & 0xFFFF) + lesser(sums.total >> 16, found.wanted));
     }

@@ -163,7 +163,7 @@ struct run_scorer {
     }
 
     // Adds the products of a panel to the sums of its row, or rows.
-    template <int ROW_UNITS>
+    template <int PANEL_ROWS>
     HK_DEVICE void add_panel(const typename Products::keys &keys, int unit, key_sums *sums) const {
         constexpr int UNIT_SUMS = UNIT_TILES * TILE_SUMS;
         typename Products::sums products;
@@ -173,7 +173,7 @@ struct run_scorer {
             weights[i] = memory.weights[unit + i][dots::part()];
         Products::multiply(products, keys, tiles() + unit * UNIT_TILES);
         for_each<Products::PANEL_UNITS * UNIT_SUMS, dots::LANE_KEYS>([&](int i, int key) {
-            float &sum = sums[i / UNIT_SUMS / ROW_UNITS].at[key];
+            float &sum = sums[i / UNIT_SUMS % PANEL_ROWS].at[key];
             const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
             sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
                                      float_max(product, 0), sum);
@@ -181,10 +181,11 @@ struct run_scorer {
     }
 
     // Two rows at a time, since exchanges between lanes are slow while products are being made.
-    template <int ROW_UNITS>
+    template <int PANEL_ROWS>
     HK_DEVICE void score_keys(const typename Products::keys &keys, float scale,
                               int32_t column) const {
         constexpr int PANEL = Products::PANEL_UNITS;
+        const int row_units = PANEL == 1 ? 1 << log2_units_a_row(p) : PANEL / PANEL_ROWS;
         char *to = element_at(p.scores, first_row - p.first_row + own_row(), column);
         const int stored_rows = column < part.keys.end ? part.rows - own_row() : 0;
         NO_UNROLL
@@ -194,12 +195,12 @@ struct run_scorer {
                                            : column_range{};
             key_sums sums[2] = {};
             UNROLL
-            for (int i = 0; i < 2; i += greater(PANEL / ROW_UNITS, 1)) {
+            for (int i = 0; i < 2; i += PANEL_ROWS) {
                 if (i > 0 && row + i == part.rows)
                     break;
                 NO_UNROLL
-                for (int unit = 0; unit < ROW_UNITS; unit += PANEL)
-                    add_panel<ROW_UNITS>(keys, (row + i) * ROW_UNITS + unit, sums + i);
+                for (int unit = 0; unit < row_units; unit += PANEL)
+                    add_panel<PANEL_ROWS>(keys, (row + i) * row_units + unit, sums + i);
             }
             const float score = own_sum(sums) * scale;
             if (column >= range.start && column < range.end)
@@ -222,10 +223,10 @@ struct run_scorer {
             const float scale = bits_as<float>(ahead.scale);
             fetch_keys(first + own + HK_SCORES_STEP);
             fetch_page(pages, first + own + 2 * HK_SCORES_STEP);
-            if (log2_units_a_row(p))
-                score_keys<2>(keys, scale, first + own);
-            else
+            if (Products::PANEL_UNITS == 1 || log2_units_a_row(p))
                 score_keys<1>(keys, scale, first + own);
+            else
+                score_keys<Products::PANEL_UNITS>(keys, scale, first + own);
         }
     }
 };

@@ -19,10 +19,10 @@ struct new_token {
 HK_DEVICE new_token token_of(const hk_kpool_set_params &p, int64_t row) {
     if (row >= live_rows(p.rows))
         return {-1, -1, -1};
-    const int64_t given = load_index(p.positions, row);
+    const pending_index given = fetch_index(true, 0, p.positions, (uint32_t)row);
     const int32_t request = request_of(p.table, p.requests, p.rows, row);
-    const int32_t position =
-        checked_index(request < 0 ? -1 : given, INT32_MAX, p.rows, HIPKV_FAULT_POSITION, row);
+    const int32_t position = checked_index(request < 0 ? -1 : read_index(p.positions, given),
+                                           INT32_MAX, p.rows, HIPKV_FAULT_POSITION, row);
     const int64_t state = position < 0    ? -1
                           : p.states.data ? load_index(p.states, request)
                                           : request;
@@ -33,12 +33,13 @@ HK_DEVICE new_token token_of(const hk_kpool_set_params &p, int64_t row) {
 // Whether the token that is `distance` from this one is that far from its row.
 HK_DEVICE bool has_neighbour(const hk_kpool_set_params &p, int64_t row, const new_token &token,
                              int64_t distance) {
-    if (!p.requests.data || row + distance < 0 || row + distance >= live_rows(p.rows))
+    const int64_t other = row + distance;
+    if (distance == 0 || !p.requests.data || other < 0 || other >= live_rows(p.rows))
         return distance == 0;
-    const int64_t request = load_index(p.requests, row + distance);
-    const int64_t position = load_index(p.positions, row + distance);
-    return request == token.request && position == token.position + distance &&
-           position < INT32_MAX;
+    const pending_index request = fetch_index(true, 0, p.requests, (uint32_t)other);
+    const int64_t position = load_index(p.positions, other);
+    return read_index(p.requests, request) == token.request &&
+           position == token.position + distance && position < INT32_MAX;
 }
 
 // Of the pool that ends with this token, by an online softmax.

@@ -10,10 +10,10 @@
 
 namespace hipkv {
 
-template <int THREADS, int KEYS>
+template <int THREADS>
 struct topk_memory {
     union {
-        typename radix_select<THREADS, KEYS>::shared radix;
+        typename radix_select<THREADS>::shared radix;
         uint64_t entries[HIPKV_MAX_TOPK];
     };
     uint16_t positions[HIPKV_MAX_TOPK];
@@ -59,9 +59,9 @@ HK_DEVICE uint32_t score_bits_at(const hk_topk_params &p, const segment &part, i
     return load<uint32_t>(element_at(p.given.scores, part.row, part.first_column + position));
 }
 
-template <int THREADS, int KEYS>
+template <int THREADS>
 HK_DEVICE void load_scores(const hk_topk_params &p, const segment &part,
-                           radix_select<THREADS, KEYS> &select) {
+                           radix_select<THREADS> &select) {
     const int64_t stride = p.given.scores.strides[1];
     const char *from = element_at(p.given.scores, part.row, part.first_column + thread_index());
     const int left = part.count - thread_index();
@@ -78,9 +78,9 @@ HK_DEVICE void load_scores(const hk_topk_params &p, const segment &part,
 }
 
 // Makes the keys of padding NaN's.
-template <int THREADS, int KEYS>
+template <int THREADS>
 HK_DEVICE void drop_negative_ids(const hk_topk_params &p, const segment &part,
-                                 radix_select<THREADS, KEYS> &select) {
+                                 radix_select<THREADS> &select) {
     const char *from = element_at(p.given.ids, part.row, part.first_column + thread_index());
     select.for_each([&](int i) {
         if (select.keys[i] >= LEAST_KEY && load<int32_t>(from) < 0)
@@ -90,10 +90,9 @@ HK_DEVICE void drop_negative_ids(const hk_topk_params &p, const segment &part,
 }
 
 // Fills memory.positions, and returns how many.
-template <bool HAS_CALLER_IDS, int THREADS, int KEYS>
-HK_DEVICE int choose(const hk_topk_params &p, const segment &part,
-                     topk_memory<THREADS, KEYS> &memory) {
-    radix_select<THREADS, KEYS> select = {memory.radix, part.count, {}};
+template <bool HAS_CALLER_IDS, int THREADS>
+HK_DEVICE int choose(const hk_topk_params &p, const segment &part, topk_memory<THREADS> &memory) {
+    radix_select<THREADS> select = {memory.radix, part.count, {}};
     load_scores(p, part, select);
     select.clear_counts();
     block_barrier();
@@ -149,10 +148,10 @@ HK_DEVICE candidate candidate_of(bool is_by_score, uint64_t entry) {
     return {~(is_by_score ? high : low), (int32_t)(is_by_score ? low : high)};
 }
 
-template <int THREADS, int KEYS, bool HAS_CALLER_IDS>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * KEYS == HK_TOPK_SEGMENT ? 1 : 3))
+template <int THREADS, bool HAS_CALLER_IDS>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGMENT ? 1 : 3))
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
-    auto &memory = shared_memory<topk_memory<THREADS, KEYS>>();
+    auto &memory = shared_memory<topk_memory<THREADS>>();
     const segment part = segment_of(p, (int32_t)begin_block(first_block));
     if (part.count < 0)
         return;
@@ -187,10 +186,11 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * KEYS == HK_TOPK_SEGMENT ? 1
 
 } // namespace hipkv
 
-#define TOPK_KERNEL(name, segment, threads, has_caller_ids)                                        \
-    HK_KERNEL(name, threads, sizeof(hipkv::topk_memory<threads, (segment) / (threads)>),           \
-              hipkv::topk<threads, (segment) / (threads), has_caller_ids>)
+#define TOPK_KERNEL(name, segment, has_caller_ids)                                                 \
+    HK_KERNEL(name, (segment) / hipkv::THREAD_KEYS,                                                \
+              sizeof(hipkv::topk_memory<(segment) / hipkv::THREAD_KEYS>),                          \
+              hipkv::topk<(segment) / hipkv::THREAD_KEYS, has_caller_ids>)
 
-hk_kernel hk_topk_kernel = TOPK_KERNEL("topk", HK_TOPK_SEGMENT, 512, false);
-hk_kernel hk_topk_short_kernel = TOPK_KERNEL("topk_short", HK_TOPK_SHORT_SEGMENT, 256, false);
-hk_kernel hk_topk_with_ids_kernel = TOPK_KERNEL("topk_with_ids", HK_TOPK_SEGMENT, 512, true);
+hk_kernel hk_topk_kernel = TOPK_KERNEL("topk", HK_TOPK_SEGMENT, false);
+hk_kernel hk_topk_short_kernel = TOPK_KERNEL("topk_short", HK_TOPK_SHORT_SEGMENT, false);
+hk_kernel hk_topk_with_ids_kernel = TOPK_KERNEL("topk_with_ids", HK_TOPK_SEGMENT, true);

@@ -1,5 +1,5 @@
 // What only sm_90a has: asynchronous products by a warpgroup, barriers in shared memory, and
-// trading registers between warpgroups. Only the kernels of hip/kernels/hopper use it.
+// trading registers between warpgroups. Only hip/kernels/hopper and dots.h use it.
 #ifndef HK_TARGET_NVIDIA_HOPPER_H
 #define HK_TARGET_NVIDIA_HOPPER_H
 
