@@ -18,6 +18,7 @@ typedef struct hk_thread_record {
 
     uint32_t thread, lane, block, wave_size;
     uint32_t shuffled;              /* the source's value */
+    uint32_t shuffled_in_group;     /* the same, with the source modulo 8 in a group of 8 lanes */
     uint32_t uniform;               /* the wave's index */
     uint32_t from_wave, from_block; /* the value of thread ^ 17, and of the mirrored thread */
     uint32_t block_sum;             /* of the values */
@@ -40,16 +41,18 @@ typedef struct hk_conversion_record {
     float values[8];
     uint32_t codes;
 
-    uint16_t bf16[8], fp16[8];
+    uint16_t bf16[8], fp16[8], quick_bf16[8], quick_fp16[8];
     uint8_t fp8[HK_PROBE_FP8_TYPES][8];
     float from_fp16, from_fp8[HK_PROBE_FP8_TYPES][4];
 } hk_conversion_record;
 
-/* Thread t loads from bytes + t, and copies piece t through shared memory, or zeros if t is odd. */
+/* Thread t loads from bytes + t. It loads piece t with a condition, from a pointer that it chooses,
+ * and through shared memory; each of the three gives zeros if t is odd. */
 typedef struct hk_memory_record {
     uint8_t bytes[HK_PROBE_THREADS * 16];
 
     uint8_t loaded[HK_PROBE_THREADS][16], copied[HK_PROBE_THREADS][16];
+    uint8_t if_wanted[HK_PROBE_THREADS][16], chosen[HK_PROBE_THREADS][16];
 } hk_memory_record;
 
 enum { HK_PROBE_ROWS = 128, HK_PROBE_COLUMNS = 16, HK_PROBE_DEPTH = 64 };

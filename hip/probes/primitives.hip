@@ -29,6 +29,7 @@ PROBE(probe_threads) {
     r.block = (uint32_t)first_block + block_index_in_launch();
     r.wave_size = WAVE_SIZE;
     r.shuffled = wave_shuffle_bits(r.value, (int)(r.source % WAVE_SIZE));
+    r.shuffled_in_group = wave_shuffle_bits<8>(r.value, (int)(r.source % 8));
     r.uniform = wave_uniform(thread_index() / WAVE_SIZE);
     r.ballot = wave_ballot(r.value & 1);
     atomic_max(&static_cast<hk_thread_record *>(p.records)->largest,
@@ -82,6 +83,12 @@ PROBE(probe_conversions) {
     const piece values = bits_as<piece>(r.values);
     put(r.bf16, encode_wide(HIPKV_BF16, values));
     put(r.fp16, encode_wide(HIPKV_FP16, values));
+    for (int i = 0; i < PIECE_WIDTH; i += 2) {
+        const float low = with_short_payload(values.at[i]),
+                    high = with_short_payload(values.at[i + 1]);
+        put(&r.quick_bf16[i], pack_bf16_quickly(low, high));
+        put(&r.quick_fp16[i], pack_fp16_quickly(low, high));
+    }
     r.from_fp16 = fp16_to_float((uint16_t)r.codes);
     for (int i = 0; i < HK_PROBE_FP8_TYPES; i++) {
         put(r.fp8[i], encode_fp8(HIPKV_FP8_E4M3 + i, values));
@@ -98,6 +105,10 @@ PROBE(probe_memory) {
     const int64_t thread = thread_index();
     prefetch_line(bytes + 16 * thread);
     store(r.loaded[thread], load_anywhere<bytes16>(bytes + thread, thread % 16 == 0));
+    store(r.if_wanted[thread],
+          load_or_zero(thread % 2 ? nullptr : bytes + 16 * thread, thread % 2 == 0));
+    const char *zeros = zero_bytes() + thread / 2 * 16 % ZERO_BYTES;
+    store(r.chosen[thread], load_global<bytes16>(thread % 2 ? zeros : bytes + 16 * thread));
 
     bytes16 &shared = shared_memory<copied_pieces>()[thread];
     shared = {{1, 2, 3, 4}};

@@ -43,6 +43,7 @@ static const char *check_thread(const hk_thread_record *records, int i, int wave
     EXPECT(i, r->block * HK_PROBE_THREADS, i - thread);
     EXPECT(i, r->uniform * r->wave_size, thread - lane);
     EXPECT(i, r->shuffled, wave[r->source % r->wave_size].value);
+    EXPECT(i, r->shuffled_in_group, wave[lane / 8 * 8 + r->source % 8].value);
     EXPECT(i, r->from_wave, block[thread ^ 17].value);
     EXPECT(i, r->from_block, block[HK_PROBE_THREADS - 1 - thread].value);
     for (int bit = 0; bit < 64; bit++)
@@ -96,7 +97,10 @@ const char *check_loads(void) {
     for (int thread = 0; thread < HK_PROBE_THREADS; thread++)
         for (int i = 0; i < 16; i++) {
             EXPECT(thread, r->loaded[thread][i], r->bytes[thread + i]);
-            EXPECT(thread, r->copied[thread][i], thread % 2 ? 0 : r->bytes[16 * thread + i]);
+            const uint8_t byte = thread % 2 ? 0 : r->bytes[16 * thread + i];
+            EXPECT(thread, r->if_wanted[thread][i], byte);
+            EXPECT(thread, r->chosen[thread][i], byte);
+            EXPECT(thread, r->copied[thread][i], byte);
         }
     return NULL;
 }
@@ -156,6 +160,11 @@ static const char *check_conversion(const hk_conversion_record *r) {
         memcpy(&bits, &r->values[i], sizeof bits);
         EXPECT(bits, r->bf16[i], encode_number(HIPKV_BF16, r->values[i]));
         EXPECT(bits, r->fp16[i], encode_number(HIPKV_FP16, r->values[i]));
+        /* Packing quickly may give any NaN. */
+        EXPECT(bits, decode_number(HIPKV_BF16, r->quick_bf16[i]),
+               decode_number(HIPKV_BF16, r->bf16[i]));
+        EXPECT(bits, decode_number(HIPKV_FP16, r->quick_fp16[i]),
+               decode_number(HIPKV_FP16, r->fp16[i]));
         EXPECT(bits, r->fp8[0][i], encode_number(HIPKV_FP8_E4M3, r->values[i]));
         EXPECT(bits, r->fp8[1][i], encode_number(HIPKV_FP8_E4M3_FNUZ, r->values[i]));
         EXPECT(bits, r->fp8[2][i], encode_number(HIPKV_FP8_E5M2, r->values[i]));
