@@ -71,10 +71,11 @@ const char *selftest_merge_attention(void) {
             outs[i] = fill_normal(NEW_TENSOR(dtype, layout, ROWS, HEADS, DIM), 1);
             lses[i] = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, ROWS, HEADS), 2);
         }
-        RETURN_PROBLEM(twin_run_merge_attention(
-            &HIPKV_MAKE(hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses,
-                        .num_parts = PARTS, .out = outs[0], .lse = lses[0],
-                        .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, HEADS), 2))));
+        for (int parts = 2; parts <= PARTS; parts++)
+            RETURN_PROBLEM(twin_run_merge_attention(
+                &HIPKV_MAKE(hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses,
+                            .num_parts = parts, .out = outs[0], .lse = lses[0],
+                            .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, HEADS), 2))));
     }
     return NULL;
 }

@@ -1,6 +1,16 @@
 #include <math.h>
 
+#include "reference/probe.h"
 #include "tool/selftest/selftest.h"
+
+/* More rows than the device has compute units. */
+static const char *check_short_rows(void) {
+    const int rows = current_device().compute_units + 1;
+    const hipkv_topk_args args = HIPKV_MAKE(
+        hipkv_topk_args, .scores = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, rows, 300), 1),
+        .indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows, 20), .live_count = new_count(2));
+    return TWIN_RUN(topk, &args, NULL);
+}
 
 /* A row of two segments, a short one and an empty one; with many ties, and some NaN. */
 const char *selftest_topk(void) {
@@ -18,5 +28,6 @@ const char *selftest_topk(void) {
     RETURN_PROBLEM(TWIN_RUN(topk, &args, &launch));
     args.flags = HIPKV_TOPK_BY_SCORE;
     args.ids = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, WIDTH), WIDTH);
-    return TWIN_RUN(topk, &args, &launch);
+    RETURN_PROBLEM(TWIN_RUN(topk, &args, &launch));
+    return check_short_rows();
 }
