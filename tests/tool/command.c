@@ -110,6 +110,12 @@ Test(command, the_demo_passes_for_every_model_and_format) {
     }
 }
 
+Test(command, the_soak_starts_over_and_repeats_every_step) {
+    run(0, "demo --heads 2 --sequences 2 --length 20 --steps 5 --soak 8");
+    ASSERT_HAS(output, "0 of 8 replays differ");
+    ASSERT_HAS(output, "allowed: ok");
+}
+
 Test(command, bench_prints_one_checked_object_for_each_case_and_variant) {
     int variants = 0;
     while (hipkv_sparse_mla_variant(variants))

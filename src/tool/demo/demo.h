@@ -31,6 +31,7 @@ typedef struct demo_job {
     demo_format format;
     const char *variant;
     int sequences, steps;
+    int replays; /* of the soak */
     int prompt_lengths[DEMO_MAX_SEQUENCES];
 } demo_job;
 
@@ -110,5 +111,9 @@ void check_row(const demo_layer *layer, const demo_pass *pass, int64_t row, int 
 
 /* Whether the row's choices hold the planted token. */
 bool has_planted_token(const demo_layer *layer, const demo_pass *pass, int64_t row);
+
+/* soak.c: whether all of job->replays steps gave the right bits. Adds the error of sampled rows. */
+bool soak(const demo_layer *layer, const demo_pass *prompts, hipkv_tensor indptr,
+          const demo_pass *step, attention_error *error);
 
 #endif

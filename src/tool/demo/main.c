@@ -75,6 +75,8 @@ static void read_job(demo_job *job, int argc, char **argv) {
             {"--length", "N", "tokens in the longest prompt, roughly", .number = &longest,
              .least = 1, .most = 1 << 20},
             {"--steps", "N", "decode steps", .number = &job->steps, .least = 1, .most = 1 << 16},
+            {"--soak", "N", "then replay the step N times, and compare each with plain launches",
+             .number = &job->replays, .least = 1, .most = 1 << 30},
             {"--variant", "NAME", "force an attention variant that 'hipkv info' lists",
              .text = &job->variant},
             {0}});
@@ -196,7 +198,8 @@ int demo_main(int argc, char **argv) {
     prefill(&layer, &prompts, indptr, &error);
     decode(&layer, &step, &error);
     const bool is_found = finds_planted_token(&layer, &step);
-    const bool is_right = print_verdict(&layer, &error) && is_found;
+    const bool endures = !job.replays || soak(&layer, &prompts, indptr, &step, &error);
+    const bool is_right = print_verdict(&layer, &error) && is_found && endures;
     HIP_MUST(hipStreamDestroy(layer.launch.stream));
     twin_free_all();
     return is_right ? EXIT_SUCCESS : EXIT_FAILURE;
