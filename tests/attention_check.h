@@ -68,15 +68,19 @@ static inline void assert_row_attended(const hipkv_sparse_mla_args *args, int64_
               error.worst_statistic);
 }
 
+static inline uint64_t add_to_digest(uint64_t digest, const void *device, size_t bytes) {
+    const uint8_t *bits = twin_download(device, bytes);
+    for (size_t i = 0; i < bytes; i++)
+        digest = (digest ^ bits[i]) * 0x100000001B3U;
+    return digest;
+}
+
 /* A hash of what the device holds in a row of dense out and lse. */
 static inline uint64_t row_digest(const hipkv_sparse_mla_args *args, int64_t row) {
     uint64_t digest = 0;
-    FOR_EACH (hipkv_tensor, tensor, args->out, args->lse) {
-        const size_t bytes = bytes_of(&tensor) / (size_t)tensor.shape[0];
-        const uint8_t *bits = twin_download(device_element(&tensor, row, 0, 0), bytes);
-        for (size_t i = 0; i < bytes; i++)
-            digest = (digest ^ bits[i]) * 0x100000001B3U;
-    }
+    FOR_EACH (hipkv_tensor, tensor, args->out, args->lse)
+        digest = add_to_digest(digest, device_element(&tensor, row, 0, 0),
+                               bytes_of(&tensor) / (size_t)tensor.shape[0]);
     return digest;
 }
 
