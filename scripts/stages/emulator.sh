@@ -22,9 +22,25 @@ test_command() {
     done
 }
 
+# Eight processes start together with no compiler to be found, and leave no file behind.
+test_cold_start() {
+    local home=$scratch/home jobs=() job
+    mkdir "$home"
+    for job in {1..8}; do
+        env -i -C "$home" PATH=/none HOME="$home" TMPDIR="$home" \
+            "$PWD/$1/hipkv" selftest mla_set sparse_mla_two_caches >/dev/null &
+        jobs+=($!)
+    done
+    for job in "${jobs[@]}"; do
+        wait "$job"
+    done
+    refuse "files that a first call left" "$(ls -A "$home")"
+}
+
 test_emulated_command() {
     scripts/build emulator "$1" --target hipkv_tool
     test_command "build/emulator-$1"
+    test_cold_start "build/emulator-$1"
 }
 
 # Enough to show that the fuzzer works; the seed keeps CI repeatable.
