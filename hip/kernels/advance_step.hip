@@ -27,7 +27,7 @@ HK_DEVICE bool advance_request(const hk_advance_step_params &p, int32_t request)
 
 __global__ void HK_LAUNCH_BOUNDS(HK_ADVANCE_THREADS, 1)
     advance_step(HK_KERNEL_ARGUMENT hk_advance_step_params p, int64_t first_block) {
-    const int64_t request = begin_block(first_block) * HK_ADVANCE_THREADS + thread_index();
+    const int64_t request = begin_block(p, first_block) * HK_ADVANCE_THREADS + thread_index();
     if (request < live_rows(p.queries) && advance_request(p, (int32_t)request))
         return;
     if (p.resets_padding && request < p.num_written) {

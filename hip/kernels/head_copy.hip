@@ -9,7 +9,7 @@ namespace hipkv {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     head_copy(HK_KERNEL_ARGUMENT hk_head_copy_params p, int64_t first_block) {
-    const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
+    const lane_group group = lane_group_of(begin_block(p, first_block), p.log2_lanes);
     const auto [row, head] = hk_divide((int32_t)group.row, p.out_heads);
     if (row >= p.rows.count)
         return;

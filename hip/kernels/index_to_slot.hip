@@ -103,7 +103,7 @@ HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_li
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, RESIDENT_BLOCKS)
     index_to_slot(HK_KERNEL_ARGUMENT hk_index_to_slot_params p, int64_t first_block) {
-    const int64_t row = begin_block(first_block);
+    const int64_t row = begin_block(p, first_block);
     map_row(p, row, row < live_rows(p.rows), [&](uint32_t first, int32_t mapped) {
         return load_indices<DEPTH>(row_of(p.indices, row), mapped,
                                    [&](int i) { return column_of(first, i); });
@@ -112,7 +112,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, RESIDENT_BLOCKS)
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     window_slots(HK_KERNEL_ARGUMENT hk_index_to_slot_params p, int64_t first_block) {
-    const int64_t row = begin_block(first_block);
+    const int64_t row = begin_block(p, first_block);
     const int32_t position =
         checked_index(row < live_rows(p.rows) ? load_index(p.indices, row) : -1, INT32_MAX, p.rows,
                       HIPKV_FAULT_POSITION, row);

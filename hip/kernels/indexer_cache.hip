@@ -56,7 +56,7 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
 template <bool HAS_ROPE>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
-    const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
     const bool is_live = row < live_rows(p.rows);
     const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
@@ -71,7 +71,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_get(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
-    const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
     if (row >= p.rows.count)
         return;
     const int32_t slot = slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
@@ -89,7 +89,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 template <bool HAS_ROPE>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_quantize(HK_KERNEL_ARGUMENT hk_indexer_quantize_params p, int64_t first_block) {
-    const int64_t index = row_of_lanes<THREADS>(begin_block(first_block));
+    const int64_t index = row_of_lanes<THREADS>(begin_block(p, first_block));
     const bool is_live = index < live_rows(p.rows) * p.heads.value;
     const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
     const float weight = is_live ? load_weight(p.weights, row, head) : 0;

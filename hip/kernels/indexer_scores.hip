@@ -236,7 +236,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
     indexer_scores(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
     if constexpr (Products::IS_AVAILABLE) {
         auto &memory = shared_memory<scores_memory<Products>>();
-        const auto [batch, share] = hk_divide((int32_t)begin_block(first_block), p.blocks);
+        const auto [batch, share] = hk_divide((int32_t)begin_block(p, first_block), p.blocks);
         const int32_t first_row = p.first_row + batch * HK_SCORES_BATCH;
         const int runs = wave_uniform(plan_batch(p, memory.plan, first_row, share));
         NO_UNROLL
@@ -250,7 +250,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
     indexer_scores_fill(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
-    const int64_t block = begin_block(first_block);
+    const int64_t block = begin_block(p, first_block);
     const int32_t row = (int32_t)(block / p.blocks.value);
     const int32_t first = (int32_t)(block % p.blocks.value) * HK_FILL_COLUMNS;
     const hk_extent seen = extent_of(p.visible, p.rows, row);

@@ -86,7 +86,7 @@ HK_DEVICE int32_t global_position(const hk_table_view &table, int32_t owned) {
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     kpool_pool(HK_KERNEL_ARGUMENT hk_kpool_set_params p, int64_t first_block) {
-    const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
     const new_token token = token_of(p, row);
     const bool completes = token.state >= 0 && ((token.position + 1) & (p.pool_size - 1)) == 0;
     if (!wave_any(completes))
@@ -99,7 +99,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     kpool_ring(HK_KERNEL_ARGUMENT hk_kpool_set_params p, int64_t first_block) {
-    const int64_t row = row_of_lanes<THREADS>(begin_block(first_block));
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
     const new_token token = token_of(p, row);
     if (token.state < 0 || has_neighbour(p, row, token, p.ring_size.value))
         return;
@@ -112,7 +112,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(HK_EXPAND_COLUMNS, 1)
     kpool_expand(HK_KERNEL_ARGUMENT hk_expand_params p, int64_t first_block) {
-    const auto [pools_row, block] = hk_divide((int32_t)begin_block(first_block), p.blocks);
+    const auto [pools_row, block] = hk_divide((int32_t)begin_block(p, first_block), p.blocks);
     const int32_t row = p.first_row + pools_row,
                   column = block * HK_EXPAND_COLUMNS + thread_index();
     const int log2_pool = p.ranges.log2_pool_size, in_pool = (1 << log2_pool) - 1;

@@ -88,7 +88,7 @@ HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, in
 template <bool IS_USUAL, int DEPTH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     merge_attention(HK_KERNEL_ARGUMENT hk_merge_params p, int64_t first_block) {
-    const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
+    const lane_group group = lane_group_of(begin_block(p, first_block), p.log2_lanes);
     const auto [row, head] = hk_divide((int32_t)group.row, p.heads);
     const bool has_head = row < p.rows.count;
     const float lse = has_head ? merge_head<IS_USUAL, DEPTH>(p, group, row, head) : 0;

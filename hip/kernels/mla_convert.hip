@@ -237,7 +237,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                    
                                                                                     : 12)
     mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
     const mla_params p = specialize<JOB>(given);
-    const int64_t block = begin_block(first_block);
+    const int64_t block = begin_block(given, first_block);
     if (p.rotation.angles.pairs && block >= p.rotation.first_block)
         rotate_pairs<JOB != ANY>(p, (block - p.rotation.first_block) * HK_COPY_THREADS +
                                         thread_index());

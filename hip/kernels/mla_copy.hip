@@ -38,23 +38,24 @@ HK_DEVICE int64_t copy_packed(const hk_mla_copy_params &p, const lane_group &gro
     int64_t slot;
     do {
         char *outside[HK_COPY_DEPTH];
+        auto mixed = (uintptr_t)slot_at;
         for_each<HK_COPY_DEPTH>([&](int i) {
             const int offset = first + i * step;
             outside[i] = (offset < p.nope_bytes ? nope : rope) + offset;
-            settle(outside[i]);
+            mixed ^= (uintptr_t)outside[i];
         });
-        settle(slot_at);
+        settle(mixed);
         wait_for_previous_kernel();
         const bool is_live = !p.rows.live_count || group.row < *p.rows.live_count;
+        if (IS_SET && !is_live)
+            return -1;
         const auto has = [&](int i) { return first + i * step < p.row_bytes; };
         bytes16 held[HK_COPY_DEPTH];
-        const auto low = load<int32_t>(slot_at);
-        const auto high = load<int32_t>(slot_at + (is_int64 ? 4 : 0));
-        if (IS_SET)
-            for_each<HK_COPY_DEPTH>(
-                [&](int i) { held[i] = load_or_zero(outside[i], is_live && has(i)); });
-        slot = (int64_t)((uint64_t)(is_int64 ? high : high >> 31) << 32 | (uint32_t)low) |
-               -(int64_t)!is_live;
+        if (IS_SET) {
+            for_each<HK_COPY_DEPTH>([&](int i) { held[i] = load_or_zero(outside[i], has(i)); });
+            settle(p.num_slots); // or these would be moved behind the slot's arrival
+        }
+        slot = !is_live ? -1 : is_int64 ? load<int64_t>(slot_at) : load<int32_t>(slot_at);
         char *row = row_in_cache(p, slot);
         if (!IS_SET)
             for_each<HK_COPY_DEPTH>(

@@ -33,7 +33,7 @@ HK_DEVICE page_list page_list_of(const hk_pack_table_params &p, int64_t row) {
 
 __global__ void HK_LAUNCH_BOUNDS(SCAN_THREADS, 1)
     pack_indptr(HK_KERNEL_ARGUMENT hk_pack_table_params p, int64_t first_block) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     page_list list = {};
     scan_rows<SCAN_THREADS>(
         p.rows.count, [&](int64_t row) { return (list = page_list_of(p, row)).pages; },
@@ -54,7 +54,7 @@ __global__ void HK_LAUNCH_BOUNDS(SCAN_THREADS, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(COPY_THREADS, 1)
     pack_entries(HK_KERNEL_ARGUMENT hk_pack_table_params p, int64_t first_block) {
-    const int64_t row = begin_block(first_block);
+    const int64_t row = begin_block(p, first_block);
     const auto range = load_indices<2>(p.indptr, INT32_MAX, [&](int i) { return row + i; });
     const int32_t count = (int32_t)(range.at[1] - range.at[0]);
     for (int32_t first = thread_index(); first < count; first += DEPTH * COPY_THREADS) {

@@ -14,7 +14,7 @@ HK_DEVICE char *unit_at(const hk_pool_side &side, int32_t layer, int64_t unit) {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     pool_copy(HK_KERNEL_ARGUMENT hk_pool_copy_params p, int64_t first_block) {
-    const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
+    const lane_group group = lane_group_of(begin_block(p, first_block), p.log2_lanes);
     const auto [unit, chunk] = hk_divide((int32_t)group.row, p.chunks);
     const auto [pair, layer] = hk_divide(unit, p.layers);
     if (pair >= live_rows(p.pairs))

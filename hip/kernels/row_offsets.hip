@@ -7,7 +7,7 @@ namespace hipkv {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_ROW_OFFSETS_THREADS, 1)
     row_offsets(HK_KERNEL_ARGUMENT hk_row_offsets_params p, int64_t first_block) {
-    const int64_t row = begin_block(first_block) * HK_ROW_OFFSETS_THREADS + thread_index();
+    const int64_t row = begin_block(p, first_block) * HK_ROW_OFFSETS_THREADS + thread_index();
     if (row >= p.rows.count)
         return;
     const int64_t given = row < live_rows(p.rows) ? load_index(p.slots, row) : -1;

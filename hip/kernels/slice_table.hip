@@ -59,7 +59,7 @@ HK_DEVICE void write_group(const hk_slice_table_params &p, const token_group &gr
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     slice_table(HK_KERNEL_ARGUMENT hk_slice_table_params p, int64_t first_block) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     const int64_t live = live_rows(p.tokens);
     token_group group = {};
     const int64_t found = scan_rows<THREADS>(
@@ -72,7 +72,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     slice_lengths(HK_KERNEL_ARGUMENT hk_slice_table_params p, int64_t first_block) {
-    const int64_t slice = begin_block(first_block) * THREADS + thread_index();
+    const int64_t slice = begin_block(p, first_block) * THREADS + thread_index();
     if (slice < load_index(p.count, 0))
         store_index(p.slices, LENGTH, slice,
                     load_index(p.slices, LENGTH, slice) - load_index(p.slices, FIRST_TOKEN, slice));

@@ -8,7 +8,7 @@ namespace hipkv {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     slice_update(HK_KERNEL_ARGUMENT hk_slice_update_params p, int64_t first_block) {
-    const lane_group group = lane_group_of(begin_block(first_block), p.log2_lanes);
+    const lane_group group = lane_group_of(begin_block(p, first_block), p.log2_lanes);
     const int64_t slice = group.row >> p.log2_groups, groups = INT64_C(1) << p.log2_groups;
     if (slice >= live_rows(p.count))
         return;

@@ -46,7 +46,7 @@ HK_DEVICE int32_t range_holding(const hk_view &indptr, int32_t rows, int64_t ite
 
 __global__ void HK_LAUNCH_BOUNDS(HK_SLOT_MAPPING_THREADS, 1)
     slot_mapping(HK_KERNEL_ARGUMENT hk_slot_mapping_params p, int64_t first_block) {
-    const int64_t token = begin_block(first_block) * HK_SLOT_MAPPING_THREADS + thread_index();
+    const int64_t token = begin_block(p, first_block) * HK_SLOT_MAPPING_THREADS + thread_index();
     const int32_t live = (int32_t)live_rows(p.rows);
     // A faulty range may hold no token, so each request is also checked by a thread of its own.
     if (p.rows.fault && token < live)

@@ -1,4 +1,4 @@
-/* The attention kernels. src/ops/sparse_mla_plan.c holds the table of variants. */
+/* The attention kernels. src/ops/sparse_mla_variants.c holds the table of variants. */
 #ifndef HK_KERNELS_SPARSE_MLA_H
 #define HK_KERNELS_SPARSE_MLA_H
 
@@ -41,5 +41,6 @@ HK_EXTERN hk_kernel hk_attention_balance_kernel;
 /* Both give the same bits. A block has one head of a row, or HK_MANY_SPLITS_PARTS-th of one. */
 enum { HK_FEW_SPLITS = 8, HK_MANY_SPLITS_PARTS = 4 };
 HK_EXTERN hk_kernel hk_attention_merge_few_kernel, hk_attention_merge_many_kernel;
+HK_EXTERN hk_kernel hk_attention_merge_narrow_kernel; /* a block has one head */
 
 #endif

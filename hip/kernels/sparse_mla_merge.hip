@@ -6,12 +6,21 @@
 
 namespace hipkv {
 
+template <int COLUMNS>
+HK_DEVICE packet<float, COLUMNS> as_floats(hipkv_dtype, const packet<float, COLUMNS> &sums) {
+    return sums;
+}
+
+HK_DEVICE piece as_floats(hipkv_dtype dtype, const packet<uint16_t, PIECE_WIDTH> &sums) {
+    return decode_wide(dtype, bits_as<bytes16>(sums));
+}
+
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
 // whatever the two are.
-template <int COLUMNS, int DEPTH, int PARTS>
+template <typename Element, int COLUMNS, int DEPTH, int PARTS>
 __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     sparse_mla_merge(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
-    using columns = packet<float, COLUMNS>;
+    using columns = packet<Element, COLUMNS>;
     constexpr int LANES = 32, LANE_SPLITS = HK_MAX_SPLITS / LANES;
     const auto block = (uint32_t)begin_block(p, first_block);
     const hk_division place = hk_divide((int32_t)(block / PARTS), p.by_heads);
@@ -28,7 +37,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         for (int i = 0; i < DEPTH; i++) {
             const int64_t index = first + (int64_t)(first_split + i) * p.heads;
             held[i] = first_split + i < partials.count
-                          ? load<columns>(p.partial_sums + index * HK_VALUE_WIDTH + column)
+                          ? load<columns>(partial_sums_at<Element>(p, index, column))
                           : columns{};
         }
     };
@@ -51,10 +60,12 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         whole.sum += weights[i] * mine[i].sum;
         whole.exact_sum += weights[i] * mine[i].exact_sum;
         whole.top = float_max(whole.top, mine[i].top);
+        if (sizeof(Element) == 2)
+            weights[i] *= mine[i].sum;
     }
     whole = join_lanes<LANES>(whole);
 
-    columns sums = {};
+    packet<float, COLUMNS> sums = {};
     NO_UNROLL
     for (int split = 0; split < partials.count; split += DEPTH) {
         if (split > 0)
@@ -63,9 +74,10 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         for (int i = 0; i < DEPTH; i++) {
             const float weight =
                 wave_shuffle(split < LANES ? weights[0] : weights[1], (split + i) % LANES);
+            const auto values = as_floats(p.out.dtype, held[i]);
             UNROLL
             for (int c = 0; c < COLUMNS; c++)
-                sums.at[c] = fused_multiply_add(weight, held[i].at[c], sums.at[c]);
+                sums.at[c] = fused_multiply_add(weight, values.at[c], sums.at[c]);
         }
     }
     if (column == 0)
@@ -75,8 +87,12 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
 
 } // namespace hipkv
 
-hk_kernel hk_attention_merge_few_kernel = HK_KERNEL(
-    "sparse_mla_merge", HK_VALUE_WIDTH / 8, 0, hipkv::sparse_mla_merge<8, HK_FEW_SPLITS / 2, 1>);
+hk_kernel hk_attention_merge_few_kernel =
+    HK_KERNEL("sparse_mla_merge", HK_VALUE_WIDTH / 8, 0,
+              hipkv::sparse_mla_merge<float, 8, HK_FEW_SPLITS / 2, 1>);
 hk_kernel hk_attention_merge_many_kernel =
     HK_KERNEL("sparse_mla_merge", HK_VALUE_WIDTH / 2 / HK_MANY_SPLITS_PARTS, 0,
-              hipkv::sparse_mla_merge<2, 32, HK_MANY_SPLITS_PARTS>);
+              hipkv::sparse_mla_merge<float, 2, 32, HK_MANY_SPLITS_PARTS>);
+hk_kernel hk_attention_merge_narrow_kernel =
+    HK_KERNEL("sparse_mla_merge", HK_VALUE_WIDTH / 8, 0,
+              hipkv::sparse_mla_merge<uint16_t, 8, HK_FEW_SPLITS, 1>);

@@ -47,7 +47,7 @@ HK_DEVICE void attend_to_key(plain_head &head, hipkv_dtype dtype, const hk_cache
 
 __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
-    const block_work work = work_of(p, begin_block(first_block), PLAIN_HEADS);
+    const block_work work = work_of(p, begin_block(p, first_block), PLAIN_HEADS);
     const hk_span &span = work.span;
     if (span.row < 0)
         return;
@@ -80,7 +80,7 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     UNROLL
     for (int i = 0; i < PLAIN_PIECES - 1; i++)
         store_sums(p, dtype, span, head, plain_column(i), state.sums[i],
-                   output_factor(state.softmax, sink));
+                   span_factor(span, state.softmax, sink));
 }
 
 } // namespace hipkv

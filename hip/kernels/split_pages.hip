@@ -36,7 +36,7 @@ HK_DEVICE void split_entries(const hk_split_pages_params &p, int64_t row, uint32
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     split_pages(HK_KERNEL_ARGUMENT hk_split_pages_params p, int64_t first_block) {
-    const int64_t block = begin_block(first_block), row = block / p.blocks_per_row;
+    const int64_t block = begin_block(p, first_block), row = block / p.blocks_per_row;
     const uint32_t first = (uint32_t)(block % p.blocks_per_row) * HK_SPLIT_RUN + thread_index();
     split_entries(p, row, first, THREADS, -1, [&](int64_t entry, int32_t value) {
         if (entry < p.entries)
@@ -48,7 +48,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 // transposition needs neither shared memory nor a barrier.
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     block_table_transform(HK_KERNEL_ARGUMENT hk_split_pages_params p, int64_t first_block) {
-    const int64_t block = begin_block(first_block);
+    const int64_t block = begin_block(p, first_block);
     const int thread = thread_index();
     const int64_t tile =
         block / p.blocks_per_row * HK_TRANSFORM_SQUARE + (thread / 64 * 8 + thread % 8);

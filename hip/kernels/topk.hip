@@ -152,7 +152,7 @@ template <int THREADS, bool HAS_CALLER_IDS>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGMENT ? 1 : 3))
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
     auto &memory = shared_memory<topk_memory<THREADS>>();
-    const segment part = segment_of(p, (int32_t)begin_block(first_block));
+    const segment part = segment_of(p, (int32_t)begin_block(p, first_block));
     if (part.count < 0)
         return;
     const bool is_listed =

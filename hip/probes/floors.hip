@@ -7,7 +7,7 @@ namespace hipkv {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_FLOOR_THREADS, 1)
     copy_floor(HK_KERNEL_ARGUMENT hk_copy_floor_params p, int64_t first_block) {
-    const int64_t first = begin_block(first_block) * HK_COPY_FLOOR_PIECES + thread_index();
+    const int64_t first = begin_block(p, first_block) * HK_COPY_FLOOR_PIECES + thread_index();
     bytes16 held[HK_COPY_FLOOR_DEPTH] = {};
     UNROLL
     for (int64_t i = 0; i < HK_COPY_FLOOR_DEPTH; i++)
@@ -24,7 +24,7 @@ using row_addresses = const char *[HK_GATHER_FLOOR_MOST_ROWS];
 __global__ void HK_LAUNCH_BOUNDS(HK_FLOOR_THREADS, 6)
     gather_floor(HK_KERNEL_ARGUMENT hk_gather_floor_params p, int64_t first_block) {
     constexpr int DEPTH = HK_GATHER_FLOOR_DEPTH;
-    const int64_t first_row = begin_block(first_block) * p.block_rows;
+    const int64_t first_row = begin_block(p, first_block) * p.block_rows;
     const int rows =
         (int)lesser<int64_t>(p.block_rows, p.parts[0].count + p.parts[1].count - first_row);
     row_addresses &addresses = shared_memory<row_addresses>();

@@ -32,7 +32,7 @@ HK_DEVICE void store_number(hipkv_dtype dtype, char *to, float value) {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_GENERATE_THREADS, 1)
     generate_normal(HK_KERNEL_ARGUMENT hk_generate_normal_params p, int64_t first_block) {
-    const int64_t thread = begin_block(first_block) * HK_GENERATE_THREADS + thread_index();
+    const int64_t thread = begin_block(p, first_block) * HK_GENERATE_THREADS + thread_index();
     const int64_t pieces = (p.shape[2] + PIECE_WIDTH - 1) / PIECE_WIDTH;
     const int64_t row = thread / pieces, column = thread % pieces * PIECE_WIDTH;
     if (row >= p.shape[0] * p.shape[1])
@@ -54,7 +54,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_GENERATE_THREADS, 1)
 
 __global__ void HK_LAUNCH_BOUNDS(HK_GENERATE_THREADS, 1)
     generate_distinct(HK_KERNEL_ARGUMENT hk_generate_distinct_params p, int64_t first_block) {
-    const int64_t thread = begin_block(first_block) * HK_GENERATE_THREADS + thread_index();
+    const int64_t thread = begin_block(p, first_block) * HK_GENERATE_THREADS + thread_index();
     const int64_t row = thread / p.columns, column = thread % p.columns;
     if (row >= p.rows)
         return;

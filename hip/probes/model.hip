@@ -25,7 +25,7 @@ HK_DEVICE float indexer_value(float normal, int column, int position) {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_MODEL_THREADS, 1)
     model(HK_KERNEL_ARGUMENT hk_model_params p, int64_t first_block) {
-    const int64_t block = begin_block(first_block), row = block / p.row_blocks;
+    const int64_t block = begin_block(p, first_block), row = block / p.row_blocks;
     const int column =
         ((int)(block % p.row_blocks) * HK_MODEL_THREADS + thread_index()) * PIECE_WIDTH;
     const int position = p.positions[row];

@@ -14,7 +14,7 @@ namespace hipkv {
 template <typename Record>
 HK_DEVICE Record &begin_record(const hk_probe_params &p, int64_t first_block) {
     return static_cast<Record *>(
-        p.records)[begin_block(first_block) * HK_PROBE_THREADS + thread_index()];
+        p.records)[begin_block(p, first_block) * HK_PROBE_THREADS + thread_index()];
 }
 
 struct thread_exchange {
@@ -48,7 +48,7 @@ PROBE(probe_threads) {
 }
 
 PROBE(probe_shared) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     uint32_t *words = static_cast<uint32_t *>(p.records), *shared = &shared_memory<uint32_t>();
     for (int i = thread_index(); i < p.count; i += HK_PROBE_THREADS)
         shared[i] = words[i];
@@ -99,7 +99,7 @@ PROBE(probe_conversions) {
 using copied_pieces = bytes16[HK_PROBE_THREADS];
 
 PROBE(probe_memory) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     hk_memory_record &r = *static_cast<hk_memory_record *>(p.records);
     const char *bytes = reinterpret_cast<const char *>(r.bytes);
     const int64_t thread = thread_index();
@@ -163,7 +163,7 @@ HK_DEVICE void multiply_transposed(hk_matrix_operands &in, int row, int column,
 
 template <hipkv_dtype DTYPE>
 PROBE(probe_matrix) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     hk_matrix_record &r = *static_cast<hk_matrix_record *>(p.records);
     hk_matrix_operands &in = shared_memory<hk_matrix_operands>();
     for (unsigned i = thread_index(); i < sizeof in / 16; i += HK_PROBE_THREADS)
@@ -240,7 +240,7 @@ HK_DEVICE void multiply_as_panel(dot_products &to, const Row *rows, int first_ke
 // A template, so that a target never names the products that it lacks.
 template <typename Record>
 PROBE(probe_dots) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     Record &r = *static_cast<Record *>(p.records);
     for (int key = 0; key < HK_PROBE_KEYS; key += dots::LANE_KEYS * dots::TILE) {
         multiply_tiles(r.by_fp16, r.fp16, key, [](auto &total, auto keys, auto heads) {
@@ -259,7 +259,7 @@ PROBE(probe_dots) {
 
 __global__ void HK_LAUNCH_BOUNDS(HK_PROBE_THREADS, 1)
     late_copy(HK_KERNEL_ARGUMENT hk_late_copy_params p, int64_t first_block) {
-    begin_block(first_block);
+    begin_block(p, first_block);
     // It never reaches 0, but the compiler cannot tell, and so must keep the loop.
     uint32_t noise = p.idles | 1;
     for (int i = 0; p.idles && i < 10000; i++)

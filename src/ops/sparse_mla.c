@@ -140,7 +140,9 @@ static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *p
     hk_launch(call, kernel, spans * schedule->head_groups.value, p);
     const int64_t merged =
         p->heads * (schedule->is_balanced ? hk_min(rows, schedule->capacity) : rows);
-    if (splits > HK_FEW_SPLITS)
+    if (splits > 1 && p->has_narrow_partials)
+        hk_launch(call, &hk_attention_merge_narrow_kernel, merged, p);
+    else if (splits > HK_FEW_SPLITS)
         hk_launch(call, &hk_attention_merge_many_kernel, merged * HK_MANY_SPLITS_PARTS, p);
     else if (splits > 1 || schedule->is_balanced)
         hk_launch(call, &hk_attention_merge_few_kernel, merged, p);

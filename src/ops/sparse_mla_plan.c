@@ -7,6 +7,7 @@
 
 enum {
     PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(float) + sizeof(hk_softmax),
+    NARROW_PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(uint16_t) + sizeof(hk_softmax),
     MAX_PARTIAL_BYTES = 56 << 20,
     CACHED_PARTIAL_BYTES = 20 << 20,
     MAX_CAPACITY = 1024,
@@ -49,8 +50,14 @@ static int64_t wanted_partials(const hk_attention_params *p) {
     return p->rows.count * hk_min(most_tiles(p, LEAST_TILE_KEYS), HK_MAX_SPLITS);
 }
 
-static int64_t partials_limit(int64_t heads) {
-    return MAX_PARTIAL_BYTES / (heads * PARTIAL_HEAD_BYTES);
+static int64_t partials_in(int64_t bytes, const hk_attention_params *p) {
+    const int64_t head_bytes =
+        p->has_narrow_partials ? NARROW_PARTIAL_HEAD_BYTES : PARTIAL_HEAD_BYTES;
+    return bytes / (p->heads * head_bytes);
+}
+
+static int64_t partials_limit(const hk_attention_params *p) {
+    return partials_in(MAX_PARTIAL_BYTES, p);
 }
 
 size_t hk_attention_workspace_bytes(const hk_attention_params *p) {
@@ -84,7 +91,10 @@ static float estimate_ns(const hk_device *device, const batch *b, const choice *
         MERGE_NS + partial_bytes / (UNIT_BYTES_PER_NS * (float)device->compute_units);
     /* L2 serves most, not all, of what a second group of heads reads again. */
     const float memory_ns = b->memory_ns * (c->head_groups > 1 ? 1.1F : 1);
-    return fmaxf(rounds * (span_ns + block_ns), memory_ns + block_ns) + (splits > 1 ? merge_ns : 0);
+    const float compute_ns = rounds * (span_ns + block_ns);
+    /* The two overlap, though not perfectly. */
+    return fmaxf(compute_ns, memory_ns + block_ns) + 0.1F * fminf(compute_ns, memory_ns) +
+           (splits > 1 ? merge_ns : 0);
 }
 
 /* Tries the splits that just fill the device once, twice, and so on. */
@@ -101,7 +111,7 @@ static choice best_splits(const hk_device *device, const hk_attention_params *p,
     c.resident_spans = hk_max(blocks / c.head_groups, 1);
     c.ns = estimate_ns(device, b, &c, 1);
     const int64_t most = hk_min(hk_min(most_tiles(p, c.kernel->tile_keys), MOST_CHOSEN_SPLITS),
-                                partials_limit(p->heads) / b->rows);
+                                partials_limit(p) / b->rows);
     for (int64_t rounds = 1, splits = 0; rounds <= MOST_ROUNDS && splits < most; rounds++) {
         splits = hk_min(rounds * c.resident_spans / b->rows, most);
         const float ns = splits > 1 ? estimate_ns(device, b, &c, splits) : INFINITY;
@@ -137,14 +147,23 @@ static choice choose(hk_call *call, const hk_device *device, const hipkv_sparse_
     return best;
 }
 
-/* The spans of a row then follow from its own length alone. The batch-invariant ones are a
- * compromise: one row wants them shorter, and a large batch longer. */
+/* A compromise: one row wants short spans, and a large batch long ones. With many heads the partial
+ * results outweigh the keys, so they are halved. */
+static void choose_invariant_spans(const choice *c, hk_attention_params *p) {
+    const bool is_fp8 = p->lists[0].cache.fp8_width > 0;
+    p->has_narrow_partials = hk_max(c->variant->heads, p->heads) > 32;
+    const int keys = !p->has_narrow_partials ? 192 : is_fp8 ? 256 : 384;
+    p->schedule.least_tiles = keys / c->kernel->tile_keys;
+    p->schedule.divisor = hk_divisor_of(p->has_narrow_partials ? 16 : 8);
+}
+
+/* The spans of a row then follow from its own length alone. */
 static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c, hk_attention_params *p) {
     hk_schedule *schedule = &p->schedule;
-    const bool has_many_heads = c->variant->heads > 32;
-    if (!args->splits)
-        schedule->least_tiles = (has_many_heads ? 256 : 192) / c->kernel->tile_keys;
-    schedule->divisor = hk_divisor_of(args->splits ? args->splits : has_many_heads ? 7 : 8);
+    if (args->splits)
+        schedule->divisor = hk_divisor_of(args->splits);
+    else
+        choose_invariant_spans(c, p);
     schedule->splits = hk_divisor_of(
         hk_min(schedule->divisor.value,
                hk_ceil_div(most_tiles(p, c->kernel->tile_keys), schedule->least_tiles)));
@@ -163,17 +182,18 @@ static void consider_balance(const choice *c, hk_attention_params *p) {
     const int64_t spans = hk_max(c->resident_spans, c->splits > 1 ? p->rows.count * c->splits : 0);
     schedule->is_balanced = true;
     schedule->least_tiles = (int32_t)least_tiles;
-    schedule->capacity = (int32_t)hk_min(hk_min(spans, MAX_CAPACITY), partials_limit(p->heads) / 2);
+    schedule->capacity = (int32_t)hk_min(hk_min(spans, MAX_CAPACITY), partials_limit(p) / 2);
 }
 
 /* A large batch with fixed splits goes in several launches, each of whole rounds of the device,
- * whose partial results are merged while L2 still holds them. */
+ * whose partial results are merged while L2 still holds them. With many heads, launches that small
+ * cost more than they save. */
 static int64_t launch_rows(const choice *c, const hk_attention_params *p) {
     const int64_t splits = p->schedule.splits.value;
-    const int64_t cached = CACHED_PARTIAL_BYTES / (p->heads * PARTIAL_HEAD_BYTES);
+    const int64_t cached =
+        partials_in(p->has_narrow_partials ? MAX_PARTIAL_BYTES : CACHED_PARTIAL_BYTES, p);
     const int64_t spans = hk_max(cached / c->resident_spans, 1) * c->resident_spans;
-    return splits == 1 ? MAX_LAUNCH_ROWS
-                       : hk_max(hk_min(spans, partials_limit(p->heads)) / splits, 1);
+    return splits == 1 ? MAX_LAUNCH_ROWS : hk_max(hk_min(spans, partials_limit(p)) / splits, 1);
 }
 
 hk_kernel *hk_plan_attention(hk_call *call, const hipkv_sparse_mla_args *args, char *workspace,
@@ -196,13 +216,13 @@ hk_kernel *hk_plan_attention(hk_call *call, const hipkv_sparse_mla_args *args, c
         consider_balance(&c, p);
     }
 
-    const int64_t partials = hk_min(wanted_partials(p), partials_limit(p->heads));
+    const int64_t partials = hk_min(wanted_partials(p), partials_limit(p));
     if (workspace) {
         schedule->spans = (hk_span *)workspace;
         schedule->split_rows =
             (hk_row_partials *)(schedule->spans + MAX_CAPACITY + HK_BALANCE_MAX_ROWS);
         p->partial_softmaxes = (hk_softmax *)(workspace + BALANCE_BYTES);
-        p->partial_sums = (float *)(p->partial_softmaxes + partials * p->heads);
+        p->partial_sums = p->partial_softmaxes + partials * p->heads;
     }
     return &c.kernel->kernel;
 }

@@ -67,6 +67,19 @@ Test(sparse_mla, flat_and_peaked_scores) {
         }
 }
 
+/* Their partial results are rounded to 16 bits, which must not cost the accuracy. */
+Test(sparse_mla, many_heads_in_batch_invariant_mode) {
+    FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16)
+        FOR_EACH (double, deviation, 0.001, 4, 60) {
+            MAKE_SAMPLE(sample, .rows = IS_EMULATOR ? 1 : 16, .heads = 33,
+                        .keys = IS_EMULATOR ? 400 : 2051, .dtype = dtype,
+                        .score_deviation = deviation);
+            sample.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
+            ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+            twin_free_all();
+        }
+}
+
 Test(sparse_mla, any_strides_and_alignment) {
     for (tensor_layout layout = LAYOUT_PADDED; layout < LAYOUT_COUNT; layout++) {
         CHECK_SHAPE(.rows = 2, .heads = 3, .keys = 40, .rope_dim = 64, .splits_q = true,

@@ -55,7 +55,7 @@ struct key_gather {
     // Call this before begin_block. The address of the zeros is as cold as a parameter.
     static HK_DEVICE void warm() {
         if (!IS_ASYNC)
-            warm_parameters(zero_bytes());
+            settle((uintptr_t)zero_bytes());
     }
 
     // Whether rows can be loaded in whole pieces.

@@ -212,14 +212,14 @@ struct hopper_loop {
                 memory.weighed.arrive();
             }
             memory.freed[stage][0].arrive();
-        } UNROLL
-        for (int h = 0; h < 2; h++) {
-            softmax[h] = join_lanes<4>(softmax[h]);
         }
+        hk_softmax whole = join_lanes<4>(softmax[0]);
+        const hk_softmax other = join_lanes<4>(softmax[1]);
+        if (lane_index() % 2)
+            whole = other;
         if (lane_index() % 4 < 2)
             memory.output_factors[own_head] =
-                finish_head(p, work.span, work.first_head + own_head,
-                            lane_index() % 2 ? softmax[1] : softmax[0], sink);
+                finish_head(p, work.span, work.first_head + own_head, whole, sink);
     }
 
     HK_DEVICE void follow(hopper::sums (&sums)[HALF_SLABS]) {

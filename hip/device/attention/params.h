@@ -63,9 +63,10 @@ typedef struct hk_attention_params {
     float log2_scale; /* softmax_scale * log2(e) */
     const float *q_scale;
     hk_view sinks, out, lse, max_logit;
-    float *partial_sums;           /* [partials, heads, HK_VALUE_WIDTH], not yet divided */
+    void *partial_sums;            /* [partials, heads, HK_VALUE_WIDTH] fp32, not yet divided */
     hk_softmax *partial_softmaxes; /* [partials, heads] */
     float empty_lse;               /* of a row with no keys */
+    int32_t has_narrow_partials;   /* partial_sums are divided, and of out's type */
 } hk_attention_params;
 
 #endif

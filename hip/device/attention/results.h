@@ -11,6 +11,12 @@ HK_DEVICE int64_t partial_index(const hk_attention_params &p, int32_t partial, i
     return (int64_t)partial * p.heads + head;
 }
 
+// Element is float, or uint16_t for narrow partials.
+template <typename Element>
+HK_DEVICE Element *partial_sums_at(const hk_attention_params &p, int64_t index, int column) {
+    return static_cast<Element *>(p.partial_sums) + index * HK_VALUE_WIDTH + column;
+}
+
 HK_DEVICE void store_statistics(const hk_attention_params &p, int32_t row, int head,
                                 const hk_softmax &softmax) {
     if (p.lse.data)
@@ -21,17 +27,21 @@ HK_DEVICE void store_statistics(const hk_attention_params &p, int32_t row, int h
         store(element_at(p.max_logit, row, head), softmax.top * LN_2);
 }
 
-// One thread of each head calls this. Returns the factor to pass to store_sums.
+// The factor to pass to store_sums. The sink enters a split row in the merge.
+HK_DEVICE float span_factor(const hk_span &span, const hk_softmax &softmax, float sink) {
+    return output_factor(softmax, span.partial < 0 ? sink : -FLOAT_INFINITY);
+}
+
+// One thread of each head calls this. Returns span_factor.
 HK_DEVICE float finish_head(const hk_attention_params &p, const hk_span &span, int head,
                             const hk_softmax &softmax, float sink) {
     if (head >= p.heads)
         return 0;
-    if (span.partial >= 0) {
+    if (span.partial >= 0)
         p.partial_softmaxes[partial_index(p, span.partial, head)] = softmax;
-        return 1;
-    }
-    store_statistics(p, span.row, head, softmax);
-    return output_factor(softmax, sink);
+    else
+        store_statistics(p, span.row, head, softmax);
+    return span_factor(span, softmax, sink);
 }
 
 template <int COUNT>
@@ -55,11 +65,13 @@ HK_DEVICE void store_sums(const hk_attention_params &p, hipkv_dtype dtype, const
                           int head, int column, const packet<float, COUNT> &sums, float factor) {
     if (head >= p.heads)
         return;
-    if (span.partial >= 0)
-        store(p.partial_sums + partial_index(p, span.partial, head) * HK_VALUE_WIDTH + column,
-              sums);
-    else
+    const int64_t index = partial_index(p, span.partial, head);
+    if (span.partial < 0)
         store_output(p, dtype, span.row, head, column, sums, factor);
+    else if (p.has_narrow_partials)
+        store(partial_sums_at<uint16_t>(p, index, column), scale_and_pack(dtype, sums, factor));
+    else
+        store(partial_sums_at<float>(p, index, column), sums);
 }
 
 // store_sums for four columns of HEADS consecutive heads, whose sums wait in shared memory.
@@ -78,9 +90,9 @@ HK_DEVICE void store_staged(const hk_attention_params &p, hipkv_dtype dtype, con
     }
     quad held[HEADS];
     for_each<HEADS>([&](int i) { held[i] = load<quad>(&sums[i][column]); });
-    if (span.partial >= 0) {
-        float *to =
-            p.partial_sums + partial_index(p, span.partial, first_head) * HK_VALUE_WIDTH + column;
+    const int64_t index = partial_index(p, span.partial, first_head);
+    if (span.partial >= 0 && !p.has_narrow_partials) {
+        float *to = partial_sums_at<float>(p, index, column);
         for_each<HEADS>([&](int i) {
             if (i < heads)
                 store(to + i * HK_VALUE_WIDTH, held[i]);
@@ -89,11 +101,13 @@ HK_DEVICE void store_staged(const hk_attention_params &p, hipkv_dtype dtype, con
     }
     bytes8 bits[HEADS];
     for_each<HEADS>([&](int i) { bits[i] = scale_and_pack(dtype, held[i], factors[i]); });
-    char *to = element_at(p.out, span.row, first_head) + 2 * column;
+    char *to = span.partial < 0 ? element_at(p.out, span.row, first_head) + 2 * column
+                                : (char *)partial_sums_at<uint16_t>(p, index, column);
+    const int64_t stride = span.partial < 0 ? p.out.strides[1] : 2 * HK_VALUE_WIDTH;
     for_each<HEADS>([&](int i) {
         if (i < heads)
             store(to, bits[i]);
-        to += p.out.strides[1];
+        to += stride;
     });
 }
 

@@ -56,8 +56,12 @@ HK_DEVICE int list_of(const hk_attention_params &p, const row_keys &keys, int ti
 
 HK_DEVICE tile_source source_in(const hk_attention_params &p, const row_keys &keys, int list,
                                 int tile, uint32_t tile_keys) {
-    const key_range range = {list ? +keys.second.start : +keys.first.start,
-                             list ? +keys.second.length : +keys.first.length};
+    // A choice between the two structs would put them in memory.
+    const auto choose = [list](int32_t first, int32_t second) {
+        return first + list * (second - first);
+    };
+    const key_range range = {choose(keys.first.start, keys.second.start),
+                             choose(keys.first.length, keys.second.length)};
     return {p.lists[list], range, (list ? tile - keys.first_tiles : tile) * tile_keys};
 }
 

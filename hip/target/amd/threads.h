@@ -115,10 +115,7 @@ HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
 // PDL. No global memory may be touched before the wait.
 HK_DEVICE void wait_for_previous_kernel() {}
 HK_DEVICE void let_next_kernel_start() {}
-// These two move work ahead of the wait.
-HK_DEVICE void settle(const void * /* pointer */) {}
-template <typename Params>
-HK_DEVICE void warm_parameters(const Params & /* params */) {}
+HK_DEVICE void settle(uint64_t /* value */) {} // keeps work ahead of the wait
 
 } // namespace hipkv
 

@@ -84,22 +84,13 @@ HK_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
-// Has the address worked out here, and not where it is first used.
-HK_DEVICE void settle(const void *pointer) {
-    asm volatile("" : : "l"(pointer));
-}
-
-// Each launch finds its parameters cold. This loads them while the previous kernel still runs.
-template <typename Params>
-HK_DEVICE void warm_parameters(const Params &params) {
-    uint32_t mixed = 0;
-    UNROLL
-    for (unsigned word = 0; word < sizeof params / 4; word += 16)
-        mixed ^= reinterpret_cast<const uint32_t *>(&params)[word];
-    // An effect that cannot be optimised away, and that does no harm.
-    asm volatile("{ .reg .pred rare; setp.eq.u32 rare, %0, 0x5EED; @rare nanosleep.u32 0; }"
+// Has the value worked out here, and not where it is first used. The assembler sees through
+// anything less than an effect, so this has one that does no harm.
+HK_DEVICE void settle(uint64_t value) {
+    asm volatile("{ .reg .pred rare; setp.eq.u64 rare, %0, 0x5EED; @rare nanosleep.u32 0; }"
                  :
-                 : "r"(mixed));
+                 : "l"(value)
+                 : "memory");
 }
 
 HK_DEVICE void let_next_kernel_start() {

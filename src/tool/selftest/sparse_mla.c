@@ -67,8 +67,12 @@ const char *selftest_sparse_mla_many_heads(void) {
     return check_shape((attention_shape){.rows = 1, .heads = 100, .keys = 70, .rope_dim = 64}, 1);
 }
 
-/* Both merges. */
+/* Each of the three merges. */
 const char *selftest_sparse_mla_splits(void) {
+    attention_sample invariant;
+    make_attention_sample(&invariant, (attention_shape){.rows = 1, .heads = 33, .keys = 2 * KEYS});
+    invariant.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
+    RETURN_PROBLEM(check_variants(&invariant));
     RETURN_PROBLEM(check_shape((attention_shape){.rows = 2, .heads = 3, .keys = KEYS}, 3));
     return check_shape((attention_shape){.rows = 1, .heads = 2, .keys = 6 * KEYS}, 32);
 }
