@@ -1,3 +1,6 @@
+#include <math.h>
+#include <time.h>
+
 #include "probes/floors.h"
 #include "reference/graph.h"
 #include "tool/bench/bench.h"
@@ -12,6 +15,13 @@ int bench_choose_calls(bench_case *bench, int64_t bytes_a_call) {
     return bench->calls = (int)bench_shrink(bounded, 2);
 }
 
+/* Full load for more than a moment lowers a chip's clocks, which would slow the next case. */
+static void cool_down(double busy_us) {
+    const double rest_us = fmin(3 * busy_us, 999e3);
+    if (!IS_EMULATOR && busy_us > 20e3)
+        nanosleep(&(struct timespec){.tv_nsec = (long)(1e3 * rest_us)}, NULL);
+}
+
 /* Ends the capture, and returns the time of one call. */
 static double time_capture(const bench_case *bench) {
     hipGraphExec_t replay = end_capture(bench->launch.stream);
@@ -19,6 +29,7 @@ static double time_capture(const bench_case *bench) {
         HIP_MUST(hipGraphLaunch(replay, bench->launch.stream));
     const double us = time_replays(replay, bench->launch.stream, IS_EMULATOR ? 1 : REPLAYS);
     HIP_MUST(hipGraphExecDestroy(replay));
+    cool_down(us * (REPLAYS + 1));
     return us / bench->calls;
 }
 
