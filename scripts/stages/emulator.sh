@@ -59,10 +59,11 @@ test_gpu() {
 gpu=$(present_platform)
 [[ $gpu == emulator ]] || add_stage gpu "the suite, demo and selftest on this GPU" test_gpu "$gpu"
 add_stage emulator-gfx90a "the suite as MI200, under ASan and UBSan" test_sanitized gfx90a
-add_stage emulator-gfx942 "the suite as MI300" test_emulator gfx942
-add_stage emulator-gfx950 "the suite as MI350" test_emulator gfx950
-add_stage emulator-gfx1100 "the suite as RDNA 3, with waves and blocks shuffled" \
-    test_emulator gfx1100 HIPKV_EMULATOR_SEED=1
+add_stage emulator-gfx942 "the suite as MI300, with waves and blocks shuffled" \
+    test_emulator gfx942 HIPKV_EMULATOR_SEED=1
+add_stage emulator-gfx950 "the suite as MI350, shuffled" test_emulator gfx950 HIPKV_EMULATOR_SEED=2
+add_stage emulator-gfx1100 "the suite as RDNA 3, shuffled" \
+    test_emulator gfx1100 HIPKV_EMULATOR_SEED=3
 add_stage emulator-gfx1201 "the suite as RDNA 4, with a grid limit of 17 blocks" \
     test_emulator gfx1201 HIPKV_EMULATOR_MAX_BLOCKS=17
 add_stage command "info, demo and selftest in the emulator" test_emulated_command gfx942
