@@ -133,9 +133,52 @@ Test(limits, each_size_is_taken_at_its_limit_and_refused_past_it) {
         }
 }
 
+static void move_no_rows(const hipkv_launch *launch) {
+    const hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 16,
+                                         .num_pages = 1, .nope_dim = DIM);
+    const hipkv_kv_cache kv_cache =
+        HIPKV_MAKE(hipkv_kv_cache, .layout = HIPKV_KV_NHD, .dtype = HIPKV_BF16, .page_size = 16,
+                   .num_pages = 1, .num_heads = 8, .key_dim = DIM);
+    const hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .num_pages = 1, .row_bytes = DIM);
+    const hipkv_tensor none = VECTOR(INT32, 0), heads = BLOCK(BF16, 0, 8, DIM);
+    ASSERT_SUCCESS(CALL(mla_set, .cache = &cache, .slots = none, .nope = MATRIX(BF16, 0, DIM)));
+    ASSERT_SUCCESS(
+        CALL(mla_convert, .from = &cache, .to = &cache, .from_slots = none, .to_slots = none));
+    ASSERT_SUCCESS(CALL(slice_update, .cache = &cache, .source = MATRIX(BF16, 0, DIM),
+                        .slices = MATRIX(INT32, 3, 0)));
+    ASSERT_SUCCESS(CALL(row_offsets, .cache = &cache, .slots = none, .offsets = VECTOR(INT64, 0)));
+    ASSERT_SUCCESS(CALL(kv_set, .cache = &kv_cache, .slots = none, .keys = heads, .values = heads));
+    ASSERT_SUCCESS(CALL(copy_pages, .source = &pool, .source_pages = none, .destination = &pool,
+                        .destination_pages = none));
+    ASSERT_SUCCESS(CALL(copy_rows, .source = &pool, .source_slots = none, .destination = &pool,
+                        .destination_slots = none));
+    ASSERT_SUCCESS(CALL(pad_heads, .source = heads, .out = BLOCK(BF16, 0, 16, DIM)));
+    ASSERT_SUCCESS(CALL(unpad_heads, .source = BLOCK(BF16, 0, 16, DIM), .out = heads));
+}
+
+static void map_no_rows(const hipkv_launch *launch) {
+    const hipkv_tensor none = VECTOR(INT32, 0), rows = MATRIX(INT32, 0, 8);
+    const hipkv_block_table table = HIPKV_MAKE(hipkv_block_table, .page_size = 16, .pages = rows);
+    ASSERT_SUCCESS(CALL(advance_step, .table = &table, .sampled = none, .seq_lens = none,
+                        .tokens = none, .positions = none, .slots = none));
+    ASSERT_SUCCESS(CALL(slot_mapping, .table = &table, .seq_lens = none, .slots = none));
+    ASSERT_SUCCESS(
+        CALL(slice_table, .slots = none, .page_size = 16, .slices = MATRIX(INT32, 3, 0)));
+    ASSERT_SUCCESS(CALL(index_to_slot, .table = &table, .indices = rows, .slots = rows));
+    ASSERT_SUCCESS(CALL(window_slots, .table = &table, .positions = none, .slots = rows));
+    ASSERT_SUCCESS(CALL(pack_indices, .indices = rows, .lengths = none, .packed = none));
+    ASSERT_SUCCESS(CALL(kpool_fit, .indices = rows, .topk_tokens = 4, .out = MATRIX(INT32, 0, 4)));
+    ASSERT_SUCCESS(CALL(list_pages, .table = &table, .seq_lens = none, .pages = none));
+    ASSERT_SUCCESS(CALL(split_pages, .pages = rows, .out = rows, .factor = 1));
+    ASSERT_SUCCESS(CALL(block_table_transform, .pages = rows, .out = BLOCK(INT32, 1, 128, 0)));
+}
+
+/* Every operation. */
 static void call_with_no_rows(hipkv_tensor gate_bias, const hipkv_launch *launch) {
     for (int i = 0; i < COUNT_OF(limits); i++)
         ASSERT_SUCCESS(limits[i].call(0, (int64_t[]){1, 1, 1}, launch));
+    move_no_rows(launch);
+    map_no_rows(launch);
     const hipkv_cache cache =
         HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER, .dtype = HIPKV_FP8_E4M3,
                    .page_size = 16, .num_pages = 1, .nope_dim = DIM);
