@@ -109,9 +109,13 @@ Test(call, zero_strides_mean_dense_and_negative_ones_run_backwards) {
     ASSERT_AGREES(mla_get, &g.args, NULL);
 }
 
+/* The capture sees three slots, and the replay all of them. */
 Test(call, the_first_call_of_a_process_can_be_captured) {
+    enum { SLOTS = 2048 };
     gather g;
-    make_gather(&g, ROWS);
+    make_gather(&g, SLOTS);
+    for (int64_t i = 3; i < SLOTS; i++)
+        set_index(&g.args.slots, i, 0, -1);
     twin_upload();
     hipStream_t stream = NULL;
     HIP_MUST(hipStreamCreate(&stream));
@@ -119,6 +123,8 @@ Test(call, the_first_call_of_a_process_can_be_captured) {
     ASSERT_SUCCESS(hipkv_mla_get(&g.args, &HIPKV_MAKE(hipkv_launch, .stream = stream)));
     hipGraphExec_t replay = end_capture(stream);
     ASSERT_NONE(twin_difference());
+    fill_distinct(g.args.slots, SLOTS);
+    twin_upload();
     HIP_MUST(hipGraphLaunch(replay, stream));
     reference_mla_get(&g.args, NULL);
     ASSERT_NONE(twin_difference());

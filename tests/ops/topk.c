@@ -121,8 +121,8 @@ Test(topk, cases_worked_out_on_paper) {
     for (int row = 0; row < 3; row++)
         assert_run(&args, row, 0, row == 0 ? 5 : 0);
 
-    args = new_topk(RISING, LAYOUT_DENSE, 1, 8448, 512);
     FOR_EACH (int64_t, length, 0, 3, 1024, 1025, 8448) {
+        args = new_topk(RISING, LAYOUT_DENSE, 1, 8448, 512);
         args.ends = NEW_INDICES(HIPKV_INT32, length);
         run(&args);
         assert_run(&args, 0, length > 512 ? length - 512 : 0, length);
@@ -232,6 +232,9 @@ Test(topk, a_graph_replays_at_other_lengths) {
     FOR_EACH (int64_t, length, 100000, 100, 100000) {
         set_index(&args.ends, 0, 0, length);
         fill_normal(args.scores, 1);
+        /* Scratch that a call had freed would now be one of these guarded buffers. */
+        for (size_t bytes = 256; bytes <= 1 << 20; bytes *= 2)
+            twin_alloc(bytes);
         twin_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_topk(&args, &launch);
