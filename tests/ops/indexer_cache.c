@@ -33,15 +33,16 @@ static hipkv_rotation any_rotation(int64_t rows) {
                       .cos_sin = fill_normal(any_tensor(any_real_type(), 2, shape), 1));
 }
 
-/* Every row holds 448, so its scale is 1 and its codes are known. */
+/* Every row holds 448, so its scale is 1 and its codes are known. Tokens and columns step them
+ * differently, or a transposed tile would pass. */
 Test(indexer_cache, raw_bytes_follow_each_layout_and_come_back) {
     FOR_EACH (hipkv_format, format, HIPKV_FORMAT_INDEXER, HIPKV_FORMAT_INDEXER_SHUFFLED) {
         const hipkv_cache cache = new_indexer_cache(format, HIPKV_FP8_E4M3, 64, 1);
         const hipkv_indexer_set_args set = new_set(&cache, fill_distinct(BLANK_INTS(64), 64));
         for (int i = 0; i < 64 * DIM; i++)
-            set_value(
-                &set.keys, i / DIM, i % DIM, 0,
-                decode_number(cache.dtype, (get_index(&set.slots, i / DIM, 0) + i % DIM) % 127));
+            set_value(&set.keys, i / DIM, i % DIM, 0,
+                      decode_number(cache.dtype,
+                                    (3 * get_index(&set.slots, i / DIM, 0) + i % DIM) % 127));
         RUN(indexer_set, &set);
         const uint8_t *page = twin_host(cache.data);
         for (int t = 0; t < 64; t++) {
@@ -49,7 +50,7 @@ Test(indexer_cache, raw_bytes_follow_each_layout_and_come_back) {
                 cr_assert_eq(page[format == HIPKV_FORMAT_INDEXER
                                       ? 128 * t + d
                                       : t / 16 * 2048 + d / 16 * 256 + t % 16 * 16 + d % 16],
-                             (t + d) % 127);
+                             (3 * t + d) % 127);
             cr_assert_eq(((const float *)page)[64 * DIM / 4 + t], 1);
         }
         const hipkv_indexer_get_args get = new_get(&cache, set.slots, LAYOUT_DENSE);

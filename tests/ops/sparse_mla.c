@@ -49,6 +49,12 @@ Test(sparse_mla, any_index_width) {
         CHECK_SHAPE(.rows = 1, .heads = 2, .keys = keys, .padding_percent = keys > 2051 ? 50 : 0);
 }
 
+/* The launch fails if the kernel wants more shared memory than the target has. */
+Test(sparse_mla, the_widest_shape_fits_the_device) {
+    MAKE_SAMPLE(sample, .rows = 1, .heads = 128, .keys = 2051, .rope_dim = 64);
+    ASSERT_ATTENDS(&sample);
+}
+
 Test(sparse_mla, index_forms_and_padding) {
     for (key_form form = 0; form < KEY_FORM_COUNT; form++)
         FOR_EACH (hipkv_dtype, index_dtype, HIPKV_INT32, HIPKV_INT64)
