@@ -53,4 +53,19 @@
                   "fault of kind %d at (%d, %d)", info.kind, info.row, info.column);               \
     } while (0)
 
+/* A copy of a dense tensor of a few rows, whose last row starts more than 4 GiB after its first. */
+static inline hipkv_tensor spread(hipkv_tensor near) {
+    const size_t size = hipkv_dtype_size(near.dtype), gaps = (size_t)near.shape[0] - 1;
+    const size_t row_bytes = (size_t)near.strides[0] * size;
+    const size_t stride = ((size_t)4 << 30) / gaps / 1024 * 1024 + 1024;
+    hipkv_tensor far = near;
+    far.strides[0] = (int64_t)(stride / size);
+    far.data = twin_alloc_unwatched(gaps * stride + row_bytes);
+    for (int64_t row = 0; row < near.shape[0]; row++) {
+        twin_watch(device_element(&far, row, 0, 0), row_bytes);
+        memcpy(host_element(&far, row, 0, 0), host_element(&near, row, 0, 0), row_bytes);
+    }
+    return far;
+}
+
 #endif

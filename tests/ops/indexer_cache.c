@@ -105,6 +105,27 @@ Test(indexer_cache, pages_past_four_gib_do_not_alias) {
     RUN(indexer_get, &get);
 }
 
+Test(indexer_cache, tensors_past_four_gib_are_reached) {
+    for (int i = 0; i < 7; i++) {
+        const hipkv_cache cache = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 16, 1);
+        hipkv_indexer_set_args set = new_set(&cache, INTS(5, 0, 9));
+        hipkv_indexer_get_args get = new_get(&cache, set.slots, LAYOUT_DENSE);
+        hipkv_indexer_quantize_args query =
+            HIPKV_MAKE(hipkv_indexer_quantize_args,
+                       .query = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, 2, DIM), 1),
+                       .weights = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3, 2), 1),
+                       .out = NEW_TENSOR(HIPKV_FP8_E4M3, LAYOUT_DENSE, 3, 2, DIM),
+                       .out_weights = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3, 2));
+        hipkv_tensor *tensors[] = {&set.keys,      &get.keys,  &get.scales,       &query.query,
+                                   &query.weights, &query.out, &query.out_weights};
+        *tensors[i] = spread(*tensors[i]);
+        RUN(indexer_set, &set);
+        RUN(indexer_get, &get);
+        RUN(indexer_quantize, &query);
+        twin_free_all();
+    }
+}
+
 Test(indexer_cache, any_call_agrees_with_the_reference) {
     for (int seed = 0; seed < 100; seed++) {
         random_seed(seed);

@@ -166,6 +166,22 @@ Test(indexer_scores, pages_past_two_and_four_gib_score_alike) {
     }
 }
 
+Test(indexer_scores, tensors_past_four_gib_are_reached) {
+    for (int i = 0; i < 5; i++) {
+        indexer_sample sample;
+        make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, 3, 8);
+        make_ragged_keys(&sample, LAYOUT_DENSE, 5);
+        sample.keys.ends = INTS(5);
+        sample.keys.rows_per_request = 3;
+        hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 5);
+        hipkv_tensor *tensors[] = {&args.query, &args.weights, &args.scores, &sample.keys.values,
+                                   &sample.keys.scales};
+        *tensors[i] = spread(*tensors[i]);
+        run(&args);
+        twin_free_all();
+    }
+}
+
 Test(indexer_scores, bad_pages_score_nan_and_the_lowest_is_noted) {
     indexer_sample sample;
     make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, 4, 4);

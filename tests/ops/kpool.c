@@ -136,6 +136,21 @@ Test(kpool, a_ring_in_a_padded_page_touches_only_its_payload) {
         cr_assert_eq(bytes[i] != TWIN_SENTINEL, i >= 114048 && i <= 116095);
 }
 
+/* Tokens 2 to 4 finish a pool whose start is in the rings, and begin the next. */
+Test(kpool, rows_and_rings_past_four_gib_are_reached) {
+    for (int i = 0; i < 4; i++) {
+        prompt p;
+        make_prompt(&p, 3, 4);
+        p.args.positions = INTS(2, 3, 4);
+        fill_whole(p.args.key_rings, 3);
+        hipkv_tensor *tensors[] = {&p.args.keys, &p.args.gates, &p.args.key_rings,
+                                   &p.args.gate_rings};
+        *tensors[i] = spread(*tensors[i]);
+        RUN(kpool_set, &p.args);
+        twin_free_all();
+    }
+}
+
 Test(kpool, any_set_agrees_with_the_reference) {
     for (int seed = 0; seed < 60; seed++) {
         random_seed(seed);

@@ -141,6 +141,19 @@ Test(kv_cache, pages_past_4_gib_are_reached) {
     }
 }
 
+Test(kv_cache, tensors_past_4_gib_are_reached) {
+    hipkv_kv_cache cache = square_cache(HIPKV_KV_NHD, HIPKV_BF16, 16);
+    allocate_kv_cache(&cache, KV_NO_SCALES, 0);
+    hipkv_kv_set_args set = new_set(&cache, INTS(5, 0, 19));
+    set.keys = spread(fill_bits(set.keys));
+    set.values = spread(fill_bits(set.values));
+    ASSERT_AGREES(kv_set, &set, NULL);
+    const hipkv_kv_get_args get =
+        HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = INTS(0, 19, 5), .keys = set.keys,
+                   .values = set.values);
+    ASSERT_AGREES(kv_get, &get, NULL);
+}
+
 Test(kv_cache, no_rows_and_queries_need_no_memory) {
     const hipkv_kv_cache cache = square_cache(HIPKV_KV_COMBINED, HIPKV_BF16, 16);
     FOR_EACH (int64_t, rows, 0, 1000, INT32_MAX) {

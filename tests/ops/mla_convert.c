@@ -154,6 +154,7 @@ Test(mla_convert, tensors_past_4_gib_are_reached) {
     hipkv_tensor nope = hipkv_tensor_2d(far, HIPKV_BF16, 3, 512);
     hipkv_tensor rope = hipkv_tensor_2d(far + 512, HIPKV_BF16, 3, 64);
     hipkv_rotation rotation = new_rotation(HIPKV_PAIRING_HALVES, INTS(0, 1, 1));
+    rotation.cos_sin = spread(rotation.cos_sin);
     rotation.query.data = far + 576;
     nope.strides[0] = rope.strides[0] = rotation.query.strides[0] = stride;
     rotation.query_out = fill_normal(rotation.query, 1);

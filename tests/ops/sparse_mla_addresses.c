@@ -83,19 +83,6 @@ Test(sparse_mla_addresses, a_pool_s_size_and_place_change_no_bit) {
     }
 }
 
-/* The same tensor, with its second row more than 4 GiB after its first. */
-static hipkv_tensor spread(hipkv_tensor near) {
-    const size_t row_bytes = bytes_of(&near) / 2;
-    hipkv_tensor far = near;
-    far.strides[0] = (4 * GIB + 1024) / (int64_t)hipkv_dtype_size(near.dtype);
-    far.data = twin_alloc_unwatched((size_t)(4 * GIB + 1024) + row_bytes);
-    for (int row = 0; row < 2; row++) {
-        twin_watch(device_element(&far, row, 0, 0), row_bytes);
-        memcpy(host_element(&far, row, 0, 0), host_element(&near, row, 0, 0), row_bytes);
-    }
-    return far;
-}
-
 Test(sparse_mla_addresses, queries_slots_and_results_with_huge_strides) {
     for (int round = 0; round < 2; round++) {
         MAKE_SAMPLE(sample, .rows = 2, .heads = 3, .keys = 70);
