@@ -46,7 +46,7 @@
 
 #define ASSERT_FAULT(launch, fault_kind, fault_row, fault_column)                                  \
     do {                                                                                           \
-        const hipkv_fault_info info = hipkv_fault_decode(                                          \
+        const hipkv_fault_info info = hipkv_decode_fault(                                          \
             *(hipkv_fault *)twin_download((launch)->fault, sizeof(hipkv_fault)));                  \
         cr_assert(info.kind == (fault_kind) && info.row == (fault_row) &&                          \
                       info.column == (fault_column),                                               \

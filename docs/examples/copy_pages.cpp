@@ -54,7 +54,7 @@ int main() try {
     launch.fault = static_cast<hipkv_fault *>(record.data);
     check(hipkv_copy_pages(&args, &launch));
 
-    const hipkv_fault_info fault = hipkv_fault_decode(record.read());
+    const hipkv_fault_info fault = hipkv_decode_fault(record.read());
     if (memory.read() != std::array{10, 11, 10, 20, 21, 20} || fault.kind != HIPKV_FAULT_PAGE)
         throw std::runtime_error("the copy went wrong");
     std::printf("pair 0 was copied; pair %d names a page past the pool\n", fault.row);

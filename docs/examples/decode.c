@@ -73,7 +73,7 @@ int main(void) {
                    .positions = for_each_request(0, 0), .slots = write.slots);
 
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    check(hipkv_sparse_mla(&attend, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+    check(hipkv_sparse_mla(&attend, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .workspace_bytes = plan.workspace_bytes,
                                            .workspace = on_device(NULL, plan.workspace_bytes));
 

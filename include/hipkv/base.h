@@ -28,12 +28,12 @@
  */
 #ifdef __cplusplus
 extern "C++" template <typename Struct>
-constexpr Struct hipkv_init() {
+constexpr Struct hipkv_detail_init() {
     Struct value{};
     value.struct_size = sizeof(Struct);
     return value;
 }
-#define HIPKV_INIT(type) hipkv_init<type>()
+#define HIPKV_INIT(type) hipkv_detail_init<type>()
 #else
 #define HIPKV_INIT(type) ((type){.struct_size = sizeof(type)})
 #define HIPKV_MAKE(type, ...) ((type){.struct_size = sizeof(type), __VA_ARGS__})

@@ -10,7 +10,7 @@
 #define HIPKV_INDEXER_DIM 128
 #define HIPKV_MAX_INDEXER_HEADS 64
 #define HIPKV_MAX_INDEXER_ROWS (1 << 24)
-#define HIPKV_MAX_POOL_SIZE 128
+#define HIPKV_MAX_KPOOL_SIZE 128
 
 /* Each operation says which of these it takes. They share no bit with HIPKV_WRITE_* or
  * HIPKV_TOPK_*. */
@@ -93,8 +93,8 @@ typedef struct hipkv_indexer_keys {
      * context parallelism it sees this rank's share of them, and columns count only those. */
     const hipkv_cache *cache;
     const hipkv_block_table *table; /* from a request's keys to their slots in `cache` */
-    /* Ragged: a row sees values[start : end]. */
-    hipkv_tensor values; /* [keys, 128], e4m3 of either encoding */
+    /* Ragged: a row sees data[start : end]. */
+    hipkv_tensor data;   /* [keys, 128], e4m3 of either encoding */
     hipkv_tensor scales; /* [keys], fp32 */
     hipkv_tensor starts; /* optional: [entries]; else 0 */
 
@@ -146,7 +146,7 @@ typedef struct hipkv_select_args {
      * (k + 1) * pool_size - 1. */
     hipkv_tensor slots;      /* [rows, width] */
     hipkv_tensor tokens;     /* [rows, width] */
-    hipkv_tensor counts;     /* [rows]: the columns after which a row holds only -1 */
+    hipkv_tensor lengths;    /* [rows]: the columns after which a row holds only -1 */
     hipkv_tensor top_keys;   /* [rows, k] */
     hipkv_tensor top_scores; /* [rows, k], fp32 */
     const int32_t *live_count;

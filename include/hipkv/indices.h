@@ -7,7 +7,8 @@
 #include "cache.h"
 
 enum {
-    /* A row's valid slots move to its front, in their order, and -1 fills the rest. */
+    /* A row's valid slots move to its front, in their order, and -1 fills the rest. Only then can
+     * `counts` serve as hipkv_keys.lengths: otherwise each hole would cost the row its last key. */
     HIPKV_SLOTS_COMPACT = 1 << 0
 };
 

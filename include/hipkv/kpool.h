@@ -1,5 +1,5 @@
 /* kpool: the indexer keeps one key for each pool of consecutive tokens, and chooses whole pools.
- * The pool size is a power of two, up to HIPKV_MAX_POOL_SIZE. Index tensors are int32 or int64. */
+ * The pool size is a power of two, up to HIPKV_MAX_KPOOL_SIZE. Index tensors are int32 or int64. */
 #ifndef HIPKV_KPOOL_H
 #define HIPKV_KPOOL_H
 
@@ -50,7 +50,7 @@ typedef struct hipkv_kpool_expand_args {
     hipkv_tensor ends;        /* [rows / rows_per_request]: lengths in tokens */
     hipkv_tensor positions;   /* in place of `ends`: each one less than its end */
     hipkv_tensor tokens;      /* out: [rows, (k + 1) * pool_size - 1 or more] */
-    hipkv_tensor counts;      /* optional out: [rows], the columns up to the tail's end */
+    hipkv_tensor lengths;     /* optional out: [rows], the columns up to the tail's end */
     int32_t pool_size;        /* required */
     int32_t rows_per_request; /* as in hipkv_indexer_keys */
     const int32_t *live_count;

@@ -18,7 +18,7 @@
 #include "status.h"
 
 /* Eight bytes of device memory, in which kernels note the out-of-range input at the lowest (row,
- * column). The caller zeroes it, copies it to the host, and reads it with hipkv_fault_decode. */
+ * column). The caller zeroes it, copies it to the host, and reads it with hipkv_decode_fault. */
 typedef uint64_t hipkv_fault;
 
 typedef int32_t hipkv_fault_kind;
@@ -37,9 +37,9 @@ typedef struct hipkv_fault_info {
     int32_t column; /* 0 where a row has one entry; stops at 2^25 - 1 */
 } hipkv_fault_info;
 
-HIPKV_API hipkv_fault_info hipkv_fault_decode(hipkv_fault fault);
+HIPKV_API hipkv_fault_info hipkv_decode_fault(hipkv_fault fault);
 
-/* The answer to a query: see hipkv_launch.query. */
+/* What a call needs: see hipkv_launch.plan. */
 typedef struct hipkv_plan {
     uint32_t struct_size;
     int32_t num_kernels;    /* that the call launches */
@@ -62,8 +62,8 @@ typedef struct hipkv_launch {
     size_t workspace_bytes;
     hipkv_fault *fault; /* optional, in device memory */
     /* If set, the call launches nothing and data pointers may be null. Its status says whether
-     * the call is supported on the current device, and *query says what it needs. */
-    hipkv_plan *query;
+     * the call is supported on the current device, and *plan says what it needs. */
+    hipkv_plan *plan;
 } hipkv_launch;
 
 #endif

@@ -26,6 +26,11 @@ typedef struct hipkv_mla_set_args {
     const int32_t *live_count;
     hipkv_scaling scaling;          /* for the DeepSeek formats */
     const hipkv_rotation *rotation; /* optional: rope is rotated on its way */
+    /* The rest need a rotation. Outputs are written whatever the row's slot, and each may be its
+     * input. */
+    hipkv_tensor rope_out;  /* out, optional: the rotated key, of the shape and type of `rope` */
+    hipkv_tensor query;     /* optional: [rows or more, heads, rope_dim], to be rotated too */
+    hipkv_tensor query_out; /* out, with `query`: likewise, and of its type */
 } hipkv_mla_set_args;
 
 HIPKV_API hipkv_status hipkv_mla_set(const hipkv_mla_set_args *args, const hipkv_launch *launch);
@@ -44,20 +49,20 @@ typedef struct hipkv_mla_get_args {
 
 HIPKV_API hipkv_status hipkv_mla_get(const hipkv_mla_get_args *args, const hipkv_launch *launch);
 
-/* to[to_slots[i]] = from[from_slots[i]], as a get into fp32 and then a set would do it; but an
- * element whose type stays keeps its bits if both caches give it the same `scale` pointer, or no
- * scale. The caches have the same widths, and any formats, floating-point types and geometry. No
- * row may be both read and written. */
+/* destination[destination_slots[i]] = source[source_slots[i]], as a get into fp32 and then a set
+ * would do it; but an element whose type stays keeps its bits if both caches give it the same
+ * `scale` pointer, or no scale. The caches have the same widths, and any formats, floating-point
+ * types and geometry. No row may be both read and written. */
 typedef struct hipkv_mla_convert_args {
     uint32_t struct_size;
     uint32_t flags; /* HIPKV_WRITE_* */
-    const hipkv_cache *from;
-    const hipkv_cache *to;
-    hipkv_tensor from_slots; /* [rows], int32 or int64 */
-    hipkv_tensor to_slots;   /* likewise */
-    int64_t reserved_slot;   /* of `to` */
+    const hipkv_cache *source;
+    const hipkv_cache *destination;
+    hipkv_tensor source_slots;      /* [rows], int32 or int64 */
+    hipkv_tensor destination_slots; /* likewise */
+    int64_t reserved_slot;          /* of `destination` */
     const int32_t *live_count;
-    hipkv_scaling scaling; /* if `to` has a DeepSeek format */
+    hipkv_scaling scaling; /* if `destination` has a DeepSeek format */
 } hipkv_mla_convert_args;
 
 HIPKV_API hipkv_status hipkv_mla_convert(const hipkv_mla_convert_args *args,

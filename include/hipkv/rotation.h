@@ -20,11 +20,6 @@ typedef struct hipkv_rotation {
     hipkv_pairing pairing;
     hipkv_tensor positions; /* [rows or more], int32 or int64 */
     hipkv_tensor cos_sin;   /* [any, rope_dim]: a position's cosines, then its sines */
-    /* Only hipkv_mla_set takes the rest. It writes the outputs whatever the row's slot, and each
-     * may be its input. */
-    hipkv_tensor rope_out;  /* out, optional: the rotated key, of the shape and type of `rope` */
-    hipkv_tensor query;     /* optional: [rows or more, heads, rope_dim] */
-    hipkv_tensor query_out; /* out, with `query`: likewise, and of its type */
 } hipkv_rotation;
 
 #endif

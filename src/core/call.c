@@ -64,7 +64,7 @@ void hk_check_field(hk_call *call, const char *name, const char *field, int64_t 
 
 void hk_check_pointer(hk_call *call, const char *name, const void *pointer, size_t alignment,
                       bool is_required) {
-    HK_REQUIRE(call, pointer || !is_required || call->launch.query,
+    HK_REQUIRE(call, pointer || !is_required || call->launch.plan,
                "%s is null; expected device memory", name);
     HK_REQUIRE(call, (uintptr_t)pointer % alignment == 0,
                "%s is at %p; expected a multiple of %zu bytes", name, pointer, alignment);
@@ -93,14 +93,14 @@ hk_call hk_begin(const char *operation, void *args, size_t args_bytes, const voi
 }
 
 hipkv_status hk_end(hk_call *call) {
-    if (call->launch.query)
-        hk_write_struct(call, "launch.query", call->launch.query, &call->plan, sizeof call->plan);
+    if (call->launch.plan)
+        hk_write_struct(call, "launch.plan", call->launch.plan, &call->plan, sizeof call->plan);
     return call->status;
 }
 
 char *hk_claim_workspace(hk_call *call, size_t bytes) {
     call->plan.workspace_bytes = bytes;
-    if (call->launch.query || bytes == 0)
+    if (call->launch.plan || bytes == 0)
         return NULL;
     char *workspace = call->launch.workspace;
     if (!workspace || call->launch.workspace_bytes < bytes || (uintptr_t)workspace % 16)
@@ -127,7 +127,7 @@ void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *par
     const bool is_first = call->plan.num_kernels++ == 0;
     if (!*call->plan.kernel)
         call->plan.kernel = kernel->name;
-    if (call->launch.query)
+    if (call->launch.plan)
         return;
     if (is_first && call->witness)
         check_witness(call, device);

@@ -26,7 +26,7 @@ typedef struct hk_call {
 hk_call hk_begin(const char *operation, void *args, size_t args_bytes, const void *given,
                  uint32_t known_flags, const hipkv_launch *launch);
 
-/* Answers a query, and returns the call's status. */
+/* Fills in the plan if one was asked for, and returns the call's status. */
 hipkv_status hk_end(hk_call *call);
 
 __attribute__((format(printf, 3, 4))) void hk_fail(hk_call *call, hipkv_status status,
@@ -52,19 +52,19 @@ void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most
 void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
                     int64_t least, int64_t most);
 
-/* Null passes if the pointer is not required, and always in a query. */
+/* Null passes if the pointer is not required, and always while planning. */
 void hk_check_pointer(hk_call *call, const char *name, const void *pointer, size_t alignment,
                       bool is_required);
 
 hk_rows hk_check_rows(hk_call *call, int64_t count, const int32_t *live_count);
 
-/* The launch's workspace, if it has `bytes`; null in a query. */
+/* The launch's workspace, if it has `bytes`; null while planning. */
 char *hk_claim_workspace(hk_call *call, size_t bytes);
 
 /* The current device, or null after a failure. */
 const hk_device *hk_current_device(hk_call *call);
 
-/* Queues a kernel; in a query, only counts it. No blocks is a success. A call's later kernels
+/* Queues a kernel; while planning, only counts it. No blocks is a success. A call's later kernels
  * always use PDL, since the kernel before them is ours. */
 void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *params);
 

@@ -19,9 +19,9 @@ hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv
 static int64_t check_paged(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
                            hk_visible_keys *visible) {
     HK_REQUIRE(call,
-               !hk_is_given(&keys->values) && !hk_is_given(&keys->scales) &&
+               !hk_is_given(&keys->data) && !hk_is_given(&keys->scales) &&
                    !hk_is_given(&keys->starts),
-               "keys has a cache; expected no values, scales or starts with it");
+               "keys has a cache; expected no data, scales or starts with it");
     const hk_cache cache = hk_check_indexer_cache(call, "keys.cache", keys->cache, rows > 0);
     const int64_t requests =
         hk_is_given(&keys->requests) ? 0 : hk_count_requests(&visible->ranges, rows);
@@ -36,23 +36,23 @@ static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64
                             hk_visible_keys *visible) {
     HK_REQUIRE(call, !keys->table && keys->pool_size <= 1,
                "keys has no cache; expected no table and no pool_size without one");
-    const hk_tensor values = hk_check_tensor(call, "keys.values", &keys->values, HK_E4M3_TYPES,
-                                             HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
+    const hk_tensor data = hk_check_tensor(call, "keys.data", &keys->data, HK_E4M3_TYPES,
+                                           HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
     const hk_view scales = hk_check_tensor(call, "keys.scales", &keys->scales, HK_TYPE(HIPKV_FP32),
-                                           HK_SHAPE(values.shape[0]))
+                                           HK_SHAPE(data.shape[0]))
                                .view;
-    const int64_t stride = values.view.strides[0];
+    const int64_t stride = data.view.strides[0];
     visible->keys =
-        (hk_key_view){.data = values.view.data,
+        (hk_key_view){.data = data.view.data,
                       .scales = scales.data,
                       .rows = hipkv_addressing_of(1, stride, stride),
                       .scale_rows = hipkv_addressing_of(1, scales.strides[0], scales.strides[0]),
-                      .element_stride = values.view.strides[1],
-                      .dtype = values.view.dtype,
-                      .is_aligned = values.view.is_packed};
+                      .element_stride = data.view.strides[1],
+                      .dtype = data.view.dtype,
+                      .is_aligned = data.view.is_packed};
     visible->ranges.starts = hk_check_index_vector(call, "keys.starts", &keys->starts, HK_OPTIONAL,
                                                    hk_count_requests(&visible->ranges, rows));
-    return values.shape[0];
+    return data.shape[0];
 }
 
 hk_visible_keys hk_check_visible_keys(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,

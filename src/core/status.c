@@ -47,7 +47,7 @@ void hk_fail_if_runtime_error(hk_call *call, hipError_t error, const char *doing
     (void)hipGetLastError();
 }
 
-hipkv_fault_info hipkv_fault_decode(hipkv_fault fault) {
+hipkv_fault_info hipkv_decode_fault(hipkv_fault fault) {
     if (!fault)
         return (hipkv_fault_info){HIPKV_FAULT_NONE, 0, 0};
     const uint64_t position = ~fault >> HK_FAULT_KIND_BITS;

@@ -12,10 +12,6 @@ static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, i
     HK_REQUIRE(call, width > 0 && width <= HIPKV_INDEXER_DIM && width % 16 == 0,
                "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
                (long long)width, HIPKV_INDEXER_DIM);
-    HK_REQUIRE(call,
-               !hk_is_given(&given.rope_out) && !hk_is_given(&given.query) &&
-                   !hk_is_given(&given.query_out),
-               "rotation has a query or an output; expected those only in hipkv_mla_set");
     return angles;
 }
 

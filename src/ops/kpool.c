@@ -85,7 +85,7 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
                         HK_SHAPE(rows, HK_AT_LEAST(((k + 1) << params.ranges.log2_pool_size) - 1)));
     params.tokens = tokens.view;
     params.counts =
-        hk_check_index_vector(&call, "counts", &args.counts, HK_OUTPUT | HK_OPTIONAL, rows);
+        hk_check_index_vector(&call, "lengths", &args.lengths, HK_OUTPUT | HK_OPTIONAL, rows);
     hk_plan_expansion(&call, &params, rows, tokens.shape[1]);
     hk_launch(&call, &hk_kpool_expand_kernel, rows * params.blocks.value, &params);
     return hk_end(&call);

@@ -42,10 +42,17 @@ static hk_mla_side check_tensors(hk_call *call, const hk_cache *cache, const hip
 }
 
 /* Needs p->rows and p->from. */
-static hk_mla_rotation check_rotation(hk_call *call, const hipkv_rotation *rotation,
+static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *args,
                                       const hk_mla_convert_params *p, int32_t rope_dim) {
+    if (!args->rotation) {
+        HK_REQUIRE(call,
+                   !hk_is_given(&args->rope_out) && !hk_is_given(&args->query) &&
+                       !hk_is_given(&args->query_out),
+                   "rope_out, query or query_out is set; expected a rotation with them");
+        return (hk_mla_rotation){0};
+    }
     hipkv_rotation given;
-    hk_read_struct(call, "rotation", &given, sizeof given, rotation);
+    hk_read_struct(call, "rotation", &given, sizeof given, args->rotation);
     HK_REQUIRE(call, rope_dim > 0 && rope_dim % 2 == 0,
                "cache.rope_dim is %d; expected one pair or more, and whole pairs, with a rotation",
                rope_dim);
@@ -54,20 +61,20 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_rotation *rotat
     hk_check_dtype(call, "rope", key_dtype, HK_REAL_TYPES);
     const hk_angles angles = hk_check_angles(call, &given, p->rows.count, rope_dim);
     const hk_tensor rope_out =
-        hk_check_tensor(call, "rotation.rope_out", &given.rope_out,
+        hk_check_tensor(call, "rope_out", &args->rope_out,
                         HK_TYPE(key_dtype) | HK_OUTPUT | HK_OPTIONAL, HK_SHAPE(rows, rope_dim));
     const hk_tensor query =
-        hk_check_tensor(call, "rotation.query", &given.query,
-                        HK_REAL_TYPES | (hk_is_given(&given.query_out) ? 0 : HK_OPTIONAL),
+        hk_check_tensor(call, "query", &args->query,
+                        HK_REAL_TYPES | (hk_is_given(&args->query_out) ? 0 : HK_OPTIONAL),
                         HK_SHAPE(rows, HK_ANY, rope_dim));
     const int64_t heads = query.shape[1];
-    const hk_tensor query_out = hk_check_tensor(call, "rotation.query_out", &given.query_out,
+    const hk_tensor query_out = hk_check_tensor(call, "query_out", &args->query_out,
                                                 HK_TYPE(query.view.dtype) | HK_OUTPUT |
                                                     (query.view.dtype ? 0 : HK_OPTIONAL),
                                                 HK_SHAPE(rows, heads, rope_dim));
     const int64_t threads_a_head = hk_max(hk_ceil_div(rope_dim, 16), 1);
     const int64_t threads_a_row = hk_min((heads + 1) * threads_a_head, INT32_MAX);
-    hk_check_range(call, "the number of heads in rotation.query", heads, 0,
+    hk_check_range(call, "the number of heads in query", heads, 0,
                    INT32_MAX / threads_a_head / hk_max(p->rows.count, 1) - 1);
     return (hk_mla_rotation){.threads_a_row = hk_divisor_of(threads_a_row),
                              .threads_a_head = hk_divisor_of(threads_a_head),
@@ -193,8 +200,7 @@ hipkv_status hipkv_mla_set(const hipkv_mla_set_args *given, const hipkv_launch *
     p.to = side_of_cache(&cache, hk_check_slots(&call, "slots", &args.slots, HK_ANY,
                                                 cache.view.num_slots, reserved));
     p.from = check_tensors(&call, &cache, &args.nope, &args.rope, rows, 0);
-    if (args.rotation)
-        p.rotation = check_rotation(&call, args.rotation, &p, cache.given.rope_dim);
+    p.rotation = check_rotation(&call, &args, &p, cache.given.rope_dim);
     check_scaling(&call, args.scaling, &cache, &p);
     if (call.status)
         return hk_end(&call);
@@ -233,18 +239,19 @@ hipkv_status hipkv_mla_get(const hipkv_mla_get_args *given, const hipkv_launch *
 hipkv_status hipkv_mla_convert(const hipkv_mla_convert_args *given, const hipkv_launch *launch) {
     hipkv_mla_convert_args args;
     hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS, launch);
-    const int64_t rows = hk_count_rows(&args.from_slots, NULL, NULL);
-    const hk_cache from = hk_check_cache(&call, "from", args.from, HK_FLOAT_TYPES, rows > 0);
-    const hk_cache to = hk_check_cache(&call, "to", args.to, HK_FLOAT_TYPES, rows > 0);
+    const int64_t rows = hk_count_rows(&args.source_slots, NULL, NULL);
+    const hk_cache from = hk_check_cache(&call, "source", args.source, HK_FLOAT_TYPES, rows > 0);
+    const hk_cache to =
+        hk_check_cache(&call, "destination", args.destination, HK_FLOAT_TYPES, rows > 0);
     const int32_t nope_dim = from.given.nope_dim, rope_dim = from.given.rope_dim;
-    hk_check_field(&call, "to", "nope_dim", to.given.nope_dim, nope_dim, nope_dim);
-    hk_check_field(&call, "to", "rope_dim", to.given.rope_dim, rope_dim, rope_dim);
+    hk_check_field(&call, "destination", "nope_dim", to.given.nope_dim, nope_dim, nope_dim);
+    hk_check_field(&call, "destination", "rope_dim", to.given.rope_dim, rope_dim, rope_dim);
     const int64_t reserved = hk_check_reserved_slot(&call, args.flags, args.reserved_slot);
     hk_mla_convert_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
-    p.from = side_of_cache(&from, hk_check_slots(&call, "from_slots", &args.from_slots, HK_ANY,
+    p.from = side_of_cache(&from, hk_check_slots(&call, "source_slots", &args.source_slots, HK_ANY,
                                                  from.view.num_slots, -1));
-    p.to = side_of_cache(
-        &to, hk_check_slots(&call, "to_slots", &args.to_slots, rows, to.view.num_slots, reserved));
+    p.to = side_of_cache(&to, hk_check_slots(&call, "destination_slots", &args.destination_slots,
+                                             rows, to.view.num_slots, reserved));
     check_scaling(&call, args.scaling, &to, &p);
     if (call.status)
         return hk_end(&call);

@@ -69,7 +69,7 @@ static hipkv_pool check_pool(hk_call *call, const char *name, const hipkv_pool *
     if (!pool.layers)
         hk_check_pointer(call, name, pool.data, 1, is_required);
     for (int32_t i = 0; pool.layers && i < pool.num_layers && !call->status; i++)
-        HK_REQUIRE(call, pool.layers[i] || !is_required || call->launch.query,
+        HK_REQUIRE(call, pool.layers[i] || !is_required || call->launch.plan,
                    "%s.layers[%" PRId32 "] is null; expected device or pinned memory", name, i);
     return call->status ? (hipkv_pool){0} : pool;
 }
@@ -78,7 +78,7 @@ static hipkv_pool check_pool(hk_call *call, const char *name, const hipkv_pool *
  * stand for the whole. Where the runtime does not even know the indices, its word is not taken. */
 static void check_reach(hk_call *call, const char *name, const hipkv_pool *pool) {
     const hk_device *device = hk_current_device(call);
-    if (!device || call->launch.query || pool->num_pages == 0)
+    if (!device || call->launch.plan || pool->num_pages == 0)
         return;
     const char *ends[] = {layer_of(pool, 0),
                           layer_of(pool, pool->num_layers - 1) + layer_span_of(pool) - 1};

@@ -37,7 +37,7 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     hk_plan_expansion(call, expansion, rows, hk_max(slots.shape[1], tokens.shape[1]));
     expansion->slots = slots.view;
     expansion->tokens = tokens.view;
-    expansion->counts = hk_check_index_vector(call, "counts", &args->counts, usage, rows);
+    expansion->counts = hk_check_index_vector(call, "lengths", &args->lengths, usage, rows);
     HK_REQUIRE(call, has_slots || !args->kv_table, "kv_table is set; expected slots with it");
     if (has_slots)
         expansion->table = hk_check_block_table(
@@ -46,7 +46,7 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
 
     const bool has_tokens = has_slots || tokens.view.dtype || expansion->counts.dtype;
     HK_REQUIRE(call, has_tokens || s->top.ids.dtype || s->top.scores.dtype,
-               "no output is set; expected slots, tokens, counts, top_keys or top_scores");
+               "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
     if (visible->table.round.value == visible->table.interleave)
         return;
     HK_REQUIRE(call, !has_tokens,

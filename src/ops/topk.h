@@ -16,7 +16,7 @@ static inline int64_t hk_workspace_row_bytes(int64_t columns) {
     return hk_ceil_div(columns, 32) * 128;
 }
 
-/* A matrix of four-byte elements from the front of the workspace, which is null in a query. */
+/* A matrix of four-byte elements from the front of the workspace, which is null while planning. */
 static inline hk_view hk_take_rows(char **workspace, hipkv_dtype dtype, int64_t rows,
                                    int64_t columns) {
     const hk_view view = {*workspace, {hk_workspace_row_bytes(columns), 4}, dtype, true};

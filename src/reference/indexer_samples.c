@@ -55,7 +55,7 @@ void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_s
 void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t count) {
     sample->keys =
         HIPKV_MAKE(hipkv_indexer_keys,
-                   .values = fill_whole(NEW_TENSOR(sample->query.dtype, layout, count, DIM), MOST),
+                   .data = fill_whole(NEW_TENSOR(sample->query.dtype, layout, count, DIM), MOST),
                    .scales = NEW_TENSOR(HIPKV_FP32, layout, count));
     for (int64_t i = 0; i < count; i++)
         set_value(&sample->keys.scales, i, 0, 0, draw_scale());

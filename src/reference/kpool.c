@@ -39,8 +39,8 @@ REFERENCE(kpool_expand) {
                 note_fault(launch, HIPKV_FAULT_POSITION, row, column);
             set_index(&args->tokens, row, column, expanded_token(pool, k, size, length, column));
         }
-        if (args->counts.data)
-            set_index(&args->counts, row, 0, expanded_count(k, size, length));
+        if (args->lengths.data)
+            set_index(&args->lengths, row, 0, expanded_count(k, size, length));
     }
 }
 
@@ -49,7 +49,7 @@ static void pool_from_ring(const hipkv_kpool_set_args *args, int64_t state, int6
                            float *pooled) {
     const int64_t size = args->gate_bias.shape[0];
     for (int d = 0; d < DIM; d++) {
-        double gates[HIPKV_MAX_POOL_SIZE], keys[HIPKV_MAX_POOL_SIZE];
+        double gates[HIPKV_MAX_KPOOL_SIZE], keys[HIPKV_MAX_KPOOL_SIZE];
         double greatest = -INFINITY, total = 0, sum = 0;
         for (int64_t i = 0; i < size; i++) {
             const int64_t entry = (position + 1 - size + i) % args->key_rings.shape[1];

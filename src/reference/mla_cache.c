@@ -63,16 +63,16 @@ static void write_row(const hipkv_cache *cache, int64_t slot, const stored_numbe
 static void rotate_row(const hipkv_mla_set_args *args, int64_t row, int64_t position,
                        uint32_t *rotated) {
     const hipkv_rotation *r = args->rotation;
-    for (int64_t head = 0; head < r->query.shape[1]; head++) {
-        rotate_head(r, position, &r->query, row, head, rotated);
+    for (int64_t head = 0; head < args->query.shape[1]; head++) {
+        rotate_head(r, position, &args->query, row, head, rotated);
         for (int i = 0; i < args->cache->rope_dim; i++)
-            convert_number((stored_number){.dtype = r->query.dtype, .host = &rotated[i]},
-                           tensor_number(&r->query_out, row, head, i), 0);
+            convert_number((stored_number){.dtype = args->query.dtype, .host = &rotated[i]},
+                           tensor_number(&args->query_out, row, head, i), 0);
     }
     rotate_head(r, position, &args->rope, row, 0, rotated);
-    for (int i = 0; i < args->cache->rope_dim && r->rope_out.data; i++)
+    for (int i = 0; i < args->cache->rope_dim && args->rope_out.data; i++)
         convert_number((stored_number){.dtype = args->rope.dtype, .host = &rotated[i]},
-                       tensor_number(&r->rope_out, row, i, 0), 0);
+                       tensor_number(&args->rope_out, row, i, 0), 0);
 }
 
 REFERENCE(mla_set) {
@@ -119,14 +119,15 @@ REFERENCE(mla_get) {
 }
 
 REFERENCE(mla_convert) {
-    const hipkv_cache *from = args->from, *to = args->to;
+    const hipkv_cache *from = args->source, *to = args->destination;
     const bool shares_scale = from->scale && from->scale == to->scale;
     stored_number *numbers = must_calloc((size_t)width_of(to), sizeof *numbers);
-    for (int64_t row = 0; row < count_live(args->live_count, args->to_slots.shape[0]); row++) {
+    for (int64_t row = 0; row < count_live(args->live_count, args->destination_slots.shape[0]);
+         row++) {
         const int64_t source =
-            written_slot(&args->from_slots, 0, 0, cache_slots(from), launch, row);
-        const int64_t slot = written_slot(&args->to_slots, args->flags, args->reserved_slot,
-                                          cache_slots(to), launch, row);
+            written_slot(&args->source_slots, 0, 0, cache_slots(from), launch, row);
+        const int64_t slot = written_slot(&args->destination_slots, args->flags,
+                                          args->reserved_slot, cache_slots(to), launch, row);
         if (slot < 0)
             continue;
         for (int column = 0; column < width_of(to); column++)

@@ -46,13 +46,13 @@ int32_t *new_count(int32_t count);
 float *new_scale(float scale);
 hipkv_fault *new_fault(void);
 
-/* A launch with a fault record, and a workspace full of garbage that is just as large as a query of
- * the operation asks. */
+/* A launch with a fault record, and a workspace full of garbage that is just as large as the plan
+ * of the operation asks. */
 #define NEW_LAUNCH(operation, args)                                                                \
     __extension__({                                                                                \
-        hipkv_plan queried = HIPKV_INIT(hipkv_plan);                                               \
-        hipkv_##operation(args, &HIPKV_MAKE(hipkv_launch, .query = &queried));                     \
-        new_launch(queried.workspace_bytes);                                                       \
+        hipkv_plan planned = HIPKV_INIT(hipkv_plan);                                               \
+        hipkv_##operation(args, &HIPKV_MAKE(hipkv_launch, .plan = &planned));                      \
+        new_launch(planned.workspace_bytes);                                                       \
     })
 hipkv_launch new_launch(size_t workspace_bytes);
 

@@ -33,7 +33,7 @@ row_keys keys_of_row(const hipkv_indexer_keys *keys, int64_t most_keys, int64_t 
                      HIPKV_FAULT_REQUEST, row, 0))
         return (row_keys){.request = -1};
     const int64_t held =
-        keys->cache ? keys->table->pages.shape[1] * keys->cache->page_size : keys->values.shape[0];
+        keys->cache ? keys->table->pages.shape[1] * keys->cache->page_size : keys->data.shape[0];
     const int64_t columns = held < most_keys ? held : most_keys;
     const int64_t tokens =
         token_end(&keys->ends, &keys->positions, rows, keys->rows_per_request, row);
@@ -49,7 +49,7 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
     const hipkv_cache *cache = keys->cache;
     if (!cache) {
         for (int d = 0; d < DIM; d++)
-            values[d] = get_value(&keys->values, key, d, 0);
+            values[d] = get_value(&keys->data, key, d, 0);
         return get_value(&keys->scales, key, 0, 0);
     }
     const hipkv_block_table table = table_of_cache(keys->table, cache->page_size, cache->num_pages);
@@ -134,8 +134,8 @@ static void write_tokens(const hipkv_select_args *args, const hipkv_launch *laun
             set_index(&args->slots, row, column,
                       table_slot(args->kv_table, seen.request, token, launch, row, column));
     }
-    if (args->counts.data)
-        set_index(&args->counts, row, 0, expanded_count(args->k, pool_size, length));
+    if (args->lengths.data)
+        set_index(&args->lengths, row, 0, expanded_count(args->k, pool_size, length));
 }
 
 REFERENCE(select) {

@@ -229,7 +229,7 @@ const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv
 
 const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .query = &plan)) != HIPKV_SUCCESS)
+    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)) != HIPKV_SUCCESS)
         return hipkv_last_error();
     if (plan.workspace_bytes > launch->workspace_bytes) {
         launch->workspace = twin_alloc_unwatched(plan.workspace_bytes);

@@ -18,7 +18,7 @@ Test(basics, statuses_and_types_have_names) {
         cr_assert_eq(hipkv_dtype_size(dtype), 0);
         cr_assert_str_eq(hipkv_dtype_name(dtype), "unknown");
     }
-    cr_assert_eq(hipkv_fault_decode(0).kind, HIPKV_FAULT_NONE);
+    cr_assert_eq(hipkv_decode_fault(0).kind, HIPKV_FAULT_NONE);
 }
 
 Test(basics, the_build_and_the_device_describe_themselves) {

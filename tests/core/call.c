@@ -58,7 +58,7 @@ Test(call, an_answer_stays_within_the_caller_s_struct) {
     make_gather(&g, ROWS);
     hipkv_plan plan = {.struct_size = offsetof(hipkv_plan, kernel), .kernel = "untouched"};
     twin_upload();
-    ASSERT_SUCCESS(hipkv_mla_get(&g.args, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+    ASSERT_SUCCESS(hipkv_mla_get(&g.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
     ASSERT_NONE(twin_difference());
     cr_assert(plan.struct_size == offsetof(hipkv_plan, kernel) && plan.num_kernels == 1);
     cr_assert_str_eq(plan.kernel, "untouched");
@@ -92,8 +92,8 @@ Test(call, bad_structs_launches_and_tensors_are_named) {
     LAUNCH_REFUSED("launch.flags is 0x80000000", HIPKV_MAKE(hipkv_launch, .flags = 1U << 31));
     LAUNCH_REFUSED("launch.fault is at",
                    HIPKV_MAKE(hipkv_launch, .fault = (hipkv_fault *)((char *)g.cache.data + 4)));
-    LAUNCH_REFUSED("launch.query.struct_size is 0",
-                   HIPKV_MAKE(hipkv_launch, .query = &(hipkv_plan){0}));
+    LAUNCH_REFUSED("launch.plan.struct_size is 0",
+                   HIPKV_MAKE(hipkv_launch, .plan = &(hipkv_plan){0}));
     cr_assert_eq(hipGetLastError(), hipSuccess);
     ASSERT_AGREES(mla_get, &g.args, NULL);
 }

@@ -72,7 +72,7 @@ SIZED_CALL(topk) {
 
 static hipkv_indexer_keys ragged_keys(int64_t rows, int64_t width) {
     const int64_t count = rows ? width : 0;
-    return HIPKV_MAKE(hipkv_indexer_keys, .values = MATRIX(FP8_E4M3, count, DIM),
+    return HIPKV_MAKE(hipkv_indexer_keys, .data = MATRIX(FP8_E4M3, count, DIM),
                       .scales = VECTOR(FP32, count), .ends = VECTOR(INT32, rows));
 }
 
@@ -114,7 +114,7 @@ static hipkv_status query_with(int index, int size, int64_t value) {
     int64_t sizes[] = {1, 1, 1, 1};
     sizes[size] = value;
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    return limits[index].call(sizes[0], sizes + 1, &HIPKV_MAKE(hipkv_launch, .query = &plan));
+    return limits[index].call(sizes[0], sizes + 1, &HIPKV_MAKE(hipkv_launch, .plan = &plan));
 }
 
 Test(limits, each_size_is_taken_at_its_limit_and_refused_past_it) {

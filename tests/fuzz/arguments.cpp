@@ -257,10 +257,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         args.change(in);
 
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    usual.query = &plan;
+    usual.plan = &plan;
     const hipkv_status answer = run(operation, args.root, &usual);
-    require(!launches, "a query launched a kernel");
-    require(run(operation, args.root, launch) || !answer, "a call passed that its query refused");
+    require(!launches, "planning launched a kernel");
+    require(run(operation, args.root, launch) || !answer,
+            "a call passed that its planning refused");
     return 0;
 }
 

@@ -141,18 +141,18 @@ static hipkv_tensor any_part(const hipkv_cache *cache, int64_t rows, int32_t wid
                  : (hipkv_tensor){0};
 }
 
-static hipkv_rotation any_rotation(const hipkv_tensor *rope) {
-    const int64_t rows = rope->shape[0], width = rope->shape[1], heads = random_below(4);
-    hipkv_rotation rotation =
-        HIPKV_MAKE(hipkv_rotation, .pairing = (hipkv_pairing)ONE_OF(1, 2),
-                   .positions = any_indices(any_vector(rows), 7),
-                   .cos_sin = ANY_ROWS(one_in(2) ? HIPKV_FP32 : any_real_type(), 7, width),
-                   .rope_out = optional(one_in(2) ? *rope : ANY_ROWS(rope->dtype, rows, width)),
-                   .query = optional(ANY_ROWS(any_real_type(), rows, heads, width)));
-    rotation.query_out = !rotation.query.dtype || one_in(2)
-                             ? rotation.query
-                             : ANY_ROWS(rotation.query.dtype, rows, heads, width);
-    return rotation;
+/* Also draws the outputs that go with it. */
+static hipkv_rotation any_rotation(hipkv_mla_set_args *args) {
+    const hipkv_tensor rope = args->rope;
+    const int64_t rows = rope.shape[0], width = rope.shape[1], heads = random_below(4);
+    args->rope_out = optional(one_in(2) ? rope : ANY_ROWS(rope.dtype, rows, width));
+    args->query = optional(ANY_ROWS(any_real_type(), rows, heads, width));
+    args->query_out = !args->query.dtype || one_in(2)
+                          ? args->query
+                          : ANY_ROWS(args->query.dtype, rows, heads, width);
+    return HIPKV_MAKE(hipkv_rotation, .pairing = (hipkv_pairing)ONE_OF(1, 2),
+                      .positions = any_indices(any_vector(rows), 7),
+                      .cos_sin = ANY_ROWS(one_in(2) ? HIPKV_FP32 : any_real_type(), 7, width));
 }
 
 static const char *draw_mla_set(void) {
@@ -167,7 +167,7 @@ static const char *draw_mla_set(void) {
     args.scaling = any_scaling(cache.format);
     hipkv_rotation rotation;
     if (hipkv_dtype_size(args.rope.dtype) > 1 && one_in(2)) {
-        rotation = any_rotation(&args.rope);
+        rotation = any_rotation(&args);
         args.rotation = &rotation;
     }
     const hipkv_launch launch = any_launch();
@@ -192,11 +192,13 @@ static const char *draw_mla_convert(void) {
     hipkv_cache to = any_mla_cache(&from);
     if (from.scale && to.scale && one_in(2))
         to.scale = from.scale;
-    hipkv_mla_convert_args args = HIPKV_MAKE(hipkv_mla_convert_args, .from = &from, .to = &to,
-                                             .to_slots = any_written_slots(cache_slots(&to)));
-    args.from_slots = any_indices(any_vector(args.to_slots.shape[0]), cache_slots(&from));
-    args.flags = any_write_flags(&args.to_slots, &args.reserved_slot);
-    args.live_count = any_live_count(args.to_slots.shape[0]);
+    hipkv_mla_convert_args args =
+        HIPKV_MAKE(hipkv_mla_convert_args, .source = &from, .destination = &to,
+                   .destination_slots = any_written_slots(cache_slots(&to)));
+    args.source_slots =
+        any_indices(any_vector(args.destination_slots.shape[0]), cache_slots(&from));
+    args.flags = any_write_flags(&args.destination_slots, &args.reserved_slot);
+    args.live_count = any_live_count(args.destination_slots.shape[0]);
     args.scaling = any_scaling(to.format);
     const hipkv_launch launch = any_launch();
     return TWIN_RUN(mla_convert, &args, &launch);

@@ -208,5 +208,4 @@ Test(indexer_cache, bad_arguments_are_named) {
     ROTATION_REFUSED(rotation.positions.shape[0] = 1, "rotation.positions has shape [1]");
     FOR_EACH (int64_t, width, 0, 17, 24, 144)
         ROTATION_REFUSED(rotation.cos_sin.shape[1] = width, "expected a multiple of 16");
-    ROTATION_REFUSED(rotation.rope_out = set.keys, "only in hipkv_mla_set");
 }

@@ -26,7 +26,7 @@ Test(indexer_scores, a_score_worked_out_on_paper) {
         indexer_sample sample;
         make_queries(&sample, dtype, LAYOUT_DENSE, 1, 3);
         make_ragged_keys(&sample, LAYOUT_DENSE, 2);
-        fill_value(sample.keys.values, 0.5);
+        fill_value(sample.keys.data, 0.5);
         fill_value(sample.keys.scales, 0.25);
         fill_value(sample.query, 0);
         for (int head = 0; head < 3; head++) {
@@ -67,9 +67,9 @@ Test(indexer_scores, every_code_has_its_value) {
         indexer_sample sample;
         make_queries(&sample, dtype, LAYOUT_DENSE, 1, 2);
         make_ragged_keys(&sample, LAYOUT_DENSE, 256);
-        fill_value(sample.keys.values, 0);
+        fill_value(sample.keys.data, 0);
         for (int code = 0; code < 256; code++) {
-            *(uint8_t *)host_element(&sample.keys.values, code, code % DIM, 0) = (uint8_t)code;
+            *(uint8_t *)host_element(&sample.keys.data, code, code % DIM, 0) = (uint8_t)code;
             set_value(&sample.query, 0, code / DIM, code % DIM, code < DIM ? 1 : -1);
             set_value(&sample.weights, 0, code / DIM, 0, code < DIM ? 1 : -1);
         }
@@ -90,7 +90,7 @@ Test(indexer_scores, real_numbers_are_close_and_rows_do_not_depend_on_their_batc
             make_queries(&sample, dtype, LAYOUT_DENSE, ROWS, 64);
             make_ragged_keys(&sample, LAYOUT_DENSE, KEYS);
             fill_normal(sample.query, 60);
-            fill_normal(sample.keys.values, 60);
+            fill_normal(sample.keys.data, 60);
             fill_normal(sample.weights, 1e-4);
             sample.keys.ends = INTS(KEYS);
             sample.keys.rows_per_request = ROWS;
@@ -235,7 +235,7 @@ Test(indexer_scores, bad_arguments_are_named) {
     REFUSED(sample.keys.pool_size = 3, ARGUMENT, "pool_size is 3; expected a power of two");
     REFUSED(sample.keys.positions = keys.ends, ARGUMENT, "ends and positions are both set");
     REFUSED(sample.keys.ends = (hipkv_tensor){0}, ARGUMENT, "ends is missing");
-    REFUSED(sample.keys.starts = keys.ends, ARGUMENT, "no values, scales or starts");
+    REFUSED(sample.keys.starts = keys.ends, ARGUMENT, "no data, scales or starts");
     REFUSED(sample.keys.cache = NULL, ARGUMENT, "no table and no pool_size");
     REFUSED(sample.keys.rows_per_request = 1, ARGUMENT, "pages has shape [2, 1]");
 }

@@ -158,7 +158,7 @@ Test(indices, the_fit_leaves_an_exact_width_and_refuses_a_narrow_one) {
     FOR_EACH (hipkv_tensor, out, args.indices, {0}) {
         args.out = out;
         hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-        ASSERT_SUCCESS(hipkv_kpool_fit(&args, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+        ASSERT_SUCCESS(hipkv_kpool_fit(&args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
         cr_assert_eq(plan.num_kernels, 0);
         ASSERT_AGREES(kpool_fit, &args, NULL);
         ASSERT_HOLDS(args.indices, 3, 2, 1, -1);

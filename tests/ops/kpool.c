@@ -187,11 +187,11 @@ Test(kpool, any_set_agrees_with_the_reference) {
 Test(kpool, the_tail_follows_the_history) {
     hipkv_kpool_expand_args args =
         HIPKV_MAKE(hipkv_kpool_expand_args, .pools = INT_ROWS(4, 0, -1, 9, 2, -1, 3, 1, 7),
-                   .ends = INTS(3, 20, 8, 9), .tokens = BLANK_INTS(4, 5), .counts = BLANK_INTS(4),
+                   .ends = INTS(3, 20, 8, 9), .tokens = BLANK_INTS(4, 5), .lengths = BLANK_INTS(4),
                    .pool_size = 2);
     const hipkv_launch launch = RUN(kpool_expand, &args);
     ASSERT_HOLDS(args.tokens, 0, 1, 2, -1, -1, 18, 19, 4, 5, -1, -1, -1, 6, 7, -1, 2, 3, -1, -1, 8);
-    ASSERT_HOLDS(args.counts, 3, 4, 4, 5);
+    ASSERT_HOLDS(args.lengths, 3, 4, 4, 5);
     ASSERT_FAULT(&launch, HIPKV_FAULT_POSITION, 3, 2);
 }
 
@@ -203,7 +203,7 @@ Test(kpool, any_expansion_agrees_with_the_reference) {
         hipkv_kpool_expand_args args = HIPKV_MAKE(
             hipkv_kpool_expand_args, .pools = fill_drawn(any_matrix(rows, k), k + 1, seed % 2),
             .tokens = any_matrix(rows, (k + 1) * pool_size - 1 + any_size(200)),
-            .counts = optional(any_vector(rows)), .pool_size = (int32_t)pool_size,
+            .lengths = optional(any_vector(rows)), .pool_size = (int32_t)pool_size,
             .rows_per_request = (int32_t)together, .live_count = any_live_count(rows));
         *(one_in(2) ? &args.ends : &args.positions) =
             fill_drawn(any_vector(one_in(3) ? rows : entries), 3 * (k + 1) * pool_size, seed % 2);

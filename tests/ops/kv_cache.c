@@ -164,7 +164,7 @@ Test(kv_cache, no_rows_and_queries_need_no_memory) {
         const hipkv_kv_get_args get = HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = slots,
                                                  .keys = heads, .values = heads);
         hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-        const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .query = &plan);
+        const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .plan = &plan);
         if (rows == INT32_MAX) {
             ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "expected 0 to 1073741823",
                            hipkv_kv_set(&set, &query));

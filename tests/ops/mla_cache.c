@@ -331,7 +331,7 @@ Test(mla_cache, no_rows_and_queries_need_no_memory) {
             HIPKV_MAKE(hipkv_mla_set_args, .cache = &cache, .slots = get.slots, .nope = get.nope,
                        .rope = get.rope);
         hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-        const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .query = &plan);
+        const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .plan = &plan);
         ASSERT_SUCCESS(hipkv_mla_set(&set, &query));
         cr_assert_str_eq(plan.kernel, rows ? "mla_set" : "");
         ASSERT_SUCCESS(hipkv_mla_get(&get, &query));

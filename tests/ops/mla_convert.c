@@ -7,18 +7,22 @@ TestSuite(mla_convert, .fini = twin_free_all);
 /* Position 0 leaves a pair alone. Position 1 gives the first pair a quarter turn, and doubles the
  * second. */
 static hipkv_rotation new_rotation(hipkv_pairing pairing, hipkv_tensor positions) {
-    const int64_t rows = positions.shape[0];
     const hipkv_rotation rotation =
         HIPKV_MAKE(hipkv_rotation, .pairing = pairing, .positions = positions,
-                   .cos_sin = zero_rows(HIPKV_FP32, 2, 64),
-                   .rope_out = NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, 64),
-                   .query = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, 1, 64), 5),
-                   .query_out = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, 1, 64), NAN));
+                   .cos_sin = zero_rows(HIPKV_FP32, 2, 64));
     for (int pair = 0; pair < 32; pair++)
         PUT_VALUES(rotation.cos_sin, 0, pair, 1);
     PUT_VALUES(rotation.cos_sin, 1, 0, 0, 2);
     PUT_VALUES(rotation.cos_sin, 1, 32, 1, 0);
     return rotation;
+}
+
+static void add_rotation(hipkv_mla_set_args *set, const hipkv_rotation *rotation) {
+    const int64_t rows = set->slots.shape[0];
+    set->rotation = rotation;
+    set->rope_out = NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, 64);
+    set->query = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, 1, 64), 5);
+    set->query_out = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, 1, 64), NAN);
 }
 
 static hipkv_tensor only_head(hipkv_tensor query) {
@@ -31,13 +35,13 @@ Test(mla_convert, rope_turns_key_and_query_under_both_pairings) {
         const hipkv_cache cache = allocated(mla_cache(format, HIPKV_FP8_E4M3, 4, 1));
         const hipkv_rotation rotation = new_rotation(pairing, INTS(1));
         hipkv_mla_set_args set = set_of_zeros(&cache, HIPKV_BF16, INTS(2));
-        set.rotation = &rotation;
+        add_rotation(&set, &rotation);
         PUT_VALUES(set.rope, 0, 0, 1, 2, 3, 4);
         PUT_VALUES(set.rope, 0, 32, 6, 7);
         ASSERT_AGREES(mla_set, &set, NULL);
         const hipkv_mla_get_args get = blank_get(&cache, HIPKV_BF16, set.slots, 1);
         ASSERT_AGREES(mla_get, &get, NULL);
-        const hipkv_tensor query = only_head(rotation.query_out);
+        const hipkv_tensor query = only_head(set.query_out);
         if (pairing == HIPKV_PAIRING_ADJACENT) {
             ASSERT_VALUES(get.rope, 0, 0, -2, 1, 6, 8, 0);
             ASSERT_VALUES(query, 0, 0, -5, 5, 10, 10, 0);
@@ -46,7 +50,7 @@ Test(mla_convert, rope_turns_key_and_query_under_both_pairings) {
             ASSERT_VALUES(get.rope, 0, 32, 1, 14, 0);
             ASSERT_VALUES(query, 0, 0, -5, 10, 0);
         }
-        cr_assert_arr_eq(twin_host(rotation.rope_out.data), twin_host(get.rope.data), 128);
+        cr_assert_arr_eq(twin_host(set.rope_out.data), twin_host(get.rope.data), 128);
     }
 }
 
@@ -54,12 +58,12 @@ Test(mla_convert, a_padded_slot_still_gets_its_query) {
     const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
     const hipkv_rotation rotation = new_rotation(HIPKV_PAIRING_ADJACENT, INTS(0, 0, -1, 2, 0));
     hipkv_mla_set_args set = set_of_zeros(&cache, HIPKV_BF16, INTS(3, -1, 0, 1, 2));
-    set.rotation = &rotation;
+    add_rotation(&set, &rotation);
     set.live_count = new_count(4);
     const hipkv_launch launch = new_launch(0);
     ASSERT_AGREES(mla_set, &set, &launch);
     ASSERT_FAULT(&launch, HIPKV_FAULT_POSITION, 3, 0);
-    const hipkv_tensor query = only_head(rotation.query_out);
+    const hipkv_tensor query = only_head(set.query_out);
     for (int row = 0; row < 5; row++)
         ASSERT_VALUES(query, row, 63, row < 2 ? 5 : 0);
     for (int slot = 0; slot < 4; slot++)
@@ -135,8 +139,8 @@ Test(mla_convert, rows_past_4_gib_are_reached) {
             set.slots.shape[0] = 4;
             ASSERT_AGREES(mla_set, &set, NULL);
             const hipkv_mla_convert_args convert =
-                HIPKV_MAKE(hipkv_mla_convert_args, .from = &cache, .to = &cache,
-                           .from_slots = INTS(7679999), .to_slots = INTS(7500000));
+                HIPKV_MAKE(hipkv_mla_convert_args, .source = &cache, .destination = &cache,
+                           .source_slots = INTS(7679999), .destination_slots = INTS(7500000));
             ASSERT_AGREES(mla_convert, &convert, NULL);
             const hipkv_mla_get_args get = blank_get(&cache, dtype, slots, 5);
             ASSERT_AGREES(mla_get, &get, NULL);
@@ -153,15 +157,14 @@ Test(mla_convert, tensors_past_4_gib_are_reached) {
         twin_watch(far + row * stride, (size_t)width * 2);
     hipkv_tensor nope = hipkv_tensor_2d(far, HIPKV_BF16, 3, 512);
     hipkv_tensor rope = hipkv_tensor_2d(far + 512, HIPKV_BF16, 3, 64);
+    hipkv_tensor query = hipkv_tensor_3d(far + 576, HIPKV_BF16, 3, 1, 64);
+    nope.strides[0] = rope.strides[0] = query.strides[0] = stride;
     hipkv_rotation rotation = new_rotation(HIPKV_PAIRING_HALVES, INTS(0, 1, 1));
     rotation.cos_sin = spread(rotation.cos_sin);
-    rotation.query.data = far + 576;
-    nope.strides[0] = rope.strides[0] = rotation.query.strides[0] = stride;
-    rotation.query_out = fill_normal(rotation.query, 1);
-    rotation.rope_out = fill_normal(rope, 1);
-    const hipkv_mla_set_args set =
-        HIPKV_MAKE(hipkv_mla_set_args, .cache = &cache, .slots = INTS(3, 0, 1),
-                   .nope = fill_normal(nope, 1), .rope = rope, .rotation = &rotation);
+    const hipkv_mla_set_args set = HIPKV_MAKE(
+        hipkv_mla_set_args, .cache = &cache, .slots = INTS(3, 0, 1), .nope = fill_normal(nope, 1),
+        .rope = fill_normal(rope, 1), .rotation = &rotation, .rope_out = rope,
+        .query = fill_normal(query, 1), .query_out = query);
     ASSERT_AGREES(mla_set, &set, NULL);
     const hipkv_mla_get_args get = HIPKV_MAKE(hipkv_mla_get_args, .cache = &cache,
                                               .slots = INTS(0, 1, 3), .nope = nope, .rope = rope);
@@ -215,10 +218,10 @@ Test(mla_convert, no_rows_and_queries_need_no_memory) {
             HIPKV_MAKE(hipkv_mla_set_args, .cache = &cache, .slots = slots, .nope = get.nope,
                        .rope = get.rope);
         const hipkv_mla_convert_args convert =
-            HIPKV_MAKE(hipkv_mla_convert_args, .from = &cache, .to = &cache, .from_slots = slots,
-                       .to_slots = slots);
+            HIPKV_MAKE(hipkv_mla_convert_args, .source = &cache, .destination = &cache,
+                       .source_slots = slots, .destination_slots = slots);
         hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-        const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .query = &plan);
+        const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .plan = &plan);
         ASSERT_SUCCESS(hipkv_mla_set(&set, &query));
         cr_assert_str_eq(plan.kernel, rows ? "mla_quantize" : "");
         ASSERT_SUCCESS(hipkv_mla_get(&get, &query));
@@ -239,7 +242,7 @@ Test(mla_convert, bad_writes_are_named) {
     hipkv_rotation rotation;
     hipkv_mla_set_args set = set_of_zeros(&good_cache, HIPKV_BF16, INTS(0, 1));
     set.cache = &cache;
-    set.rotation = &rotation;
+    add_rotation(&set, &rotation);
 #define REFUSED(change, status, fragment)                                                          \
     ASSERT_CHANGE_REFUSED(mla_set, set, (cache = good_cache, rotation = good_rotation, change),    \
                           status, fragment)
@@ -258,12 +261,13 @@ Test(mla_convert, bad_writes_are_named) {
     REFUSED(rotation.struct_size = 0, ARGUMENT, "rotation.struct_size is 0");
     REFUSED(rotation.positions.shape[0] = 1, ARGUMENT, "rotation.positions has shape [1]");
     REFUSED(rotation.cos_sin.shape[1] = 32, ARGUMENT, "rotation.cos_sin has shape [2, 32]");
-    REFUSED(rotation.rope_out.dtype = HIPKV_FP16, DTYPE, "rotation.rope_out has type fp16");
-    REFUSED(rotation.query = (hipkv_tensor){0}, ARGUMENT, "rotation.query is missing");
-    REFUSED(rotation.query_out = (hipkv_tensor){0}, ARGUMENT, "rotation.query_out is missing");
-    REFUSED(rotation.query_out.shape[1] = 2, ARGUMENT, "rotation.query_out has shape [2, 2, 64]");
-    REFUSED(rotation.query.shape[1] = rotation.query_out.shape[1] = INT32_MAX, ARGUMENT,
-            "the number of heads in rotation.query");
+    REFUSED(bad.rotation = NULL, ARGUMENT, "expected a rotation with them");
+    REFUSED(bad.rope_out.dtype = HIPKV_FP16, DTYPE, "rope_out has type fp16");
+    REFUSED(bad.query = (hipkv_tensor){0}, ARGUMENT, "query is missing");
+    REFUSED(bad.query_out = (hipkv_tensor){0}, ARGUMENT, "query_out is missing");
+    REFUSED(bad.query_out.shape[1] = 2, ARGUMENT, "query_out has shape [2, 2, 64]");
+    REFUSED(bad.query.shape[1] = bad.query_out.shape[1] = INT32_MAX, ARGUMENT,
+            "the number of heads in query");
     REFUSED((cache.format = 0, bad.rope.shape[1] = cache.rope_dim = 63), ARGUMENT,
             "cache.rope_dim is 63");
     REFUSED((cache.format = 0, bad.rope.dtype = HIPKV_FP8_E4M3), DTYPE, "rope has type fp8_e4m3");
@@ -289,11 +293,11 @@ Test(mla_convert, bad_gathers_and_conversions_are_named) {
 
     const hipkv_cache wider = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 4, 1));
     const hipkv_mla_convert_args convert =
-        HIPKV_MAKE(hipkv_mla_convert_args, .from = &cache, .to = &cache, .from_slots = INTS(0),
-                   .to_slots = INTS(1));
-    ASSERT_CHANGE_REFUSED(mla_convert, convert, bad.to = &wider, ARGUMENT,
-                          "to.nope_dim is 512; expected 448");
-    ASSERT_CHANGE_REFUSED(mla_convert, convert, bad.to_slots = INTS(1, 2), ARGUMENT,
-                          "to_slots has shape [2]; expected [1]");
-    ASSERT_CHANGE_REFUSED(mla_convert, convert, bad.from = NULL, ARGUMENT, "from is null");
+        HIPKV_MAKE(hipkv_mla_convert_args, .source = &cache, .destination = &cache,
+                   .source_slots = INTS(0), .destination_slots = INTS(1));
+    ASSERT_CHANGE_REFUSED(mla_convert, convert, bad.destination = &wider, ARGUMENT,
+                          "destination.nope_dim is 512; expected 448");
+    ASSERT_CHANGE_REFUSED(mla_convert, convert, bad.destination_slots = INTS(1, 2), ARGUMENT,
+                          "destination_slots has shape [2]; expected [1]");
+    ASSERT_CHANGE_REFUSED(mla_convert, convert, bad.source = NULL, ARGUMENT, "source is null");
 }

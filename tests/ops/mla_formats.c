@@ -244,15 +244,16 @@ Test(mla_formats, conversion_requantizes_unless_the_scale_stays) {
     ASSERT_AGREES(mla_set, &set, NULL);
     hipkv_cache to = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ, 3, 1));
     to.scale = new_scale(2);
-    hipkv_mla_convert_args convert = HIPKV_MAKE(hipkv_mla_convert_args, .from = &from, .to = &to,
-                                                .from_slots = INTS(3, -1), .to_slots = INTS(1, 2));
+    hipkv_mla_convert_args convert =
+        HIPKV_MAKE(hipkv_mla_convert_args, .source = &from, .destination = &to,
+                   .source_slots = INTS(3, -1), .destination_slots = INTS(1, 2));
     ASSERT_AGREES(mla_convert, &convert, NULL);
     ASSERT_BYTES(cache_row(&to, 1), 0x7E, 0x38, 0xC0);
     ASSERT_BYTES(cache_row(&to, 1) + 575, 0xC0, 0x00, 0x00);
 
     hipkv_cache other = to;
-    convert = HIPKV_MAKE(hipkv_mla_convert_args, .from = &to, .to = &other, .from_slots = INTS(1),
-                         .to_slots = INTS(0));
+    convert = HIPKV_MAKE(hipkv_mla_convert_args, .source = &to, .destination = &other,
+                         .source_slots = INTS(1), .destination_slots = INTS(0));
     ASSERT_AGREES(mla_convert, &convert, NULL);
     ASSERT_BYTES(to.data, 0x7E, 0x38, 0xC0);
     other.scale = new_scale(4);

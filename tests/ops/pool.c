@@ -69,7 +69,7 @@ Test(pool, all_layers_take_one_launch_up_to_192_listed) {
             const hipkv_copy_pages_args args = pages_of(&from, NEW_INDICES(HIPKV_INT32, 2, 2), &to,
                                                         NEW_INDICES(HIPKV_INT32, 0, 1));
             hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-            ASSERT_SUCCESS(hipkv_copy_pages(&args, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+            ASSERT_SUCCESS(hipkv_copy_pages(&args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
             cr_assert_eq(plan.num_kernels, layout == POOL_LISTED ? (layers + 191) / 192 : 1);
             ASSERT_AGREES(copy_pages, &args, NULL);
             twin_free_all();
@@ -190,7 +190,7 @@ Test(pool, no_pairs_and_queries_need_no_memory) {
     const hipkv_pool pool =
         HIPKV_MAKE(hipkv_pool, .num_layers = 61, .num_pages = 1000, .row_bytes = 73728);
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .query = &plan);
+    const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .plan = &plan);
     hipkv_zero_pages_args args = HIPKV_MAKE(hipkv_zero_pages_args, .pool = &pool,
                                             .pages = hipkv_tensor_1d(NULL, HIPKV_INT32, 0));
     const hipkv_copy_pages_args copy = pages_of(&pool, args.pages, &pool, args.pages);

@@ -26,15 +26,15 @@ Test(select, pools_expand_and_map_through_the_kv_table) {
     hipkv_select_args args = select_args_for(&sample, 2, 6);
     args.kv_table = &kv_table;
     args.slots = BLANK_INTS(1, 6);
-    args.counts = BLANK_INTS(1);
+    args.lengths = BLANK_INTS(1);
     RUN(select, &args);
     ASSERT_HOLDS(args.tokens, 6, 7, 8, 9, 10, -1);
     ASSERT_HOLDS(args.slots, 14, 15, 20, 21, 22, -1);
-    ASSERT_HOLDS(args.counts, 5);
+    ASSERT_HOLDS(args.lengths, 5);
     args.flags = HIPKV_INDEXER_KEEP_POOLS | HIPKV_TOPK_BY_SCORE;
     RUN(select, &args);
     ASSERT_HOLDS(args.slots, 12, 31, -1, -1, -1, -1);
-    ASSERT_HOLDS(args.counts, 2);
+    ASSERT_HOLDS(args.lengths, 2);
 }
 
 /* Scoring would find the bad page. */
@@ -45,10 +45,10 @@ Test(select, a_short_row_is_not_scored_and_its_tail_follows_at_once) {
     sample.keys.ends = INTS(6);
     sample.keys.pool_size = 4;
     hipkv_select_args args = select_args_for(&sample, 512, 2176);
-    args.counts = BLANK_INTS(1);
+    args.lengths = BLANK_INTS(1);
     const hipkv_launch launch = RUN(select, &args);
     ASSERT_FAULT(&launch, HIPKV_FAULT_NONE, 0, 0);
-    ASSERT_HOLDS(args.counts, 6);
+    ASSERT_HOLDS(args.lengths, 6);
     for (int column = 0; column < 2176; column++)
         cr_assert_eq(get_index(&args.tokens, 0, column), column < 6 ? column : -1);
 
@@ -59,7 +59,7 @@ Test(select, a_short_row_is_not_scored_and_its_tail_follows_at_once) {
     cache.data = rows.data;
     set_value(&rows, 5, 0, 0, 6);
     const hipkv_keys keys =
-        HIPKV_MAKE(hipkv_keys, .cache = &cache, .slots = args.tokens, .lengths = args.counts);
+        HIPKV_MAKE(hipkv_keys, .cache = &cache, .slots = args.tokens, .lengths = args.lengths);
     const hipkv_sparse_mla_args attention =
         HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &keys, .softmax_scale = 1,
                    .q = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 1, 1, 512), 0),
@@ -131,11 +131,11 @@ static size_t workspace_for(int64_t rows, int64_t keys, int32_t k) {
                     .query = hipkv_tensor_3d(NULL, HIPKV_FP8_E4M3, rows, 64, DIM),
                     .weights = hipkv_tensor_2d(NULL, HIPKV_FP32, rows, 64),
                     .keys = &HIPKV_MAKE(hipkv_indexer_keys,
-                                        .values = hipkv_tensor_2d(NULL, HIPKV_FP8_E4M3, keys, DIM),
+                                        .data = hipkv_tensor_2d(NULL, HIPKV_FP8_E4M3, keys, DIM),
                                         .scales = hipkv_tensor_1d(NULL, HIPKV_FP32, keys),
                                         .ends = hipkv_tensor_1d(NULL, HIPKV_INT32, rows)),
                     .k = k, .tokens = hipkv_tensor_2d(NULL, HIPKV_INT32, rows, k)),
-        &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+        &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
     return plan.workspace_bytes;
 }
 
@@ -193,7 +193,7 @@ Test(select, any_call_agrees_with_the_reference) {
             (one_in(3) ? HIPKV_TOPK_BY_SCORE : 0) | (one_in(3) ? HIPKV_INDEXER_KEEP_POOLS : 0);
         args.max_keys = one_in(3) ? (int32_t)random_below(most) : 0;
         args.tokens = optional(any_matrix(rows, width));
-        args.counts = optional(any_vector(rows));
+        args.lengths = optional(any_vector(rows));
         args.top_keys = args.tokens.data ? optional(any_matrix(rows, k)) : any_matrix(rows, k);
         if (one_in(3))
             args.top_scores = any_tensor(HIPKV_FP32, 2, (int64_t[]){rows, k});

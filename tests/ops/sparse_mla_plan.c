@@ -26,7 +26,7 @@ static void describe(attention_sample *sample, int64_t rows, int heads, int keys
 
 static hipkv_plan plan_of(const hipkv_sparse_mla_args *args) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .query = &plan)) != HIPKV_SUCCESS)
+    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)) != HIPKV_SUCCESS)
         cr_assert_fail("%s", hipkv_last_error());
     return plan;
 }
@@ -84,7 +84,7 @@ Test(sparse_mla_plan, a_device_with_too_little_shared_memory_is_refused) {
     MAKE_SAMPLE(sample, .rows = 1, .heads = 1, .keys = 1);
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "too little shared memory",
-                   hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .query = &plan)));
+                   hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
 }
 
 /* The most over all options. */

@@ -35,7 +35,7 @@ def test_each_c_operation_has_a_function_that_fills_every_field(name):
     function = getattr(hipkv, name)
     assert name in hipkv.__all__ and function.__doc__
     source = inspect.getsource(function).split("run(")[-1]
-    passed = set(re.findall(r'(\w+)(?:=|":)', source)) | {"flags"}
+    passed = set(re.findall(r"(\w+)=", source)) | {"flags"}
     assert passed == {*_native.operations[name], "flags"}
     schema = getattr(torch.ops.hipkv, name).default._schema
     written = {each.name for each in schema.arguments if each.is_write}

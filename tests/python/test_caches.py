@@ -56,8 +56,11 @@ def test_mla_set_rotates(call):
     )
     quarter_turn = floats([[1, 1, 0, 0], [0, 0, 1, 1]])
     rope_out, query_out = torch.empty_like(rope), torch.empty_like(query)
-    rotation = hipkv.Rotation("halves", ints([1]), quarter_turn, rope_out, query, query_out)
-    call(hipkv.mla_set, Cache(data, rope_dim=4), ints([1]), nope, rope, rotation=rotation)
+    rotation = hipkv.Rotation("halves", ints([1]), quarter_turn)
+    outputs = {"rope_out": rope_out[:, None], "query": query, "query_out": query_out}
+    call(
+        hipkv.mla_set, Cache(data, rope_dim=4), ints([1]), nope, rope, rotation=rotation, **outputs
+    )
     for turned, given in ((data[1:, 8:], rope), (rope_out, rope), (query_out, query)):
         assert torch.equal(turned, torch.cat([-given[..., 2:], given[..., :2]], -1))
 

@@ -115,7 +115,7 @@ def test_select(call):
         BlockTable(kv_pages, 8),
         fp16_products=True,
         tokens=True,
-        counts=True,
+        lengths=True,
         top_keys=True,
         top_scores=True,
     )
@@ -123,7 +123,7 @@ def test_select(call):
     pools = scores.topk(4).indices.sort().values
     tokens = [*slots_of(pools, 2).tolist(), 60]
     assert selection.top_keys.tolist() == [pools.tolist()]
-    assert (selection.tokens.tolist(), selection.counts.tolist()) == ([tokens], [9])
+    assert (selection.tokens.tolist(), selection.lengths.tolist()) == ([tokens], [9])
     assert selection.slots.tolist() == slots_of(kv_pages, 8)[:, tokens].tolist()
     assert_near(selection.top_scores[0], scores[pools])
 
@@ -152,5 +152,5 @@ def test_kpool_set_keeps_an_unfinished_pool(call):
 
 
 def test_kpool_expand(call):
-    tokens, counts = call(hipkv.kpool_expand, ints([[2, 0]]), 2, ends=ints([7]), counts=True)
-    assert (tokens.tolist(), counts.tolist()) == ([[4, 5, 0, 1, 6]], [5])
+    tokens, lengths = call(hipkv.kpool_expand, ints([[2, 0]]), 2, ends=ints([7]), lengths=True)
+    assert (tokens.tolist(), lengths.tolist()) == ([[4, 5, 0, 1, 6]], [5])

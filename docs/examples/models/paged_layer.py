@@ -115,14 +115,20 @@ class PagedLayer:
         q = module.q_b_proj(q_latent).unflatten(1, (module.num_heads, -1))
         q, q_rope = q.tensor_split([module.qk_nope_head_dim], dim=2)
         latent, rope = module.kv_a_proj_with_mqa(x).tensor_split([module.kv_lora_rank], dim=1)
-        rotation = None
-        if self.cos_sin is not None:
-            rotation = hipkv.Rotation(
-                "adjacent", step.positions, self.cos_sin, query=q_rope, query_out=q_rope
+        latent = module.kv_a_layernorm(latent)
+        if self.cos_sin is None:
+            hipkv.mla_set(self.cache, step.slots, latent, rope)
+        else:
+            rotation = hipkv.Rotation("adjacent", step.positions, self.cos_sin)
+            hipkv.mla_set(
+                self.cache,
+                step.slots,
+                latent,
+                rope,
+                rotation=rotation,
+                query=q_rope,
+                query_out=q_rope,
             )
-        hipkv.mla_set(
-            self.cache, step.slots, module.kv_a_layernorm(latent), rope, rotation=rotation
-        )
 
         # Absorption: the query goes down to the latent, so no key or value is ever expanded.
         q = torch.einsum("rhd,hdl->rhl", q, self.key_up)

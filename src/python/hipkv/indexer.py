@@ -135,7 +135,7 @@ class IndexerKeys(Descriptor):
     """The keys that each query row sees.
 
     Paged: `cache` and `table`; a row that ends after n tokens sees n // pool_size keys.
-    Ragged: `values` [keys, 128] and `scales` [keys]; a row sees values[start : end].
+    Ragged: `data` [keys, 128] and `scales` [keys]; a row sees data[start : end].
     ends: lengths in tokens, this step's included; or `positions`, each one less.
     requests: without it, entry i is request i.
     rows_per_request: so many rows share an entry, and end causally, the last at its end.
@@ -143,7 +143,7 @@ class IndexerKeys(Descriptor):
 
     cache: Cache | None = None
     table: BlockTable | None = None
-    values: Array | None = None
+    data: Array | None = None
     scales: Array | None = None
     starts: Array | None = None
     ends: Array | None = None
@@ -232,7 +232,7 @@ def topk(
 class Selection(NamedTuple):
     slots: Array | None
     tokens: Array | None
-    counts: Array | None
+    lengths: Array | None
     top_keys: Array | None
     top_scores: Array | None
 
@@ -250,7 +250,7 @@ def select(
     keep_pools: bool = False,
     slots: Array | None = None,
     tokens: Array | bool = False,
-    counts: Array | bool = False,
+    lengths: Array | bool = False,
     top_keys: Array | bool = False,
     top_scores: Array | bool = False,
     live_count: Array | None = None,
@@ -262,7 +262,7 @@ def select(
         (k + 1) * pool_size - 1 unless `keep_pools`.
     kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
     max_keys: past which a row is cut; one near the real lengths saves time and workspace.
-    counts: the columns after which a row holds only -1.
+    lengths: the columns after which a row holds only -1.
     top_keys, top_scores: [rows, k]; under context parallelism, this rank's candidates.
     """
     rows = shape_of(query, "query", 3)[0]
@@ -270,7 +270,7 @@ def select(
     if kv_table is not None:
         slots = output(slots, query, (rows, width), "int32")
     tokens = optional_output(tokens, query, (rows, width), "int32")
-    counts = optional_output(counts, query, (rows,), "int32")
+    lengths = optional_output(lengths, query, (rows,), "int32")
     top_keys = optional_output(top_keys, query, (rows, k), "int32")
     top_scores = optional_output(top_scores, query, (rows, k), "fp32")
     flags = (
@@ -290,9 +290,9 @@ def select(
         max_keys=max_keys,
         slots=slots,
         tokens=tokens,
-        counts=counts,
+        lengths=lengths,
         top_keys=top_keys,
         top_scores=top_scores,
         live_count=live_count,
     )
-    return Selection(slots, tokens, counts, top_keys, top_scores)
+    return Selection(slots, tokens, lengths, top_keys, top_scores)

@@ -31,7 +31,8 @@ def index_to_slot(
     """slots[row, c] = slot(requests[row], indices[row, c]), and -1 for padding.
 
     indptr: makes `slots` ragged; a row fills slots[indptr[row] : indptr[row + 1]].
-    compact: moves a row's valid slots to its front. `counts` gets how many they are.
+    compact: moves a row's valid slots to its front.
+    counts: how many they are. Only with `compact` can it serve as `Keys.lengths`.
     """
     rows, width = shape_of(indices, "indices", 2)
     slots = output(slots, indices, (rows, width) if indptr is None else (rows * width,))

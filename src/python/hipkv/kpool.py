@@ -55,7 +55,7 @@ def kpool_set(
 
 class Tokens(NamedTuple):
     tokens: Array
-    counts: Array | None
+    lengths: Array | None
 
 
 def kpool_expand(
@@ -66,17 +66,18 @@ def kpool_expand(
     positions: Array | None = None,
     rows_per_request: int = 1,
     tokens: Array | None = None,
-    counts: Array | bool = False,
+    lengths: Array | bool = False,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> Tokens:
     """The tokens of the chosen pools [rows, k], then those of the unfinished pool, then -1.
 
     `ends` are lengths in tokens; `positions`, in their place, are one less.
+    `lengths` gets the columns after which a row holds only -1.
     """
     rows, k = shape_of(pools, "pools", 2)
     tokens = output(tokens, pools, (rows, (k + 1) * pool_size - 1))
-    counts = optional_output(counts, pools, (rows,), "int32")
+    lengths = optional_output(lengths, pools, (rows,), "int32")
     run(
         "kpool_expand",
         launch,
@@ -84,9 +85,9 @@ def kpool_expand(
         ends=ends,
         positions=positions,
         tokens=tokens,
-        counts=counts,
+        lengths=lengths,
         pool_size=pool_size,
         rows_per_request=rows_per_request,
         live_count=live_count,
     )
-    return Tokens(tokens, counts)
+    return Tokens(tokens, lengths)

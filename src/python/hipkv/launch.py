@@ -14,20 +14,20 @@ class Launch(NamedTuple):
     pdl: start while the stream's previous kernel drains; it changes no result.
     fault: one zeroed int64, in which kernels note out-of-range input; see `decode_fault`.
     workspace: a flat array; without it, a call allocates what it needs.
-    query: what `plan` sets.
+    plan: what `hipkv.plan` sets.
     """
 
     pdl: bool = False
     fault: Array | None = None
     workspace: Array | None = None
-    query: Plan | None = None
+    plan: Plan | None = None
 
 
 def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """What `operation(*args, **kwargs)` needs. It raises as that would, but launches nothing."""
     answer = Plan()
     launch = kwargs.pop("launch", None) or Launch()
-    operation(*args, **kwargs, launch=launch._replace(query=answer))
+    operation(*args, **kwargs, launch=launch._replace(plan=answer))
     return answer
 
 

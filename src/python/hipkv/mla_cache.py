@@ -22,18 +22,11 @@ class Rotation(Descriptor):
 
     pairing: "halves" for GPT-NeoX, "adjacent" for GPT-J and DeepSeek.
     cos_sin: [positions, rope_dim], a position's cosines and then its sines.
-
-    Only `mla_set` takes these:
-    rope_out: gets the rotated key.
-    query, query_out: [rows, heads, rope_dim], rotated too. Each output may be its input.
     """
 
     pairing: Literal["halves", "adjacent"]
     positions: Array
     cos_sin: Array
-    rope_out: Array | None = None
-    query: Array | None = None
-    query_out: Array | None = None
 
 
 def mla_set(
@@ -46,6 +39,9 @@ def mla_set(
     sanitize: bool = False,
     scaling: Scaling | None = None,
     rotation: Rotation | None = None,
+    rope_out: Array | None = None,
+    query: Array | None = None,
+    query_out: Array | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
@@ -53,6 +49,9 @@ def mla_set(
 
     Negative slots and `reserved_slot` are skipped. `sanitize` makes NaN 0 and infinities finite.
     `scaling` is for the DeepSeek formats.
+
+    With a `rotation`, `rope_out` gets the rotated key, and `query_out` gets the rotated `query`,
+    [rows, heads, rope_dim]. Each output may be its input.
     """
     flags = write_flags(reserved_slot, sanitize)
     run(
@@ -66,6 +65,9 @@ def mla_set(
         reserved_slot=reserved_slot,
         scaling=scaling,
         rotation=rotation,
+        rope_out=rope_out,
+        query=query,
+        query_out=query_out,
         live_count=live_count,
     )
 
@@ -132,9 +134,10 @@ def mla_convert(
         flags=flags,
         reserved_slot=reserved_slot,
         scaling=scaling,
-        **{"from": source, "to": destination},
-        from_slots=source_slots,
-        to_slots=destination_slots,
+        source=source,
+        destination=destination,
+        source_slots=source_slots,
+        destination_slots=destination_slots,
         live_count=live_count,
     )
 

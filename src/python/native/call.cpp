@@ -58,7 +58,8 @@ int32_t choose(const std::vector<constant> &choices, nb::handle value, const arg
 
 /* Engines hold MLA rows as [rows, 1, width]. Dropping the head here spares Python two views. */
 hipkv_tensor without_mla_head(hipkv_tensor tensor, std::string_view name) {
-    if (tensor.rank != 3 || tensor.shape[1] != 1 || (name != "nope" && name != "rope"))
+    if (tensor.rank != 3 || tensor.shape[1] != 1 ||
+        (name != "nope" && name != "rope" && name != "rope_out"))
         return tensor;
     if (!tensor.strides[0] && !tensor.strides[2]) /* which would come to mean dense */
         return tensor;
@@ -154,7 +155,7 @@ hipkv_launch read_launch(nb::handle given, call_arrays &arrays, const argument &
     auto launch = HIPKV_INIT(hipkv_launch);
     if (given.is_none())
         return launch;
-    constexpr size_t PDL = 0, FAULT = 1, WORKSPACE = 2, QUERY = 3, COUNT = 4;
+    constexpr size_t PDL = 0, FAULT = 1, WORKSPACE = 2, PLAN = 3, COUNT = 4;
     if (!nb::isinstance<nb::tuple>(given) || nb::len(given) != COUNT)
         name.refuse_type(given, "a hipkv.Launch");
     const auto options = nb::borrow<nb::tuple>(given);
@@ -171,8 +172,8 @@ hipkv_launch read_launch(nb::handle given, call_arrays &arrays, const argument &
         launch.workspace = workspace.data;
         launch.workspace_bytes = workspace.shape[0] * hipkv_dtype_size(workspace.dtype);
     }
-    if (!options[QUERY].is_none())
-        launch.query = convert<hipkv_plan *>(options[QUERY], {"query", &name}, "a hipkv.Plan");
+    if (!options[PLAN].is_none())
+        launch.plan = convert<hipkv_plan *>(options[PLAN], {"plan", &name}, "a hipkv.Plan");
     return launch;
 }
 
@@ -194,13 +195,13 @@ void call(std::string_view name, const nb::dict &fields, nb::handle given_launch
     hipkv_launch launch = read_launch(given_launch, arrays, launch_name);
     launch.stream = arrays.stream();
 
-    /* A refused call launches nothing, so only those that need a workspace pay for a query. */
+    /* A refused call launches nothing, so only those that need a workspace pay for a plan. */
     hipkv_status status = run(*op, args, launch);
     if (status == HIPKV_ERROR_WORKSPACE && !launch.workspace) {
         auto plan = HIPKV_INIT(hipkv_plan);
-        hipkv_launch query = launch;
-        query.query = &plan;
-        status = op->run(args, &query);
+        hipkv_launch planning = launch;
+        planning.plan = &plan;
+        status = op->run(args, &planning);
         if (status == HIPKV_SUCCESS) {
             launch.workspace = arrays.allocate(plan.workspace_bytes, {"workspace", &launch_name});
             launch.workspace_bytes = plan.workspace_bytes;

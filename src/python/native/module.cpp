@@ -52,7 +52,7 @@ nb::tuple device_info() {
 }
 
 nb::tuple decode_fault(int64_t record) {
-    const hipkv_fault_info fault = hipkv_fault_decode(static_cast<hipkv_fault>(record));
+    const hipkv_fault_info fault = hipkv_decode_fault(static_cast<hipkv_fault>(record));
     return nb::make_tuple(fault.kind, fault.row, fault.column);
 }
 

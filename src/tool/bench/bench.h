@@ -106,7 +106,7 @@ void bench_download_cache_row(const hipkv_cache *cache, int64_t slot);
 int bench_choose_calls(bench_case *bench, int64_t bytes_a_call);
 
 /* `expression` is call number bench->call, made with &bench->launch, and gives its status. It is
- * first evaluated as a query, which sizes the workspace. */
+ * first evaluated for its plan, which sizes the workspace. */
 #define BENCH_TIME(bench, expression)                                                              \
     do {                                                                                           \
         bench_begin_timing(bench);                                                                 \

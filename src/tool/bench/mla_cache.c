@@ -13,7 +13,7 @@ enum {
 /* The tensors hold the rows of all calls. */
 typedef struct workload {
     hipkv_cache cache;
-    hipkv_tensor slots, nope, rope;
+    hipkv_tensor slots, nope, rope, query, query_out;
     hipkv_rotation rotation;
     int64_t rows, bytes; /* in one call; the mean of those read and those written */
 } workload;
@@ -69,8 +69,8 @@ static const hipkv_mla_set_args *set_args(set_call *call, const workload *w, int
                                           int64_t count) {
     *call = (set_call){ARGS_FOR_ROWS(hipkv_mla_set_args, w, first, count), w->rotation};
     call->rotation.positions = rows_of(w->rotation.positions, first, count);
-    call->rotation.query = rows_of(w->rotation.query, first, count);
-    call->rotation.query_out = rows_of(w->rotation.query_out, first, count);
+    call->args.query = rows_of(w->query, first, count);
+    call->args.query_out = rows_of(w->query_out, first, count);
     call->args.rotation = w->rotation.pairing ? &call->rotation : NULL;
     return &call->args;
 }
@@ -89,12 +89,12 @@ static void time_set(bench_case *bench, const workload *w) {
             bench_download(call.rotation.positions);
             bench_download(
                 bench_rows(call.rotation.cos_sin, get_index(&call.rotation.positions, 0, 0), 1));
-            bench_download(call.rotation.query);
+            bench_download(args->query);
         }
         reference_mla_set(args, NULL);
         bench_compare_cache_row(bench, &w->cache, get_index(&args->slots, 0, 0));
         if (args->rotation)
-            bench_compare(bench, call.rotation.query_out);
+            bench_compare(bench, args->query_out);
     }
     bench_copy_floor(bench, w->bytes);
 }
@@ -144,9 +144,9 @@ static void run_rotate(bench_case *bench) {
         set_index(&positions, row, 0, random_below(POSITIONS));
     w.rotation = HIPKV_MAKE(
         hipkv_rotation, .pairing = HIPKV_PAIRING_ADJACENT, .positions = bench_upload(positions),
-        .cos_sin = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, POSITIONS, ROPE_DIM), 0, 1),
-        .query = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, total, heads, ROPE_DIM), 0, 1),
-        .query_out = BENCH_TENSOR(bench, HIPKV_BF16, total, heads, ROPE_DIM));
+        .cos_sin = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, POSITIONS, ROPE_DIM), 0, 1));
+    w.query = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, total, heads, ROPE_DIM), 0, 1);
+    w.query_out = BENCH_TENSOR(bench, HIPKV_BF16, total, heads, ROPE_DIM);
     time_set(bench, &w);
 }
 

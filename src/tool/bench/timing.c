@@ -37,19 +37,19 @@ void bench_begin_timing(bench_case *bench) {
     if (bench->calls == 0)
         bench_fail(bench, "its family did not call bench_choose_calls");
     bench->plan = HIPKV_INIT(hipkv_plan);
-    bench->launch.query = &bench->plan;
+    bench->launch.plan = &bench->plan;
     bench->call = 0;
 }
 
 bool bench_continue_timing(bench_case *bench, hipkv_status status) {
     hipkv_launch *launch = &bench->launch;
     if (status != HIPKV_SUCCESS) {
-        if (!launch->query)
+        if (!launch->plan)
             HIP_MUST(hipGraphExecDestroy(end_capture(launch->stream)));
         bench_fail(bench, "%s", hipkv_last_error());
     }
-    if (launch->query) {
-        launch->query = NULL;
+    if (launch->plan) {
+        launch->plan = NULL;
         if (bench->plan.workspace_bytes > launch->workspace_bytes) {
             launch->workspace_bytes = bench->plan.workspace_bytes;
             launch->workspace = bench_alloc(bench, launch->workspace_bytes);

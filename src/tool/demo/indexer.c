@@ -38,7 +38,7 @@ void make_indexer_pass(demo_pass *pass, const demo_layer *layer) {
         .weights = allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, heads)),
         .keys = &own->keys, .kv_table = &layer->chosen_from->table,
         .k = model->top_k / model->pool_size, .slots = pass->chosen.slots, .tokens = pass->choices,
-        .counts = pass->chosen.lengths);
+        .lengths = pass->chosen.lengths);
 }
 
 /* The first `width` elements of one part of each token's activations. */

@@ -126,10 +126,10 @@ void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
     make_indexer_pass(pass, layer);
 
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
-    const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .query = &plan);
-    must_succeed(hipkv_select(&pass->indexer.select, &query));
+    const hipkv_launch planning = HIPKV_MAKE(hipkv_launch, .plan = &plan);
+    must_succeed(hipkv_select(&pass->indexer.select, &planning));
     grow_workspace(&layer->launch, &plan);
-    must_succeed(hipkv_sparse_mla(&pass->attention, &query));
+    must_succeed(hipkv_sparse_mla(&pass->attention, &planning));
     grow_workspace(&layer->launch, &plan);
     pass->kernel = plan.kernel;
 }

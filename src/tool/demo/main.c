@@ -169,7 +169,7 @@ static bool finds_planted_token(const demo_layer *layer, const demo_pass *step) 
 
 static bool print_verdict(const demo_layer *layer, const attention_error *error) {
     const hipkv_fault_info fault =
-        hipkv_fault_decode(*(hipkv_fault *)twin_download(layer->launch.fault, sizeof(hipkv_fault)));
+        hipkv_decode_fault(*(hipkv_fault *)twin_download(layer->launch.fault, sizeof(hipkv_fault)));
     if (fault.kind)
         printf("fault    of kind %d in row %d, column %d\n", fault.kind, fault.row, fault.column);
     const bool is_right = error->worst_head < ATTENTION_TOLERANCE && !fault.kind;

@@ -26,11 +26,11 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
                    .rope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, 64), 1));
     RETURN_PROBLEM(TWIN_RUN(mla_set, &set, &launch));
 
-    const hipkv_tensor query = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, HEADS, 64), 1);
+    set.rope_out = set.rope;
+    set.query = set.query_out = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, HEADS, 64), 1);
     hipkv_rotation rotation =
         HIPKV_MAKE(hipkv_rotation, .positions = NEW_INDICES(HIPKV_INT32, 4, 0, 1, 2, -1, 3),
-                   .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, POSITIONS, 64), 1),
-                   .rope_out = set.rope, .query = query, .query_out = query);
+                   .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, POSITIONS, 64), 1));
     set.rotation = &rotation;
     for (rotation.pairing = HIPKV_PAIRING_HALVES; rotation.pairing <= HIPKV_PAIRING_ADJACENT;
          rotation.pairing++)
@@ -51,9 +51,9 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
     RETURN_PROBLEM(TWIN_RUN(mla_get, &get, &launch));
 
     const hipkv_cache plain = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, cache->nope_dim);
-    const hipkv_mla_convert_args convert =
-        HIPKV_MAKE(hipkv_mla_convert_args, .from = cache, .to = &plain, .from_slots = set.slots,
-                   .to_slots = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3, 4, 5));
+    const hipkv_mla_convert_args convert = HIPKV_MAKE(
+        hipkv_mla_convert_args, .source = cache, .destination = &plain, .source_slots = set.slots,
+        .destination_slots = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3, 4, 5));
     return TWIN_RUN(mla_convert, &convert, &launch);
 }
 

@@ -69,7 +69,7 @@ const char *selftest_select(void) {
         hipkv_select_args args = select_args_for(&sample, K, WIDTH);
         args.kv_table = &kv_table;
         args.slots = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4, WIDTH);
-        args.counts = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4);
+        args.lengths = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4);
         const hipkv_launch launch = NEW_LAUNCH(select, &args);
         RETURN_PROBLEM(TWIN_RUN(select, &args, &launch));
     }

@@ -18,11 +18,9 @@ def fp8_mqa_logits(
     """Scores [queries, keys] of ragged keys; with `clean_logits`, -inf outside each row's range."""
     if max_seqlen_k:
         raise UnsupportedError("max_seqlen_k is set; hipkv has no compressed logits")
-    values, scales = kv
-    keys = IndexerKeys(
-        values=values, scales=scales, starts=cu_seq_len_k_start, ends=cu_seq_len_k_end
-    )
-    logits: Tensor = indexer_scores(q, weights, keys, values.shape[0], fill_rest=clean_logits)
+    data, scales = kv
+    keys = IndexerKeys(data=data, scales=scales, starts=cu_seq_len_k_start, ends=cu_seq_len_k_end)
+    logits: Tensor = indexer_scores(q, weights, keys, data.shape[0], fill_rest=clean_logits)
     return logits
 
 
