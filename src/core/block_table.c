@@ -7,15 +7,15 @@ static hk_table_view describe_table(hk_call *call, const char *name, const hipkv
     const int32_t world_size = table->world_size ? table->world_size : 1;
     const int32_t interleave = table->interleave ? table->interleave : 1;
     hk_check_field(call, name, "flags", table->flags, 0, 0);
-    hk_check_field(call, name, "page_size", page_size, 1, HIPKV_MAX_SLOTS);
-    hk_check_field(call, name, "slots_per_page", slots_per_page, page_size, HIPKV_MAX_SLOTS);
+    hk_check_field_size(call, name, "page_size", page_size, 1, HIPKV_MAX_SLOTS);
+    hk_check_field_size(call, name, "slots_per_page", slots_per_page, page_size, HIPKV_MAX_SLOTS);
     hk_check_field(call, name, "world_size", world_size, 1, INT32_MAX);
     if (call->status)
         return (hk_table_view){0};
     const int32_t most_pages = (HIPKV_MAX_SLOTS - page_size) / slots_per_page + 1;
-    hk_check_field(call, name, "num_pages", table->num_pages, 0, most_pages);
+    hk_check_field_size(call, name, "num_pages", table->num_pages, 0, most_pages);
     hk_check_field(call, name, "rank", table->rank, 0, world_size - 1);
-    hk_check_field(call, name, "interleave", interleave, 1, INT32_MAX / world_size);
+    hk_check_field_size(call, name, "interleave", interleave, 1, INT32_MAX / world_size);
     const hk_tensor pages =
         hk_check_tensor(call, "the block table's pages", &table->pages, HK_INDEX_TYPES,
                         HK_SHAPE(HK_AT_LEAST(requests), HK_ANY));

@@ -24,8 +24,8 @@ static const scaled_format scaled_formats[] = {
 static void describe_plain_row(hk_call *call, const char *name, uint32_t allowed, hk_cache *cache) {
     const hipkv_cache *given = &cache->given;
     hk_check_dtype(call, name, given->dtype, allowed);
-    hk_check_field(call, name, "nope_dim", given->nope_dim, 1, MAX_ROW_WIDTH);
-    hk_check_field(call, name, "rope_dim", given->rope_dim, 0, MAX_ROW_WIDTH);
+    hk_check_field_size(call, name, "nope_dim", given->nope_dim, 1, MAX_ROW_WIDTH);
+    hk_check_field_size(call, name, "rope_dim", given->rope_dim, 0, MAX_ROW_WIDTH);
     if (call->status)
         return;
     hk_cache_view *view = &cache->view;
@@ -64,8 +64,11 @@ static void check_strides(hk_call *call, const char *name, const scaled_format *
     const int64_t most = HK_MAX_SPAN_BYTES / size;
     if (!given->row_stride)
         given->row_stride = row;
-    hk_check_field(call, name, "row_stride", given->row_stride, row,
-                   format->page_scale_bytes ? row : most / given->page_size);
+    if (format->page_scale_bytes)
+        hk_check_field(call, name, "row_stride", given->row_stride, row, row);
+    else
+        hk_check_field_size(call, name, "row_stride", given->row_stride, row,
+                            most / given->page_size);
     if (call->status)
         return;
     const int64_t rows = given->page_size * given->row_stride;
@@ -73,8 +76,9 @@ static void check_strides(hk_call *call, const char *name, const scaled_format *
     if (!given->page_stride)
         given->page_stride =
             rows + hk_ceil_div(scales, format->page_multiple) * format->page_multiple;
-    hk_check_field(call, name, "page_stride", given->page_stride,
-                   rows - given->row_stride + row + scales, most / hk_max(given->num_pages, 1));
+    hk_check_field_size(call, name, "page_stride", given->page_stride,
+                        rows - given->row_stride + row + scales,
+                        most / hk_max(given->num_pages, 1));
 }
 
 static void describe_addressing(const scaled_format *format, hk_cache *cache) {
@@ -103,11 +107,11 @@ static hk_cache check_cache(hk_call *call, const char *name, const hipkv_cache *
     const hipkv_cache *given = &checked.given;
     hk_read_struct(call, name, &checked.given, sizeof checked.given, cache);
     hk_check_field(call, name, "format", given->format, first_format, last_format);
-    hk_check_field(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
+    hk_check_field_size(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
     if (call->status)
         return (hk_cache){0};
-    hk_check_field(call, name, "num_pages", given->num_pages, 0,
-                   HIPKV_MAX_SLOTS / given->page_size);
+    hk_check_field_size(call, name, "num_pages", given->num_pages, 0,
+                        HIPKV_MAX_SLOTS / given->page_size);
 
     const scaled_format *format = &scaled_formats[given->format];
     if (given->format == HIPKV_FORMAT_PLAIN)

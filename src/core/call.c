@@ -62,6 +62,19 @@ void hk_check_field(hk_call *call, const char *name, const char *field, int64_t 
                most);
 }
 
+void hk_check_size(hk_call *call, const char *name, int64_t value, int64_t least, int64_t most) {
+    hk_check_limit(call, name, value, most);
+    hk_check_range(call, name, value, least, most);
+}
+
+void hk_check_field_size(hk_call *call, const char *name, const char *field, int64_t value,
+                         int64_t least, int64_t most) {
+    if (value > most)
+        hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "%s.%s is %" PRId64 "; expected at most %" PRId64,
+                name, field, value, most);
+    hk_check_field(call, name, field, value, least, most);
+}
+
 void hk_check_pointer(hk_call *call, const char *name, const void *pointer, size_t alignment,
                       bool is_required) {
     HK_REQUIRE(call, pointer || !is_required || call->launch.plan,

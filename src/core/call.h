@@ -47,10 +47,14 @@ void hk_write_struct(hk_call *call, const char *name, void *theirs, const void *
 
 void hk_check_flags(hk_call *call, const char *name, uint32_t flags, uint32_t known_flags);
 void hk_check_range(hk_call *call, const char *name, int64_t value, int64_t least, int64_t most);
-/* For a size that is meaningful, but more than a kernel can count. */
-void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most);
 void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
                     int64_t least, int64_t most);
+
+/* For sizes. One past `most` is meaningful, but more than a kernel can count: it is unsupported. */
+void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most);
+void hk_check_size(hk_call *call, const char *name, int64_t value, int64_t least, int64_t most);
+void hk_check_field_size(hk_call *call, const char *name, const char *field, int64_t value,
+                         int64_t least, int64_t most);
 
 /* Null passes if the pointer is not required, and always while planning. */
 void hk_check_pointer(hk_call *call, const char *name, const void *pointer, size_t alignment,

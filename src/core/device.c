@@ -52,7 +52,7 @@ static int current_index(hk_call *call) {
         error = counting ? counting : count == 0 ? hipErrorNoDevice : error;
     }
     hk_fail_if_runtime_error(call, error, "finding the current device");
-    hk_check_range(call, "the current device", index, 0, HK_MAX_DEVICES - 1);
+    hk_check_size(call, "the current device", index, 0, HK_MAX_DEVICES - 1);
     return index;
 }
 

@@ -65,7 +65,7 @@ hk_visible_keys hk_check_visible_keys(hk_call *call, const hipkv_indexer_keys *k
     const int64_t columns =
         hk_min(most_keys, given.cache ? check_paged(call, &given, rows, &visible)
                                       : check_ragged(call, &given, rows, &visible));
-    hk_check_range(call, "the most keys in a row", columns, 0, HIPKV_MAX_SCORES);
+    hk_check_size(call, "the most keys in a row", columns, 0, HIPKV_MAX_SCORES);
     visible.ranges.columns = call->status ? 0 : (int32_t)columns;
     hk_check_token_ends(call, &visible.ranges, rows, &given.ends, &given.positions,
                         given.pool_size ? given.pool_size : 1);

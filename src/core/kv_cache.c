@@ -13,7 +13,8 @@ static int64_t add_dimension(hk_call *call, const hipkv_kv_cache *cache, nest *i
                              const char *name, int64_t given_stride, int64_t count) {
     const int64_t size = hk_dtype_bytes(cache->dtype), extent = hk_max(count, 1);
     const int64_t stride = given_stride ? given_stride : inner->dense_stride;
-    hk_check_field(call, "cache", name, stride, inner->span, HK_MAX_SPAN_BYTES / size / extent);
+    hk_check_field_size(call, "cache", name, stride, inner->span,
+                        HK_MAX_SPAN_BYTES / size / extent);
     if (call->status)
         return 0;
     *inner = (nest){inner->span + (extent - 1) * stride, extent * stride};
@@ -97,12 +98,12 @@ static hk_view check_scales(hk_call *call, const char *name, const hipkv_kv_cach
 static void check_geometry(hk_call *call, const hipkv_kv_cache *cache) {
     hk_check_field(call, "cache", "layout", cache->layout, HIPKV_KV_NHD, HIPKV_KV_COMBINED);
     hk_check_dtype(call, "cache", cache->dtype, HK_WIDE_TYPES | HK_FP8_TYPES);
-    hk_check_field(call, "cache", "page_size", cache->page_size, 1, HIPKV_MAX_SLOTS);
-    hk_check_field(call, "cache", "num_pages", cache->num_pages, 0,
-                   HIPKV_MAX_SLOTS / hk_max(cache->page_size, 1));
-    hk_check_field(call, "cache", "num_heads", cache->num_heads, 1, MAX_HEADS);
-    hk_check_field(call, "cache", "key_dim", cache->key_dim, 1, MAX_HEAD_WIDTH);
-    hk_check_field(call, "cache", "value_dim", cache->value_dim, 1, MAX_HEAD_WIDTH);
+    hk_check_field_size(call, "cache", "page_size", cache->page_size, 1, HIPKV_MAX_SLOTS);
+    hk_check_field_size(call, "cache", "num_pages", cache->num_pages, 0,
+                        HIPKV_MAX_SLOTS / hk_max(cache->page_size, 1));
+    hk_check_field_size(call, "cache", "num_heads", cache->num_heads, 1, MAX_HEADS);
+    hk_check_field_size(call, "cache", "key_dim", cache->key_dim, 1, MAX_HEAD_WIDTH);
+    hk_check_field_size(call, "cache", "value_dim", cache->value_dim, 1, MAX_HEAD_WIDTH);
     if (cache->layout != HIPKV_KV_COMBINED)
         return;
     hk_check_field(call, "cache", "value_dim", cache->value_dim, cache->key_dim, cache->key_dim);

@@ -5,11 +5,11 @@
 
 hk_ranges hk_check_ranges(hk_call *call, int64_t rows, int64_t rows_per_request,
                           const char *columns_name, int64_t columns) {
-    hk_check_range(call, "rows_per_request", rows_per_request, 0, INT32_MAX);
+    hk_check_size(call, "rows_per_request", rows_per_request, 0, INT32_MAX);
     HK_REQUIRE(call, rows_per_request <= 0 || rows % rows_per_request == 0,
                "rows_per_request is %" PRId64 "; expected a divisor of the %" PRId64 " rows",
                rows_per_request, rows);
-    hk_check_range(call, columns_name, columns, 0, HIPKV_MAX_SCORES);
+    hk_check_size(call, columns_name, columns, 0, HIPKV_MAX_SCORES);
     if (call->status)
         return (hk_ranges){.rows_per_request = hk_divisor_of(1)};
     return (hk_ranges){.rows_per_request = hk_divisor_of(rows_per_request),
@@ -38,9 +38,9 @@ void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const h
 }
 
 int32_t hk_check_pool_size(hk_call *call, const char *name, int64_t pool_size) {
-    HK_REQUIRE(
-        call, pool_size >= 1 && pool_size <= HIPKV_MAX_KPOOL_SIZE && !(pool_size & (pool_size - 1)),
-        "%s is %" PRId64 "; expected a power of two from 1 to %d", name, pool_size,
-        HIPKV_MAX_KPOOL_SIZE);
+    hk_check_limit(call, name, pool_size, HIPKV_MAX_KPOOL_SIZE);
+    HK_REQUIRE(call, pool_size >= 1 && !(pool_size & (pool_size - 1)),
+               "%s is %" PRId64 "; expected a power of two from 1 to %d", name, pool_size,
+               HIPKV_MAX_KPOOL_SIZE);
     return call->status ? 0 : __builtin_ctzll((uint64_t)pool_size);
 }

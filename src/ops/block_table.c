@@ -8,7 +8,7 @@
 static hk_split_pages_params check_split(hk_call *call, const hk_tensor *pages, int64_t factor,
                                          int32_t num_heads, const int32_t *live_count) {
     const int64_t columns = pages->shape[1];
-    hk_check_range(call, "factor", factor, 1, INT32_MAX / hk_max(hk_max(columns, num_heads), 1));
+    hk_check_size(call, "factor", factor, 1, INT32_MAX / hk_max(hk_max(columns, num_heads), 1));
     if (call->status)
         return (hk_split_pages_params){0};
     return (hk_split_pages_params){
@@ -51,7 +51,7 @@ hipkv_status hipkv_block_table_transform(const hipkv_block_table_transform_args 
         hk_check_tensor(&call, "pages", &args.pages, HK_INDEX_TYPES, HK_SHAPE(HK_ANY, HK_ANY));
     const int32_t num_heads = args.num_heads ? args.num_heads : 1;
     const int64_t factor = args.factor ? args.factor : least_factor(pages.shape[1]);
-    hk_check_range(&call, "num_heads", num_heads, 1, INT32_MAX);
+    hk_check_size(&call, "num_heads", num_heads, 1, INT32_MAX);
     hk_check_range(&call, "head", args.head, 0, (int64_t)num_heads - 1);
     hk_split_pages_params params = check_split(&call, &pages, factor, num_heads, args.live_count);
     HK_REQUIRE(&call, params.entries % PARTITIONS == 0,

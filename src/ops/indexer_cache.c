@@ -63,7 +63,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
     const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_REAL_TYPES,
                                             HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
     const int64_t rows = query.shape[0], heads = query.shape[1];
-    hk_check_range(&call, "rows * heads", rows * heads, 0, INT32_MAX);
+    hk_check_size(&call, "rows * heads", rows * heads, 0, INT32_MAX);
     hk_indexer_quantize_params params = {
         .rows = hk_check_rows(&call, rows, args.live_count),
         .query = query.view,

@@ -6,8 +6,8 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
     const hk_tensor checked = hk_check_tensor(call, "query", query, HK_E4M3_TYPES,
                                               HK_SHAPE(HK_ANY, HK_ANY, HIPKV_INDEXER_DIM));
     const int64_t rows = checked.shape[0], heads = checked.shape[1];
-    hk_check_range(call, "the number of rows", rows, 0, HIPKV_MAX_INDEXER_ROWS);
-    hk_check_range(call, "the number of heads", heads, 1, HIPKV_MAX_INDEXER_HEADS);
+    hk_check_size(call, "the number of rows", rows, 0, HIPKV_MAX_INDEXER_ROWS);
+    hk_check_size(call, "the number of heads", heads, 1, HIPKV_MAX_INDEXER_HEADS);
     hk_scores_params params = {.rows = hk_check_rows(call, rows, live_count),
                                .end_row = (int32_t)rows,
                                .query = checked.view,
@@ -55,7 +55,7 @@ hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
     const hk_tensor scores = hk_check_tensor(
         &call, "scores", &args.scores, HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(HK_ANY, HK_ANY));
     const int64_t width = scores.shape[1];
-    hk_check_range(&call, "the width of scores", width, 0, HIPKV_MAX_SCORES);
+    hk_check_size(&call, "the width of scores", width, 0, HIPKV_MAX_SCORES);
     hk_scores_params params =
         hk_check_scoring(&call, &args.query, &args.weights, args.keys, args.live_count, width);
     hk_check_range(&call, "the number of rows in scores", scores.shape[0], params.rows.count,

@@ -54,7 +54,7 @@ hipkv_status hipkv_window_slots(const hipkv_window_slots_args *given, const hipk
                                              .counts = args.counts,
                                              .live_count = args.live_count};
     hk_index_to_slot_params params = check_mapping(&call, &common, rows);
-    hk_check_range(&call, "compression", args.compression, 0, INT32_MAX);
+    hk_check_size(&call, "compression", args.compression, 0, INT32_MAX);
     params.indices = hk_check_index_vector(&call, "positions", &args.positions, 0, rows);
     params.slots = slots.view;
     params.width = (int32_t)slots.shape[1];
@@ -69,7 +69,7 @@ hipkv_status hipkv_kpool_fit(const hipkv_kpool_fit_args *given, const hipkv_laun
     const hk_tensor indices =
         hk_check_tensor(&call, "indices", &args.indices, HK_INDEX_TYPES, HK_SHAPE(HK_ANY, HK_ANY));
     const int64_t rows = indices.shape[0], width = indices.shape[1], topk = args.topk_tokens;
-    hk_check_range(&call, "topk_tokens", topk, 1, INT32_MAX);
+    hk_check_size(&call, "topk_tokens", topk, 1, INT32_MAX);
     HK_REQUIRE(&call, width >= topk,
                "indices has %" PRId64 " columns; expected at least topk_tokens, %" PRId64, width,
                topk);

@@ -20,7 +20,7 @@ static bool is_rescaled(const hk_kv_half *half) {
 
 static void launch_move(hk_call *call, hk_kernel *usual_kernel, hk_kernel *any_kernel,
                         int64_t heads, hk_kv_move_params *p) {
-    hk_check_range(call, "the number of rows", p->rows.count, 0, INT32_MAX / hk_max(heads, 1));
+    hk_check_size(call, "the number of rows", p->rows.count, 0, INT32_MAX / hk_max(heads, 1));
     bool is_usual = true;
     for (int i = 0; i < HK_HALVES; i++) {
         const hk_kv_half *half = &p->halves[i];

@@ -37,7 +37,7 @@ hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
         hk_check_tensor(&call, "sinks", &args.sinks, fp32 | HK_OPTIONAL, HK_SHAPE(heads));
     hk_check_limit(&call, "rows times heads", rows * heads, INT32_MAX);
     hk_check_limit(&call, "a head's width", dim, MAX_DIM);
-    hk_check_range(&call, "num_parts", args.num_parts, 1, HIPKV_MAX_MERGE_PARTS);
+    hk_check_size(&call, "num_parts", args.num_parts, 1, HIPKV_MAX_MERGE_PARTS);
     HK_REQUIRE(&call, args.part_outs && args.part_lses, "%s is null; expected an array of tensors",
                args.part_outs ? "part_lses" : "part_outs");
     hk_merge_params params = {.rows = hk_check_rows(&call, rows, args.live_count),

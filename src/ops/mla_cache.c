@@ -74,8 +74,8 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
                                                 HK_SHAPE(rows, heads, rope_dim));
     const int64_t threads_a_head = hk_max(hk_ceil_div(rope_dim, 16), 1);
     const int64_t threads_a_row = hk_min((heads + 1) * threads_a_head, INT32_MAX);
-    hk_check_range(call, "the number of heads in query", heads, 0,
-                   INT32_MAX / threads_a_head / hk_max(p->rows.count, 1) - 1);
+    hk_check_size(call, "the number of heads in query", heads, 0,
+                  INT32_MAX / threads_a_head / hk_max(p->rows.count, 1) - 1);
     return (hk_mla_rotation){.threads_a_row = hk_divisor_of(threads_a_row),
                              .threads_a_head = hk_divisor_of(threads_a_head),
                              .angles = angles,

@@ -25,7 +25,7 @@ hipkv_status hipkv_pack_indices(const hipkv_pack_indices_args *given, const hipk
     const hk_tensor indices =
         hk_check_tensor(&call, "indices", &args.indices, HK_INDEX_TYPES, HK_SHAPE(HK_ANY, HK_ANY));
     const int64_t rows = indices.shape[0];
-    hk_check_range(&call, "num_slots", args.num_slots, 0, HIPKV_MAX_SLOTS);
+    hk_check_size(&call, "num_slots", args.num_slots, 0, HIPKV_MAX_SLOTS);
     const hipkv_block_table table =
         HIPKV_MAKE(hipkv_block_table, .pages = args.indices, .page_size = 1,
                    .num_pages = (int32_t)args.num_slots);

@@ -31,16 +31,16 @@ static void check_strides(hk_call *call, const char *name, hipkv_pool *pool) {
     const int64_t page_bytes = page_bytes_of(pool), pages = hk_max(pool->num_pages, 1);
     if (!pool->page_stride)
         pool->page_stride = page_bytes;
-    hk_check_field(call, name, "page_stride", pool->page_stride, page_bytes,
-                   HK_MAX_SPAN_BYTES / pages);
+    hk_check_field_size(call, name, "page_stride", pool->page_stride, page_bytes,
+                        HK_MAX_SPAN_BYTES / pages);
     if (pool->layers)
         hk_check_field(call, name, "layer_stride", pool->layer_stride, 0, 0);
     if (pool->layers || call->status)
         return;
     if (!pool->layer_stride)
         pool->layer_stride = pages * pool->page_stride;
-    hk_check_field(call, name, "layer_stride", pool->layer_stride, page_bytes,
-                   HK_MAX_SPAN_BYTES / pool->num_layers);
+    hk_check_field_size(call, name, "layer_stride", pool->layer_stride, page_bytes,
+                        HK_MAX_SPAN_BYTES / pool->num_layers);
     if (call->status)
         return;
     const int64_t page_span = (pool->num_layers - 1) * pool->layer_stride + page_bytes;
@@ -58,10 +58,12 @@ static hipkv_pool check_pool(hk_call *call, const char *name, const hipkv_pool *
     pool.num_layers += !pool.num_layers;
     pool.page_size += !pool.page_size;
     hk_check_field(call, name, "flags", pool.flags, 0, 0);
-    hk_check_field(call, name, "num_layers", pool.num_layers, 1, MAX_LAYERS);
-    hk_check_field(call, name, "page_size", pool.page_size, 1, HIPKV_MAX_SLOTS);
-    hk_check_field(call, name, "num_pages", pool.num_pages, 0, HIPKV_MAX_SLOTS / pool.page_size);
-    hk_check_field(call, name, "row_bytes", pool.row_bytes, 1, MAX_PAGE_BYTES / pool.page_size);
+    hk_check_field_size(call, name, "num_layers", pool.num_layers, 1, MAX_LAYERS);
+    hk_check_field_size(call, name, "page_size", pool.page_size, 1, HIPKV_MAX_SLOTS);
+    hk_check_field_size(call, name, "num_pages", pool.num_pages, 0,
+                        HIPKV_MAX_SLOTS / pool.page_size);
+    hk_check_field_size(call, name, "row_bytes", pool.row_bytes, 1,
+                        MAX_PAGE_BYTES / pool.page_size);
     HK_REQUIRE(call, !pool.data || !pool.layers, "%s has both data and layers; expected one", name);
     if (!call->status)
         check_strides(call, name, &pool);

@@ -110,8 +110,8 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
     hk_call call = HK_BEGIN(
         args, given, HIPKV_TOPK_BY_SCORE | HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_KEEP_POOLS,
         launch);
-    hk_check_range(&call, "k", args.k, 1, HIPKV_MAX_TOPK);
-    hk_check_range(&call, "max_keys", args.max_keys, 0, HIPKV_MAX_SCORES);
+    hk_check_size(&call, "k", args.k, 1, HIPKV_MAX_TOPK);
+    hk_check_size(&call, "max_keys", args.max_keys, 0, HIPKV_MAX_SCORES);
     selection s = {.scoring =
                        hk_check_scoring(&call, &args.query, &args.weights, args.keys,
                                         args.live_count, args.max_keys ? args.max_keys : INT64_MAX),

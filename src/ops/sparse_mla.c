@@ -117,7 +117,7 @@ static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args
                                   HK_SHAPE(rows, heads))
                       .view;
     p.empty_lse = args->flags & HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE ? INFINITY : -INFINITY;
-    hk_check_range(call, "splits", args->splits, 0, HK_MAX_SPLITS);
+    hk_check_size(call, "splits", args->splits, 0, HK_MAX_SPLITS);
     return p;
 }
 

@@ -80,7 +80,7 @@ hipkv_status hipkv_slice_table(const hipkv_slice_table_args *given, const hipkv_
         hk_check_tensor(&call, "slots", &args.slots, HK_INDEX_TYPES, HK_SHAPE(HK_ANY));
     const hk_tensor slices = hk_check_tensor(&call, "slices", &args.slices,
                                              HK_INDEX_TYPES | HK_OUTPUT, HK_SHAPE(3, HK_ANY));
-    hk_check_range(&call, "page_size", args.page_size, 1, HIPKV_MAX_SLOTS);
+    hk_check_size(&call, "page_size", args.page_size, 1, HIPKV_MAX_SLOTS);
     hk_slice_table_params params = {
         .tokens = hk_check_rows(&call, slots.shape[0], args.live_count),
         .slots = slots.view,

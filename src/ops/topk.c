@@ -56,7 +56,7 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     const hk_tensor indices = hk_check_tensor(&call, "indices", &args.indices,
                                               HK_INDEX_TYPES | HK_OUTPUT, HK_SHAPE(rows, HK_ANY));
     const int64_t k = indices.shape[1];
-    hk_check_range(&call, "k, the width of indices,", k, 1, HIPKV_MAX_TOPK);
+    hk_check_size(&call, "k, the width of indices,", k, 1, HIPKV_MAX_TOPK);
     const hk_tensor top_scores = hk_check_tensor(&call, "top_scores", &args.top_scores,
                                                  fp32 | HK_OUTPUT | HK_OPTIONAL, HK_SHAPE(rows, k));
     hk_topk_params params = {.rows = hk_check_rows(&call, rows, args.live_count),

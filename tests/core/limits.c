@@ -91,6 +91,12 @@ SIZED_CALL(select_tokens) {
                 .tokens = MATRIX(INT32, rows, sizes[2]));
 }
 
+SIZED_CALL(indexer_quantize) {
+    return CALL(indexer_quantize, .query = BLOCK(BF16, rows, sizes[0], DIM),
+                .out = BLOCK(FP8_E4M3, rows, sizes[0], DIM),
+                .out_weights = MATRIX(FP32, rows, sizes[0]));
+}
+
 SIZED_CALL(kpool_expand) {
     return CALL(kpool_expand, .pools = MATRIX(INT32, rows, 1), .ends = VECTOR(INT32, rows),
                 .pool_size = (int32_t)sizes[0], .tokens = MATRIX(INT32, rows, 2 * sizes[0]));
@@ -108,25 +114,26 @@ static const struct {
               {topk, INT32_MAX, {1 << 26, 4096, 1}},
               {indexer_scores, 1 << 24, {64, 1 << 26, 1}},
               {select_tokens, 1 << 24, {64, 1 << 26, 4096}},
+              {indexer_quantize, INT32_MAX, {INT32_MAX, 1, 1}},
               {kpool_expand, INT32_MAX, {128, 1, 1}}};
 
-static hipkv_status query_with(int index, int size, int64_t value) {
+static hipkv_status plan_with(int index, int size, int64_t value) {
     int64_t sizes[] = {1, 1, 1, 1};
     sizes[size] = value;
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     return limits[index].call(sizes[0], sizes + 1, &HIPKV_MAKE(hipkv_launch, .plan = &plan));
 }
 
-Test(limits, each_size_is_taken_at_its_limit_and_refused_past_it) {
+Test(limits, each_size_is_taken_at_its_limit_and_unsupported_past_it) {
     for (int i = 0; i < COUNT_OF(limits); i++)
         for (int size = 0; size < 4; size++) {
             const int64_t most = size ? limits[i].sizes[size - 1] : limits[i].rows;
             if (most == 1)
                 continue;
-            const hipkv_status status = query_with(i, size, most);
+            const hipkv_status status = plan_with(i, size, most);
             cr_expect_eq(status, HIPKV_SUCCESS, "%s", hipkv_last_error());
-            cr_expect_neq(query_with(i, size, most + 1), HIPKV_SUCCESS, "call %d, size %d", i,
-                          size);
+            cr_expect_eq(plan_with(i, size, most + 1), HIPKV_ERROR_UNSUPPORTED, "call %d, size %d",
+                         i, size);
             char text[32];
             snprintf(text, sizeof text, " %lld", (long long)most);
             cr_expect_not_null(strstr(hipkv_last_error(), text), "%s", hipkv_last_error());

@@ -44,7 +44,7 @@ Test(block_table, split_pages_give_the_same_slots) {
     ASSERT_AGREES(index_to_slot, &lookup, NULL);
     ASSERT_HOLDS(lookup.slots, 4540);
     ASSERT_CHANGE_REFUSED(split_pages, args, bad.factor = 0, ARGUMENT, "factor is 0");
-    ASSERT_CHANGE_REFUSED(split_pages, args, bad.factor = 1 << 30, ARGUMENT, "1 to 1073741823");
+    ASSERT_CHANGE_REFUSED(split_pages, args, bad.factor = 1 << 30, UNSUPPORTED, "most 1073741823");
     ASSERT_CHANGE_REFUSED(split_pages, args, bad.factor = 4, ARGUMENT, "expected [1, 8]");
 }
 

@@ -228,7 +228,7 @@ Test(indexer_scores, bad_arguments_are_named) {
     const hipkv_indexer_scores_args good = scores_args_for(&sample, LAYOUT_DENSE, 16);
 #define REFUSED(change, ...)                                                                       \
     ASSERT_CHANGE_REFUSED(indexer_scores, good, (sample.keys = keys, change), __VA_ARGS__)
-    REFUSED(bad.query.shape[1] = 65, ARGUMENT, "heads is 65; expected 1 to 64");
+    REFUSED(bad.query.shape[1] = 65, UNSUPPORTED, "heads is 65; expected at most 64");
     REFUSED(bad.query.dtype = HIPKV_FP8_E4M3_FNUZ, DTYPE, "expected fp8_e4m3");
     REFUSED(bad.scores.shape[0] = 3, ARGUMENT, "rows in scores is 3");
     REFUSED(bad.keys = NULL, ARGUMENT, "keys is null");

@@ -166,7 +166,7 @@ Test(kv_cache, no_rows_and_queries_need_no_memory) {
         hipkv_plan plan = HIPKV_INIT(hipkv_plan);
         const hipkv_launch query = HIPKV_MAKE(hipkv_launch, .plan = &plan);
         if (rows == INT32_MAX) {
-            ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "expected 0 to 1073741823",
+            ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "expected at most 1073741823",
                            hipkv_kv_set(&set, &query));
             continue;
         }
@@ -191,14 +191,14 @@ Test(kv_cache, bad_arguments_are_named) {
     REFUSED(cache.dtype = HIPKV_FP32, DTYPE, "cache has type fp32");
     REFUSED(cache.dtype = HIPKV_BF16, ARGUMENT, "cache has scales");
     REFUSED(cache.page_size = 0, ARGUMENT, "cache.page_size is 0");
-    REFUSED(cache.num_pages = 1 << 27, ARGUMENT, "cache.num_pages is 134217728");
-    REFUSED(cache.num_heads = INT64_MAX, ARGUMENT, "cache.num_heads is 9223372036854775807");
-    REFUSED(cache.key_dim = 65537, ARGUMENT, "cache.key_dim is 65537");
+    REFUSED(cache.num_pages = 1 << 27, UNSUPPORTED, "cache.num_pages is 134217728");
+    REFUSED(cache.num_heads = INT64_MAX, UNSUPPORTED, "cache.num_heads is 9223372036854775807");
+    REFUSED(cache.key_dim = 65537, UNSUPPORTED, "cache.key_dim is 65537");
     REFUSED(cache.values = NULL, ARGUMENT, "cache.values is null");
     REFUSED(cache.head_stride = 15, ARGUMENT, "cache.head_stride is 15");
     REFUSED(cache.row_stride = 31, ARGUMENT, "cache.row_stride is 31");
     REFUSED(cache.page_stride = 511, ARGUMENT, "cache.page_stride is 511");
-    REFUSED(cache.page_stride = INT64_MAX, ARGUMENT, "cache.page_stride is 9223372036854775807");
+    REFUSED(cache.page_stride = INT64_MAX, UNSUPPORTED, "cache.page_stride is 9223372036854775807");
     REFUSED((cache.layout = HIPKV_KV_HND, cache.head_stride = 255), ARGUMENT, "head_stride is 255");
     REFUSED((cache.layout = HIPKV_KV_ROCM_PAGED, cache.key_dim = 24), ARGUMENT,
             "cache.key_dim is 24; expected a multiple of 16");

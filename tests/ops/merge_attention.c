@@ -176,7 +176,7 @@ Test(merge_attention, no_rows_succeed_and_bad_arguments_are_named) {
     make_merge(&m, HIPKV_BF16, 2, 2, 3, 8);
 #define REFUSED(...) ASSERT_CHANGE_REFUSED(merge_attention, m.args, __VA_ARGS__)
     REFUSED(bad.num_parts = 0, ARGUMENT, "num_parts is 0; expected 1 to 32");
-    REFUSED(bad.num_parts = 33, ARGUMENT, "num_parts is 33");
+    REFUSED(bad.num_parts = 33, UNSUPPORTED, "num_parts is 33");
     REFUSED(bad.part_lses = NULL, ARGUMENT, "part_lses is null");
     REFUSED(bad.out.dtype = HIPKV_FP8_E4M3, DTYPE, "out has type fp8_e4m3");
     REFUSED(bad.out.shape[2] = 4, ARGUMENT, "part_outs[0] has shape [2, 3, 8]");

@@ -369,7 +369,7 @@ Test(mla_cache, bad_arguments_are_named) {
     REFUSED(cache.data = NULL, ARGUMENT, "cache is null");
     REFUSED(cache.format = 99, ARGUMENT, "cache.format is 99");
     REFUSED(cache.page_size = 0, ARGUMENT, "cache.page_size is 0");
-    REFUSED(cache.num_pages = INT64_C(1) << 29, ARGUMENT, "cache.num_pages is 536870912");
+    REFUSED(cache.num_pages = INT64_C(1) << 29, UNSUPPORTED, "cache.num_pages is 536870912");
     REFUSED(cache.row_stride = 575, ARGUMENT, "cache.row_stride is 575");
     REFUSED(cache.page_stride = 4 * 576 - 1, ARGUMENT, "cache.page_stride is 2303");
     REFUSED(cache.scale = new_scale(2), ARGUMENT, "cache.scale is set");

@@ -266,7 +266,7 @@ Test(mla_convert, bad_writes_are_named) {
     REFUSED(bad.query = (hipkv_tensor){0}, ARGUMENT, "query is missing");
     REFUSED(bad.query_out = (hipkv_tensor){0}, ARGUMENT, "query_out is missing");
     REFUSED(bad.query_out.shape[1] = 2, ARGUMENT, "query_out has shape [2, 2, 64]");
-    REFUSED(bad.query.shape[1] = bad.query_out.shape[1] = INT32_MAX, ARGUMENT,
+    REFUSED(bad.query.shape[1] = bad.query_out.shape[1] = INT32_MAX, UNSUPPORTED,
             "the number of heads in query");
     REFUSED((cache.format = 0, bad.rope.shape[1] = cache.rope_dim = 63), ARGUMENT,
             "cache.rope_dim is 63");

@@ -224,7 +224,7 @@ Test(pool, bad_arguments_are_named) {
     REFUSED(pool.num_layers = -1, ARGUMENT, "source.num_layers is -1");
     REFUSED(pool.page_size = 1, ARGUMENT, "source.page_size * row_bytes is 16; expected 32");
     REFUSED(pool.row_bytes = 0, ARGUMENT, "source.row_bytes is 0");
-    REFUSED(pool.num_pages = INT64_C(1) << 30, ARGUMENT, "source.num_pages is 1073741824");
+    REFUSED(pool.num_pages = INT64_C(1) << 30, UNSUPPORTED, "source.num_pages is 1073741824");
     REFUSED(pool.page_stride = 31, ARGUMENT, "source.page_stride is 31");
     REFUSED(pool.layer_stride = 127, ARGUMENT, "expected its layers not to overlap");
     REFUSED(pool.flags = 1, ARGUMENT, "source.flags is 1");

@@ -106,7 +106,7 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     REFUSED(s.args.lse.shape[0] = 1, ARGUMENT, "lse has shape [1, 4]");
     REFUSED(s.args.max_logit.dtype = HIPKV_FP16, DTYPE, "max_logit has type fp16");
     REFUSED(s.args.splits = -1, ARGUMENT, "splits is -1");
-    REFUSED(s.args.splits = 1000, ARGUMENT, "splits is 1000");
+    REFUSED(s.args.splits = 1000, UNSUPPORTED, "splits is 1000");
     REFUSED(s.args.variant = "fastest", UNSUPPORTED, "variant is \"fastest\"");
     REFUSED(s.args.keys = NULL, ARGUMENT, "keys is null");
     REFUSED(s.keys.struct_size = 0, ARGUMENT, "keys.struct_size is 0");

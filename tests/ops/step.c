@@ -261,9 +261,10 @@ Test(step, bad_arguments_are_named) {
     REFUSED(table.pages.shape[0] = 1, ARGUMENT, "expected [2 or more, any]");
     REFUSED(table.page_size = 0, ARGUMENT, "table.page_size is 0");
     REFUSED(table.slots_per_page = 15, ARGUMENT, "table.slots_per_page is 15");
-    REFUSED(table.num_pages = 1 << 27, ARGUMENT, "table.num_pages is 134217728");
+    REFUSED(table.num_pages = 1 << 27, UNSUPPORTED, "table.num_pages is 134217728");
     REFUSED(table.rank = 1, ARGUMENT, "table.rank is 1");
-    REFUSED(table.world_size = table.interleave = 1 << 16, ARGUMENT, "table.interleave is 65536");
+    REFUSED(table.world_size = table.interleave = 1 << 16, UNSUPPORTED,
+            "table.interleave is 65536");
     table = good_table;
 
     const hipkv_slot_mapping_args mapping = new_mapping(&table, INTS(4, 4), 3);
