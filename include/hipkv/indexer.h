@@ -74,7 +74,7 @@ typedef struct hipkv_indexer_quantize_args {
     hipkv_tensor out;         /* [rows, heads, 128], e4m3 of either encoding */
     hipkv_tensor out_weights; /* [rows, heads], fp32 */
     hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
-    double weight_factor;     /* rounded to fp32; 0 is 1 */
+    double weight_factor;     /* rounded to fp32, and finite there; 0 is 1 */
     const int32_t *live_count;
     const hipkv_rotation *rotation; /* optional: of each head, as in hipkv_indexer_set */
 } hipkv_indexer_quantize_args;
@@ -128,8 +128,8 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
  * needed. Keys and tokens count from the row's start.
  *
  * A row of k keys or fewer lists them all without scoring them, unless the order or `top_scores`
- * needs the scores. Rows take turns in 224 MiB of workspace, or in one row's if that is more,
- * and each has 16 bytes besides. A `max_keys` near the real lengths makes for fewer turns.
+ * needs the scores. Rows take turns in the workspace, and a `max_keys` near the real lengths makes
+ * for fewer turns. It is refused beside `keys->starts`: shorten `keys->data` instead.
  *
  * Under context parallelism only `top_keys` and `top_scores` can be had. They are this rank's
  * candidates, numbered in the whole sequence, which hipkv_topk merges. */

@@ -1,5 +1,8 @@
 #include "kernels/indexer_cache.h"
 
+#include <float.h>
+#include <math.h>
+
 #include "core/indexer.h"
 
 static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows) {
@@ -64,6 +67,8 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                             HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
     const int64_t rows = query.shape[0], heads = query.shape[1];
     hk_check_size(&call, "rows * heads", rows * heads, 0, INT32_MAX);
+    HK_REQUIRE(&call, fabs(args.weight_factor) <= FLT_MAX,
+               "weight_factor is %g; expected a number that is finite in fp32", args.weight_factor);
     hk_indexer_quantize_params params = {
         .rows = hk_check_rows(&call, rows, args.live_count),
         .query = query.view,

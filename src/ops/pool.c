@@ -76,24 +76,32 @@ static hipkv_pool check_pool(hk_call *call, const char *name, const hipkv_pool *
     return call->status ? (hipkv_pool){0} : pool;
 }
 
-/* A kernel that touched pageable memory would end the process's GPU context. The pool's two ends
- * stand for the whole. Where the runtime does not even know the indices, its word is not taken. */
+/* A kernel that touched pageable memory would end the process's GPU context. Where the runtime does
+ * not even know the indices, its word is not taken. */
+static void check_layer_end(hk_call *call, const hk_device *device, const char *name,
+                            const hipkv_pool *pool, int32_t layer, bool is_last_byte) {
+    const hk_memory memory =
+        hk_platform_locate(layer_of(pool, layer) + (is_last_byte ? layer_span_of(pool) - 1 : 0));
+    if (memory.kind == HK_MEMORY_DEVICE && memory.device != device->index)
+        hk_fail(call, HIPKV_ERROR_WRONG_DEVICE,
+                "layer %" PRId32 " of %s is on device %d; the current device is %d", layer, name,
+                memory.device, device->index);
+    if (memory.kind == HK_MEMORY_PAGEABLE &&
+        hk_platform_locate(call->witness).kind != HK_MEMORY_PAGEABLE)
+        hk_fail(call, HIPKV_ERROR_WRONG_DEVICE,
+                "layer %" PRId32 " of %s %s in pageable memory; expected device or pinned memory",
+                layer, name, is_last_byte ? "ends" : "starts");
+}
+
+/* An allocation's two ends stand for the whole. Each listed layer is an allocation. */
 static void check_reach(hk_call *call, const char *name, const hipkv_pool *pool) {
     const hk_device *device = hk_current_device(call);
     if (!device || call->launch.plan || pool->num_pages == 0)
         return;
-    const char *ends[] = {layer_of(pool, 0),
-                          layer_of(pool, pool->num_layers - 1) + layer_span_of(pool) - 1};
-    for (int i = 0; i < 2; i++) {
-        const hk_memory memory = hk_platform_locate(ends[i]);
-        if (memory.kind == HK_MEMORY_DEVICE && memory.device != device->index)
-            hk_fail(call, HIPKV_ERROR_WRONG_DEVICE, "%s is on device %d; the current device is %d",
-                    name, memory.device, device->index);
-        if (memory.kind == HK_MEMORY_PAGEABLE &&
-            hk_platform_locate(call->witness).kind != HK_MEMORY_PAGEABLE)
-            hk_fail(call, HIPKV_ERROR_WRONG_DEVICE,
-                    "%s %s in pageable memory; expected device or pinned memory", name,
-                    i ? "ends" : "starts");
+    const int32_t together = pool->layers ? 1 : pool->num_layers;
+    for (int32_t first = 0; first < pool->num_layers && !call->status; first += together) {
+        check_layer_end(call, device, name, pool, first, false);
+        check_layer_end(call, device, name, pool, first + together - 1, true);
     }
 }
 

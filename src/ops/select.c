@@ -116,6 +116,10 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
                        hk_check_scoring(&call, &args.query, &args.weights, args.keys,
                                         args.live_count, args.max_keys ? args.max_keys : INT64_MAX),
                    .expands_pools = !(args.flags & HIPKV_INDEXER_KEEP_POOLS)};
+    /* Scores lie at their keys' own columns, so the cut could not count from a row's start. */
+    if (args.max_keys && s.scoring.visible.ranges.starts.dtype)
+        hk_fail(&call, HIPKV_ERROR_UNSUPPORTED, "max_keys is %d; expected 0 with keys.starts",
+                args.max_keys);
     check_outputs(&call, &args, &s);
     if (call.status)
         return hk_end(&call);

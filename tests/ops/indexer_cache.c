@@ -197,6 +197,9 @@ Test(indexer_cache, bad_arguments_are_named) {
     const hipkv_indexer_quantize_args query = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 2, 2);
     ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.out.dtype = HIPKV_BF16, DTYPE, "out has");
     ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.query.shape[2] = 64, ARGUMENT, "query has");
+    FOR_EACH (double, factor, NAN, -INFINITY, 1e300)
+        ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.weight_factor = factor, ARGUMENT,
+                              "weight_factor is");
 
     const hipkv_rotation usual =
         HIPKV_MAKE(hipkv_rotation, .pairing = HIPKV_PAIRING_HALVES, .positions = INTS(0, 1),

@@ -219,7 +219,11 @@ Test(pool, bad_arguments_are_named) {
     REFUSED(pool.layers = layers, ARGUMENT, "both data and layers");
     REFUSED((pool.data = NULL, pool.layers = layers), ARGUMENT, "source.layers[1] is null");
     REFUSED((pool.data = NULL, pool.layers = layers, layers[1] = pageable), WRONG_DEVICE,
-            "source ends in pageable memory");
+            "layer 1 of source starts in pageable memory");
+    void *three[] = {good_pool.data, pageable, pool_row(&good_pool, 1, 0)};
+    const hipkv_pool mixed =
+        HIPKV_MAKE(hipkv_pool, .layers = three, .num_layers = 3, .num_pages = 4, .row_bytes = 32);
+    REFUSED(bad.source = bad.destination = &mixed, WRONG_DEVICE, "layer 1 of destination starts");
     REFUSED(pool.num_layers = 1, ARGUMENT, "source.num_layers is 1; expected 2");
     REFUSED(pool.num_layers = -1, ARGUMENT, "source.num_layers is -1");
     REFUSED(pool.page_size = 1, ARGUMENT, "source.page_size * row_bytes is 16; expected 32");

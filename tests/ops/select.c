@@ -124,6 +124,18 @@ Test(select, the_ranks_candidates_merge_into_one_ranks_choice) {
     ASSERT_CHANGE_REFUSED(select, args, bad.tokens = whole, ARGUMENT, "one rank's share");
 }
 
+Test(select, a_ragged_row_counts_from_its_start_and_takes_no_max_keys) {
+    indexer_sample sample;
+    make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, 1, 1);
+    make_ragged_keys(&sample, LAYOUT_DENSE, 103);
+    sample.keys.starts = INTS(100);
+    sample.keys.ends = INTS(103);
+    const hipkv_select_args args = select_args_for(&sample, 4, 4);
+    RUN(select, &args);
+    ASSERT_HOLDS(args.tokens, 0, 1, 2, -1);
+    ASSERT_CHANGE_REFUSED(select, args, bad.max_keys = 64, UNSUPPORTED, "0 with keys.starts");
+}
+
 static size_t workspace_for(int64_t rows, int64_t keys, int32_t k) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     ASSERT_SUCCESS(hipkv_select(
@@ -191,7 +203,7 @@ Test(select, any_call_agrees_with_the_reference) {
         hipkv_select_args args = select_args_for(&sample, (int32_t)k, width);
         args.flags =
             (one_in(3) ? HIPKV_TOPK_BY_SCORE : 0) | (one_in(3) ? HIPKV_INDEXER_KEEP_POOLS : 0);
-        args.max_keys = one_in(3) ? (int32_t)random_below(most) : 0;
+        args.max_keys = one_in(3) && !sample.keys.starts.dtype ? (int32_t)random_below(most) : 0;
         args.tokens = optional(any_matrix(rows, width));
         args.lengths = optional(any_vector(rows));
         args.top_keys = args.tokens.data ? optional(any_matrix(rows, k)) : any_matrix(rows, k);

@@ -262,6 +262,7 @@ def select(
         (k + 1) * pool_size - 1 unless `keep_pools`.
     kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
     max_keys: past which a row is cut; one near the real lengths saves time and workspace.
+        Keys that have `starts` take none.
     lengths: the columns after which a row holds only -1.
     top_keys, top_scores: [rows, k]; under context parallelism, this rank's candidates.
     """
