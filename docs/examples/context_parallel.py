@@ -66,9 +66,9 @@ def step(
     hipkv.indexer_set(indexer_cache, slots, batch.indexer_keys)
 
     # The top-k of all ranks' top-k is exactly that of the whole sequence.
-    query, weights = hipkv.indexer_quantize(batch.indexer_q, batch.indexer_weights)
+    fp8 = hipkv.indexer_quantize(batch.indexer_q, batch.indexer_weights, dtype="fp8_e4m3")
     own_keys = hipkv.IndexerKeys(indexer_cache, table, ends=batch.seq_lens)
-    own = hipkv.select(query, weights, own_keys, TOP_K, top_keys=True, top_scores=True)
+    own = hipkv.select(fp8.query, fp8.weights, own_keys, TOP_K, top_keys=True, top_scores=True)
     scores, ids = (torch.cat(all_gather(part), 1) for part in (own.top_scores, own.top_keys))
     tokens = hipkv.topk(scores, TOP_K, ids=ids).indices
 

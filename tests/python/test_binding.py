@@ -111,6 +111,21 @@ def test_sizes_that_c_cannot_see_are_checked(text, refused):
         refused()
 
 
+def test_a_size_past_a_limit_is_unsupported():
+    with pytest.raises(hipkv.UnsupportedError, match="is 4097; expected at most 4096"):
+        hipkv.topk(floats([[1]]), 4097)
+
+
+@pytest.mark.parametrize(
+    ("descriptor", "positional"),
+    [(BlockTable, 2), (hipkv.IndexerKeys, 2), (hipkv.Rotation, 3), (hipkv.Scaling, 0), (Launch, 0)],
+)
+def test_options_are_keyword_only(descriptor, positional):
+    descriptor(*[None] * positional)
+    with pytest.raises(TypeError, match="positional"):
+        descriptor(*[None] * (positional + 1))
+
+
 @pytest.mark.parametrize("platform", sorted(DEVICE_TYPES.keys() - {hipkv.platform}))
 def test_the_wrong_kind_of_device_says_how_to_reinstall(platform):
     with pytest.raises(ValueError, match=f"slots is on .* HIPKV_PLATFORM={platform} pip install"):

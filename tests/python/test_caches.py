@@ -69,7 +69,7 @@ def test_mla_set_takes_a_scale_formula(call):
     data, rows = zero_bytes(1, 2, 656), randn(1, 576)
     cache, scaling = (
         Cache(data, "deepseek_v32", "fp8_e4m3"),
-        hipkv.Scaling(240, is_power_of_two=True),
+        hipkv.Scaling(divisor=240, is_power_of_two=True),
     )
     call(hipkv.mla_set, cache, ints([1]), rows[:, :512], rows[:, 512:], scaling=scaling)
     values, scales = quantize(rows[0, :512].view(4, 128), FP8, 240, is_power_of_two=True)
@@ -82,6 +82,32 @@ def test_mla_get_decodes(call, format):
     data, rows = deepseek_cache(format, 3, 2)
     nope, rope = call(hipkv.mla_get, Cache(data, format, "fp8_e4m3"), ints([5, 0, 3]))
     assert_same_bits(torch.cat([nope, rope], -1), rows[[5, 0, 3]])
+
+
+@pytest.mark.parametrize(
+    ("stored", "named", "gathered"),
+    [
+        (torch.half, None, torch.half),
+        (torch.half, "fp16", torch.half),
+        (FP8, None, FP8),
+        (FP8, "fp8_e4m3", torch.bfloat16),
+    ],
+)
+def test_a_gather_loses_no_bits_by_default(stored, named, gathered):
+    data = floats([1 + 2**-10] * 16).to(stored).view(1, 1, 1, 16)
+    nope = hipkv.mla_get(Cache(data[0], dtype=named), ints([0])).nope
+    rows = hipkv.kv_get(KVCache(data, data, dtype=named), ints([0]))
+    for actual in (nope, rows.keys, rows.values):
+        assert_same_bits(actual.flatten(), data.flatten().to(gathered))
+
+
+@pytest.mark.parametrize(
+    ("format", "width"), [("deepseek_v4", 584), ("indexer", 132), ("indexer_shuffled", 132)]
+)
+def test_scales_after_the_rows_need_a_page_size(format, width):
+    gather = hipkv.mla_get if format == "deepseek_v4" else hipkv.indexer_get
+    with pytest.raises(hipkv.ArgumentError, match="cache has 2 dimensions"):
+        gather(Cache(zero_bytes(16, width), format, "fp8_e4m3"), ints([1]))
 
 
 def test_mla_get_gathers_sequences(call):

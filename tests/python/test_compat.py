@@ -126,6 +126,12 @@ def test_aiter_decode(call, dtype):
     assert_close(lse, expected[1])
 
 
+def test_aiter_refuses_context_parallelism():
+    q, kv, o, indptr = randn(1, 8, 576), randn(1, 1, 1, 576), randn(1, 8, 512), ints([0, 1])
+    with pytest.raises(RuntimeError, match="cp_world_size is 2"):
+        aiter.mla_decode_fwd(q, kv, o, indptr, indptr, ints([0]), ints([1]), 1, cp_world_size=2)
+
+
 def test_deep_gemm_ragged(call):
     _, keys, scales = indexer_cache(1, 40)
     q, weights = randn(2, 4, 128, dtype=FP8), randn(2, 4).float()

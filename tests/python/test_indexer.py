@@ -42,18 +42,29 @@ def test_indexer_set_and_get(call, format):
 def test_indexer_quantize(call):
     query, weights = randn(2, 3, 128), randn(2, 3)
     out, out_weights = call(
-        hipkv.indexer_quantize, query, weights, hadamard=True, weight_factor=0.25
+        hipkv.indexer_quantize, query, weights, dtype="fp8_e4m3", hadamard=True, weight_factor=0.25
     )
     expected = hadamard(query).float() * weights[..., None] * 0.25
     assert out.dtype == FP8
     assert_near(out.float() * out_weights[..., None], expected, 0.04)
 
 
+def test_indexer_quantize_guesses_nothing():
+    query, out = floats([[[224] * 128]]), zero_bytes(1, 1, 128).view(torch.float8_e4m3fnuz)
+    with pytest.raises(hipkv.ArgumentError, match="dtype is missing"):
+        hipkv.indexer_quantize(query)
+    for factor in (0, INF, 1e300):
+        with pytest.raises(hipkv.ArgumentError, match="weight_factor is"):
+            hipkv.indexer_quantize(query, out=out, weight_factor=factor)
+    assert hipkv.indexer_quantize(query, out=out, weight_factor=-2).weights.tolist() == [[-2]]
+    assert torch.equal(out.float(), query)
+
+
 @pytest.mark.parametrize("pairing", ["halves", "adjacent"])
 def test_the_indexer_rotates_its_first_elements(call, pairing):
     query, cache, slots = (
         randn(2, 3, 128),
-        Cache(zero_bytes(2, 132), "indexer", "fp8_e4m3"),
+        Cache(zero_bytes(2, 1, 132), "indexer", "fp8_e4m3"),
         ints([1, 0]),
     )
     quarter_turn = floats([[1] * 32 + [0] * 32, [0] * 32 + [1] * 32])
@@ -65,7 +76,7 @@ def test_the_indexer_rotates_its_first_elements(call, pairing):
     call(hipkv.indexer_set, cache, slots, query[:, 0], rotation=rotation)
     actual = (
         *hipkv.indexer_get(cache, slots),
-        *call(hipkv.indexer_quantize, query, rotation=rotation),
+        *call(hipkv.indexer_quantize, query, dtype="fp8_e4m3", rotation=rotation),
     )
     for ours, expected in zip(actual, (*quantize(turned[:, 0]), *quantize(turned)), strict=True):
         assert_same_bits(ours, expected)

@@ -92,7 +92,7 @@ class PagedLayer:
             )
 
         factor = indexer.softmax_scale * indexer.n_heads**-0.5
-        q, weights = hipkv.indexer_quantize(
+        quantized = hipkv.indexer_quantize(
             q,
             indexer.weights_proj(x),
             dtype=FP8,
@@ -108,7 +108,7 @@ class PagedLayer:
             pool_size=self.pool_size,
         )
         k = indexer.index_topk // self.pool_size
-        return hipkv.select(q, weights, keys, k, step.table, tokens=True)
+        return hipkv.select(quantized.query, quantized.weights, keys, k, step.table, tokens=True)
 
     def attend(self, x: Tensor, q_latent: Tensor, step: Step, slots: Tensor) -> Tensor:
         module = self.module

@@ -131,6 +131,11 @@ def optional_output(given: Array, like: Array, shape: Sequence[int], dtype: DTyp
     return None if given is False else given
 
 
+def gathered_type(is_scaled: bool, cache_dtype: DType | None) -> DType | None:
+    """Of a gather's new outputs. None is the type of the cache's array."""
+    return "bf16" if is_scaled or (cache_dtype or "").startswith("fp8") else None
+
+
 def gathered_rows(slots: Array | None, rows: int | None) -> int:
     if rows is None and slots is None:
         raise ArgumentError("slots is missing; expected it, or sequences with rows or outputs")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from ._arrays import Array, optional_output, output, shape_of
@@ -24,6 +24,7 @@ class BlockTable(Descriptor):
 
     pages: Array
     page_size: int = 0
+    _: KW_ONLY
     slots_per_page: int = 0
     num_pages: int = 0
     world_size: int = 0

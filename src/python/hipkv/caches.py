@@ -42,7 +42,7 @@ def _stride(extent: int, stride: int, name: str) -> int:
     return stride if extent > 1 else 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Scaling(Descriptor):
     """scale = max(max(amax, least_amax) / divisor, least_scale). Zeros give vLLM's formula."""
 
@@ -56,8 +56,9 @@ class Scaling(Descriptor):
 class Cache(Descriptor):
     """A paged cache of MLA rows or indexer keys.
 
-    data: [pages, page_size, width], or [slots, width]. Pages and rows may be strided. In the
-        scaled formats the width counts bytes: 656, 584, or 132 for the indexer.
+    data: [pages, page_size, width], or in plain and deepseek_v32, [slots, width]. Pages and rows
+        may be strided. In the scaled formats the width counts bytes: 656, 584, or 132 for the
+        indexer.
     dtype: the fp8 encoding, where `data` holds bytes.
     rope_dim: of a plain cache; by default 64 if the width is 576, else 0.
     scale: of a plain fp8 cache; one fp32 element.
@@ -100,13 +101,17 @@ def _describe_rows(
     dtype: DType | None,
     rope_dim: int | None,
 ) -> dict[str, Any]:
+    # Where scales follow a page's rows, the array's rows are not the format's.
+    has_rows = format not in ("deepseek_v4", "indexer", "indexer_shuffled")
     if len(shape) == 2:
+        if not has_rows:
+            raise ArgumentError(
+                f"cache has 2 dimensions; expected [pages, page_size, width] in {format}"
+            )
         shape, strides = (shape[0], 1, shape[1]), (strides[0], 0, strides[1])
     pages, page_size, width = shape
     if format in _SCALED_FORMATS and width != (expected := _SCALED_FORMATS[format][0]):
         raise ArgumentError(f"cache has rows of {width}; expected {expected} in {format}")
-    # Where scales follow a page's rows, the array's rows are not the format's.
-    has_rows = format in ("plain", "deepseek_v32")
     inner = 2 if has_rows else 1
     if not is_dense(shape[inner:], strides[inner:]):
         raise ArgumentError(f"cache has strides {strides}; expected dense rows or pages")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from ._arrays import (
@@ -18,6 +18,7 @@ from ._arrays import (
 from ._call import Descriptor, flag, run, write_flags
 from .block_table import BlockTable, Sequences
 from .caches import Cache, Scaling
+from .errors import ArgumentError
 from .launch import Launch
 from .mla_cache import Rotation
 
@@ -95,7 +96,7 @@ def indexer_quantize(
     query: Array,
     weights: Array | None = None,
     *,
-    dtype: DType = "fp8_e4m3",
+    dtype: DType | None = None,
     rotation: Rotation | None = None,
     hadamard: bool = False,
     scaling: Scaling | None = None,
@@ -107,9 +108,14 @@ def indexer_quantize(
 ) -> QuantizedQuery:
     """Quantises each head of [rows, heads, 128], and folds its scale into its weight.
 
-    out_weights = scale * weights * weight_factor. A new `out` has `dtype`, which must be the keys'.
-    `rotation` and `hadamard` are as in `indexer_set`. Keys from `kpool_set` need `hadamard`.
+    out_weights = scale * weights * weight_factor.
+    dtype: the keys' fp8 encoding; required unless `out` is given.
+    rotation, hadamard: as in `indexer_set`. Keys from `kpool_set` need `hadamard`.
     """
+    if dtype is None and out is None:
+        raise ArgumentError("dtype is missing; expected the keys' fp8 encoding, or out")
+    if weight_factor == 0:  # which the C library takes for its default, 1
+        raise ArgumentError("weight_factor is 0; expected any other finite number")
     shape = shape_of(query, "query", 3)
     out = output(out, query, shape, dtype)
     out_weights = output(out_weights, query, shape[:2], "fp32")
@@ -143,6 +149,7 @@ class IndexerKeys(Descriptor):
 
     cache: Cache | None = None
     table: BlockTable | None = None
+    _: KW_ONLY
     data: Array | None = None
     scales: Array | None = None
     starts: Array | None = None

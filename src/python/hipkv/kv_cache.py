@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ._arrays import Array, DType, empty, gathered_rows, output, shape_of
+from ._arrays import Array, DType, empty, gathered_rows, gathered_type, output, shape_of
 from ._call import run, write_flags
 from .block_table import Sequences
 from .caches import KVCache, Scaling
@@ -59,9 +59,9 @@ def kv_get(
     """keys[i], values[i] = cache[slots[i]]; zeros for padding. Options are as in `mla_get`."""
     heads, key_dim, value_dim = cache.head_shape
     if keys is None:
-        is_raw = cache.key_scales is None and cache.dtype is None
+        is_scaled = cache.key_scales is not None
         shape = (gathered_rows(slots, rows), heads, key_dim)
-        keys = empty(cache.keys, shape, dtype or (None if is_raw else "bf16"))
+        keys = empty(cache.keys, shape, dtype or gathered_type(is_scaled, cache.dtype))
     values = output(values, keys, (shape_of(keys, "keys", 3)[0], heads, value_dim))
     run(
         "kv_get",

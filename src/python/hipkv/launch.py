@@ -1,6 +1,7 @@
 """What every operation shares: launch options, plans and fault records."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from . import _native
@@ -8,7 +9,8 @@ from ._arrays import Array
 from ._native import Plan
 
 
-class Launch(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Launch:
     """How to run an operation, on the framework's current device and stream.
 
     pdl: start while the stream's previous kernel drains; it changes no result.
@@ -27,7 +29,7 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """What `operation(*args, **kwargs)` needs. It raises as that would, but launches nothing."""
     answer = Plan()
     launch = kwargs.pop("launch", None) or Launch()
-    operation(*args, **kwargs, launch=launch._replace(plan=answer))
+    operation(*args, **kwargs, launch=replace(launch, plan=answer))
     return answer
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ._arrays import Array, DType, empty, gathered_rows, shape_of
+from ._arrays import Array, DType, empty, gathered_rows, gathered_type, shape_of
 from ._call import Descriptor, run, write_flags
 from .block_table import Sequences
 from .caches import Cache, Scaling
@@ -92,13 +92,14 @@ def mla_get(
     """nope[i] ++ rope[i] = cache[slots[i]]; zeros for padding.
 
     `sequences` can take the place of `slots`; `rows` or `nope` then tells how many rows to write.
-    New outputs have `dtype`: by default that of an unscaled cache's array, else bf16.
+    New outputs have `dtype`: by default that of the cache's array, or bf16 if the cache has
+    scales or names an fp8 encoding.
     """
     nope_dim, rope_dim = cache.widths
     if nope is None:
-        is_raw = cache.format == "plain" and cache.scale is None and cache.dtype is None
+        is_scaled = cache.format != "plain" or cache.scale is not None
         shape = (gathered_rows(slots, rows), nope_dim)
-        nope = empty(cache.data, shape, dtype or (None if is_raw else "bf16"))
+        nope = empty(cache.data, shape, dtype or gathered_type(is_scaled, cache.dtype))
     if rope is None and rope_dim:
         rope = empty(nope, (shape_of(nope, "nope", 2, 3)[0], rope_dim))
     run(

@@ -155,25 +155,27 @@ hipkv_launch read_launch(nb::handle given, call_arrays &arrays, const argument &
     auto launch = HIPKV_INIT(hipkv_launch);
     if (given.is_none())
         return launch;
-    constexpr size_t PDL = 0, FAULT = 1, WORKSPACE = 2, PLAN = 3, COUNT = 4;
-    if (!nb::isinstance<nb::tuple>(given) || nb::len(given) != COUNT)
+    static const nb::handle pdl_key = PyUnicode_InternFromString("pdl"),
+                            fault_key = PyUnicode_InternFromString("fault"),
+                            workspace_key = PyUnicode_InternFromString("workspace"),
+                            plan_key = PyUnicode_InternFromString("plan");
+    if (!nb::hasattr(given.type(), pdl_key))
         name.refuse_type(given, "a hipkv.Launch");
-    const auto options = nb::borrow<nb::tuple>(given);
-    if (nb::bool_(options[PDL]))
+    if (nb::bool_(given.attr(pdl_key)))
         launch.flags |= HIPKV_LAUNCH_PDL;
-    if (!options[FAULT].is_none())
-        launch.fault = static_cast<hipkv_fault *>(
-            arrays.scalar(options[FAULT], {"fault", &name}, HIPKV_INT64));
-    if (!options[WORKSPACE].is_none()) {
+    if (const nb::object fault = given.attr(fault_key); !fault.is_none())
+        launch.fault =
+            static_cast<hipkv_fault *>(arrays.scalar(fault, {"fault", &name}, HIPKV_INT64));
+    if (const nb::object array = given.attr(workspace_key); !array.is_none()) {
         const argument member = {"workspace", &name};
-        const hipkv_tensor workspace = arrays.tensor(options[WORKSPACE], member);
+        const hipkv_tensor workspace = arrays.tensor(array, member);
         if (workspace.rank != 1 || workspace.strides[0] != 1)
             member.refuse(HIPKV_ERROR_ARGUMENT, "must have one dimension, with stride 1");
         launch.workspace = workspace.data;
         launch.workspace_bytes = workspace.shape[0] * hipkv_dtype_size(workspace.dtype);
     }
-    if (!options[PLAN].is_none())
-        launch.plan = convert<hipkv_plan *>(options[PLAN], {"plan", &name}, "a hipkv.Plan");
+    if (const nb::object plan = given.attr(plan_key); !plan.is_none())
+        launch.plan = convert<hipkv_plan *>(plan, {"plan", &name}, "a hipkv.Plan");
     return launch;
 }
 

@@ -43,6 +43,8 @@ def mla_decode_fwd(
     assert logit_cap <= 0, "logit_cap is not supported"
     if (max_seqlen_q, page_size, nhead_kv) != (1, 1, 1) or kv_buffer.shape[1:3] != (1, 1):
         raise UnsupportedError("expected max_seqlen_q 1, and kv_buffer of [slots, 1, 1, dim]")
+    if cp_world_size != 1:
+        raise UnsupportedError(f"cp_world_size is {cp_world_size}; expected 1")
     if return_logits:
         raise UnsupportedError("return_logits is set; hipkv returns no partial results")
     # vLLM passes its scales whatever the types are.

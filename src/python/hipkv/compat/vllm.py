@@ -308,7 +308,7 @@ def triton_convert_req_index_to_global_index(
     assert req_id.shape[0] == token_indices.shape[0], "req_id and token_indices differ in length"
     assert token_indices.shape[1] == NUM_TOPK_TOKENS, "token_indices is not NUM_TOPK_TOKENS wide"
     hipkv.index_to_slot(
-        BlockTable(block_table, BLOCK_SIZE, BLOCK_STRIDE_ROWS),
+        BlockTable(block_table, BLOCK_SIZE, slots_per_page=BLOCK_STRIDE_ROWS),
         token_indices,
         requests=req_id,
         indptr=cu_seqlens[: req_id.shape[0] + 1],
