@@ -47,10 +47,11 @@ enum {
  *
  *   scale = max(max(amax, least_amax) / divisor, least_scale)
  *
- * Zeros give vLLM's formula for the format. This struct never grows. */
+ * Zeros give vLLM's formula for the format. hipkv_kpool_set follows vLLM's pooling kernel: its
+ * divisor 0 is 240 in FNUZ, and its scale is always a power of two. This struct never grows. */
 typedef struct hipkv_scaling {
     float divisor;           /* from 2 to the type's largest value; 0 is that, or 224 in FNUZ */
-    float least_amax;        /* up to 1; 0 is the format's own: 1e-4 in V4, else none */
+    float least_amax;        /* up to 1; 0 is 1e-4 in V4 and in the indexer, else none */
     float least_scale;       /* up to 1; never less than FLT_MIN */
     int32_t is_power_of_two; /* 1 rounds the scale up to one, as e8m0 scales always are */
 } hipkv_scaling;

@@ -90,7 +90,7 @@ HIPKV_API hipkv_status hipkv_kpool_fit(const hipkv_kpool_fit_args *args,
 typedef struct hipkv_row_offsets_args {
     uint32_t struct_size;
     uint32_t flags;           /* none yet */
-    const hipkv_cache *cache; /* its data may be null */
+    const hipkv_cache *cache; /* not of an indexer format; its data may be null */
     hipkv_tensor slots;       /* [rows] */
     hipkv_tensor offsets;     /* out: [rows], int64 */
     const int32_t *live_count;

@@ -10,7 +10,8 @@
  *
  * Live rows: a graph cannot change host arguments, so operations take `live_count`, an optional
  * pointer to one int32 in device memory. Rows from that count on are padding, and their inputs are
- * not read. A negative count is 0; a count past the last row means all rows.
+ * not read. Their outputs are those of padding, unless the operation says that they stay untouched.
+ * A negative count is 0; a count past the last row means all rows.
  */
 #ifndef HIPKV_LAUNCH_H
 #define HIPKV_LAUNCH_H

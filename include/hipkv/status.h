@@ -13,9 +13,13 @@ enum {
     HIPKV_ERROR_WORKSPACE = 4,          /* the workspace is missing, short or misaligned */
     HIPKV_ERROR_NO_DEVICE = 5,          /* no GPU, driver or runtime */
     HIPKV_ERROR_NO_CODE_FOR_DEVICE = 6, /* a GPU that this build was not compiled for */
-    HIPKV_ERROR_WRONG_DEVICE = 7,       /* memory that the current device does not own */
+    HIPKV_ERROR_WRONG_DEVICE = 7,       /* memory that the device cannot use: see below */
     HIPKV_ERROR_RUNTIME = 8             /* the GPU runtime refused */
 };
+
+/* Finding where a pointer lies takes time, so a call tests only its first required one, and only
+ * for being on another GPU. Host memory passes, and fails on the device unless that can reach it.
+ * A hipkv_pool is tested more: at both ends of each allocation, and for pageable memory too. */
 
 /* The constant's name, such as "HIPKV_ERROR_DTYPE". */
 HIPKV_API const char *hipkv_status_name(hipkv_status status);

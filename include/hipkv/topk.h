@@ -16,7 +16,7 @@ enum {
 
 /* Row r chooses among scores[r, starts[r] : ends[r]], and its indices count from starts[r]. Ties go
  * to the lowest index, the two zeros tie, and NaN is never chosen. After the chosen comes -1. A row
- * with a negative start is empty.
+ * with a negative start is empty. A range that passes the width is cut, with a fault.
  *
  * With `ids`, a score's index is its id: that breaks ties, gives the order and is returned. A
  * negative id is padding. So the top-k of several parts' `top_scores`, with their global indices as
