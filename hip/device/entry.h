@@ -10,22 +10,25 @@
 
 namespace hipkv {
 
-constexpr int COLD_BLOCKS = 512;
-
-// Call this before touching global memory. Returns the block's index in the whole call.
-// The next kernel is let go before the wait, so that in a chain of short kernels no launch shows.
+// Each launch finds its parameters cold. This loads them while the previous kernel still runs.
+// Larger ones are tables, of which a block reads little.
 template <typename Params>
-HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
-    let_next_kernel_start();
-    // A launch's first blocks find its parameters cold. They load them while the previous kernel
-    // still runs.
-    if (block_index_in_launch() < COLD_BLOCKS) {
+HK_DEVICE void warm_parameters(const Params &params) {
+    if constexpr (sizeof params <= 1024) {
         uint32_t mixed = 0;
         UNROLL
         for (unsigned word = 0; word < sizeof params / 4; word += 16)
             mixed ^= reinterpret_cast<const uint32_t *>(&params)[word];
         settle(mixed);
     }
+}
+
+// Call this before touching global memory. Returns the block's index in the whole call.
+// The next kernel is let go before the wait, so that in a chain of short kernels no launch shows.
+template <typename Params>
+HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
+    let_next_kernel_start();
+    warm_parameters(params);
     wait_for_previous_kernel();
     return first_block + block_index_in_launch();
 }

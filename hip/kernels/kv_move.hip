@@ -70,7 +70,7 @@ template <bool IS_USUAL>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
     kv_set(HK_KERNEL_ARGUMENT kv_params given, int64_t first_block) {
     const kv_params p = specialize<IS_USUAL, true>(given);
-    const head_lane lane = head_lane_of(p, begin_block(p, first_block));
+    const head_lane lane = head_lane_of(p, begin_block(given, first_block));
     const bool is_live = lane.row < live_rows(p.rows);
     float scales[HK_HALVES] = {1, 1};
     UNROLL
@@ -110,7 +110,7 @@ template <bool IS_USUAL>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
     kv_get(HK_KERNEL_ARGUMENT kv_params given, int64_t first_block) {
     const kv_params p = specialize<IS_USUAL, false>(given);
-    const head_lane lane = head_lane_of(p, begin_block(p, first_block));
+    const head_lane lane = head_lane_of(p, begin_block(given, first_block));
     if (lane.row >= p.rows.count)
         return;
     const int32_t slot =

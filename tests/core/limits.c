@@ -149,8 +149,8 @@ static void move_no_rows(const hipkv_launch *launch) {
     const hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .num_pages = 1, .row_bytes = DIM);
     const hipkv_tensor none = VECTOR(INT32, 0), heads = BLOCK(BF16, 0, 8, DIM);
     ASSERT_SUCCESS(CALL(mla_set, .cache = &cache, .slots = none, .nope = MATRIX(BF16, 0, DIM)));
-    ASSERT_SUCCESS(
-        CALL(mla_convert, .from = &cache, .to = &cache, .from_slots = none, .to_slots = none));
+    ASSERT_SUCCESS(CALL(mla_convert, .source = &cache, .destination = &cache, .source_slots = none,
+                        .destination_slots = none));
     ASSERT_SUCCESS(CALL(slice_update, .cache = &cache, .source = MATRIX(BF16, 0, DIM),
                         .slices = MATRIX(INT32, 3, 0)));
     ASSERT_SUCCESS(CALL(row_offsets, .cache = &cache, .slots = none, .offsets = VECTOR(INT64, 0)));

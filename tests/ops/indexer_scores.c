@@ -174,7 +174,7 @@ Test(indexer_scores, tensors_past_four_gib_are_reached) {
         sample.keys.ends = INTS(5);
         sample.keys.rows_per_request = 3;
         hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 5);
-        hipkv_tensor *tensors[] = {&args.query, &args.weights, &args.scores, &sample.keys.values,
+        hipkv_tensor *tensors[] = {&args.query, &args.weights, &args.scores, &sample.keys.data,
                                    &sample.keys.scales};
         *tensors[i] = spread(*tensors[i]);
         run(&args);
