@@ -23,13 +23,19 @@ HK_DEVICE void warm_parameters(const Params &params) {
     }
 }
 
+// When the next kernel may start. Before the wait, a whole chain of launches piles up. That hides
+// the launch of a very short kernel, such as attention's merge, and slows most others.
+enum next_start { AFTER_WAIT, BEFORE_WAIT };
+
 // Call this before touching global memory. Returns the block's index in the whole call.
-// The next kernel is let go before the wait, so that in a chain of short kernels no launch shows.
-template <typename Params>
+template <next_start NEXT = AFTER_WAIT, typename Params>
 HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
-    let_next_kernel_start();
+    if (NEXT == BEFORE_WAIT)
+        let_next_kernel_start();
     warm_parameters(params);
     wait_for_previous_kernel();
+    if (NEXT == AFTER_WAIT)
+        let_next_kernel_start();
     return first_block + block_index_in_launch();
 }
 

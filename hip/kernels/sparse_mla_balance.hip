@@ -45,7 +45,7 @@ HK_DEVICE int32_t fair_share(const hk_attention_params &p, balance_memory &memor
 
 __global__ void HK_LAUNCH_BOUNDS(BALANCE_THREADS, 1)
     sparse_mla_balance(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
-    const int block = (int)begin_block(p, first_block);
+    const int block = (int)begin_block<BEFORE_WAIT>(p, first_block);
     const hk_schedule &schedule = p.schedule;
     balance_memory &memory = shared_memory<balance_memory>();
     const int32_t share = fair_share(p, memory);

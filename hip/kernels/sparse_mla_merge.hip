@@ -22,7 +22,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     sparse_mla_merge(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
     using columns = packet<Element, COLUMNS>;
     constexpr int LANES = 32, LANE_SPLITS = HK_MAX_SPLITS / LANES;
-    const auto block = (uint32_t)begin_block(p, first_block);
+    const auto block = (uint32_t)begin_block<BEFORE_WAIT>(p, first_block);
     const hk_division place = hk_divide((int32_t)(block / PARTS), p.by_heads);
     const int head = place.remainder;
     const int column = (int)(block % PARTS) * (HK_VALUE_WIDTH / PARTS) + thread_index() * COLUMNS;

@@ -293,7 +293,7 @@ struct portable_loop {
 
     static HK_DEVICE void run(const hk_attention_params &p, int64_t first_block) {
         gather::warm();
-        const block_work work = work_of(p, begin_block(p, first_block), HEADS);
+        const block_work work = work_of(p, begin_block<BEFORE_WAIT>(p, first_block), HEADS);
         if (work.span.row < 0)
             return;
         portable_loop self;
