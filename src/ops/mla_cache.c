@@ -172,7 +172,8 @@ static void launch_copy(hk_call *call, hk_kernel *kernel, hk_rows rows, const hk
         .rows = rows,
         .slots = slots->listed,
         .nope = parts[HK_NOPE],
-        .rope = parts[HK_ROPE],
+        /* The kernel works out addresses that it does not use, so this is never null. */
+        .rope = parts[cache->given.rope_dim ? HK_ROPE : HK_NOPE],
         .cache = cache->view.data,
         .cache_rows = cache->view.rows,
         .num_slots = cache->view.num_slots,
