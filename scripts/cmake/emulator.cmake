@@ -34,7 +34,9 @@ endif()
 
 if(HIPKV_SANITIZE)
     add_compile_definitions(HK_SANITIZE)
-    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1)
+    # The sanitiser would intercept every look-up of the running fiber.
+    add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -g1
+        -ftls-model=initial-exec)
     add_link_options(-fsanitize=address,undefined)
     list(APPEND hipkv_kernel_flags -O1)
 endif()

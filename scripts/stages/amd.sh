@@ -51,7 +51,7 @@ stage_amd_rocm7() {
     download rocm7-headers fetch_rocm7_headers
     grep -q 'define HIP_VERSION_MAJOR 7' "$downloads/rocm7-headers/hip/hip_version.h"
     scripts/build amd --into build/amd-rocm7 -DHIPKV_BUILD_TESTS=ON -DHIPKV_ARCHITECTURES=gfx942 \
-        "-DHIPKV_HIP_INCLUDE_DIR=$downloads/rocm7-headers"
+        "-DHIPKV_HIP_INCLUDE_DIR=$downloads/rocm7-headers" --target hipkv_tool --target hipkv_amd_tests
     build_amd
     test_binding mock "HIPKV_TEST_RUNTIME=$PWD/build/amd-rocm7/mock/libamdhip64.so.7"
 }

@@ -43,7 +43,7 @@ static const char *check_thread(const hk_thread_record *records, int i, int wave
     EXPECT(i, r->block * HK_PROBE_THREADS, i - thread);
     EXPECT(i, r->uniform * r->wave_size, thread - lane);
     EXPECT(i, r->shuffled, wave[r->source % r->wave_size].value);
-    EXPECT(i, r->shuffled_in_group, wave[lane / 8 * 8 + r->source % 8].value);
+    EXPECT(i, r->shuffled_in_group, wave[lane - lane % 8 + r->source % 8].value);
     EXPECT(i, r->from_wave, block[thread ^ 17].value);
     EXPECT(i, r->from_block, block[HK_PROBE_THREADS - 1 - thread].value);
     for (int bit = 0; bit < 64; bit++)

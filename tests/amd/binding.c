@@ -112,7 +112,7 @@ Test(mock, registers_kernels_once_at_the_first_launch) {
     int stream;
     cr_assert_eq(write_rows(&stream), HIPKV_SUCCESS, "%s", hipkv_last_error());
     cr_assert_eq(mock->launches, 1);
-    cr_assert(strstr(mock->launched_kernel, "mla_set"), "%s", mock->launched_kernel);
+    cr_assert(strstr(mock->launched_kernel, "mla_copyILb1E"), "%s", mock->launched_kernel);
     cr_assert(mock->blocks > 0 && mock->threads > 0 && mock->threads % 64 == 0);
     cr_assert_eq(mock->stream, &stream);
 

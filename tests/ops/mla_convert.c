@@ -239,7 +239,7 @@ Test(mla_convert, bad_writes_are_named) {
         allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
     const hipkv_rotation good_rotation = new_rotation(HIPKV_PAIRING_HALVES, INTS(0, 1));
     hipkv_cache cache;
-    hipkv_rotation rotation;
+    hipkv_rotation rotation = good_rotation;
     hipkv_mla_set_args set = set_of_zeros(&good_cache, HIPKV_BF16, INTS(0, 1));
     set.cache = &cache;
     add_rotation(&set, &rotation);

@@ -17,9 +17,8 @@ int bench_choose_calls(bench_case *bench, int64_t bytes_a_call) {
 
 /* Full load for more than a moment lowers a chip's clocks, which would slow the next case. */
 static void cool_down(double busy_us) {
-    const double rest_us = fmin(3 * busy_us, 999e3);
     if (!IS_EMULATOR && busy_us > 20e3)
-        nanosleep(&(struct timespec){.tv_nsec = (long)(1e3 * rest_us)}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = (long)(1e3 * fmin(3 * busy_us, 999e3))}, NULL);
 }
 
 /* Ends the capture, and returns the time of one call. */
