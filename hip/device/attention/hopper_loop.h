@@ -198,6 +198,12 @@ struct hopper_loop {
         const int own_head = hopper::row_of(lane_index() % 2 * 2);
         const float sink = load_sink(p, work.first_head + own_head);
         hk_softmax softmax[2] = {empty_softmax(), empty_softmax()};
+        // Missing heads get weights of 0. Their products then draw less power, which is what limits
+        // the clock in a long call.
+        for_each<2>([&](int h) {
+            if (work.first_head + hopper::row_of(2 * h) >= p.heads)
+                softmax[h].reference = -softmax[h].reference;
+        });
         NO_UNROLL
         for (unsigned tile = 0; tile < tiles; tile++) {
             const int stage = tile % STAGES;

@@ -14,10 +14,11 @@ HK_DEVICE int group_index() {
     return (int)wave_shuffle_bits(threadIdx.x / GROUP_THREADS, 0);
 }
 
-// For a barrier among the first THREADS threads of a block.
+// A barrier among the first THREADS threads of a block. Unlike bar.sync, it may be reached at
+// different places in the code.
 template <int THREADS>
 HK_DEVICE void leading_barrier() {
-    asm volatile("bar.sync 1, %0;" : : "n"(THREADS) : "memory");
+    asm volatile("barrier.sync 1, %0;" : : "n"(THREADS) : "memory");
 }
 
 template <int HAS, int WANTS>
