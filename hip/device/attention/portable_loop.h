@@ -55,7 +55,7 @@ struct portable_loop {
     const int depth_part = wave % DEPTH_PARTS;
     const int wave_key = wave % Shape::TEAM_WAVES / DEPTH_PARTS * WAVE_KEYS;
     const int wave_column = wave % Shape::TEAM_WAVES * WAVE_COLUMNS;
-    const int thread_head = (unsigned)thread_index() / HEAD_LANES;
+    const int thread_head = Shape::head_of_lanes((unsigned)thread_index() / HEAD_LANES);
     const int thread_key = (unsigned)thread_index() % HEAD_LANES * THREAD_KEYS;
 
     matrix::right query[DEPTH_STEPS][HEAD_TILES];

@@ -34,6 +34,17 @@ struct shape {
 
     // Rows are padded against bank conflicts: AMD's 16-byte reads want an odd number of 32 bytes.
     static constexpr int WEIGHT_PADDING = FOR_TARGET & HK_NVIDIA ? 8 : KEYS % 32 ? 0 : 16;
+
+    // The head that a group of lanes weighs. On CDNA neighbours would meet in the same banks, so
+    // the low bits are rotated, by what the emulator's count of conflicts favours.
+    static HK_DEVICE unsigned head_of_lanes(unsigned group) {
+        constexpr int TURN = FOR_TARGET == HK_GFX950 ? 3 : HEADS == 32 ? 2 : 1;
+        constexpr int BITS = TURN == 3 && HEADS == 16 ? 4 : TURN + 2, MASK = (1 << BITS) - 1;
+        const unsigned low = group & MASK;
+        return FOR_TARGET & HK_CDNA ? group - low + ((low << TURN | low >> (BITS - TURN)) & MASK)
+                                    : group;
+    }
+
     struct loop_memory {
         tile<KEYS, WIDTH> tiles[STAGES];
         float scores[DEPTH_PARTS][HEADS][KEYS + 4];

@@ -63,15 +63,20 @@ template <typename At>
 HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
     using columns = packet<uint32_t, TRANSPOSED_TILES / 2>;
     const int column = transposed_column(0, lane_index() % 16);
+    // gfx950's banks span two rows of 64 columns, so lanes past those take the odd row first.
+    const bool is_swapped = TARGET == HK_GFX950 && column >= 64;
+    const uint32_t low_halves = is_swapped ? 0x01000504 : 0x05040100;
+    const uint32_t high_halves = low_halves + 0x02020202;
     UNROLL
     for (int word = 0; word < 4 * LANE_CHUNKS; word++) {
         const int row = 8 * first_chunk() + 2 * word;
-        const columns even = load<columns>(at(row, column / 8) + column % 8 * 2);
-        const columns odd = load<columns>(at(row + 1, column / 8) + column % 8 * 2);
+        const columns first = load<columns>(at(row + is_swapped, column / 8) + column % 8 * 2);
+        const columns second = load<columns>(at(row + !is_swapped, column / 8) + column % 8 * 2);
         UNROLL
         for (int i = 0; i < TRANSPOSED_TILES / 2; i++) {
-            tiles[2 * i].at[word] = pick_bytes<0, 1, 4, 5>(even.at[i], odd.at[i]);
-            tiles[2 * i + 1].at[word] = pick_bytes<2, 3, 6, 7>(even.at[i], odd.at[i]);
+            tiles[2 * i].at[word] = __builtin_amdgcn_perm(second.at[i], first.at[i], low_halves);
+            tiles[2 * i + 1].at[word] =
+                __builtin_amdgcn_perm(second.at[i], first.at[i], high_halves);
         }
     }
 }
