@@ -53,6 +53,11 @@ void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most
                 value, most);
 }
 
+void hk_check_turns(hk_call *call, int64_t rows, int64_t rows_in_turn) {
+    enum { MAX_TURNS = 1 << 16 };
+    hk_check_limit(call, "the number of rows, at these sizes,", rows, MAX_TURNS * rows_in_turn);
+}
+
 void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
                     int64_t least, int64_t most) {
     HK_REQUIRE(call, value == least || least != most, "%s.%s is %" PRId64 "; expected %" PRId64,

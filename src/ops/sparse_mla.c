@@ -163,7 +163,8 @@ hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_la
         return hk_end(&call);
     call.plan.kernel = kernel->name;
     const int64_t launch_rows_most = params.schedule.num_rows;
-    for (int64_t first = 0; first < params.rows.count; first += launch_rows_most) {
+    hk_check_turns(&call, params.rows.count, launch_rows_most);
+    for (int64_t first = 0; first < params.rows.count && !call.status; first += launch_rows_most) {
         params.schedule.first_row = (int32_t)first;
         params.schedule.num_rows = (int32_t)hk_min(launch_rows_most, params.rows.count - first);
         launch_rows(&call, kernel, &params);

@@ -140,6 +140,25 @@ Test(limits, each_size_is_taken_at_its_limit_and_unsupported_past_it) {
         }
 }
 
+/* Each size is within its limit, but the rows would take millions of turns in the workspace. */
+Test(limits, a_call_of_too_many_turns_is_refused) {
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .plan = &plan);
+    const struct {
+        sized_call *call;
+        int64_t sizes[3];
+    } calls[] = {{topk, {1 << 26, 4096}},
+                 {select_tokens, {64, 1 << 26, 4096}},
+                 {sparse_mla, {128, 1 << 16, 64}}};
+    for (int i = 0; i < COUNT_OF(calls); i++) {
+        cr_expect_eq(calls[i].call(1 << 16, calls[i].sizes, &launch), HIPKV_SUCCESS, "%s",
+                     hipkv_last_error());
+        cr_expect_eq(calls[i].call(1 << 24, calls[i].sizes, &launch), HIPKV_ERROR_UNSUPPORTED);
+        cr_expect_not_null(strstr(hipkv_last_error(), "rows, at these sizes, is 16777216"), "%s",
+                           hipkv_last_error());
+    }
+}
+
 static void move_no_rows(const hipkv_launch *launch) {
     const hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 16,
                                          .num_pages = 1, .nope_dim = DIM);
