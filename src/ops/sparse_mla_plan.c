@@ -39,11 +39,16 @@ typedef struct choice {
 typedef struct batch {
     int64_t rows, heads;
     int64_t keys[2]; /* of a row, by list: the most, or the mean if ragged */
+    int64_t most_keys[2];
     float memory_ns;
 } batch;
 
+static int64_t tiles_in(int64_t first_keys, int64_t second_keys, int64_t tile_keys) {
+    return hk_ceil_div(first_keys, tile_keys) + hk_ceil_div(second_keys, tile_keys);
+}
+
 static int64_t most_tiles(const hk_attention_params *p, int64_t tile_keys) {
-    return hk_ceil_div(p->lists[0].width, tile_keys) + hk_ceil_div(p->lists[1].width, tile_keys);
+    return tiles_in(p->lists[0].width, p->lists[1].width, tile_keys);
 }
 
 static int64_t wanted_partials(const hk_attention_params *p) {
@@ -69,6 +74,7 @@ static batch batch_of(const hk_device *device, const hk_attention_params *p) {
     batch b = {.rows = p->rows.count, .heads = p->heads};
     for (int i = 0; i < p->num_lists; i++) {
         const hk_key_list *list = &p->lists[i];
+        b.most_keys[i] = list->width;
         b.keys[i] = hk_ceil_div(list->width, list->is_ragged ? b.rows : 1);
         const float rows_read = (float)hk_min(b.rows * b.keys[i], list->cache.num_slots);
         b.memory_ns += rows_read * (float)(2 * list->cache.width - list->cache.fp8_width) /
@@ -79,7 +85,7 @@ static batch batch_of(const hk_device *device, const hk_attention_params *p) {
 
 static float estimate_ns(const hk_device *device, const batch *b, const choice *c, int64_t splits) {
     const int64_t tile_keys = c->kernel->tile_keys;
-    const int64_t tiles = hk_ceil_div(b->keys[0], tile_keys) + hk_ceil_div(b->keys[1], tile_keys);
+    const int64_t tiles = tiles_in(b->keys[0], b->keys[1], tile_keys);
     const float rounds = (float)hk_ceil_div(b->rows * splits, c->resident_spans);
     const float sharers =
         (float)(c->resident_spans * c->head_groups) / (float)device->compute_units;
@@ -110,8 +116,8 @@ static choice best_splits(const hk_device *device, const hk_attention_params *p,
     const int64_t blocks = device->compute_units * hk_min(c.kernel->blocks_per_unit, fitting);
     c.resident_spans = hk_max(blocks / c.head_groups, 1);
     c.ns = estimate_ns(device, b, &c, 1);
-    const int64_t most = hk_min(hk_min(most_tiles(p, c.kernel->tile_keys), MOST_CHOSEN_SPLITS),
-                                partials_limit(p) / b->rows);
+    const int64_t tiles = tiles_in(b->most_keys[0], b->most_keys[1], c.kernel->tile_keys);
+    const int64_t most = hk_min(hk_min(tiles, MOST_CHOSEN_SPLITS), partials_limit(p) / b->rows);
     for (int64_t rounds = 1, splits = 0; rounds <= MOST_ROUNDS && splits < most; rounds++) {
         splits = hk_min(rounds * c.resident_spans / b->rows, most);
         const float ns = splits > 1 ? estimate_ns(device, b, &c, splits) : INFINITY;
@@ -126,7 +132,8 @@ static choice best_splits(const hk_device *device, const hk_attention_params *p,
 static choice choose(hk_call *call, const hk_device *device, const hipkv_sparse_mla_args *args,
                      const hk_attention_params *p) {
     /* The bits depend on the variant, so then it is chosen for one batch, whatever the real one. */
-    const batch usual = {.rows = device->compute_units, .heads = p->heads, .keys = {2048}};
+    const batch usual = {
+        .rows = device->compute_units, .heads = p->heads, .keys = {2048}, .most_keys = {2048}};
     const batch b = args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT ? usual : batch_of(device, p);
     hk_attention_variant *variants[HK_MAX_VARIANTS];
     const int count = hk_attention_variants(device, variants);

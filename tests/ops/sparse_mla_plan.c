@@ -31,6 +31,23 @@ static hipkv_plan plan_of(const hipkv_sparse_mla_args *args) {
     return plan;
 }
 
+/* Variants sum in different orders, and a short row alone has narrower slots than in a batch. */
+Test(sparse_mla_plan, the_invariant_variant_is_the_same_for_any_batch_and_width) {
+    attention_sample sample;
+    FOR_EACH (int, heads, 1, 8, 16, 32, 64, 128) {
+        const char *first = NULL;
+        FOR_EACH (int64_t, rows, 1, 7, 4096)
+            FOR_EACH (int, keys, 2051, 1, 20, 64, 100)
+                FOR_EACH (key_form, form, KEYS_DENSE, KEYS_RAGGED) {
+                    describe(&sample, rows, heads, keys, form);
+                    sample.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
+                    const char *kernel = plan_of(&sample.args).kernel;
+                    first = first ? first : kernel;
+                    cr_assert_str_eq(kernel, first, "%d heads, %d keys", heads, keys);
+                }
+    }
+}
+
 Test(sparse_mla_plan, each_listed_variant_can_be_forced) {
     attention_sample sample;
     describe(&sample, 8, 16, 2048, KEYS_DENSE);
