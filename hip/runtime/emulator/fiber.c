@@ -93,6 +93,10 @@ void hk_fiber_switch(hk_fiber *from, hk_fiber *to) {
 }
 
 void hk_fiber_free(hk_fiber *fiber) {
+#ifdef HK_SANITIZE
+    /* Its frames never return, and their marks would pass to the next owner of these addresses. */
+    ASAN_UNPOISON_MEMORY_REGION(fiber->stack, fiber->stack_bytes);
+#endif
     if (fiber->stack)
         munmap(fiber->stack - GUARD_BYTES, GUARD_BYTES + STACK_BYTES);
     fiber->stack = NULL;
