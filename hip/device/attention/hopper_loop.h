@@ -80,7 +80,7 @@ struct hopper_loop {
                 memory.freed[stage][half].wait(tile / STAGES - 1);
                 if constexpr (gather::IS_ASYNC) {
                     start(tile, half);
-                    memory.filled[stage][half].await_copies();
+                    memory.filled[stage][half].arrive_after_copies();
                 } else {
                     keys.finish(tile, held, memory.loop.tiles[stage], memory.is_key[stage],
                                 steps_of(half));
@@ -275,8 +275,10 @@ struct hopper_loop {
             return;
         hopper_loop self(p, work);
         if (thread_index() == 0) {
+            // A loader's thread arrives for its own stores, and again for its copies.
+            constexpr int FILLS = (gather::IS_ASYNC ? 2 : 1) * LOADERS * GROUP;
             for_each<STAGES, 2>([&](int stage, int half) {
-                self.memory.filled[stage][half].expect(LOADERS * GROUP);
+                self.memory.filled[stage][half].expect(FILLS);
                 self.memory.freed[stage][half].expect(GROUP);
             });
             self.memory.weighed.expect(GROUP);

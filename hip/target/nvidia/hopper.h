@@ -29,14 +29,14 @@ HK_DEVICE void trade_registers() {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" : : "n"(WANTS));
 }
 
-// Lives in shared memory. A round ends when so many threads have arrived.
+// Lives in shared memory. A round ends with so many arrivals.
 struct signal {
     uint64_t state;
 
-    HK_DEVICE void expect(int threads) {
+    HK_DEVICE void expect(int arrivals) {
         asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
                      :
-                     : "r"(shared_address(this)), "r"(threads)
+                     : "r"(shared_address(this)), "r"(arrivals)
                      : "memory");
     }
 
@@ -47,9 +47,10 @@ struct signal {
                      : "memory");
     }
 
-    // Keeps the round open until this thread's copy_async calls so far have landed.
-    HK_DEVICE void await_copies() {
-        asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];"
+    // One more arrival, once this thread's copy_async calls so far have landed. Without noinc it
+    // would need no place in the count, but synccheck then reports a missing wait.
+    HK_DEVICE void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
                      :
                      : "r"(shared_address(this))
                      : "memory");
