@@ -16,14 +16,6 @@ hk_ranges hk_check_ranges(hk_call *call, int64_t rows, int64_t rows_per_request,
                        .columns = (int32_t)columns};
 }
 
-void hk_check_starts_and_ends(hk_call *call, hk_ranges *ranges, int64_t rows,
-                              const hipkv_tensor *starts, const hipkv_tensor *ends) {
-    const hk_shape shape = HK_SHAPE(hk_count_requests(ranges, rows));
-    const uint32_t allowed = HK_INDEX_TYPES | HK_OPTIONAL;
-    ranges->starts = hk_check_tensor(call, "starts", starts, allowed, shape).view;
-    ranges->ends = hk_check_tensor(call, "ends", ends, allowed, shape).view;
-}
-
 void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *ends,
                          const hipkv_tensor *positions, int64_t pool_size) {
     ranges->log2_pool_size = hk_check_pool_size(call, "pool_size", pool_size);

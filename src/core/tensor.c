@@ -42,7 +42,8 @@ bool hk_is_given(const hipkv_tensor *tensor) {
     return tensor->data || tensor->dtype || tensor->rank;
 }
 
-bool hk_extend_span(int64_t *span, int64_t count, int64_t stride, int64_t unit) {
+/* Adds count * |stride| * unit to a span. False if that passes HK_MAX_SPAN_BYTES. */
+static bool extend_span(int64_t *span, int64_t count, int64_t stride, int64_t unit) {
     int64_t bytes = 0;
     if (__builtin_mul_overflow(stride, stride < 0 ? -unit : unit, &bytes) ||
         __builtin_mul_overflow(bytes, count, &bytes) || bytes > HK_MAX_SPAN_BYTES - *span)
@@ -120,7 +121,7 @@ hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *t
         HK_REQUIRE(call, stride != 0 || !(allowed & HK_OUTPUT),
                    "%s has stride 0 in dimension %d; expected an output not to overlap itself",
                    name, i);
-        if (!hk_extend_span(&span, tensor->shape[i] - 1, stride, size)) {
+        if (!extend_span(&span, tensor->shape[i] - 1, stride, size)) {
             hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "%s spans too much; expected at most 2^56 bytes",
                     name);
             break;

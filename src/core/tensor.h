@@ -50,7 +50,4 @@ static inline hk_view hk_check_index_vector(hk_call *call, const char *name,
     return hk_check_tensor(call, name, tensor, HK_INDEX_TYPES | usage, HK_SHAPE(length)).view;
 }
 
-/* Adds count * |stride| * unit to a span. False if that passes HK_MAX_SPAN_BYTES. */
-bool hk_extend_span(int64_t *span, int64_t count, int64_t stride, int64_t unit);
-
 #endif

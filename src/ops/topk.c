@@ -64,7 +64,10 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
                                                        "the width of scores", columns),
                              .k = (int32_t)k,
                              .is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0};
-    hk_check_starts_and_ends(&call, &params.ranges, rows, &args.starts, &args.ends);
+    const int64_t requests = hk_count_requests(&params.ranges, rows);
+    params.ranges.starts =
+        hk_check_index_vector(&call, "starts", &args.starts, HK_OPTIONAL, requests);
+    params.ranges.ends = hk_check_index_vector(&call, "ends", &args.ends, HK_OPTIONAL, requests);
     if (call.status)
         return hk_end(&call);
 

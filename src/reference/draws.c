@@ -8,7 +8,7 @@ int64_t any_size(int64_t most) {
     return one_in(16) ? 0 : 1 + random_below(one_in(3) ? most : most / 16 + 1);
 }
 
-hipkv_dtype any_index_type(void) {
+static hipkv_dtype any_index_type(void) {
     return one_in(2) ? HIPKV_INT32 : HIPKV_INT64;
 }
 

@@ -11,8 +11,6 @@ bool one_in(int64_t cases);
 /* Mostly small, and now and then past a block's threads or a round of its loop. */
 int64_t any_size(int64_t most);
 
-hipkv_dtype any_index_type(void);
-
 /* In any layout, some with their rows in reverse. Vectors and matrices hold indices. */
 hipkv_tensor any_tensor(hipkv_dtype dtype, int rank, const int64_t *shape);
 hipkv_tensor any_vector(int64_t length);

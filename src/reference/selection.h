@@ -15,11 +15,6 @@ int64_t causal_end(int64_t request_end, int64_t rows_per_request, int64_t row);
 column_range clip_range(int64_t start, int64_t end, int64_t columns, const hipkv_launch *launch,
                         int64_t row);
 
-/* The range of a live row, from optional starts and ends. */
-column_range given_range(const hipkv_tensor *starts, const hipkv_tensor *ends,
-                         int64_t rows_per_request, int64_t columns, const hipkv_launch *launch,
-                         int64_t row);
-
 typedef struct candidate {
     double score;
     int64_t index;

@@ -10,7 +10,6 @@
 #define __builtin_amdgcn_workgroup_id_x() (hipkv_emulator_thread()->block)
 #define __builtin_amdgcn_s_barrier hipkv_emulator_block_barrier
 #define __builtin_amdgcn_fence(...) ((void)0)
-#define __builtin_amdgcn_sched_barrier(mask) ((void)0)
 #define __builtin_amdgcn_exp2f emulator::exp2_flushed
 #define __builtin_amdgcn_logf __builtin_log2f
 #define __builtin_amdgcn_wave_barrier emulator::wave_barrier
