@@ -104,6 +104,10 @@ def test_a_bad_argument_is_refused_and_changes_nothing(error, text, changes):
             "values has shape",
             lambda: hipkv.kv_get(KVCache(randn(2, 4, 1, 8), randn(1, 4, 1, 8)), ints([7])),
         ),
+        (
+            "values has heads of 0",
+            lambda: hipkv.kv_get(KVCache(randn(2, 4, 1, 8), randn(2, 4, 1, 0)), ints([7])),
+        ),
     ],
 )
 def test_sizes_that_c_cannot_see_are_checked(text, refused):

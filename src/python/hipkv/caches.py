@@ -179,6 +179,8 @@ class KVCache(Descriptor):
 
     def _check_shapes(self, pages: int, rows: int) -> None:
         heads, key_dim, value_dim = self.head_shape
+        if value_dim == 0:  # which the C library takes for key_dim
+            raise ArgumentError("cache.values has heads of 0 elements; expected 1 or more")
         x = 16 // self.keys.itemsize
         split_keys = (heads, key_dim // x, rows, x)
         pages_of: dict[str, list[tuple[int, ...]]] = {
