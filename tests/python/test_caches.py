@@ -118,6 +118,29 @@ def test_mla_get_gathers_sequences(call):
     assert_same_bits(nope, data.flatten(0, 1)[[6, 7, 2, 5]].float())
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_a_gather_refuses_rows_that_it_would_not_write(rows):
+    sequences = hipkv.Sequences(BlockTable(ints([[0]])), ints([0, 2]))
+    for gather, cache, first in (
+        (hipkv.mla_get, Cache(randn(1, 2, 8)), "nope"),
+        (hipkv.kv_get, KVCache(randn(1, 2, 1, 8), randn(1, 2, 1, 8)), "keys"),
+        (hipkv.indexer_get, Cache(zero_bytes(1, 2, 132), "indexer", "fp8_e4m3"), "keys"),
+    ):
+        out = gather(cache, ints([0, 1]), rows=2)[0]
+        for options in ({"slots": ints([0, 1])}, {"sequences": sequences, first: out}):
+            with pytest.raises(hipkv.ArgumentError, match=f"rows is {rows}; expected 2"):
+                gather(cache, rows=rows, **options)
+
+
+def test_a_gather_gives_its_type_to_a_second_new_output():
+    data, slots = randn(1, 2, 1, 8), ints([1])
+    cache = Cache(data[:, :, 0], rope_dim=2)
+    rope = hipkv.mla_get(cache, slots, dtype="fp32", nope=randn(1, 6)).rope
+    values = hipkv.kv_get(KVCache(data, data), slots, dtype="fp32", keys=randn(1, 1, 8)).values
+    assert_same_bits(rope, data[0, 1:, 0, 6:].float())
+    assert_same_bits(values, data[0, 1:].float())
+
+
 def test_mla_convert(call):
     data, rows = deepseek_cache("deepseek_v32", 2, 2)
     plain = full((3, 576), 0, torch.bfloat16)

@@ -136,10 +136,19 @@ def gathered_type(is_scaled: bool, cache_dtype: DType | None) -> DType | None:
     return "bf16" if is_scaled or (cache_dtype or "").startswith("fp8") else None
 
 
-def gathered_rows(slots: Array | None, rows: int | None) -> int:
-    if rows is None and slots is None:
+def gathered_rows(slots: Array | None, rows: int | None, first_output: Array | None) -> int:
+    """The C library counts them in `slots`, or else in the first output."""
+    if slots is not None:
+        count = shape_of(slots, "slots", 1)[0]
+    elif first_output is not None:
+        count = shape_of(first_output, "the output", 2, 3)[0]
+    elif rows is not None:
+        return rows
+    else:
         raise ArgumentError("slots is missing; expected it, or sequences with rows or outputs")
-    return shape_of(slots, "slots", 1)[0] if rows is None else rows
+    if rows is not None and rows != count:
+        raise ArgumentError(f"rows is {rows}; expected {count}, as in slots or the output")
+    return count
 
 
 # The native module calls the rest, for arrays that lack DLPack's C exchange interface.

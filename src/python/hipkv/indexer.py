@@ -71,8 +71,9 @@ def indexer_get(
     launch: Launch | None = None,
 ) -> QuantizedKeys:
     """The fp8 keys and fp32 scales at `slots`, bit for bit. Options are as in `mla_get`."""
+    rows = gathered_rows(slots, rows, keys)
     if keys is None:
-        keys = empty(cache.data, (gathered_rows(slots, rows), cache.widths[0]), cache.dtype)
+        keys = empty(cache.data, (rows, cache.widths[0]), cache.dtype)
     scales = output(scales, keys, shape_of(keys, "keys", 2)[:1], "fp32")
     run(
         "indexer_get",

@@ -58,11 +58,12 @@ def kv_get(
 ) -> KVRows:
     """keys[i], values[i] = cache[slots[i]]; zeros for padding. Options are as in `mla_get`."""
     heads, key_dim, value_dim = cache.head_shape
+    rows = gathered_rows(slots, rows, keys)
     if keys is None:
         is_scaled = cache.key_scales is not None
-        shape = (gathered_rows(slots, rows), heads, key_dim)
+        shape = (rows, heads, key_dim)
         keys = empty(cache.keys, shape, dtype or gathered_type(is_scaled, cache.dtype))
-    values = output(values, keys, (shape_of(keys, "keys", 3)[0], heads, value_dim))
+    values = output(values, keys, (shape_of(keys, "keys", 3)[0], heads, value_dim), dtype)
     run(
         "kv_get",
         launch,

@@ -96,12 +96,12 @@ def mla_get(
     scales or names an fp8 encoding.
     """
     nope_dim, rope_dim = cache.widths
+    rows = gathered_rows(slots, rows, nope)
     if nope is None:
         is_scaled = cache.format != "plain" or cache.scale is not None
-        shape = (gathered_rows(slots, rows), nope_dim)
-        nope = empty(cache.data, shape, dtype or gathered_type(is_scaled, cache.dtype))
+        nope = empty(cache.data, (rows, nope_dim), dtype or gathered_type(is_scaled, cache.dtype))
     if rope is None and rope_dim:
-        rope = empty(nope, (shape_of(nope, "nope", 2, 3)[0], rope_dim))
+        rope = empty(nope, (shape_of(nope, "nope", 2, 3)[0], rope_dim), dtype)
     run(
         "mla_get",
         launch,
