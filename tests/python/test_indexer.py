@@ -139,6 +139,16 @@ def test_select(call):
     assert_near(selection.top_scores[0], scores[pools])
 
 
+@pytest.mark.parametrize("given", ["slots", "tokens"])
+def test_select_makes_a_new_output_as_wide_as_a_given_one(call, given):
+    cache = Cache(indexer_cache(1, 16)[0], "indexer", "fp8_e4m3")
+    keys = IndexerKeys(cache, BlockTable(ints([[0]])), ends=ints([2]))
+    query, weights = randn(1, 1, 128, dtype=FP8), randn(1, 1).float()
+    outputs = {"tokens": True, given: ints([[0, 0, 0]])}
+    selection = call(hipkv.select, query, weights, keys, 2, BlockTable(ints([[1]]), 8), **outputs)
+    assert (selection.tokens.tolist(), selection.slots.tolist()) == ([[0, 1, -1]], [[8, 9, -1]])
+
+
 def test_kpool_set_keeps_an_unfinished_pool(call):
     cache, table = Cache(zero_bytes(2, 16, 132), "indexer", "fp8_e4m3"), BlockTable(ints([[1]]))
     keys, gates, bias = randn(4, 128), randn(4, 128), randn(4, 128).float()

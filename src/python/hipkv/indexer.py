@@ -276,6 +276,11 @@ def select(
     """
     rows = shape_of(query, "query", 3)[0]
     width = k if keep_pools else (k + 1) * (keys.pool_size or 1) - 1
+    # The two have one width, and a given one may be wider than it need be.
+    if slots is not None:
+        width = shape_of(slots, "slots", 2)[1]
+    elif tokens is not None and not isinstance(tokens, bool):
+        width = shape_of(tokens, "tokens", 2)[1]
     if kv_table is not None:
         slots = output(slots, query, (rows, width), "int32")
     tokens = optional_output(tokens, query, (rows, width), "int32")
