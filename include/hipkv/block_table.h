@@ -8,16 +8,19 @@
 /*   slot(request, position) = pages[request, position / page_size] * slots_per_page
  *                             + position % page_size
  *
- * A negative request, position or page gives -1. So does one past its bound, which is a fault.
+ * A negative request, position or page gives -1. So does a too large one, which is a fault.
  *
  * Context parallelism deals a request's tokens to the ranks in runs of `interleave`. A rank's table
  * holds only its own tokens, one after the other. Positions stay those of the whole sequence, and
- * one that another rank owns gives -1, with no fault. */
+ * one that another rank owns gives -1, with no fault.
+ *
+ * Where the table goes with a cache, page_size and slots_per_page are 0 or the cache's page size,
+ * and the cache bounds the pages too. */
 typedef struct hipkv_block_table {
     uint32_t struct_size;
     uint32_t flags;         /* none yet */
     hipkv_tensor pages;     /* [requests, columns], int32 or int64 */
-    int32_t page_size;      /* required, unless the operation has a cache that gives it */
+    int32_t page_size;      /* required, unless the table goes with a cache */
     int32_t slots_per_page; /* more than page_size where layers share pages; 0 is page_size */
     int32_t num_pages;      /* the bound of a page; 0 admits all whose slots fit in int32 */
     int32_t world_size;     /* 0 is one rank */

@@ -139,9 +139,9 @@ typedef struct hipkv_select_args {
     hipkv_tensor query;   /* [rows, heads, 128], of the keys' type */
     hipkv_tensor weights; /* [rows, heads], fp32 */
     const hipkv_indexer_keys *keys;
-    const hipkv_block_table *kv_table; /* with `slots`: from tokens to the KV cache's slots */
+    const hipkv_block_table *kv_table; /* with `slots`: the KV cache's table, with a page_size */
     int32_t k;                         /* required: the keys, and so pools, that a row chooses */
-    int32_t max_keys;                  /* past which a row is cut; 0 is all that `keys` can hold */
+    int32_t max_keys;                  /* longer rows are cut, with a fault; 0 is no such limit */
     /* Optional outputs, int32 or int64. The width is at least k, or where pools are expanded
      * (k + 1) * pool_size - 1. */
     hipkv_tensor slots;      /* [rows, width] */

@@ -9,8 +9,9 @@
  *
  *   pooled[d] = sum over i of softmax_i(gates[i, d] + gate_bias[i, d]) * keys[i, d]
  *
- * That is rounded to the keys' type, rotated as HIPKV_INDEXER_HADAMARD says, quantised with a
- * power of two, and written to slot(request, position / pool_size).
+ * That is rounded to the keys' type, multiplied as HIPKV_INDEXER_HADAMARD says, quantised with a
+ * power of two, and written to slot(request, position / pool_size). The softmax uses the chip's
+ * exponential, so rounding can differ between GPUs.
  *
  * A request's rows are consecutive, as are their positions, and may start and end anywhere in a
  * pool. The pool's earlier tokens come from the request's ring, where every call leaves its last

@@ -3,10 +3,12 @@
  *   hipkv_status hipkv_OP(const hipkv_OP_args *args, const hipkv_launch *launch);
  *
  * It runs on the current device and only queues kernels: it never allocates, synchronises or reads
- * device memory from the host. So any call can be captured in a graph, from any thread.
+ * device memory from the host. So any call can be captured in a graph, from any thread. The structs
+ * need to last only until the call returns.
  *
  * Padding: a negative slot, index or page is padding. Writers skip it, gathers give zeros, index
- * maps give -1 and attention ignores it. One past its bound is padding too, and also a fault.
+ * maps give -1 and attention ignores it. A value too large for its bound is padding too, and also a
+ * fault. Where an operation cuts such a length instead, it says so.
  *
  * Live rows: a graph cannot change host arguments, so operations take `live_count`, an optional
  * pointer to one int32 in device memory. Rows from that count on are padding, and their inputs are

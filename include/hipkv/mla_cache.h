@@ -35,7 +35,8 @@ typedef struct hipkv_mla_set_args {
 
 HIPKV_API hipkv_status hipkv_mla_set(const hipkv_mla_set_args *args, const hipkv_launch *launch);
 
-/* nope[i] ++ rope[i] = cache[slots[i]]; zeros for padding. */
+/* nope[i] ++ rope[i] = cache[slots[i]]; zeros for padding. `sequences` takes no int32 or int64
+ * cache. */
 typedef struct hipkv_mla_get_args {
     uint32_t struct_size;
     uint32_t flags; /* none yet */
