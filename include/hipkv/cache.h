@@ -31,7 +31,7 @@ typedef struct hipkv_cache {
     int64_t row_stride;  /* likewise; V4 and the indexer take only the usual one */
     int32_t nope_dim;    /* required in every format: 512 in V32, 448 in V4, 128 in the indexer */
     int32_t rope_dim;    /* must be 64 in V32 and V4, and 0 in the indexer */
-    const float *scale; /* plain fp8 only: one value in device memory; null means 1 */
+    const float *scale;  /* plain fp8 only: one value in device memory; null means 1 */
 } hipkv_cache;
 
 /* Flags of the operations that write rows to a cache. */
