@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "check.h"
+#include "reference/draws.h"
 
 TestSuite(topk, .fini = twin_free_all);
 
@@ -168,6 +169,48 @@ Test(topk, ids_break_ties_and_give_the_order) {
             args.flags = flags;
             run(&args);
         }
+    }
+}
+
+/* One for each request, from `least` to `most` or garbage. */
+static hipkv_tensor any_bounds(int64_t requests, int64_t least, int64_t most) {
+    const hipkv_tensor bounds = any_vector(requests);
+    for (int64_t i = 0; i < requests; i++)
+        set_index(&bounds, i, 0,
+                  one_in(5) ? garbage(most + 1) : least + random_below(most - least + 1));
+    return optional(bounds);
+}
+
+Test(topk, any_call_agrees_with_the_reference) {
+    for (int seed = 0; seed < 120; seed++) {
+        random_seed(seed);
+        const int64_t together = ONE_OF(1, 1, 2, 3), requests = any_size(4);
+        const int64_t rows = requests * together, width = any_size(seed % 4 ? 9000 : 100000);
+        const int64_t k = 1 + any_size(HIPKV_MAX_TOPK - 1);
+        hipkv_topk_args args =
+            HIPKV_MAKE(hipkv_topk_args, .rows_per_request = together > 1 ? together : seed % 2,
+                       .flags = one_in(2) ? HIPKV_TOPK_BY_SCORE : 0);
+        args.scores = any_tensor(HIPKV_FP32, 2, (int64_t[]){rows, width});
+        args.starts = any_bounds(requests, 0, width / 4);
+        args.ends = any_bounds(requests, width / 2, width);
+        args.indices = any_matrix(rows, k);
+        args.top_scores = optional(any_tensor(HIPKV_FP32, 2, (int64_t[]){rows, k}));
+        args.live_count = any_live_count(rows);
+        if (one_in(3))
+            args.ids = any_tensor(HIPKV_INT32, 2, (int64_t[]){rows, width});
+        for (int64_t row = 0; row < rows; row++) {
+            const score_kind kind = (score_kind)random_below(KINDS);
+            for (int64_t column = 0; column < width; column++) {
+                *score_at(&args, row, column) = draw_score(kind, column);
+                if (args.ids.dtype)
+                    set_index(&args.ids, row, column,
+                              one_in(8) ? garbage(width) : random_below(width));
+            }
+        }
+        const hipkv_launch launch = NEW_LAUNCH(topk, &args);
+        const char *problem = TWIN_RUN(topk, &args, &launch);
+        cr_assert_null(problem, "seed %d: %s", seed, problem);
+        twin_free_all();
     }
 }
 
