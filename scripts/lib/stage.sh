@@ -55,9 +55,10 @@ want() {
     need "$@"
 }
 
-# run_criterion PROGRAM [OPTION...]: Criterion succeeds even if its filter matches nothing.
+# run_criterion PROGRAM [OPTION...]: Criterion succeeds even if its filter matches nothing. Its
+# own --timeout spares a test that has none of its own, so a hang is ended from outside.
 run_criterion() {
-    "$@" --color=never 2>&1 | tee "$scratch/criterion.log"
+    timeout --foreground --verbose 1h "$@" --color=never 2>&1 | tee "$scratch/criterion.log"
     grep -q 'Synthesis: Tested: [1-9]' "$scratch/criterion.log" || die "$1 ran no test"
 }
 
