@@ -1,6 +1,6 @@
 """The build and the current device."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from . import _native
 from ._arrays import DType
@@ -11,7 +11,8 @@ platform: str = _native.platform
 architectures: tuple[str, ...] = tuple(_native.architectures.split())
 
 
-class DeviceInfo(NamedTuple):
+@dataclass(frozen=True)
+class DeviceInfo:
     device: int
     name: str
     architecture: str
