@@ -9,7 +9,8 @@
  *   dense:  slots[row, :], or with lengths, slots[row, :lengths[row]]
  *   ragged: slots[indptr[row] : indptr[row + 1]]
  * Padding may stand anywhere. A slot that is listed twice counts twice. A length past the width, or
- * a range that leaves `slots`, is not cut: it empties that list, and is a fault. */
+ * a range that leaves `slots`, is not cut: it empties that list, and is a fault. A negative
+ * length empties it with no fault. */
 typedef struct hipkv_keys {
     uint32_t struct_size;
     uint32_t flags;           /* none yet */

@@ -14,7 +14,7 @@
 #include "rotation.h"
 
 /* cache[slots[i]] = nope[i] ++ rope[i]. If two rows name one slot, it gets an unspecified mix of
- * them. */
+ * them. A rotation and HIPKV_WRITE_SANITIZE need a floating-point cache. */
 typedef struct hipkv_mla_set_args {
     uint32_t struct_size;
     uint32_t flags; /* HIPKV_WRITE_* */
