@@ -39,14 +39,20 @@ typedef struct dim3 {
     uint32_t x, y, z;
 } dim3;
 
+enum { EMULATED_DEVICES = 2 };
+
 #define HK_EMULATOR_API HK_EXTERN __attribute__((visibility("default")))
 
+#ifndef HK_EMULATOR_PREFIX /* the simulator, which stands in for the real runtime, has none */
+#define HK_EMULATOR_PREFIX "hipkv_emulator_"
+#endif
+
 #define HK_DECLARE(name, parameters, arguments)                                                    \
-    HK_EMULATOR_API hipError_t name parameters __asm__("hipkv_emulator_" #name);
+    HK_EMULATOR_API hipError_t name parameters __asm__(HK_EMULATOR_PREFIX #name);
 HK_HIP_FUNCTIONS(HK_DECLARE)
 #undef HK_DECLARE
 HK_EMULATOR_API const char *
-hipGetErrorString(hipError_t error) __asm__("hipkv_emulator_hipGetErrorString");
+hipGetErrorString(hipError_t error) __asm__(HK_EMULATOR_PREFIX "hipGetErrorString");
 
 /* The environment steers the emulator:
  *   HIPKV_EMULATOR_SEED        not 0: blocks, waves and lanes run in an order drawn from it

@@ -14,7 +14,7 @@ enum { EMULATED_SHARED_BYTES = 160 * 1024 };
 #else
 enum { EMULATED_SHARED_BYTES = 64 * 1024 };
 #endif
-enum { EMULATED_MAX_THREADS = 1024, EMULATED_DEVICES = 2, EMULATED_COMPUTE_UNITS = 8 };
+enum { EMULATED_MAX_THREADS = 1024, EMULATED_COMPUTE_UNITS = 8 };
 
 /* What hk_kernel.function points to. */
 typedef struct emulated_kernel {

@@ -108,35 +108,3 @@ hk_memory hk_platform_locate(const void *pointer) {
     pthread_mutex_unlock(&lock);
     return memory;
 }
-
-typedef struct transfer {
-    void *to;
-    const void *from; /* null fills with `value` */
-    int value;
-    size_t bytes;
-} transfer;
-
-static hipError_t run_transfer(const void *payload) {
-    const transfer *t = payload;
-    if (t->from)
-        memmove(t->to, t->from, t->bytes);
-    else if (t->bytes)
-        memset(t->to, t->value, t->bytes);
-    return hipSuccess;
-}
-
-hipError_t hipMemcpyAsync(void *to, const void *from, size_t bytes, hipMemcpyKind kind,
-                          hipStream_t stream) {
-    (void)kind;
-    return hk_emulator_submit(stream, run_transfer, &(transfer){to, from, 0, bytes},
-                              sizeof(transfer));
-}
-
-hipError_t hipMemsetAsync(void *to, int value, size_t bytes, hipStream_t stream) {
-    return hk_emulator_submit(stream, run_transfer, &(transfer){to, NULL, value, bytes},
-                              sizeof(transfer));
-}
-
-hipError_t hipMemcpy(void *to, const void *from, size_t bytes, hipMemcpyKind kind) {
-    return hipMemcpyAsync(to, from, bytes, kind, NULL);
-}

@@ -1,8 +1,7 @@
-/* What the parts of the emulated runtime share. */
+/* What the parts of the emulated runtime share. The simulator uses these parts with AMD's own
+ * declarations of HIP, so include either those or hip_api.h first. */
 #ifndef HK_RUNTIME_EMULATOR_STATE_H
 #define HK_RUNTIME_EMULATOR_STATE_H
-
-#include "hip_api.h"
 
 /* Leaves the error pending, with `why` as its text, and returns it. */
 hipError_t hk_emulator_fail(hipError_t error, const char *why);

@@ -1,9 +1,10 @@
-/* Streams, graphs and events. */
+/* Streams, graphs, events and copies. */
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
+#include "hip_api.h"
 #include "state.h"
 
 typedef struct graph_node {
@@ -168,4 +169,36 @@ hipError_t hipEventElapsedTime(float *milliseconds, hipEvent_t start, hipEvent_t
     *milliseconds = (float)((double)(stop->time.tv_sec - start->time.tv_sec) * 1e3 +
                             (double)(stop->time.tv_nsec - start->time.tv_nsec) * 1e-6);
     return hipSuccess;
+}
+
+typedef struct transfer {
+    void *to;
+    const void *from; /* null fills with `value` */
+    int value;
+    size_t bytes;
+} transfer;
+
+static hipError_t run_transfer(const void *payload) {
+    const transfer *t = payload;
+    if (t->from)
+        memmove(t->to, t->from, t->bytes);
+    else if (t->bytes)
+        memset(t->to, t->value, t->bytes);
+    return hipSuccess;
+}
+
+hipError_t hipMemcpyAsync(void *to, const void *from, size_t bytes, hipMemcpyKind kind,
+                          hipStream_t stream) {
+    (void)kind;
+    return hk_emulator_submit(stream, run_transfer, &(transfer){to, from, 0, bytes},
+                              sizeof(transfer));
+}
+
+hipError_t hipMemsetAsync(void *to, int value, size_t bytes, hipStream_t stream) {
+    return hk_emulator_submit(stream, run_transfer, &(transfer){to, NULL, value, bytes},
+                              sizeof(transfer));
+}
+
+hipError_t hipMemcpy(void *to, const void *from, size_t bytes, hipMemcpyKind kind) {
+    return hipMemcpyAsync(to, from, bytes, kind, NULL);
 }

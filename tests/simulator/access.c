@@ -1,0 +1,228 @@
+/* Instructions that touch memory. Data moves at once; tickets tell when the code may rely on it. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "allocations.h"
+#include "numbers.h"
+
+typedef enum { LDS, GLOBAL, SCRATCH, BUFFER } space;
+
+typedef struct access {
+    space space;
+    enum { LOAD, LOAD_SIGNED, LOAD_TO_LDS, STORE, STORE_HIGH, ADD, UNSIGNED_MAX } kind;
+    int bytes;
+    int pair_unit; /* ds_read2 and ds_write2 have two offsets, which count in these bytes */
+} access;
+
+static char *in_global(const wave *w, uint64_t address, int bytes) {
+    if (!find_allocation(address, (size_t)bytes))
+        stop(EXIT_FAULT, w, "%d bytes at %#" PRIx64 " lie outside every allocation%s", bytes,
+             address, nearest_allocation(address));
+    return (char *)address;
+}
+
+static char *in_lds(const wave *w, uint64_t address, int bytes) {
+    if (address + (uint64_t)bytes > w->block->lds_bytes)
+        stop(EXIT_FAULT, w, "%d bytes at %#" PRIx64 " lie outside the block's %u bytes of LDS",
+             bytes, address, w->block->lds_bytes);
+    return w->block->lds + address;
+}
+
+static char *in_scratch(const wave *w, uint64_t lane, uint64_t address, int bytes) {
+    const int size = w->block->kernel->scratch_bytes;
+    if (address + (uint64_t)bytes > (uint64_t)size)
+        stop(EXIT_FAULT, w, "%d bytes at %#" PRIx64 " lie outside the lane's %d bytes of scratch",
+             bytes, address, size);
+    return w->scratch + lane * (uint64_t)size + address;
+}
+
+/* Another wave's load counts as waited for only if a barrier came after the wait. */
+static void check_direct_loads(const wave *w, uint64_t address, int bytes) {
+    for (uint64_t word = address / 4; word * 4 < address + (uint64_t)bytes; word++) {
+        const ticket load = w->block->lds_tickets[word];
+        const wave *owner = &w->block->waves[load.wave];
+        if (load.serial > (owner == w ? w->waited[VM_QUEUE] : owner->vm_waited_at_barrier))
+            stop(EXIT_FAULT, w, "wave %d's load to LDS at %#" PRIx64 " has not been waited for",
+                 load.wave, word * 4);
+    }
+}
+
+/* Lanes land side by side from M0 on, in slots of 4 or 16 bytes. */
+static void load_to_lds(wave *w, const instruction *in, uint64_t lane, const char *from, int bytes) {
+    block *b = w->block;
+    const uint32_t address =
+        w->scalars[M0] + (uint32_t)in->offsets[0] + (uint32_t)lane * (bytes > 4 ? 16 : 4);
+    memcpy(in_lds(w, address, bytes), from, (size_t)bytes);
+    if (!b->lds_tickets)
+        b->lds_tickets = must_allocate(b->lds_bytes / 4 + 1, sizeof(ticket));
+    for (uint32_t word = address / 4; word * 4 < address + (uint32_t)bytes; word++)
+        b->lds_tickets[word] = (ticket){w->issued[VM_QUEUE], VM_QUEUE, (uint8_t)w->index};
+}
+
+/* The operands, wherever the text has them. */
+typedef struct access_operands {
+    const operand *address, *base, *data;
+} access_operands;
+
+static access_operands operands_of(const instruction *in, const access *a) {
+    const operand *o = in->operands;
+    if (a->space == BUFFER || in->operation->results)
+        return (access_operands){&o[1], &o[2], &o[0]};
+    return (access_operands){&o[0], &o[a->kind == LOAD_TO_LDS ? 1 : 2], &o[1]};
+}
+
+/* What all lanes add to their own address. */
+static uint64_t common_address(const wave *w, const instruction *in, const access *a,
+                               const operand *base, int part) {
+    const uint64_t offset = (uint64_t)((int64_t)in->offsets[part] * MAX(a->pair_unit, 1));
+    if (a->space != BUFFER)
+        return offset + (a->space == LDS ? 0 : scalar_value(w, base));
+    if (scalar_pair(w, base->first) != SCRATCH_BASE)
+        stop(EXIT_CANNOT_JUDGE, w, "only the scratch buffer's descriptor is simulated");
+    /* The scalar offset counts the bytes of all lanes. */
+    return offset + scalar_value(w, base + 1) / LANES;
+}
+
+static void transfer(const access *a, char *memory, uint32_t *registers) {
+    uint64_t value = 0, old = 0;
+    if (a->kind <= LOAD_SIGNED && a->bytes < 4) {
+        memcpy(&value, memory, (size_t)a->bytes);
+        *registers = (uint32_t)(a->kind == LOAD ? value : (u64)sign_extended(value, 8 * a->bytes));
+    } else if (a->kind == LOAD) {
+        for (int word = 0; word < a->bytes / 4; word++)
+            memcpy(&registers[word * LANES], memory + 4 * word, 4);
+    } else if (a->kind == STORE && a->bytes >= 4) {
+        for (int word = 0; word < a->bytes / 4; word++)
+            memcpy(memory + 4 * word, &registers[word * LANES], 4);
+    } else {
+        memcpy(&old, memory, (size_t)a->bytes);
+        value = registers[0] | (a->bytes == 8 ? (uint64_t)registers[LANES] << 32 : 0);
+        value = a->kind == STORE_HIGH     ? value >> 16
+                : a->kind == ADD          ? old + value
+                : a->kind == UNSIGNED_MAX ? MAX(old, value)
+                                          : value;
+        memcpy(memory, &value, (size_t)a->bytes);
+    }
+}
+
+static void trace_addresses(const wave *w, const uint64_t *addresses) {
+    FOR_LANES (lane) {
+        if (scalar_pair(w, EXEC) >> lane & 1)
+            fprintf(w->block->trace, " %" PRIx64, addresses[lane]);
+        else
+            fputs(" -", w->block->trace);
+    }
+}
+
+static void access_lanes(wave *w, const instruction *in) {
+    const access *a = in->operation->detail;
+    const access_operands o = operands_of(in, a);
+    const int parts = a->pair_unit ? 2 : 1;
+    /* A load may overwrite its own address. */
+    uint64_t addresses[2][LANES];
+    for (int part = 0; part < parts; part++) {
+        const uint64_t common = common_address(w, in, a, o.base, part);
+        const uint32_t *own = lanes_of(w, o.address);
+        FOR_LANES (lane) {
+            const uint64_t sum = common + (o.address->count ? own[lane] : 0) +
+                                 (o.address->count == 2 ? (uint64_t)own[LANES + lane] << 32 : 0);
+            addresses[part][lane] = a->space == GLOBAL ? sum : (uint32_t)sum;
+        }
+    }
+    if (w->block->trace)
+        fprintf(w->block->trace, " | %d", a->bytes);
+    for (int part = 0; part < parts; part++) {
+        if (w->block->trace)
+            trace_addresses(w, addresses[part]);
+        uint32_t *data = a->kind == LOAD ? lanes_of(w, o.data) + part * a->bytes / 4 * LANES
+                                         : lanes_of(w, o.data + part);
+        FOR_ACTIVE_LANES (lane, w) {
+            const uint64_t address = addresses[part][lane];
+            char *memory = a->space == GLOBAL ? in_global(w, address, a->bytes)
+                           : a->space == LDS  ? in_lds(w, address, a->bytes)
+                                              : in_scratch(w, lane, address, a->bytes);
+            if (a->space == LDS && w->block->lds_tickets)
+                check_direct_loads(w, address, a->bytes);
+            if (a->kind == LOAD_TO_LDS)
+                load_to_lds(w, in, lane, memory, a->bytes);
+            else
+                transfer(a, memory, data + lane);
+        }
+    }
+}
+
+/* The address loses its two low bits. */
+static void load_scalars(wave *w, const instruction *in) {
+    const operand *o = in->operands;
+    const int64_t offset = o[2].count ? scalar_value(w, &o[2]) : (u64)(i32)o[2].constant;
+    const uint64_t address = scalar_value(w, &o[1]) + (uint64_t)(offset + in->offsets[0]);
+    memcpy(&w->scalars[o[0].first], in_global(w, address & ~UINT64_C(3), 4 * o[0].count),
+           4 * (size_t)o[0].count);
+}
+
+// clang-format off
+#define ROW(name, space, kind, ...)                                                                \
+    {name, access_lanes, (kind) <= LOAD_SIGNED, .queue = (space) == LDS ? LDS_QUEUE : VM_QUEUE,    \
+     .detail = &(const access){space, kind, __VA_ARGS__}},
+/* Flat addresses are global ones: the operands that name the other apertures are unknown here. */
+#define ANY_SPACE(name, kind, bytes)                                                               \
+    ROW("global_" name, GLOBAL, kind, bytes) ROW("flat_" name, GLOBAL, kind, bytes)                \
+    ROW("scratch_" name, SCRATCH, kind, bytes) ROW("buffer_" name, BUFFER, kind, bytes)
+#define SCALAR_LOAD(name) {name, load_scalars, 1, .queue = SCALAR_QUEUE},
+
+const operation memory_operations[] = {
+    SCALAR_LOAD("s_load_dword")
+    SCALAR_LOAD("s_load_dwordx2")
+    SCALAR_LOAD("s_load_dwordx4")
+    SCALAR_LOAD("s_load_dwordx8")
+    SCALAR_LOAD("s_load_dwordx16")
+
+    ANY_SPACE("load_ubyte",          LOAD,        1)
+    ANY_SPACE("load_sbyte",          LOAD_SIGNED, 1)
+    ANY_SPACE("load_ushort",         LOAD,        2)
+    ANY_SPACE("load_sshort",         LOAD_SIGNED, 2)
+    ANY_SPACE("load_dword",          LOAD,        4)
+    ANY_SPACE("load_dwordx2",        LOAD,        8)
+    ANY_SPACE("load_dwordx3",        LOAD,        12)
+    ANY_SPACE("load_dwordx4",        LOAD,        16)
+    ANY_SPACE("store_byte",          STORE,       1)
+    ANY_SPACE("store_byte_d16_hi",   STORE_HIGH,  1)
+    ANY_SPACE("store_short",         STORE,       2)
+    ANY_SPACE("store_short_d16_hi",  STORE_HIGH,  2)
+    ANY_SPACE("store_dword",         STORE,       4)
+    ANY_SPACE("store_dwordx2",       STORE,       8)
+    ANY_SPACE("store_dwordx3",       STORE,       12)
+    ANY_SPACE("store_dwordx4",       STORE,       16)
+    ROW("global_atomic_umax_x2",     GLOBAL, UNSIGNED_MAX, 8)
+    ROW("flat_atomic_umax_x2",       GLOBAL, UNSIGNED_MAX, 8)
+    ROW("global_load_dword_lds",     GLOBAL, LOAD_TO_LDS,  4) /* gfx90a: the lds modifier */
+    ROW("global_load_lds_dword",     GLOBAL, LOAD_TO_LDS,  4)
+    ROW("global_load_lds_dwordx4",   GLOBAL, LOAD_TO_LDS,  16)
+
+    ROW("ds_read_u8",          LDS, LOAD,        1)
+    ROW("ds_read_i8",          LDS, LOAD_SIGNED, 1)
+    ROW("ds_read_u16",         LDS, LOAD,        2)
+    ROW("ds_read_i16",         LDS, LOAD_SIGNED, 2)
+    ROW("ds_read_b32",         LDS, LOAD,        4)
+    ROW("ds_read_b64",         LDS, LOAD,        8)
+    ROW("ds_read_b96",         LDS, LOAD,        12)
+    ROW("ds_read_b128",        LDS, LOAD,        16)
+    ROW("ds_read2_b32",        LDS, LOAD,        4, 4)
+    ROW("ds_read2_b64",        LDS, LOAD,        8, 8)
+    ROW("ds_read2st64_b32",    LDS, LOAD,        4, 256)
+    ROW("ds_read2st64_b64",    LDS, LOAD,        8, 512)
+    ROW("ds_write_b8",         LDS, STORE,       1)
+    ROW("ds_write_b8_d16_hi",  LDS, STORE_HIGH,  1)
+    ROW("ds_write_b16",        LDS, STORE,       2)
+    ROW("ds_write_b16_d16_hi", LDS, STORE_HIGH,  2)
+    ROW("ds_write_b32",        LDS, STORE,       4)
+    ROW("ds_write_b64",        LDS, STORE,       8)
+    ROW("ds_write_b96",        LDS, STORE,       12)
+    ROW("ds_write_b128",       LDS, STORE,       16)
+    ROW("ds_write2_b32",       LDS, STORE,       4, 4)
+    ROW("ds_write2_b64",       LDS, STORE,       8, 8)
+    ROW("ds_write2st64_b32",   LDS, STORE,       4, 256)
+    ROW("ds_write2st64_b64",   LDS, STORE,       8, 512)
+    ROW("ds_add_u32",          LDS, ADD,         4)
+    {0}};
+// clang-format on

@@ -1,0 +1,70 @@
+/* MFMA on 16 by 16 tiles: D = A B + C, whatever EXEC holds.
+ *
+ * The layouts are the formulas that AMD's matrix instruction calculator prints. With n elements of
+ * an operand in a lane, A[i][k] and B[k][i] are element k % n of lane 16 * (k / n) + i, and D[i][j]
+ * is register i % 4 of lane 16 * (i / 4) + j. The calculator lacks gfx950's depth of 32. */
+#include "numbers.h"
+
+enum { SIDE = 16, MAX_DEPTH = 32 };
+
+typedef struct product {
+    enum { BF16, FP16, FP8 } element;
+    int depth;
+} product;
+
+/* As [k][i]. */
+static void read_factor(wave *w, const operand *from, const product *p, double to[][SIDE]) {
+    const int in_lane = p->depth * SIDE / LANES, bits = p->element == FP8 ? 8 : 16;
+    for (int k = 0; k < p->depth; k++) {
+        const int position = k % in_lane * bits;
+        const uint32_t *lanes = lanes_of(w, from) + position / 32 * LANES + SIDE * (k / in_lane);
+        for (int i = 0; i < SIDE; i++) {
+            const uint32_t code = lanes[i] >> position % 32;
+            to[k][i] = p->element == BF16   ? bf16_value(code)
+                       : p->element == FP16 ? f16_value(code)
+                                            : fp8_value(code);
+        }
+    }
+    if (simulated_chip()->flushes_matrix_subnormals)
+        for (int k = 0; k < p->depth; k++)
+            for (int i = 0; i < SIDE; i++)
+                to[k][i] *= !(fabs(to[k][i]) < (p->element == FP16 ? 0x1p-14 : FLT_MIN));
+}
+
+/* The manuals give no order of summing, so this rounds once. */
+static void multiply_add(wave *w, const instruction *in) {
+    const product *p = in->operation->detail;
+    const operand *addend = &in->operands[3];
+    const bool flushes = simulated_chip()->flushes_matrix_subnormals;
+    double a[MAX_DEPTH][SIDE], b[MAX_DEPTH][SIDE];
+    read_factor(w, &in->operands[1], p, a);
+    read_factor(w, &in->operands[2], p, b);
+    uint32_t d[4 * LANES];
+    for (int i = 0; i < SIDE; i++) {
+        const int first = i % 4 * LANES + SIDE * (i / 4);
+        double sums[SIDE];
+        for (int j = 0; j < SIDE; j++) {
+            const float c = f32_value(is_vector(addend) ? lanes_of(w, addend)[first + j]
+                                                        : (uint32_t)addend->constant);
+            sums[j] = flushes ? flushed(c) : c;
+        }
+        for (int k = 0; k < p->depth; k++) {
+#pragma omp simd
+            for (int j = 0; j < SIDE; j++)
+                sums[j] += a[k][i] * b[k][j];
+        }
+        for (int j = 0; j < SIDE; j++)
+            d[first + j] = f32_bits(flushes ? flushed((float)sums[j]) : (float)sums[j]);
+    }
+    memcpy(lanes_of(w, &in->operands[0]), d, sizeof d);
+    w->block->has_multiplied = true;
+}
+
+#define MFMA(name, element, depth)                                                                 \
+    {"v_mfma_f32_16x16x" name, multiply_add, 1, T_f32, {T_u32, T_u32, T_f32}, NO_QUEUE, IS_MATRIX, \
+     &(const product){element, depth}}
+
+const operation matrix_operations[] = {
+    MFMA("16bf16_1k", BF16, 16), MFMA("16_bf16", BF16, 16), MFMA("32_bf16", BF16, 32),
+    MFMA("16f16", FP16, 16),     MFMA("16_f16", FP16, 16),  MFMA("32_f16", FP16, 32),
+    MFMA("32_fp8_fp8", FP8, 32), {0}};
