@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "runtime/platform.h"
 
@@ -12,6 +13,10 @@ hipkv_device_info current_device(void) {
         exit(EXIT_FAILURE);
     }
     return info;
+}
+
+bool runs_on_cpu(void) {
+    return strncmp(current_device().name, "CPU ", strlen("CPU ")) == 0;
 }
 
 static const hk_device *identify_device(void) {

@@ -8,6 +8,9 @@
 /* The current device. Exits if there is none. */
 hipkv_device_info current_device(void);
 
+/* Whether the current device is the emulator or the simulator. */
+bool runs_on_cpu(void);
+
 /* Queues a kernel on the launch's stream, with its PDL flag. A null launch means the defaults. */
 hipError_t probe_launch(hk_kernel *kernel, int64_t blocks, const void *params,
                         const hipkv_launch *launch);

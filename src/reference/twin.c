@@ -29,6 +29,15 @@ static _Noreturn void give_up(const char *what, const char *why) {
     exit(EXIT_FAILURE);
 }
 
+bool has_small_sizes(void) {
+    const char *sizes = getenv("HIPKV_TEST_SIZES");
+    if (!sizes || !*sizes)
+        return strcmp(hipkv_platform(), "emulator") == 0;
+    if (strcmp(sizes, "small") != 0 && strcmp(sizes, "full") != 0)
+        give_up("HIPKV_TEST_SIZES", "expected small or full");
+    return strcmp(sizes, "small") == 0;
+}
+
 void hip_must(hipError_t error, const char *call) {
     if (error != hipSuccess)
         give_up(call, hipGetErrorString(error));

@@ -11,11 +11,9 @@
 
 #include "hip_api.h"
 
-#ifdef HK_EMULATOR
-enum { IS_EMULATOR = true };
-#else
-enum { IS_EMULATOR = false };
-#endif
+/* Whether tests, the demo and benchmarks shrink their work to suit a CPU. HIPKV_TEST_SIZES=small or
+ * full chooses; unset, only the emulator's are small. */
+bool has_small_sizes(void);
 
 /* New bytes hold this: -1 as an integer would pass for padding, and 0 for a result. */
 enum { TWIN_SENTINEL = 0x7F };

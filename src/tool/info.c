@@ -17,7 +17,7 @@ bool print_machine(void) {
     printf("         %d compute units, waves of %d, %d KiB of shared memory a block, %.1f GiB\n",
            device.compute_units, device.wave_size, device.shared_memory_bytes / 1024,
            (double)total * 0x1p-30);
-    if (!IS_EMULATOR)
+    if (!runs_on_cpu())
         printf("runtime  %d\n", device.runtime_version);
     for (int i = 0; hipkv_sparse_mla_variant(i); i++)
         printf("%-8s %s\n", i ? "" : "variants", hipkv_sparse_mla_variant(i));

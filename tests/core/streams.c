@@ -3,7 +3,7 @@
 
 #include "attention_check.h"
 
-enum { THREADS = 8, ROUNDS = IS_EMULATOR ? 2 : 200, ROWS = 3, KEYS = 130, SLOTS = 128 };
+enum { THREADS = 8, ROWS = 3, KEYS = 130, SLOTS = 128 };
 
 typedef struct worker {
     pthread_barrier_t *start;
@@ -31,20 +31,20 @@ static void *run_steps(void *argument) {
     sample.launch.stream = stream;
     sample.launch.flags = HIPKV_LAUNCH_PDL;
     self->has_failed = add_sparse_mla_workspace(&sample.args, &sample.launch) != NULL;
-    const size_t bytes = bytes_of(&sample.args.out);
-    uint8_t *results = twin_alloc_unwatched(ROUNDS * bytes);
+    const size_t bytes = bytes_of(&sample.args.out), rounds = has_small_sizes() ? 2 : 200;
+    uint8_t *results = twin_alloc_unwatched(rounds * bytes);
     twin_upload();
 
     if (self->start)
         pthread_barrier_wait(self->start);
-    for (size_t round = 0; round < ROUNDS; round++) {
+    for (size_t round = 0; round < rounds; round++) {
         self->has_failed |= hipkv_mla_set(&write, &sample.launch) ||
                             hipkv_topk(&select, &sample.launch) ||
                             hipkv_sparse_mla(&sample.args, &sample.launch);
         HIP_MUST(hipMemcpyAsync(results + round * bytes, sample.args.out.data, bytes,
                                 hipMemcpyDefault, stream));
     }
-    self->digest = add_to_digest(0, results, ROUNDS * bytes);
+    self->digest = add_to_digest(0, results, rounds * bytes);
     twin_download(sample.cache.data, cache_bytes(&sample.cache));
     twin_download(select.indices.data, bytes_of(&select.indices));
     self->has_failed |= sparse_mla_difference(&sample.args, &sample.launch) != NULL;

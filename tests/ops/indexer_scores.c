@@ -44,7 +44,7 @@ Test(indexer_scores, a_score_worked_out_on_paper) {
 
 Test(indexer_scores, every_head_count_in_every_kernel) {
     FOR_EACH_E4M3 (dtype)
-        for (int heads = 1; heads <= HIPKV_MAX_INDEXER_HEADS; heads += IS_EMULATOR ? 21 : 3) {
+        for (int heads = 1; heads <= HIPKV_MAX_INDEXER_HEADS; heads += has_small_sizes() ? 21 : 3) {
             indexer_sample sample;
             make_queries(&sample, dtype, LAYOUT_DENSE, 6, heads);
             make_paged_keys(&sample,
@@ -121,9 +121,10 @@ Test(indexer_scores, real_numbers_are_close_and_rows_do_not_depend_on_their_batc
         }
 }
 
-/* Several batches, whose runs are dealt to many blocks. Most rows are padding in the emulator. */
+/* Several batches, whose runs are dealt to many blocks. Most rows are padding at small sizes. */
 Test(indexer_scores, a_mixed_batch_of_prefill_and_decode) {
-    enum { ROWS = 1100, KEYS = 700, EVERY = IS_EMULATOR ? 512 : 40, PROMPT = IS_EMULATOR ? 7 : 35 };
+    enum { ROWS = 1100, KEYS = 700 };
+    const int every = has_small_sizes() ? 512 : 40, prompt = has_small_sizes() ? 7 : 35;
     FOR_EACH_E4M3 (dtype) {
         indexer_sample sample;
         make_queries(&sample, dtype, LAYOUT_DENSE, ROWS, dtype == HIPKV_FP8_E4M3 ? 33 : 2);
@@ -131,10 +132,10 @@ Test(indexer_scores, a_mixed_batch_of_prefill_and_decode) {
         sample.keys.positions = fill_drawn(BLANK_INTS(ROWS), KEYS, false);
         sample.keys.requests = BLANK_INTS(ROWS);
         for (int row = 0; row < ROWS; row++) {
-            const int place = (row + 3) % EVERY;
+            const int place = (row + 3) % every;
             set_index(&sample.keys.requests, row, 0,
-                      place < PROMPT       ? row / 700
-                      : place < PROMPT + 3 ? row % 3
+                      place < prompt       ? row / 700
+                      : place < prompt + 3 ? row % 3
                                            : -1);
         }
         const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, KEYS);
@@ -197,7 +198,7 @@ Test(indexer_scores, bad_pages_score_nan_and_the_lowest_is_noted) {
 }
 
 Test(indexer_scores, any_call_agrees_with_the_reference) {
-    for (int seed = 0; seed < (IS_EMULATOR ? 40 : 120); seed++) {
+    for (int seed = 0; seed < (has_small_sizes() ? 40 : 120); seed++) {
         random_seed(seed);
         const int64_t most = 1 + any_size(900);
         indexer_sample sample;

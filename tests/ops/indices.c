@@ -220,7 +220,7 @@ Test(indices, rows_may_lie_past_32_bits) {
 }
 
 Test(indices, no_grid_limits_the_rows) {
-    const int64_t rows = IS_EMULATOR ? 20 : 65537;
+    const int64_t rows = has_small_sizes() ? 20 : 65537;
     setenv("HIPKV_EMULATOR_MAX_BLOCKS", "7", 1);
     const hipkv_block_table table = HIPKV_MAKE(hipkv_block_table, .page_size = 4,
                                                .pages = fill_distinct(BLANK_INTS(rows, 2), 99));

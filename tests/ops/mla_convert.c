@@ -173,17 +173,17 @@ Test(mla_convert, tensors_past_4_gib_are_reached) {
 
 /* The get lets the set start at once, and its last row replaces the NaN that the set would read. */
 Test(mla_convert, a_replayed_write_waits_for_its_source_under_pdl) {
-    enum { ROWS = IS_EMULATOR ? 64 : 4096 };
+    const int rows = has_small_sizes() ? 64 : 4096;
     const hipkv_cache from = numbered_cache(2, 1);
     const hipkv_cache to = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 1, 1));
-    hipkv_mla_get_args get = blank_get(&from, HIPKV_BF16, BLANK_INTS(ROWS), ROWS);
-    for (int row = 0; row < ROWS; row++)
+    hipkv_mla_get_args get = blank_get(&from, HIPKV_BF16, BLANK_INTS(rows), rows);
+    for (int row = 0; row < rows; row++)
         set_index(&get.slots, row, 0, 1);
     get.live_count = new_count(0);
     const hipkv_mla_set_args set = HIPKV_MAKE(
         hipkv_mla_set_args, .cache = &to, .slots = INTS(0),
-        .nope = hipkv_tensor_2d(device_element(&get.nope, ROWS - 1, 0, 0), HIPKV_BF16, 1, 512),
-        .rope = hipkv_tensor_2d(device_element(&get.rope, ROWS - 1, 0, 0), HIPKV_BF16, 1, 64));
+        .nope = hipkv_tensor_2d(device_element(&get.nope, rows - 1, 0, 0), HIPKV_BF16, 1, 512),
+        .rope = hipkv_tensor_2d(device_element(&get.rope, rows - 1, 0, 0), HIPKV_BF16, 1, 64));
     hipStream_t stream = NULL;
     HIP_MUST(hipStreamCreate(&stream));
     const hipkv_launch launch =
@@ -192,7 +192,7 @@ Test(mla_convert, a_replayed_write_waits_for_its_source_under_pdl) {
     ASSERT_SUCCESS(hipkv_mla_get(&get, &launch));
     ASSERT_SUCCESS(hipkv_mla_set(&set, &launch));
     hipGraphExec_t replay = end_capture(stream);
-    FOR_EACH (int32_t, live, 3, ROWS) {
+    FOR_EACH (int32_t, live, 3, rows) {
         *(int32_t *)twin_host(get.live_count) = live;
         fill_value(set.nope, NAN);
         twin_upload();
@@ -200,7 +200,7 @@ Test(mla_convert, a_replayed_write_waits_for_its_source_under_pdl) {
         reference_mla_get(&get, &launch);
         reference_mla_set(&set, &launch);
         ASSERT_NONE(twin_difference());
-        cr_assert_eq(cache_value(&to, 0, 0), live == ROWS);
+        cr_assert_eq(cache_value(&to, 0, 0), live == rows);
     }
     HIP_MUST(hipGraphExecDestroy(replay));
     HIP_MUST(hipStreamDestroy(stream));

@@ -164,7 +164,7 @@ Test(select, the_workspace_stays_small_and_serves_smaller_shapes) {
 
 /* A table of a million keys that all lie in one page makes turns of 48 rows. */
 Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
-    enum { ROWS = 100, PAGE = 1024, LONG = IS_EMULATOR ? 33000 : 100000 };
+    enum { ROWS = 100, PAGE = 1024 };
     indexer_sample sample;
     make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, ROWS, 2);
     make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, PAGE, 1, PAGE);
@@ -178,7 +178,7 @@ Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
     begin_capture(stream);
     ASSERT_SUCCESS(hipkv_select(&args, &launch));
     hipGraphExec_t replay = end_capture(stream);
-    FOR_EACH (int64_t, length, LONG, 100) {
+    FOR_EACH (int64_t, length, has_small_sizes() ? 33000 : 100000, 100) {
         set_index(&sample.keys.ends, 97, 0, length);
         twin_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
@@ -192,7 +192,7 @@ Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
 }
 
 Test(select, any_call_agrees_with_the_reference) {
-    for (int seed = 0; seed < (IS_EMULATOR ? 40 : 120); seed++) {
+    for (int seed = 0; seed < (has_small_sizes() ? 40 : 120); seed++) {
         random_seed(seed);
         const int64_t most = 1 + any_size(900), k = 1 + random_below(most);
         indexer_sample sample;

@@ -28,12 +28,13 @@ static bool holds_row(const hipkv_slice_update_args *args, int64_t slot, int64_t
 }
 
 Test(slice_update, vllms_slices_at_every_page_size_and_width) {
-    enum { PAGES = 1000, TOKENS = 128, WATCHED_PAGES = IS_EMULATOR ? 20 : PAGES };
+    enum { PAGES = 1000, TOKENS = 128 };
+    const int watched_pages = has_small_sizes() ? 20 : PAGES;
     FOR_EACH (int64_t, page, 32, 33)
         FOR_EACH (int32_t, width, 2 * 128, 2 * 256, 16 * 128, 16 * 256) {
             hipkv_cache cache = cache_of((int32_t)page, PAGES, width);
             cache.data = twin_alloc_unwatched(cache_bytes(&cache));
-            twin_watch(cache.data, cache_bytes(&cache) / PAGES * WATCHED_PAGES);
+            twin_watch(cache.data, cache_bytes(&cache) / PAGES * watched_pages);
             const int64_t end = 7 + 2 * page;
             const hipkv_tensor slices = NEW_SLICES(
                 HIPKV_INT32, 2 * page - 7, 2 * page, 3 * page, 4 * page + 6, 5 * page + 7,

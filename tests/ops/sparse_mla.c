@@ -36,8 +36,8 @@ Test(sparse_mla, many_heads_in_every_format) {
               {.heads = 72, .format = HIPKV_FORMAT_DEEPSEEK_V32},
               {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V4},
               {.heads = 40, .cache_dtype = HIPKV_FP8_E4M3_FNUZ, .q_dtype = HIPKV_FP8_E4M3_FNUZ}) {
-        shape.rows = IS_EMULATOR ? 1 : 2;
-        shape.keys = IS_EMULATOR ? 70 : 330;
+        shape.rows = has_small_sizes() ? 1 : 2;
+        shape.keys = has_small_sizes() ? 70 : 330;
         shape.padding_percent = 10;
         shape.score_deviation = 3;
         check_shape(shape);
@@ -77,8 +77,8 @@ Test(sparse_mla, flat_and_peaked_scores) {
 Test(sparse_mla, many_heads_in_batch_invariant_mode) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16)
         FOR_EACH (double, deviation, 0.001, 4, 60) {
-            MAKE_SAMPLE(sample, .rows = IS_EMULATOR ? 1 : 16, .heads = 33,
-                        .keys = IS_EMULATOR ? 400 : 2051, .dtype = dtype,
+            MAKE_SAMPLE(sample, .rows = has_small_sizes() ? 1 : 16, .heads = 33,
+                        .keys = has_small_sizes() ? 400 : 2051, .dtype = dtype,
                         .score_deviation = deviation);
             sample.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
             ASSERT_EVERY_VARIANT_ATTENDS(&sample);
@@ -100,7 +100,7 @@ Test(sparse_mla, any_strides_and_alignment) {
  * opposite directions. That is rare, so this takes many heads. */
 Test(sparse_mla, many_draws_of_a_few_heavy_keys) {
     FOR_EACH (double, deviation, 1.5, 4) {
-        MAKE_SAMPLE(sample, .rows = IS_EMULATOR ? 4 : 64, .heads = 64, .keys = 70,
+        MAKE_SAMPLE(sample, .rows = has_small_sizes() ? 4 : 64, .heads = 64, .keys = 70,
                     .score_deviation = deviation);
         sample.args.splits = 1;
         ASSERT_EVERY_VARIANT_ATTENDS(&sample);

@@ -98,15 +98,14 @@ Test(sparse_mla_addresses, queries_slots_and_results_with_huge_strides) {
     }
 }
 
-/* The emulator would take hours, and meets the same offsets in the test above. */
-#ifndef HK_EMULATOR
+/* At small sizes, only the test above reaches these offsets. */
 Test(sparse_mla_addresses, the_last_query_of_a_huge_batch) {
-    GENERATE_SAMPLE(sample, .rows = 32769, .heads = 128, .keys = 2);
+    const int last = has_small_sizes() ? 2 : 32768;
+    GENERATE_SAMPLE(sample, .rows = last + 1, .heads = 128, .keys = 2);
     FOR_EACH_VARIANT (variant) {
         sample.args.variant = variant;
         run_attention(&sample.args, &sample.launch);
-        FOR_EACH (int64_t, row, 0, 16384, 32768)
+        FOR_EACH (int64_t, row, 0, last / 2, last)
             assert_row_attended(&sample.args, row);
     }
 }
-#endif

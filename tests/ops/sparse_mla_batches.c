@@ -6,7 +6,7 @@
 
 TestSuite(sparse_mla_batches, .fini = twin_free_all);
 
-enum { LONGEST = IS_EMULATOR ? 531 : 2051 };
+#define LONGEST (has_small_sizes() ? 531 : 2051)
 
 static void *copy_of(const hipkv_tensor *tensor) {
     void *copy = must_calloc(bytes_of(tensor), 1);
@@ -81,10 +81,10 @@ static void check_mix(attention_shape shape, length_mix mix) {
 
 /* From fewer rows than the device has compute units to many more. */
 Test(sparse_mla_batches, uneven_batches) {
-    FOR_EACH (int, rows, 3, IS_EMULATOR ? 20 : 40, 131, 600)
+    FOR_EACH (int, rows, 3, has_small_sizes() ? 20 : 40, 131, 600)
         for (length_mix mix = 0; mix <= ALL_EMPTY; mix++) {
             const bool is_quick = rows == 3 || (rows == 20 && mix != ANY_LENGTH);
-            if (is_quick || !IS_EMULATOR)
+            if (is_quick || !has_small_sizes())
                 check_mix((attention_shape){.rows = rows,
                                             .heads = 2,
                                             .keys = LONGEST,
@@ -94,14 +94,14 @@ Test(sparse_mla_batches, uneven_batches) {
 }
 
 Test(sparse_mla_batches, uneven_batches_of_many_heads_or_many_rows) {
-    check_mix((attention_shape){.rows = IS_EMULATOR ? 3 : 37,
-                                .heads = IS_EMULATOR ? 33 : 128,
+    check_mix((attention_shape){.rows = has_small_sizes() ? 3 : 37,
+                                .heads = has_small_sizes() ? 33 : 128,
                                 .keys = LONGEST,
                                 .format = HIPKV_FORMAT_DEEPSEEK_V32,
                                 .form = KEYS_WITH_LENGTHS},
-              IS_EMULATOR ? LAST_LONG : ANY_LENGTH);
-    FOR_EACH (int, rows, IS_EMULATOR ? 70 : 4096, 4099)
-        if (rows < 4096 || !IS_EMULATOR)
+              has_small_sizes() ? LAST_LONG : ANY_LENGTH);
+    FOR_EACH (int, rows, has_small_sizes() ? 70 : 4096, 4099)
+        if (rows < 4096 || !has_small_sizes())
             check_mix(
                 (attention_shape){
                     .rows = rows, .heads = 1, .keys = LONGEST / 2, .form = KEYS_RAGGED},
@@ -111,8 +111,8 @@ Test(sparse_mla_batches, uneven_batches_of_many_heads_or_many_rows) {
 /* Enough rows that blocks share compute units and follow one another on them. */
 Test(sparse_mla_batches, prefill_at_production_shapes) {
     FOR_EACH (attention_shape, shape, {.heads = 16}, {.heads = 64, .rope_dim = 64}) {
-        shape.rows = IS_EMULATOR ? 2 : 300;
-        shape.keys = IS_EMULATOR ? 64 : 2048;
+        shape.rows = has_small_sizes() ? 2 : 300;
+        shape.keys = has_small_sizes() ? 64 : 2048;
         attention_sample sample;
         generate_attention_sample(&sample, shape);
         check_batch(&sample, 0);
@@ -121,16 +121,16 @@ Test(sparse_mla_batches, prefill_at_production_shapes) {
 
 /* Room for all their partial results would take more than 64 MB. */
 Test(sparse_mla_batches, forced_splits_of_many_rows) {
-    GENERATE_SAMPLE(sample, .rows = IS_EMULATOR ? 4 : 40, .heads = 128, .keys = 4096,
+    GENERATE_SAMPLE(sample, .rows = has_small_sizes() ? 4 : 40, .heads = 128, .keys = 4096,
                     .form = KEYS_WITH_LENGTHS);
     for (int row = 0; row < sample.args.out.shape[0]; row++)
-        set_key_count(&sample.keys, row, IS_EMULATOR ? row : 100 * row);
+        set_key_count(&sample.keys, row, has_small_sizes() ? row : 100 * row);
     check_batch(&sample, 64);
 }
 
 Test(sparse_mla_batches, more_rows_than_a_grid_dimension) {
     setenv("HIPKV_EMULATOR_MAX_BLOCKS", "5", true);
-    const int limit = IS_EMULATOR ? 5 : 65536;
+    const int limit = has_small_sizes() ? 5 : 65536;
     FOR_EACH (int, rows, limit - 1, limit, limit + 1) {
         GENERATE_SAMPLE(sample, .rows = rows, .heads = 1, .keys = rows == limit ? 70 : 1);
         check_batch(&sample, rows == limit ? 2 : 0);
@@ -139,12 +139,12 @@ Test(sparse_mla_batches, more_rows_than_a_grid_dimension) {
 
 Test(sparse_mla_batches, each_count_of_splits_repeats_its_bits_on_one_workspace) {
     const int splits[] = {1, 8, 16, 32, 0};
-    GENERATE_SAMPLE(sample, .rows = 1, .heads = IS_EMULATOR ? 2 : 16,
-                    .keys = IS_EMULATOR ? 1024 : 2048, .rope_dim = 64);
+    GENERATE_SAMPLE(sample, .rows = 1, .heads = has_small_sizes() ? 2 : 16,
+                    .keys = has_small_sizes() ? 1024 : 2048, .rope_dim = 64);
     FOR_EACH_VARIANT (variant) {
         uint64_t digests[COUNT_OF(splits)];
         sample.args.variant = variant;
-        for (int round = 0; round < (IS_EMULATOR ? 2 : 100); round++)
+        for (int round = 0; round < (has_small_sizes() ? 2 : 100); round++)
             for (int i = 0; i < COUNT_OF(splits); i++) {
                 sample.args.splits = splits[i];
                 run_attention(&sample.args, &sample.launch);
@@ -158,7 +158,8 @@ Test(sparse_mla_batches, each_count_of_splits_repeats_its_bits_on_one_workspace)
     }
 }
 
-enum { LARGEST_BATCH = IS_EMULATOR ? 12 : 4096, WATCHED_ROW = LARGEST_BATCH - 1 };
+#define LARGEST_BATCH (has_small_sizes() ? 12 : 4096)
+#define WATCHED_ROW (LARGEST_BATCH - 1)
 
 /* Alone and dense, as decode passes a row; then first and last in ragged batches, as prefill does.
  */
@@ -177,7 +178,7 @@ static void assert_invariant(attention_sample *sample) {
 
     FOR_EACH (int, rows, 7, 256, LARGEST_BATCH)
         FOR_EACH (int, place, 0, rows - 1) {
-            if (rows > LARGEST_BATCH || (IS_EMULATOR && (rows == 7) != (place == 0)))
+            if (rows > LARGEST_BATCH || (has_small_sizes() && (rows == 7) != (place == 0)))
                 continue;
             run_attention(slice_attention(&slice, &sample->args, WATCHED_ROW - place, rows),
                           &sample->launch);
@@ -188,7 +189,7 @@ static void assert_invariant(attention_sample *sample) {
 
 Test(sparse_mla_batches, an_invariant_row_has_the_same_bits_in_any_batch) {
     FOR_EACH (attention_shape, shape, {.heads = 2, .keys = LONGEST},
-              {.heads = IS_EMULATOR ? 33 : 128,
+              {.heads = has_small_sizes() ? 33 : 128,
                .keys = LONGEST / 3,
                .format = HIPKV_FORMAT_DEEPSEEK_V32}) {
         shape.rows = 2 * LARGEST_BATCH - 1;
@@ -199,7 +200,7 @@ Test(sparse_mla_batches, an_invariant_row_has_the_same_bits_in_any_batch) {
         for (int row = 0; row < shape.rows; row++)
             set_key_count(&sample.keys, row,
                           row == WATCHED_ROW ? shape.keys
-                                             : random_below(IS_EMULATOR ? 3 : shape.keys));
+                                             : random_below(has_small_sizes() ? 3 : shape.keys));
         assert_invariant(&sample);
         FOR_EACH_VARIANT (variant) {
             sample.args.variant = variant;
@@ -212,8 +213,9 @@ Test(sparse_mla_batches, an_invariant_row_has_the_same_bits_in_any_batch) {
 
 /* The capture holds the process's first launch. Replays then see other lengths and live rows. */
 Test(sparse_mla_batches, a_graph_follows_lengths_and_live_rows_on_the_device) {
-    enum { ROWS = 8, WIDTH = IS_EMULATOR ? 300 : 2048 };
-    MAKE_SAMPLE(sample, .rows = ROWS, .heads = 2, .keys = WIDTH);
+    enum { ROWS = 8 };
+    const int width = has_small_sizes() ? 300 : 2048;
+    MAKE_SAMPLE(sample, .rows = ROWS, .heads = 2, .keys = width);
     hipkv_sparse_mla_args *args = &sample.args;
     sample.keys.lengths = NEW_INDICES(HIPKV_INT32, 3, 3, 3, 3, 3, 3, 3, 3);
     args->live_count = new_count(ROWS);
@@ -228,7 +230,7 @@ Test(sparse_mla_batches, a_graph_follows_lengths_and_live_rows_on_the_device) {
         hipGraphExec_t replay = end_capture(stream);
         FOR_EACH (int, live, 3, -1, ROWS + 1) {
             *(int32_t *)twin_host(args->live_count) = live;
-            set_key_count(&sample.keys, 1, live == 3 ? WIDTH : 3);
+            set_key_count(&sample.keys, 1, live == 3 ? width : 3);
             fill_value(args->out, NAN);
             twin_upload();
             HIP_MUST(hipGraphLaunch(replay, stream));
@@ -246,9 +248,10 @@ Test(sparse_mla_batches, a_graph_follows_lengths_and_live_rows_on_the_device) {
 
 /* Each call's out is the next one's q, and all share one workspace. */
 Test(sparse_mla_batches, pdl_changes_no_bit_of_a_chain_of_calls) {
-    enum { ROWS = IS_EMULATOR ? 1 : 24, CALLS = IS_EMULATOR ? 2 : 6 };
-    GENERATE_SAMPLE(sample, .rows = ROWS * CALLS, .heads = 16, .keys = IS_EMULATOR ? 70 : 2048,
-                    .form = KEYS_WITH_LENGTHS, .score_deviation = 8);
+    const int rows = has_small_sizes() ? 1 : 24, calls = has_small_sizes() ? 2 : 6;
+    GENERATE_SAMPLE(sample, .rows = rows * calls, .heads = 16,
+                    .keys = has_small_sizes() ? 70 : 2048, .form = KEYS_WITH_LENGTHS,
+                    .score_deviation = 8);
     ASSERT_NONE(add_sparse_mla_workspace(&sample.args, &sample.launch));
     twin_upload();
     FOR_EACH (int, splits, 0, 1, 32)
@@ -261,14 +264,14 @@ Test(sparse_mla_batches, pdl_changes_no_bit_of_a_chain_of_calls) {
                 HIP_MUST(
                     hipMemsetAsync(sample.args.out.data, 0xFF, bytes_of(&sample.args.out), NULL));
                 attention_slice slice = {.args.out = sample.args.q};
-                for (int64_t call = 0; call < CALLS; call++) {
+                for (int64_t call = 0; call < calls; call++) {
                     void *q = slice.args.out.data;
-                    slice_attention(&slice, &sample.args, call * ROWS, ROWS)->q.data = q;
+                    slice_attention(&slice, &sample.args, call * rows, rows)->q.data = q;
                     ASSERT_SUCCESS(hipkv_sparse_mla(&slice.args, &sample.launch));
                 }
-                for (int row = 0; row < ROWS; row++)
+                for (int row = 0; row < rows; row++)
                     digests[pdl] += row_digest(&slice.args, row);
-                cr_assert(isfinite(get_value(&slice.args.out, ROWS - 1, 0, 0)));
+                cr_assert(isfinite(get_value(&slice.args.out, rows - 1, 0, 0)));
             }
             cr_assert_eq(digests[0], digests[1], "%s, %d splits", variant, splits);
         }

@@ -144,14 +144,14 @@ Test(sparse_mla_properties, small_calls) {
 }
 
 Test(sparse_mla_properties, many_heads) {
-    check_seeds(IS_EMULATOR ? 12 : 30, 2, 128, 280);
+    check_seeds(has_small_sizes() ? 12 : 30, 2, 128, 280);
 }
 
 Test(sparse_mla_properties, long_rows) {
-    check_seeds(IS_EMULATOR ? 12 : 30, 3, 3, 2500);
+    check_seeds(has_small_sizes() ? 12 : 30, 3, 3, 2500);
 }
 
 /* More rows than the device splits evenly, so that most of these are balanced. */
 Test(sparse_mla_properties, uneven_batches) {
-    check_seeds(12, IS_EMULATOR ? 24 : 300, 2, IS_EMULATOR ? 300 : 700);
+    check_seeds(12, has_small_sizes() ? 24 : 300, 2, has_small_sizes() ? 300 : 700);
 }

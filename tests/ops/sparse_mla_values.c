@@ -91,10 +91,10 @@ Test(sparse_mla_values, lse_is_natural_and_a_repeated_slot_counts_again) {
 
 /* Six tokens in pools of four: the unfinished pool stands past the whole budget. */
 Test(sparse_mla_values, a_tail_in_a_far_column_counts) {
-    enum { BUDGET = IS_EMULATOR ? 256 : 2048 };
-    FLAT_SAMPLE(sample, .rows = 1, .heads = 1, .keys = BUDGET + 128);
+    const int budget = has_small_sizes() ? 256 : 2048;
+    FLAT_SAMPLE(sample, .rows = 1, .heads = 1, .keys = budget + 128);
     for (int token = 0; token < 6; token++)
-        set_key(&sample, token < 4 ? token : BUDGET + token - 4, token, token == 5 ? 6 : 0);
+        set_key(&sample, token < 4 ? token : budget + token - 4, token, token == 5 ? 6 : 0);
     ASSERT_FIRST_ROW(&sample, log(6), 1);
 }
 

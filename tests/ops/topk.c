@@ -237,15 +237,11 @@ Test(topk, the_top_of_each_ranks_top_is_the_global_top) {
 /* The rows also take several turns in the workspace. */
 Test(topk, scores_past_two_gib_are_reached) {
     enum { ROWS = 8193, WIDTH = 65536, K = 1024, LENGTH = 40000 };
-#ifdef HK_EMULATOR
-    enum { STEP = 16 };
-#else
-    enum { STEP = 1 };
-#endif
-    const int64_t rows = ROWS / STEP + (STEP > 1);
+    const int step = has_small_sizes() ? 16 : 1;
+    const int64_t rows = ROWS / step + (step > 1);
     hipkv_topk_args args = new_topk(EQUAL, LAYOUT_DENSE, rows, 0, K);
-    args.scores = hipkv_tensor_2d(twin_alloc_unwatched(sizeof(float) * (ROWS + STEP) * WIDTH),
-                                  HIPKV_FP32, rows, (int64_t)WIDTH * STEP);
+    args.scores = hipkv_tensor_2d(twin_alloc_unwatched(sizeof(float) * (ROWS + step) * WIDTH),
+                                  HIPKV_FP32, rows, (int64_t)WIDTH * step);
     args.ends = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows);
     memset(twin_host(args.ends.data), 0, (size_t)rows * sizeof(int32_t));
     FOR_EACH (int64_t, row, 0, rows / 2, rows - 1) {

@@ -48,7 +48,8 @@ static void check_direct_loads(const wave *w, uint64_t address, int bytes) {
 }
 
 /* Lanes land side by side from M0 on, in slots of 4 or 16 bytes. */
-static void load_to_lds(wave *w, const instruction *in, uint64_t lane, const char *from, int bytes) {
+static void load_to_lds(wave *w, const instruction *in, uint64_t lane, const char *from,
+                        int bytes) {
     block *b = w->block;
     const uint32_t address =
         w->scalars[M0] + (uint32_t)in->offsets[0] + (uint32_t)lane * (bytes > 4 ? 16 : 4);

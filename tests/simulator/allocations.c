@@ -18,7 +18,8 @@ void fill_with_garbage(void *memory, size_t bytes) {
         *word++ = GARBAGE;
 }
 
-/* Private mappings of one file give garbage in pools of many GiB, at the cost of what is written. */
+/* Private mappings of one file give garbage in pools of many GiB, at the cost of what is written.
+ */
 static int garbage_file(void) {
     static int file = -1;
     if (file >= 0)
@@ -81,7 +82,8 @@ const char *nearest_allocation(uint64_t address) {
     for (const allocation *a = allocations; a; a = a->next) {
         const int64_t offset = (int64_t)(address - (uintptr_t)a->start);
         if ((uint64_t)offset + GAP_BYTES < a->bytes + 2 * GAP_BYTES) {
-            snprintf(text, sizeof text, ", at byte %" PRId64 " of one that has %zu", offset, a->bytes);
+            snprintf(text, sizeof text, ", at byte %" PRId64 " of one that has %zu", offset,
+                     a->bytes);
             return text;
         }
     }

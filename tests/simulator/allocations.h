@@ -1,4 +1,5 @@
-/* The memory that kernels may touch. Its addresses are the host's. Callers hold the runtime's lock. */
+/* The memory that kernels may touch. Its addresses are the host's. Callers hold the runtime's lock.
+ */
 #ifndef HK_SIMULATOR_ALLOCATIONS_H
 #define HK_SIMULATOR_ALLOCATIONS_H
 

@@ -65,7 +65,8 @@ static const Elf64_Sym *find_symbol(const char *file, const char *name, const ch
         const char *names = file + sections_of(file)[section->sh_link].sh_offset;
         for (size_t i = 0; i < section->sh_size / sizeof *symbols; i++) {
             const char *found = names + symbols[i].st_name;
-            if (strncmp(found, name, strlen(name)) == 0 && strcmp(found + strlen(name), suffix) == 0)
+            if (strncmp(found, name, strlen(name)) == 0 &&
+                strcmp(found + strlen(name), suffix) == 0)
                 return &symbols[i];
         }
     }

@@ -1,5 +1,5 @@
-/* LLVM turns machine code into text, and this reads the text. Whatever it does not understand, be it
- * a mnemonic, an operand or a modifier, makes the instruction unknown. */
+/* LLVM turns machine code into text, and this reads the text. Whatever it does not understand, be
+ * it a mnemonic, an operand or a modifier, makes the instruction unknown. */
 #include <ctype.h>
 #include <llvm-c/Disassembler.h>
 #include <llvm-c/Target.h>
@@ -77,7 +77,8 @@ static bool read_register(const kernel *k, char *word, operand *to) {
         return false;
     const int first = (int)strtol(word, &word, 10);
     to->count = is_range ? (int)strtol(word + 1, &word, 10) - first + 1 : 1;
-    to->first = first + (file == 's' ? 0 : FIRST_VECTOR) + (file == 'a' ? k->accumulator_offset : 0);
+    to->first =
+        first + (file == 's' ? 0 : FIRST_VECTOR) + (file == 'a' ? k->accumulator_offset : 0);
     return !*word;
 }
 
@@ -104,8 +105,7 @@ static bool read_operand(const kernel *k, char *word, type t, operand *to) {
     to->abs = strip(&word, "|", "|");
     to->sext = strip(&word, "sext(", ")");
     strip(&word, "lit(", ")");
-    return IS_AMONG(word, "off") || read_constant(word, t, to) ||
-           read_register(k, word, to);
+    return IS_AMONG(word, "off") || read_constant(word, t, to) || read_register(k, word, to);
 }
 
 static bool read_selection(char *word, operand *to) {
@@ -133,7 +133,8 @@ static bool read_number(const char *word, int *number) {
 static bool read_modifier(char *word, instruction *in) {
     operand *sources = in->operands + in->operation->results;
 #define FLAGS(flag) (strip(&word, #flag ":[", "]") && read_flags(word, in, offsetof(operand, flag)))
-#define NUMBER(prefix, suffix, field) (strip(&word, prefix, suffix) && read_number(word, &in->field))
+#define NUMBER(prefix, suffix, field)                                                              \
+    (strip(&word, prefix, suffix) && read_number(word, &in->field))
 #define SELECTION(prefix, of) (strip(&word, prefix, "") && read_selection(word, of))
     /* There are no caches, and the other four are part of the operation or its default. */
     return IS_AMONG(word, "glc", "slc", "sc0", "sc1", "nt", "clamp", "lds", "offen",

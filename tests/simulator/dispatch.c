@@ -30,8 +30,14 @@ void *must_allocate(size_t count, size_t size) {
 
 static _Noreturn void stop_for_register(const wave *w, int index, const char *problem) {
     const int vector = index - FIRST_VECTOR, offset = w->block->kernel->accumulator_offset;
-    stop(EXIT_FAULT, w, "%c%d %s", vector < 0 ? 's' : vector < offset ? 'v' : 'a',
-         vector < 0 ? index : vector < offset ? vector : vector - offset, problem);
+    stop(EXIT_FAULT, w, "%c%d %s",
+         vector < 0        ? 's'
+         : vector < offset ? 'v'
+                           : 'a',
+         vector < 0        ? index
+         : vector < offset ? vector
+                           : vector - offset,
+         problem);
 }
 
 /* A late load would also undo a write. Only a later load of the same queue is safe from that. */

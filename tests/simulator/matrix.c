@@ -61,10 +61,14 @@ static void multiply_add(wave *w, const instruction *in) {
 }
 
 #define MFMA(name, element, depth)                                                                 \
-    {"v_mfma_f32_16x16x" name, multiply_add, 1, T_f32, {T_u32, T_u32, T_f32}, NO_QUEUE, IS_MATRIX, \
-     &(const product){element, depth}}
+    {                                                                                              \
+        "v_mfma_f32_16x16x" name, multiply_add, 1, T_f32, {T_u32, T_u32, T_f32}, NO_QUEUE,         \
+            IS_MATRIX, &(const product) {                                                          \
+            element, depth                                                                         \
+        }                                                                                          \
+    }
 
-const operation matrix_operations[] = {
-    MFMA("16bf16_1k", BF16, 16), MFMA("16_bf16", BF16, 16), MFMA("32_bf16", BF16, 32),
-    MFMA("16f16", FP16, 16),     MFMA("16_f16", FP16, 16),  MFMA("32_f16", FP16, 32),
-    MFMA("32_fp8_fp8", FP8, 32), {0}};
+const operation matrix_operations[] = {MFMA("16bf16_1k", BF16, 16), MFMA("16_bf16", BF16, 16),
+                                       MFMA("32_bf16", BF16, 32),   MFMA("16f16", FP16, 16),
+                                       MFMA("16_f16", FP16, 16),    MFMA("32_f16", FP16, 32),
+                                       MFMA("32_fp8_fp8", FP8, 32), {0}};

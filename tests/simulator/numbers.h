@@ -7,7 +7,12 @@
 
 #include "machine.h"
 
-#define AS(To, From, value) (((union { From from; To to; }){.from = (value)}).to)
+#define AS(To, From, value)                                                                        \
+    (((union {                                                                                     \
+         From from;                                                                                \
+         To to;                                                                                    \
+     }){.from = (value)})                                                                          \
+         .to)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) >= (b) ? (a) : (b))
 
@@ -155,7 +160,9 @@ static inline uint64_t low_bits(unsigned count) {
 }
 
 static inline int64_t sign_extended(uint64_t bits, unsigned count) {
-    return count == 0 ? 0 : count >= 64 ? (int64_t)bits : (int64_t)(bits << (64 - count)) >> (64 - count);
+    return count == 0    ? 0
+           : count >= 64 ? (int64_t)bits
+                         : (int64_t)(bits << (64 - count)) >> (64 - count);
 }
 
 static inline uint32_t reversed(uint32_t bits) {

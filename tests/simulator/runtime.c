@@ -49,7 +49,8 @@ hipError_t hipRuntimeGetVersion(int *version) {
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
     (void)device;
     memset(properties, 0, sizeof *properties);
-    snprintf(properties->name, sizeof properties->name, "CPU simulating %s", simulated_chip()->name);
+    snprintf(properties->name, sizeof properties->name, "CPU simulating %s",
+             simulated_chip()->name);
     snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "%s:sramecc+:xnack-",
              simulated_chip()->name);
     return hipSuccess;
@@ -61,7 +62,7 @@ hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int
     case hipDeviceAttributeMultiprocessorCount: *value = simulated_chip()->compute_units; break;
     case hipDeviceAttributeMaxSharedMemoryPerBlock: *value = simulated_chip()->lds_bytes; break;
     case hipDeviceAttributeWarpSize: *value = LANES; break;
-    case hipDeviceAttributeMaxGridDimX: *value = INT32_MAX; break;
+    case hipDeviceAttributeMaxGridDimX: *value = hk_emulator_max_blocks(); break;
     default: return hk_emulator_fail(hipErrorInvalidValue, "the attribute is not simulated");
     }
     return hipSuccess;
@@ -221,8 +222,9 @@ hipError_t hipLaunchKernel(const void *function, dim3 grid, dim3 block_size, voi
         stop(EXIT_CANNOT_JUDGE, NULL, "%s: %s", k->name, k->unsupported);
     if (grid.y != 1 || grid.z != 1 || block_size.y != 1 || block_size.z != 1)
         stop(EXIT_CANNOT_JUDGE, NULL, "%s: only one dimension is simulated", k->name);
-    if (grid.x == 0 || block_size.x == 0 || block_size.x > (uint32_t)k->max_threads ||
-        (uint64_t)grid.x * block_size.x > UINT32_MAX || k->argument_bytes > MAX_ARGUMENT_BYTES ||
+    if (grid.x == 0 || grid.x > (uint32_t)hk_emulator_max_blocks() || block_size.x == 0 ||
+        block_size.x > (uint32_t)k->max_threads || (uint64_t)grid.x * block_size.x > UINT32_MAX ||
+        k->argument_bytes > MAX_ARGUMENT_BYTES ||
         lds_bytes + (size_t)k->static_lds_bytes > (size_t)simulated_chip()->lds_bytes)
         return hk_emulator_fail(hipErrorInvalidConfiguration, "the launch is past a limit");
     launch l = {k, grid.x, block_size.x, (uint32_t)lds_bytes};

@@ -54,7 +54,8 @@ static const uint32_t *read_source(wave *w, const operation *op, const operand *
     const uint32_t flipped = negates ? sign : 0, field = (uint32_t)low_bits(from->select_bits);
     const uint32_t extended = from->sext ? 1U << (from->select_bits - 1) : 0;
     FOR_LANES (lane)
-        spare[lane] = ((((source[lane] >> shift & field) ^ extended) - extended) & ~cleared) ^ flipped;
+        spare[lane] =
+            ((((source[lane] >> shift & field) ^ extended) - extended) & ~cleared) ^ flipped;
     if (widens)
         FOR_LANES (lane)
             spare[lane] = f32_bits(f16_value(spare[lane]));
@@ -124,11 +125,11 @@ static void execute(wave *w, const instruction *in) {
 
 #define LOW(i) (values->sources[i][lane])
 #define READ(T, i)                                                                                 \
-    (T_##T == T_none   ? (T)0                                                                      \
-     : T_##T == T_f32  ? (T)f32_value(LOW(i))                                                      \
-     : T_##T == T_f16  ? (T)f16_value(LOW(i))                                                      \
-     : sizeof(T) == 8  ? (T)(LOW(i) | (u64)values->sources[i][LANES + lane] << 32)                 \
-                       : (T)LOW(i))
+    (T_##T == T_none  ? (T)0                                                                       \
+     : T_##T == T_f32 ? (T)f32_value(LOW(i))                                                       \
+     : T_##T == T_f16 ? (T)f16_value(LOW(i))                                                       \
+     : sizeof(T) == 8 ? (T)(LOW(i) | (u64)values->sources[i][LANES + lane] << 32)                  \
+                      : (T)LOW(i))
 #define CARRY(value) (carry = (value) >> 32 & 1, value)
 #define U24(x) ((u64)(x) & 0xFFFFFF)
 #define I24(x) sign_extended(x, 24)
@@ -199,7 +200,8 @@ static void move_halves(wave *w, const instruction *in) {
 
 /* A source lane that is off gives 0. */
 static void permute_backward(wave *w, const instruction *in) {
-    const uint32_t *addresses = lanes_of(w, &in->operands[1]), *data = lanes_of(w, &in->operands[2]);
+    const uint32_t *addresses = lanes_of(w, &in->operands[1]),
+                   *data = lanes_of(w, &in->operands[2]);
     words result;
     FOR_LANES (lane) {
         const uint32_t source = (addresses[lane] + (uint32_t)in->offsets[0]) / 4 % LANES;

@@ -6,8 +6,6 @@
 TestSuite(pdl, .fini = twin_free_all);
 
 /* The first launch of a kernel loads it, which takes longer than the producer idles. */
-enum { ROUNDS = IS_EMULATOR ? 1 : 3 };
-
 /* Uploads the twins, but with these bytes all ones on the device until a late kernel mends them.
  * Ones are NaN or padding. */
 static void upload_late(void *input, size_t bytes, const hipkv_launch *launch) {
@@ -21,7 +19,7 @@ static void upload_late(void *input, size_t bytes, const hipkv_launch *launch) {
 Test(pdl, a_write_waits_for_its_slots_and_its_source) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .flags = HIPKV_LAUNCH_PDL);
     FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP8_E4M3)
-        for (int round = 0; round < 2 * ROUNDS; round++) {
+        for (int round = 0; round < (has_small_sizes() ? 2 : 6); round++) {
             hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = dtype, .page_size = 16,
                                            .num_pages = 1, .nope_dim = 512);
             allocate_cache(&cache, 0);

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "reference/probe.h"
 
 static char output[1 << 16], errors[1 << 16];
 
@@ -106,7 +107,7 @@ Test(command, the_demo_passes_for_every_model_and_format) {
                  layer);
         run(0, line);
         ASSERT_HAS(output, "allowed: ok");
-        cr_assert_eq(count(output, "times mean nothing"), IS_EMULATOR);
+        cr_assert_eq(count(output, "times mean nothing"), runs_on_cpu());
     }
 }
 
@@ -136,4 +137,15 @@ Test(command, bench_goes_on_after_a_case_that_fails) {
     ASSERT_HAS(errors, "variant is \"none\"");
     ASSERT_HAS(errors, "2 of 3 cases failed");
     ASSERT_HAS(output, "mla_get/bf16/n4");
+}
+
+/* Shrunken, the first case would be within the limit. */
+Test(command, bench_shrinks_only_the_cases_that_are_not_named_in_full) {
+    setenv("HIPKV_TEST_SIZES", "small", true);
+    run(1, "bench --no-floor decode/bf16-512/h1/b1/k32769");
+    ASSERT_HAS(errors, "32768 keys a row");
+    run(0, "bench --no-floor h16/b128/k1024/mix");
+    setenv("HIPKV_TEST_SIZES", "tiny", true);
+    run(1, "bench mla_get/bf16/n4");
+    ASSERT_HAS(errors, "expected small or full");
 }

@@ -1,4 +1,6 @@
-/* The current device and the pending error. */
+/* The current device, its grid limit, and the pending error. */
+#include <stdlib.h>
+
 #include "hip_api.h"
 #include "state.h"
 
@@ -40,4 +42,10 @@ hipError_t hipSetDevice(int device) {
         return hk_emulator_fail(hipErrorInvalidDevice, "no such device");
     current_device = device;
     return hipSuccess;
+}
+
+int hk_emulator_max_blocks(void) {
+    const char *text = getenv("HIPKV_EMULATOR_MAX_BLOCKS");
+    const long lowered = text ? strtol(text, NULL, 0) : 0;
+    return lowered > 0 && lowered < INT32_MAX ? (int)lowered : INT32_MAX;
 }

@@ -51,8 +51,8 @@ enum { EMULATED_DEVICES = 2 };
     HK_EMULATOR_API hipError_t name parameters __asm__(HK_EMULATOR_PREFIX #name);
 HK_HIP_FUNCTIONS(HK_DECLARE)
 #undef HK_DECLARE
-HK_EMULATOR_API const char *
-hipGetErrorString(hipError_t error) __asm__(HK_EMULATOR_PREFIX "hipGetErrorString");
+HK_EMULATOR_API const char *hipGetErrorString(hipError_t error) __asm__(HK_EMULATOR_PREFIX
+                                                                        "hipGetErrorString");
 
 /* The environment steers the emulator:
  *   HIPKV_EMULATOR_SEED        not 0: blocks, waves and lanes run in an order drawn from it

@@ -1,5 +1,4 @@
 /* The limits of the emulated devices, and launching on them. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "machine.h"
@@ -10,16 +9,10 @@ hipError_t hipRuntimeGetVersion(int *version) {
     return hipSuccess;
 }
 
-static int max_blocks(void) {
-    const char *text = getenv("HIPKV_EMULATOR_MAX_BLOCKS");
-    const long lowered = text ? strtol(text, NULL, 0) : 0;
-    return lowered > 0 && lowered < INT32_MAX ? (int)lowered : INT32_MAX;
-}
-
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
     (void)device;
     switch (attribute) {
-    case hipDeviceAttributeMaxGridDimX: *value = max_blocks(); break;
+    case hipDeviceAttributeMaxGridDimX: *value = hk_emulator_max_blocks(); break;
     case hipDeviceAttributeMultiprocessorCount: *value = EMULATED_COMPUTE_UNITS; break;
     case hipDeviceAttributeWarpSize: *value = EMULATED_WAVE_SIZE; break;
     }
@@ -45,7 +38,8 @@ hipError_t hipLaunchKernel(const void *function, dim3 grid, dim3 block, void **a
                            size_t shared_bytes, hipStream_t stream) {
     launch l = {function, *(const int64_t *)arguments[1], grid.x, block.x, shared_bytes, {0}};
     const char *refusal = NULL;
-    if (grid.x == 0 || grid.x > (uint32_t)max_blocks() || (uint64_t)grid.x * block.x > UINT32_MAX)
+    if (grid.x == 0 || grid.x > (uint32_t)hk_emulator_max_blocks() ||
+        (uint64_t)grid.x * block.x > UINT32_MAX)
         refusal = "the grid is empty or past the limit";
     else if (block.x == 0 || block.x > EMULATED_MAX_THREADS || block.x % EMULATED_WAVE_SIZE)
         refusal = "the block is empty, past the limit, or not whole waves";

@@ -7,6 +7,7 @@
 hipError_t hk_emulator_fail(hipError_t error, const char *why);
 
 int hk_emulator_current_device(void);
+int hk_emulator_max_blocks(void);
 
 /* For calls that a capture forbids: fails, and spoils the capture, if this thread has begun one. */
 hipError_t hk_emulator_forbid_capture(void);

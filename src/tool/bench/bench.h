@@ -12,9 +12,6 @@
 
 enum { BENCH_MAX_PARAMETERS = 8, BENCH_MAX_WORD = 32, BENCH_MAX_CALLS = 128 };
 
-/* Rows in the usual cache. */
-enum { BENCH_POOL_ROWS = IS_EMULATOR ? 1 << 11 : 1 << 22 };
-
 typedef struct bench_options {
     bool json, no_pdl, no_check, no_floor, sweep, batch_invariant;
     const char *variant;
@@ -35,6 +32,7 @@ typedef struct bench_case {
      * its text. */
     int64_t values[BENCH_MAX_PARAMETERS];
     char words[BENCH_MAX_PARAMETERS][BENCH_MAX_WORD];
+    bool is_shrunken; /* sizes are small, and the case was not named in full */
     const bench_options *options;
     hipkv_launch launch; /* for the timed calls */
     int calls;           /* in the graph: see bench_choose_calls */
@@ -71,9 +69,14 @@ void bench_report(bench_case *bench);
 
 /* Inputs: memory.c. reference/generate.h fills them. */
 
-/* `size` on a GPU; at most `most` in the emulator. */
-static inline int64_t bench_shrink(int64_t size, int64_t most) {
-    return IS_EMULATOR && size > most ? most : size;
+/* Rows in the usual cache. */
+static inline int64_t bench_pool_rows(void) {
+    return has_small_sizes() ? 1 << 11 : 1 << 22;
+}
+
+/* One of a case's sizes, or at most `most` if the case is shrunken. */
+static inline int64_t bench_shrink(const bench_case *bench, int64_t size, int64_t most) {
+    return bench->is_shrunken && size > most ? most : size;
 }
 
 /* Unwatched twin memory that holds garbage, and lasts until the case ends. */

@@ -29,15 +29,15 @@ static hipkv_tensor new_scales(bench_case *bench, const hipkv_kv_cache *cache) {
 
 static workload new_workload(bench_case *bench) {
     const bool is_fp8 = bench->values[1] > 0;
-    workload w = {.rows = bench_shrink(bench->values[2], 16)};
+    workload w = {.rows = bench_shrink(bench, bench->values[2], 16)};
     w.bytes = w.rows * HEADS * HEAD_DIM * (is_fp8 ? 3 : 4);
     const int64_t total = w.rows * bench_choose_calls(bench, 2 * w.bytes);
-    w.cache = HIPKV_MAKE(hipkv_kv_cache, .layout = HIPKV_KV_NHD + (int32_t)bench->values[0],
-                         .dtype = is_fp8 ? HIPKV_FP8_E4M3 : HIPKV_BF16, .page_size = PAGE_SIZE,
-                         .num_pages =
-                             ((total > BENCH_POOL_ROWS ? total : BENCH_POOL_ROWS) + PAGE_SIZE - 1) /
-                             PAGE_SIZE,
-                         .num_heads = HEADS, .key_dim = HEAD_DIM);
+    w.cache = HIPKV_MAKE(
+        hipkv_kv_cache, .layout = HIPKV_KV_NHD + (int32_t)bench->values[0],
+        .dtype = is_fp8 ? HIPKV_FP8_E4M3 : HIPKV_BF16, .page_size = PAGE_SIZE,
+        .num_pages =
+            ((total > bench_pool_rows() ? total : bench_pool_rows()) + PAGE_SIZE - 1) / PAGE_SIZE,
+        .num_heads = HEADS, .key_dim = HEAD_DIM);
     w.cache.keys = new_half(bench, &w.cache);
     if (w.cache.layout != HIPKV_KV_COMBINED)
         w.cache.values = new_half(bench, &w.cache);

@@ -19,6 +19,7 @@ static const bench_family *const families[] = {
 
 typedef struct case_list {
     bench_listing cases[MAX_CASES];
+    bool is_named[MAX_CASES]; /* in full */
     int count;
 } case_list;
 
@@ -29,13 +30,15 @@ static const bench_family *family_of(bench_case *bench) {
     return NULL;
 }
 
-static void add_case(case_list *list, bench_listing listing) {
+/* Returns its index. */
+static int add_case(case_list *list, bench_listing listing) {
     for (int i = 0; i < list->count; i++)
         if (strcmp(list->cases[i].name, listing.name) == 0)
-            return;
+            return i;
     if (list->count == MAX_CASES)
         usage_error("bench", "more than %d cases were asked for", MAX_CASES);
-    list->cases[list->count++] = listing;
+    list->cases[list->count] = listing;
+    return list->count++;
 }
 
 static int add_listed(case_list *list, const char *filter, bool is_group) {
@@ -52,7 +55,7 @@ static int add_listed(case_list *list, const char *filter, bool is_group) {
 
 static void add_filter(case_list *list, const char *filter) {
     if (family_of(&(bench_case){.name = filter}))
-        add_case(list, (bench_listing){"-", filter});
+        list->is_named[add_case(list, (bench_listing){"-", filter})] = true;
     else if (!add_listed(list, filter, true) && !add_listed(list, filter, false))
         usage_error("bench",
                     "'%s' is no case, no group and no part of a listed name; --list shows all",
@@ -139,8 +142,10 @@ static bool run_case(bench_case *bench) {
 
 static int run_cases(const case_list *list, const bench_options *options) {
     const hipkv_device_info device = current_device();
-    if (IS_EMULATOR)
-        fputs("The emulator runs shrunken cases, and its times mean nothing.\n", stderr);
+    if (runs_on_cpu())
+        fputs("This is no GPU, so its times mean nothing.\n", stderr);
+    if (has_small_sizes())
+        fputs("Caches are small, and so is each case that is not named in full.\n", stderr);
     if (!options->json)
         printf("%s, PDL %s\n%-40s %10s %10s %10s  %s\n", device.name,
                options->no_pdl ? "off" : "on", "case", "us", "floor us", "rel error", "kernel");
@@ -150,7 +155,10 @@ static int run_cases(const case_list *list, const bench_options *options) {
         HIPKV_MAKE(hipkv_launch, .stream = stream, .flags = options->no_pdl ? 0 : HIPKV_LAUNCH_PDL);
     int failures = 0;
     for (int i = 0; i < list->count; i++) {
-        bench_case bench = {.name = list->cases[i].name, .options = options, .launch = launch};
+        bench_case bench = {.name = list->cases[i].name,
+                            .is_shrunken = has_small_sizes() && !list->is_named[i],
+                            .options = options,
+                            .launch = launch};
         fprintf(stderr, "[%d/%d] %s%s", i + 1, list->count, bench.name,
                 isatty(STDERR_FILENO) ? "" : "\n");
         failures += !run_case(&bench);

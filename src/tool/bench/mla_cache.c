@@ -2,13 +2,7 @@
  * gather have bf16 outside the cache; rope also rotates the key and h query heads. */
 #include "tool/bench/bench.h"
 
-enum {
-    NOPE_DIM = 512,
-    ROPE_DIM = 64,
-    PAGE_SIZE = 64,
-    POSITIONS = BENCH_POOL_ROWS / 32,
-    SAMPLES = 32
-};
+enum { NOPE_DIM = 512, ROPE_DIM = 64, PAGE_SIZE = 64, SAMPLES = 32 };
 
 /* The tensors hold the rows of all calls. */
 typedef struct workload {
@@ -20,14 +14,14 @@ typedef struct workload {
 
 static workload new_workload(bench_case *bench, hipkv_cache cache, hipkv_dtype dtype,
                              int64_t heads) {
-    workload w = {.cache = cache, .rows = bench_shrink(bench->values[1], 64)};
+    workload w = {.cache = cache, .rows = bench_shrink(bench, bench->values[1], 64)};
     const int64_t size = (int64_t)hipkv_dtype_size(dtype);
     const int64_t outside = (cache.nope_dim + cache.rope_dim) * size;
     w.bytes =
         w.rows * ((outside + (int64_t)cache_row_bytes(&cache)) / 2 + heads * cache.rope_dim * size);
     const int64_t total = w.rows * bench_choose_calls(bench, 2 * w.bytes);
     w.cache.num_pages =
-        ((total > BENCH_POOL_ROWS ? total : BENCH_POOL_ROWS) + PAGE_SIZE - 1) / PAGE_SIZE;
+        ((total > bench_pool_rows() ? total : bench_pool_rows()) + PAGE_SIZE - 1) / PAGE_SIZE;
     bench_fill_cache(bench, &w.cache);
     if (w.cache.scale)
         twin_download(w.cache.scale, sizeof *w.cache.scale);
@@ -138,13 +132,13 @@ static void run_gather(bench_case *bench) {
 static void run_rotate(bench_case *bench) {
     const int64_t heads = bench->values[2];
     workload w = new_conversion(bench, heads);
-    const int64_t total = w.slots.shape[0];
+    const int64_t total = w.slots.shape[0], num_positions = bench_pool_rows() / 32;
     const hipkv_tensor positions = BENCH_TENSOR(bench, HIPKV_INT64, total);
     for (int64_t row = 0; row < total; row++)
-        set_index(&positions, row, 0, random_below(POSITIONS));
+        set_index(&positions, row, 0, random_below(num_positions));
     w.rotation = HIPKV_MAKE(
         hipkv_rotation, .pairing = HIPKV_PAIRING_ADJACENT, .positions = bench_upload(positions),
-        .cos_sin = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, POSITIONS, ROPE_DIM), 0, 1));
+        .cos_sin = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, num_positions, ROPE_DIM), 0, 1));
     w.query = generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, total, heads, ROPE_DIM), 0, 1);
     w.query_out = BENCH_TENSOR(bench, HIPKV_BF16, total, heads, ROPE_DIM);
     time_set(bench, &w);

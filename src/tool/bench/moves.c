@@ -6,12 +6,12 @@ enum { SAMPLES = 8 };
 /* n tokens of 4,096 bytes, in slices that each fill a random page of 32. */
 static void run_slice_update(bench_case *bench) {
     enum { WIDTH = 2048, PAGE_SIZE = 32 };
-    const int64_t rows = bench_shrink(bench->values[0], 40), bytes = rows * WIDTH * 2;
+    const int64_t rows = bench_shrink(bench, bench->values[0], 40), bytes = rows * WIDTH * 2;
     const int64_t slices = (rows + PAGE_SIZE - 1) / PAGE_SIZE;
     const int64_t calls = bench_choose_calls(bench, 2 * bytes), total = calls * slices;
     hipkv_cache cache =
         HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = PAGE_SIZE,
-                   .num_pages = total + BENCH_POOL_ROWS / 4 / PAGE_SIZE, .nope_dim = WIDTH);
+                   .num_pages = total + bench_pool_rows() / 4 / PAGE_SIZE, .nope_dim = WIDTH);
     cache.data = bench_alloc(bench, cache_bytes(&cache));
     const hipkv_tensor source =
         generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, calls * rows, WIDTH), 0, 1);
@@ -49,14 +49,16 @@ static void run_slice_update(bench_case *bench) {
 
 /* p pages of 64 rows of 1,152 bytes, between random pages of one pool. */
 static void run_copy_pages(bench_case *bench) {
-    enum { WIDTH = 576, PAGE_SIZE = IS_EMULATOR ? 4 : 64 };
-    const int64_t pairs = bench_shrink(bench->values[0], 4), bytes = pairs * PAGE_SIZE * WIDTH * 2;
+    enum { WIDTH = 576 };
+    const int32_t page_size = (int32_t)bench_shrink(bench, 64, 4);
+    const int64_t pairs = bench_shrink(bench, bench->values[0], 4),
+                  bytes = pairs * page_size * WIDTH * 2;
     const int64_t total = pairs * bench_choose_calls(bench, 2 * bytes);
-    const int64_t least = BENCH_POOL_ROWS / 64, num_pages = 2 * total > least ? 2 * total : least;
+    const int64_t least = bench_pool_rows() / 64, num_pages = 2 * total > least ? 2 * total : least;
     const hipkv_tensor memory =
-        generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, num_pages, PAGE_SIZE, WIDTH), 0, 1);
+        generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, num_pages, page_size, WIDTH), 0, 1);
     const hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .data = memory.data, .num_pages = num_pages,
-                                       .page_size = PAGE_SIZE, .row_bytes = 2 * WIDTH);
+                                       .page_size = page_size, .row_bytes = 2 * WIDTH);
     const hipkv_tensor pages =
         generate_distinct(BENCH_TENSOR(bench, HIPKV_INT64, 2 * total), num_pages, 1);
 
@@ -99,10 +101,10 @@ static const hipkv_merge_attention_args *merge_args(merge_workload *w, int64_t f
 /* n parts of t rows and h heads of 512 bf16, with sinks and LSE. */
 static void run_merge_attention(bench_case *bench) {
     enum { DIM = 512, MAX_HEADS = 1024 };
-    const int64_t parts = bench->values[0], heads = bench_shrink(bench->values[1], 4);
+    const int64_t parts = bench->values[0], heads = bench_shrink(bench, bench->values[1], 4);
     if (parts > HIPKV_MAX_MERGE_PARTS || heads > MAX_HEADS)
         bench_fail(bench, "it takes up to %d parts and %d heads", HIPKV_MAX_MERGE_PARTS, MAX_HEADS);
-    const int64_t rows = bench_shrink(bench->values[2], 2);
+    const int64_t rows = bench_shrink(bench, bench->values[2], 2);
     const int64_t bytes = (parts + 1) * rows * heads * DIM * 2;
     merge_workload w = {.parts = parts, .rows = rows * bench_choose_calls(bench, bytes)};
     const int64_t total = (parts + 1) * w.rows;

@@ -68,13 +68,13 @@ static void check_row(bench_case *bench, const hipkv_select_args *args, int64_t 
 }
 
 static void time_select(bench_case *bench, bool is_prefill, uint32_t flags) {
-    const int64_t heads = bench->values[0], length = bench_shrink(bench->values[2], 600);
+    const int64_t heads = bench->values[0], length = bench_shrink(bench, bench->values[2], 600);
     const int64_t columns = (length + PAGE_SIZE - 1) / PAGE_SIZE;
     workload w = {.cache = HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER,
                                       .dtype = HIPKV_FP8_E4M3, .page_size = PAGE_SIZE,
                                       .nope_dim = HIPKV_INDEXER_DIM),
-                  .rows = bench_shrink(bench->values[1], 2),
-                  .k = (int32_t)bench_shrink(bench->values[3], 64),
+                  .rows = bench_shrink(bench, bench->values[1], 2),
+                  .k = (int32_t)bench_shrink(bench, bench->values[3], 64),
                   .flags = flags};
     w.requests = is_prefill ? 1 : w.rows;
     w.cache.num_pages = w.requests * columns;

@@ -10,13 +10,7 @@
 #include "reference/attention_samples.h"
 #include "tool/bench/bench.h"
 
-enum {
-    MAX_HEADS = 128,
-    SAMPLES = 3,
-    PREFILL_ROWS = 4096,
-    RUN_ROWS = IS_EMULATOR ? 256 : 32768,
-    WINDOW_KEYS = 128
-};
+enum { MAX_HEADS = 128, SAMPLES = 3, PREFILL_ROWS = 4096, RUN_ROWS = 32768, WINDOW_KEYS = 128 };
 
 typedef enum { PREFILL, DECODE, MIXED } workload_kind;
 
@@ -47,11 +41,11 @@ static hipkv_tensor mixed_lengths(bench_case *bench, int64_t rows, int64_t mean)
     return bench_upload(lengths);
 }
 
-static hipkv_tensor window_slots(bench_case *bench, int64_t rows) {
+static hipkv_tensor window_slots(bench_case *bench, int64_t rows, int64_t run_rows,
+                                 int64_t pool_rows) {
     const hipkv_tensor slots = BENCH_TENSOR(bench, HIPKV_INT32, rows, WINDOW_KEYS);
     for (int64_t row = 0; row < rows; row++) {
-        const int64_t first =
-            row * RUN_ROWS % BENCH_POOL_ROWS + random_below(RUN_ROWS - WINDOW_KEYS);
+        const int64_t first = row * run_rows % pool_rows + random_below(run_rows - WINDOW_KEYS);
         for (int i = 0; i < WINDOW_KEYS; i++)
             set_index(&slots, row, i, first + i);
     }
@@ -63,8 +57,13 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
     const int64_t heads = bench->values[1], width = kind == MIXED ? 2 * keys : keys;
     if (heads > MAX_HEADS || width > RUN_ROWS)
         bench_fail(bench, "it may have at most %d heads, and %d keys a row", MAX_HEADS, RUN_ROWS);
-    *w = (workload){.cache = bench_describe_cache(bench->values[0],
-                                                  kind == PREFILL ? RUN_ROWS : BENCH_POOL_ROWS),
+    /* Filling the cache would take a CPU longer than any case. */
+    int64_t run_rows = has_small_sizes() ? 2 * WINDOW_KEYS : RUN_ROWS;
+    while (run_rows < width)
+        run_rows *= 2;
+    const int64_t pool_rows =
+        kind == PREFILL || run_rows > bench_pool_rows() ? run_rows : bench_pool_rows();
+    *w = (workload){.cache = bench_describe_cache(bench->values[0], pool_rows),
                     .rows = rows,
                     .keys = keys,
                     .step = kind != PREFILL};
@@ -75,15 +74,15 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
 
     bench_fill_cache(bench, &w->cache);
     w->all.keys = HIPKV_MAKE(hipkv_keys, .cache = &w->cache);
-    w->all.keys.slots = generate_distinct(BENCH_TENSOR(bench, HIPKV_INT32, total, width), RUN_ROWS,
-                                          cache_slots(&w->cache) / RUN_ROWS);
+    w->all.keys.slots = generate_distinct(BENCH_TENSOR(bench, HIPKV_INT32, total, width), run_rows,
+                                          pool_rows / run_rows);
     if (kind == MIXED)
         w->all.keys.lengths = mixed_lengths(bench, rows, keys);
     if (has_window) {
         w->window_cache = w->cache;
         bench_fill_cache(bench, &w->window_cache);
-        w->all.extra_keys =
-            HIPKV_MAKE(hipkv_keys, .cache = &w->window_cache, .slots = window_slots(bench, total));
+        w->all.extra_keys = HIPKV_MAKE(hipkv_keys, .cache = &w->window_cache,
+                                       .slots = window_slots(bench, total, run_rows, pool_rows));
     }
 
     const hipkv_dtype dtype = w->cache.dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16;
@@ -137,7 +136,7 @@ static void time_variant(bench_case *bench, workload *w, const char *variant, co
 
 static void run(bench_case *bench, workload_kind kind, int64_t rows, int64_t keys) {
     workload w;
-    make_workload(bench, &w, kind, bench_shrink(rows, 2), bench_shrink(keys, RUN_ROWS / 2));
+    make_workload(bench, &w, kind, bench_shrink(bench, rows, 2), bench_shrink(bench, keys, 128));
     static sample samples[SAMPLES];
     int num_samples = 0;
     BENCH_FOR_SAMPLES (bench, row, w.all.args.out.shape[0], SAMPLES) {

@@ -32,7 +32,7 @@ static hipkv_tensor new_lengths(bench_case *bench, int64_t requests, int64_t lea
 
 static void run_kpool_fit(bench_case *bench) {
     enum { WIDTH = 2176, VALID = 2051 };
-    const int64_t rows = bench_shrink(bench->values[0], 16);
+    const int64_t rows = bench_shrink(bench, bench->values[0], 16);
     bench_choose_calls(bench, rows * (WIDTH + TOPK) * 4);
     const hipkv_tensor indices = new_matrix(bench, rows, WIDTH, VALID);
     const hipkv_tensor out = BENCH_TENSOR(bench, HIPKV_INT32, indices.shape[0], TOPK);
@@ -50,7 +50,7 @@ static void run_kpool_fit(bench_case *bench) {
 }
 
 static void run_advance_step(bench_case *bench) {
-    const int64_t requests = bench_shrink(bench->values[0], 64);
+    const int64_t requests = bench_shrink(bench, bench->values[0], 64);
     bench_choose_calls(bench, requests * 64);
     const hipkv_tensor pages = new_matrix(bench, requests, COLUMNS, PAGES);
     const hipkv_tensor sampled = new_matrix(bench, requests, 1, PAGES);
@@ -84,7 +84,7 @@ static void run_advance_step(bench_case *bench) {
 }
 
 static void run_transform(bench_case *bench) {
-    const int64_t tiles = bench_shrink(bench->values[0], 40), columns = bench->values[1];
+    const int64_t tiles = bench_shrink(bench, bench->values[0], 40), columns = bench->values[1];
     const int64_t padded = (tiles + 127) / 128 * 128;
     int64_t entries = columns;
     while (entries % 128)
@@ -106,7 +106,7 @@ static void run_transform(bench_case *bench) {
 }
 
 static void run_index_to_slot(bench_case *bench) {
-    const int64_t rows = bench_shrink(bench->values[1], 8);
+    const int64_t rows = bench_shrink(bench, bench->values[1], 8);
     bench_choose_calls(bench, rows * (2 * TOPK + COLUMNS) * 4);
     const hipkv_tensor pages = new_matrix(bench, rows, COLUMNS, PAGES);
     const hipkv_tensor indices = new_matrix(bench, rows, TOPK, CONTEXT);
@@ -128,8 +128,8 @@ static void run_index_to_slot(bench_case *bench) {
 }
 
 static void run_slot_mapping(bench_case *bench) {
-    const int64_t requests = bench_shrink(bench->values[0], 16);
-    const int64_t tokens = bench_shrink(bench->values[1], 256);
+    const int64_t requests = bench_shrink(bench, bench->values[0], 16);
+    const int64_t tokens = bench_shrink(bench, bench->values[1], 256);
     bench_choose_calls(bench, tokens * 8);
     const hipkv_tensor pages = new_matrix(bench, requests, COLUMNS, PAGES);
     const hipkv_tensor seq_lens = new_lengths(bench, requests, CONTEXT / 2);
@@ -153,7 +153,7 @@ static void run_slot_mapping(bench_case *bench) {
 
 /* A prefill: whole pages, in any order. */
 static void run_slice_table(bench_case *bench) {
-    const int64_t tokens = bench_shrink(bench->values[0], 256);
+    const int64_t tokens = bench_shrink(bench, bench->values[0], 256);
     bench_choose_calls(bench, tokens * 8);
     const hipkv_tensor slots = new_vector(bench, HIPKV_INT64, tokens);
     const hipkv_tensor count = new_vector(bench, HIPKV_INT32, 1);

@@ -12,21 +12,21 @@ int bench_choose_calls(bench_case *bench, int64_t bytes_a_call) {
     const int64_t bounded = calls < LEAST_CALLS       ? LEAST_CALLS
                             : calls > BENCH_MAX_CALLS ? BENCH_MAX_CALLS
                                                       : calls;
-    return bench->calls = (int)bench_shrink(bounded, 2);
+    return bench->calls = has_small_sizes() ? 2 : (int)bounded;
 }
 
 /* Full load for more than a moment lowers a chip's clocks, which would slow the next case. */
 static void cool_down(double busy_us) {
-    if (!IS_EMULATOR && busy_us > 20e3)
+    if (!runs_on_cpu() && busy_us > 20e3)
         nanosleep(&(struct timespec){.tv_nsec = (long)(1e3 * fmin(3 * busy_us, 999e3))}, NULL);
 }
 
 /* Ends the capture, and returns the time of one call. */
 static double time_capture(const bench_case *bench) {
     hipGraphExec_t replay = end_capture(bench->launch.stream);
-    if (!IS_EMULATOR) /* the first replay also uploads the graph */
+    if (!runs_on_cpu()) /* the first replay also uploads the graph */
         HIP_MUST(hipGraphLaunch(replay, bench->launch.stream));
-    const double us = time_replays(replay, bench->launch.stream, IS_EMULATOR ? 1 : REPLAYS);
+    const double us = time_replays(replay, bench->launch.stream, runs_on_cpu() ? 1 : REPLAYS);
     HIP_MUST(hipGraphExecDestroy(replay));
     cool_down(us * (REPLAYS + 1));
     return us / bench->calls;

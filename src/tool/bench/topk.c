@@ -4,8 +4,8 @@
 enum { SAMPLES = 4 };
 
 static void time_topk(bench_case *bench, float mean, float deviation, uint32_t flags) {
-    const int64_t rows = bench_shrink(bench->values[0], 2), k = bench->values[2];
-    const int64_t columns = bench_shrink(bench->values[1], 40000);
+    const int64_t rows = bench_shrink(bench, bench->values[0], 2), k = bench->values[2];
+    const int64_t columns = bench_shrink(bench, bench->values[1], 40000);
     const hipkv_topk_args args = HIPKV_MAKE(
         hipkv_topk_args, .flags = flags,
         .scores = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, rows, columns), mean, deviation),

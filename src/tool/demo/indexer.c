@@ -3,11 +3,11 @@
 #include "probes/model.h"
 #include "tool/demo/demo.h"
 
-enum { DIM = HIPKV_INDEXER_DIM, PAGE_SIZE = IS_EMULATOR ? 16 : 64 };
+enum { DIM = HIPKV_INDEXER_DIM };
 
 void make_indexer(demo_layer *layer) {
     const demo_model *model = &layer->job->model;
-    deal_shuffled_pages(&layer->indexer, layer->job, PAGE_SIZE,
+    deal_shuffled_pages(&layer->indexer, layer->job, has_small_sizes() ? 16 : 64,
                         model->pool_size * model->compression);
     layer->indexer.cache = HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER,
                                       .dtype = HIPKV_FP8_E4M3, .nope_dim = DIM);

@@ -55,8 +55,9 @@ static void choose_lengths(demo_job *job, int longest) {
 
 static void read_job(demo_job *job, int argc, char **argv) {
     const char *model = models[0].name, *format = NULL;
-    int heads = 0, longest = IS_EMULATOR ? 96 : 5120;
-    *job = (demo_job){.sequences = IS_EMULATOR ? 3 : 8, .steps = IS_EMULATOR ? 20 : 128};
+    int heads = 0, longest = has_small_sizes() ? 96 : 5120;
+    *job =
+        (demo_job){.sequences = has_small_sizes() ? 3 : 8, .steps = has_small_sizes() ? 20 : 128};
     read_options(
         argc, argv, NULL,
         "Prefills sequences of different lengths into shuffled pages of one attention layer, then\n"
@@ -83,7 +84,7 @@ static void read_job(demo_job *job, int argc, char **argv) {
     job->model = model_named(model);
     job->format = format_named(format ? format : job->model.usual_format, &job->model);
     job->model.heads = heads ? heads : job->model.heads;
-    if (IS_EMULATOR) {
+    if (has_small_sizes()) {
         job->model.page_size = 16;
         job->model.top_k /= 32;
         job->model.window /= 8;
@@ -95,8 +96,10 @@ static void print_job(const demo_job *job) {
     const demo_model *model = &job->model;
     const int tokens_a_key = model->pool_size * model->compression;
     printf("device   %s\n", current_device().name);
-    if (IS_EMULATOR)
-        puts("         The emulator runs a shrunken job, and its times mean nothing.");
+    if (runs_on_cpu())
+        puts("         This is no GPU, so its times mean nothing.");
+    if (has_small_sizes())
+        puts("         The job is shrunken; HIPKV_TEST_SIZES=full runs it whole.");
     printf("layer    %s: %d heads, rows of %d + %d in %s, pages of %d, top %d", model->name,
            model->heads, model->nope_dim, model->rope_dim, job->format.name, model->page_size,
            model->top_k);
@@ -124,7 +127,7 @@ static void prefill(const demo_layer *layer, const demo_pass *pass, hipkv_tensor
     const demo_job *job = layer->job;
     begin_capture(layer->launch.stream);
     run_prefill(layer, pass, indptr);
-    const double us = replay_capture(layer->launch.stream, IS_EMULATOR ? 1 : 3);
+    const double us = replay_capture(layer->launch.stream, runs_on_cpu() ? 1 : 3);
     printf("prefill  %d sequences, %lld tokens: %.2f ms, with %s\n", job->sequences,
            (long long)pass->slots.shape[0], us / 1000, pass->kernel);
     check_row(layer, pass, 0, 0, 0, error);
