@@ -97,11 +97,14 @@ HK_DEVICE void store_raw(const piece_place &to, const raw_piece &raw) {
 // "Real" is bf16, fp16 or fp32: a type with no scale.
 template <bool IS_USUAL>
 HK_DEVICE piece decode_real(hipkv_dtype dtype, const raw_piece &raw) {
-    if (dtype == HIPKV_BF16)
-        return decode_wide(HIPKV_BF16, resized<bytes16>(raw));
-    if (IS_USUAL || dtype == HIPKV_FP16)
-        return decode_wide(HIPKV_FP16, resized<bytes16>(raw));
-    return bits_as<piece>(raw);
+    const bytes16 wide = resized<bytes16>(raw);
+    piece values =
+        dtype == HIPKV_BF16 ? decode_wide(HIPKV_BF16, wide) : decode_wide(HIPKV_FP16, wide);
+    for_each<PIECE_WIDTH>([&](int i) {
+        values.at[i] =
+            either(!IS_USUAL && dtype == HIPKV_FP32, bits_as<float>(raw.at[i]), values.at[i]);
+    });
+    return values;
 }
 
 HK_DEVICE raw_piece encode_fp32(const piece &values) {

@@ -42,12 +42,12 @@ HK_DEVICE int32_t listed_slot(const hk_slots &slots, const hk_rows &rows, int64_
 
 HK_DEVICE int32_t slot_to_read(const hk_slots &slots, const hk_sequences &sequences,
                                const hk_rows &rows, int64_t row, bool is_live) {
-    if (!is_live)
-        return -1;
-    if (slots.kind == HK_SLOT_IS_ROW)
-        return (int32_t)row;
-    return slots.kind == HK_SLOT_LISTED ? listed_slot(slots, rows, row)
-                                        : slot_in_sequence(sequences, rows, row);
+    const bool is_row = slots.kind == HK_SLOT_IS_ROW;
+    int32_t slot = -1;
+    if (is_live && !is_row)
+        slot = slots.kind == HK_SLOT_LISTED ? listed_slot(slots, rows, row)
+                                            : slot_in_sequence(sequences, rows, row);
+    return either(is_live && is_row, (int32_t)row, slot);
 }
 
 // A tensor's rows are written even when they are not live.

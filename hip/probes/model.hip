@@ -16,11 +16,11 @@ static_assert(HK_MODEL_RUN == PIECE_WIDTH);
 // gate stand out.
 HK_DEVICE float indexer_value(float normal, int column, int position) {
     const int part = column / HIPKV_INDEXER_DIM;
-    if (part == HK_INDEXER_WEIGHTS)
-        return __builtin_fabsf(normal);
-    if (column % HIPKV_INDEXER_DIM)
-        return normal;
-    return part >= HK_INDEXER_FIRST_HEAD ? 1 : position == HK_PLANTED_POSITION ? 64 : normal;
+    const float first = part >= HK_INDEXER_FIRST_HEAD     ? 1
+                        : position == HK_PLANTED_POSITION ? 64
+                                                          : normal;
+    return either(part == HK_INDEXER_WEIGHTS, __builtin_fabsf(normal),
+                  either(column % HIPKV_INDEXER_DIM == 0, first, normal));
 }
 
 __global__ void HK_LAUNCH_BOUNDS(HK_MODEL_THREADS, 1)

@@ -58,6 +58,14 @@ HK_DEVICE constexpr Value greater(Value a, Value b) {
     return a > b ? a : b;
 }
 
+// Both values are worked out, so there is no branch. For AMD, clang 22 miscompiles a branch of
+// three or more ways if one way's value is free, as a cast or a truncation is: it may get a stale
+// register.
+template <typename Value>
+HK_DEVICE constexpr Value either(bool takes_first, Value first, Value second) {
+    return takes_first ? first : second;
+}
+
 template <int COUNT, typename Body>
 HK_DEVICE void for_each(Body body) {
     UNROLL
