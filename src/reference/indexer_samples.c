@@ -1,5 +1,7 @@
 #include "reference/indexer_samples.h"
 
+#include "reference/probe.h"
+
 enum { DIM = HIPKV_INDEXER_DIM, MOST = 3 };
 
 hipkv_tensor fill_whole(hipkv_tensor tensor, int most) {
@@ -8,6 +10,27 @@ hipkv_tensor fill_whole(hipkv_tensor tensor, int most) {
             for (int64_t k = 0; k < (tensor.rank > 2 ? tensor.shape[2] : 1); k++)
                 set_value(&tensor, i, j, k, (double)(random_below(2 * most + 1) - most));
     return tensor;
+}
+
+/* One key, or one head of a query. Where mixed signs would not sum exactly, its elements share a
+ * sign and none is zero: a product of two rows is then exact, or negative and so cut to zero. */
+static void draw_row(double row[DIM]) {
+    const bool is_mixed = sums_mixed_signs_exactly();
+    const int sign = is_mixed || random_below(2) ? 1 : -1;
+    for (int d = 0; d < DIM; d++)
+        row[d] = (double)(is_mixed ? random_below(2 * MOST + 1) - MOST
+                                   : sign * (1 + random_below(MOST)));
+}
+
+static hipkv_tensor fill_rows(hipkv_tensor rows) {
+    double row[DIM];
+    for (int64_t i = 0; i < rows.shape[0]; i++)
+        for (int64_t head = 0; head < (rows.rank > 2 ? rows.shape[1] : 1); head++) {
+            draw_row(row);
+            for (int d = 0; d < DIM; d++)
+                set_value(&rows, i, rows.rank > 2 ? head : d, rows.rank > 2 ? d : 0, row[d]);
+        }
+    return rows;
 }
 
 hipkv_cache new_indexer_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
@@ -23,9 +46,10 @@ static double draw_scale(void) {
 }
 
 void fill_indexer_key(const hipkv_cache *cache, int64_t slot) {
+    double row[DIM];
+    draw_row(row);
     for (int d = 0; d < DIM; d++)
-        write_number(cache->dtype, twin_host(cache_element(cache, slot, d)),
-                     (double)(random_below(2 * MOST + 1) - MOST));
+        write_number(cache->dtype, twin_host(cache_element(cache, slot, d)), row[d]);
     write_number(HIPKV_FP32, twin_host(cache_row_scales(cache, slot)), draw_scale());
 }
 
@@ -38,7 +62,7 @@ hipkv_block_table new_shuffled_table(int32_t page_size, int64_t requests, int64_
 
 void make_queries(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout, int64_t rows,
                   int64_t heads) {
-    sample->query = fill_whole(NEW_TENSOR(dtype, layout, rows, heads, DIM), MOST);
+    sample->query = fill_rows(NEW_TENSOR(dtype, layout, rows, heads, DIM));
     sample->weights = fill_whole(NEW_TENSOR(HIPKV_FP32, layout, rows, heads), MOST);
 }
 
@@ -53,10 +77,9 @@ void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_s
 }
 
 void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t count) {
-    sample->keys =
-        HIPKV_MAKE(hipkv_indexer_keys,
-                   .data = fill_whole(NEW_TENSOR(sample->query.dtype, layout, count, DIM), MOST),
-                   .scales = NEW_TENSOR(HIPKV_FP32, layout, count));
+    sample->keys = HIPKV_MAKE(
+        hipkv_indexer_keys, .data = fill_rows(NEW_TENSOR(sample->query.dtype, layout, count, DIM)),
+        .scales = NEW_TENSOR(HIPKV_FP32, layout, count));
     for (int64_t i = 0; i < count; i++)
         set_value(&sample->keys.scales, i, 0, 0, draw_scale());
 }

@@ -201,6 +201,11 @@ const char *check_conversions(void) {
     return problem;
 }
 
+/* A wrong lane or term changes a sum of integers by 1 or more. */
+static double sum_tolerance(void) {
+    return sums_mixed_signs_exactly() ? 0 : 0.125;
+}
+
 /* Small integers, so that every order of summing gives the same. */
 static const char *check_product(hk_kernel *kernel, hipkv_dtype dtype) {
     void *device = twin_alloc(sizeof(hk_matrix_record));
@@ -214,15 +219,16 @@ static const char *check_product(hk_kernel *kernel, hipkv_dtype dtype) {
             in->transposed[k][i] = in->left[i][k];
         }
     run_probe(kernel, 1, device, sizeof *r);
+    const double tolerance = sum_tolerance();
     for (int i = 0; i < HK_PROBE_ROWS * HK_PROBE_COLUMNS; i++) {
         const int row = i % HK_PROBE_ROWS, column = i / HK_PROBE_ROWS;
         double sum = 0;
         for (int k = 0; k < HK_PROBE_DEPTH; k++)
             sum +=
                 decode_number(dtype, in->left[row][k]) * decode_number(dtype, in->right[column][k]);
-        EXPECT(i, r->by_coordinates[column][row], sum);
-        EXPECT(i, r->by_store[column][row], sum);
-        EXPECT(i, r->by_transposed_load[column][row], sum);
+        EXPECT_NEAR(i, r->by_coordinates[column][row], sum, tolerance);
+        EXPECT_NEAR(i, r->by_store[column][row], sum, tolerance);
+        EXPECT_NEAR(i, r->by_transposed_load[column][row], sum, tolerance);
     }
     return NULL;
 }
@@ -244,13 +250,14 @@ const char *check_dots(void) {
             write_number(HIPKV_FP8_E4M3_FNUZ, &r->fp8[1][row][d], value);
         }
     run_probe(&hk_probe_dots_kernel, 1, device, sizeof *r);
+    const double tolerance = sum_tolerance();
     for (int i = 0; i < HK_PROBE_KEYS * HK_PROBE_HEADS; i++) {
         const int key = i / HK_PROBE_HEADS, head = i % HK_PROBE_HEADS;
         double sum = 0;
         for (int d = 0; d < HK_PROBE_KEY_WIDTH; d++)
             sum += decode_number(HIPKV_FP16, r->fp16[key][d]) *
                    decode_number(HIPKV_FP16, r->fp16[HK_PROBE_KEYS + head][d]);
-        EXPECT(i, r->by_fp16[key][head], sum);
+        EXPECT_NEAR(i, r->by_fp16[key][head], sum, tolerance);
         if (r->has_fp8)
             EXPECT(i, r->by_fp8[key][head], sum);
     }

@@ -19,6 +19,10 @@ bool runs_on_cpu(void) {
     return strncmp(current_device().name, "CPU ", strlen("CPU ")) == 0;
 }
 
+bool sums_mixed_signs_exactly(void) {
+    return strncmp(current_device().architecture, "gfx11", strlen("gfx11")) != 0;
+}
+
 static const hk_device *identify_device(void) {
     static _Thread_local hk_device device = {.index = -1};
     const int index = current_device().index;

@@ -5,7 +5,7 @@
 #define HK_RUNTIME_EMULATOR_MATRIX_BUILTINS_H
 
 #include "machine.h"
-#include "numbers.h"
+#include "matrix_sums.h"
 
 #define HK_EMULATE_MATRIX(value, layout, a, b, c)                                                  \
     emulator::multiply_add<emulator::value, emulator::layout>(a, b, c)
@@ -62,9 +62,9 @@ struct matrix_operands {
 
 // Not sanitised: it touches only its own arrays, and is most of the emulator's time.
 template <float (*VALUE)(uint16_t), typename Layout>
-__attribute__((no_sanitize("address", "undefined"))) void multiply_wave(void *const *lanes) {
+HK_UNSANITIZED void multiply_wave(void *const *lanes) {
     constexpr bool IS_DUPLICATED = Layout::ELEMENTS == Layout::DEPTH;
-    float a[16][Layout::DEPTH], b[Layout::DEPTH][16], d[16][16] = {};
+    float a[16][Layout::DEPTH], b[Layout::DEPTH][16], d[16][16];
     for (int i = 0; i < EMULATED_WAVE_SIZE; i++) {
         const auto &lane = *static_cast<matrix_operands<Layout> *>(lanes[i]);
         // RDNA 3 leaves the result undefined unless both halves of the wave hold the same.
@@ -72,17 +72,16 @@ __attribute__((no_sanitize("address", "undefined"))) void multiply_wave(void *co
             IS_DUPLICATED && __builtin_memcmp(&lane, lanes[i % 16], sizeof lane.a * 2) != 0;
         for (int e = 0; e < Layout::ELEMENTS; e++) {
             const int k = Layout::k_of(i / 16, e);
-            a[i % 16][k] = is_undefined ? __builtin_nanf("") : VALUE(lane.a[e]);
-            b[k][i % 16] = VALUE(lane.b[e]);
+            a[i % 16][k] = is_undefined ? __builtin_nanf("") : factor_value<VALUE>(lane.a[e]);
+            b[k][i % 16] = factor_value<VALUE>(lane.b[e]);
         }
+        for (int s = 0; s < Layout::SUMS; s++)
+            d[Layout::row_of(i / 16, s)][i % 16] = lane.sums[s];
     }
-    for (int row = 0; row < 16; row++)
-        for (int k = 0; k < Layout::DEPTH; k++)
-            for (int column = 0; column < 16; column++)
-                d[row][column] += a[row][k] * b[k][column];
+    add_products(d, a, b);
     for (int i = 0; i < EMULATED_WAVE_SIZE; i++)
         for (int s = 0; s < Layout::SUMS; s++)
-            static_cast<matrix_operands<Layout> *>(lanes[i])->sums[s] +=
+            static_cast<matrix_operands<Layout> *>(lanes[i])->sums[s] =
                 d[Layout::row_of(i / 16, s)][i % 16];
 }
 
