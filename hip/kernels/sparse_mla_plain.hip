@@ -37,7 +37,7 @@ HK_DEVICE void attend_to_key(plain_head &head, hipkv_dtype dtype, const hk_cache
     });
     const float score = wave_sum<PLAIN_LANES>(product) * scale;
     head.softmax.top = float_max(head.softmax.top, score);
-    const float factor = move_reference(head.softmax, score);
+    const float factor = move_reference(head.softmax, dtype, score);
     const float weight =
         wide_to_float(dtype, add_weights(head.softmax, dtype, score, -FLOAT_INFINITY), 0);
     for_each<PLAIN_PIECES - 1, PIECE_WIDTH>([&](int i, int e) {

@@ -98,6 +98,51 @@ Test(sparse_mla_values, a_tail_in_a_far_column_counts) {
     ASSERT_FIRST_ROW(&sample, log(6), 1);
 }
 
+/* One key leads by `lead` and holds `hot`; the rest hold 1. Their weights are subnormal in fp16,
+ * which gfx90a's matrix instruction takes for zero. */
+Test(sparse_mla_values, faint_keys_keep_their_weight_in_fp16) {
+    enum { KEYS = 2048 };
+    FLAT_SAMPLE(sample, .rows = 1, .heads = 1, .keys = KEYS, .rope_dim = 64, .dtype = HIPKV_FP16);
+    sample.args.softmax_scale = 1;
+    for (int key = 0; key < KEYS; key++)
+        set_key(&sample, key, key > 0, 1);
+    set_value(&sample.args.q, 0, 0, VALUE_WIDTH, 1);
+    FOR_EACH (int, lead, 10, 13, 16)
+        FOR_EACH (int, hot, 1, -1) {
+            set_cache_row(&sample.cache, 0, hot);
+            write_number(HIPKV_FP16, twin_host(cache_element(&sample.cache, 0, VALUE_WIDTH)),
+                         1 + lead);
+            const double faint = (KEYS - 1) * exp(-lead), expected = (hot + faint) / (1 + faint);
+            FOR_EACH (int, splits, 1, 8)
+                FOR_EACH_VARIANT (variant) {
+                    sample.args.splits = splits;
+                    sample.args.variant = variant;
+                    ASSERT_ATTENDS(&sample);
+                    cr_assert_float_eq(get_value(&sample.args.out, 0, 0, 0), expected, 1e-3,
+                                       "%s, %d splits, a lead of %d", variant, splits, lead);
+                }
+        }
+}
+
+/* Adding 8 to such scores rounds, and must not let a weight pass fp16's largest number. */
+Test(sparse_mla_values, huge_scores_leave_fp16_weights_finite) {
+    FLAT_SAMPLE(sample, .rows = 1, .heads = 1, .keys = 129, .rope_dim = 64, .dtype = HIPKV_FP16);
+    set_value(&sample.args.q, 0, 0, VALUE_WIDTH, 2048);
+    set_value(&sample.args.q, 0, 0, VALUE_WIDTH + 1, 1);
+    sample.args.lse = sample.args.max_logit = (hipkv_tensor){0};
+    sample.args.splits = 1;
+    FOR_EACH (int, power, 0, 4, 5, 6) {
+        sample.args.softmax_scale = (float)ldexp(M_LN2, power);
+        for (int key = 0; key < 2; key++) {
+            set_key(&sample, 128 * key, key, 3);
+            void *rope = twin_host(cache_element(&sample.cache, key, VALUE_WIDTH));
+            write_number(HIPKV_FP16, rope, 2048);
+            write_number(HIPKV_FP16, (uint16_t *)rope + 1, 0.5 + key / 2.0);
+        }
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    }
+}
+
 Test(sparse_mla_values, sinks_enter_the_denominator_once_and_unscaled) {
     const double sinks[] = {0, M_LN2, -INFINITY, INFINITY, -1e30, 1e30};
     FLAT_SAMPLE(sample, .rows = 1, .heads = 12, .keys = 130, .rope_dim = 64);

@@ -100,9 +100,8 @@ struct hopper_loop {
         for (int half = 0; half < 2; half++) {
             if (half == 1)
                 memory.filled[tile % STAGES][1].wait(tile / STAGES);
-            // Asynchronous copies need no fence once they have ended a round.
-            if (!gather::IS_ASYNC || !p.lists[0].cache.is_aligned)
-                hopper::share_with_products();
+            // Plain cp.async writes through the generic proxy, as stores do.
+            hopper::share_with_products();
             hopper::begin_products();
             for_each<key_tile::SLABS, SLAB_WIDTH / DEPTH>([&](int slab, int step) {
                 const int bytes = slab * SLAB_BYTES + step * 2 * DEPTH;
@@ -132,9 +131,10 @@ struct hopper_loop {
                 softmax[pair % 2].top, float_max(scores.at[2 * pair], scores.at[2 * pair + 1]));
         });
         head_pair factors = {{1, 1}};
-        if (wave_any(outgrows(softmax[0], softmax[0].top) || outgrows(softmax[1], softmax[1].top)))
+        if (wave_any(outgrows(softmax[0], DTYPE, softmax[0].top) ||
+                     outgrows(softmax[1], DTYPE, softmax[1].top)))
             for_each<2>([&](int h) {
-                factors.at[h] = move_reference(softmax[h], wave_max<4>(softmax[h].top));
+                factors.at[h] = move_reference(softmax[h], DTYPE, wave_max<4>(softmax[h].top));
             });
         return factors;
     }

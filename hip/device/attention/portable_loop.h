@@ -140,8 +140,8 @@ struct portable_loop {
             softmax.top = float_max(softmax.top, scores.at[i]);
         }
         float factor = 1;
-        if (__builtin_expect(wave_any(outgrows(softmax, softmax.top)), 0))
-            factor = move_reference(softmax, wave_max<HEAD_LANES>(softmax.top));
+        if (__builtin_expect(wave_any(outgrows(softmax, DTYPE, softmax.top)), 0))
+            factor = move_reference(softmax, DTYPE, wave_max<HEAD_LANES>(softmax.top));
         packet<uint32_t, THREAD_KEYS / 2> weights;
         UNROLL
         for (int i = 0; i < THREAD_KEYS / 2; i++)

@@ -11,9 +11,12 @@ namespace hipkv {
 
 constexpr float LOG2_E = 1.44269504088896340736F, LN_2 = 0.69314718055994530942F;
 
-// The reference moves only when a score passes it by this much, so sums are seldom rescaled.
-// Weights then reach 2^8, which fp16 still holds.
-constexpr float REFERENCE_SLACK = 8;
+// Where fp16 weights under 2^-14 are lost, the reference stays below the scores. That raises every
+// weight, so that keys as faint count as with subnormals.
+HK_DEVICE bool raises_weights(hipkv_dtype dtype) {
+    return FLUSHES_SUBNORMAL_OPERANDS && dtype == HIPKV_FP16;
+}
+constexpr float WEIGHT_RAISE = 11, LEAST_NORMAL_FP16 = 0x1p-14F;
 
 // The reference starts finite, so that a tile of padding gives weights of 0 and not NaN.
 HK_DEVICE hk_softmax empty_softmax() {
@@ -24,13 +27,17 @@ HK_DEVICE float score_scale(const hk_attention_params &p) {
     return p.q_scale ? with_short_payload(p.log2_scale * *p.q_scale) : p.log2_scale;
 }
 
-HK_DEVICE bool outgrows(const hk_softmax &softmax, float score) {
-    return score > softmax.reference + REFERENCE_SLACK;
+// The reference moves only when a score passes it by so much, so sums are seldom rescaled. Weights
+// then reach 2^8 or 2^15, which fp16 still holds. The difference is exact where a sum would round.
+HK_DEVICE bool outgrows(const hk_softmax &softmax, hipkv_dtype dtype, float score) {
+    return score - softmax.reference > (raises_weights(dtype) ? 15 : 8);
 }
 
 // Takes in a tile's greatest score. Returns the factor that earlier sums must be scaled by.
-HK_DEVICE float move_reference(hk_softmax &softmax, float top) {
-    const float reference = outgrows(softmax, top) ? top : softmax.reference;
+HK_DEVICE float move_reference(hk_softmax &softmax, hipkv_dtype dtype, float top) {
+    const bool is_raised = raises_weights(dtype) && __builtin_fabsf(top) < 0x1p24F;
+    const float moved = is_raised ? top - WEIGHT_RAISE : top;
+    const float reference = outgrows(softmax, dtype, top) ? moved : softmax.reference;
     const float factor = fast_exp2(softmax.reference - reference);
     softmax.reference = reference;
     softmax.sum *= factor;
@@ -43,8 +50,12 @@ HK_DEVICE float move_reference(hk_softmax &softmax, float top) {
 HK_DEVICE uint32_t add_weights(hk_softmax &softmax, hipkv_dtype dtype, float first, float second) {
     first = fast_exp2(first - softmax.reference);
     second = fast_exp2(second - softmax.reference);
-    const uint32_t pair = pack_operands(dtype, first, second);
     softmax.exact_sum += first + second;
+    if (raises_weights(dtype)) {
+        first = first < LEAST_NORMAL_FP16 ? 0 : first;
+        second = second < LEAST_NORMAL_FP16 ? 0 : second;
+    }
+    const uint32_t pair = pack_operands(dtype, first, second);
     softmax.sum += wide_to_float(dtype, pair, 0) + wide_to_float(dtype, pair, 1);
     return pair;
 }

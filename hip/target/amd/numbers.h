@@ -1,9 +1,12 @@
 #ifndef HK_TARGET_AMD_NUMBERS_H
 #define HK_TARGET_AMD_NUMBERS_H
 
-#include "target/common.h"
+#include "target/amd/threads.h"
 
 namespace hipkv {
+
+// The matrix instruction takes subnormal operands for zero.
+constexpr bool FLUSHES_SUBNORMAL_OPERANDS = TARGET == HK_GFX90A;
 
 // Good to a few units in the last place; results below 2^-126 may be 0.
 HK_DEVICE float fast_exp2(float x) {

@@ -5,6 +5,8 @@
 
 namespace hipkv {
 
+constexpr bool FLUSHES_SUBNORMAL_OPERANDS = false;
+
 HK_DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
