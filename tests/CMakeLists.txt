@@ -28,5 +28,5 @@ if(hipkv_platform STREQUAL amd)
     target_link_libraries(hipkv_amd_tests PRIVATE
         hipkv hipkv_private PkgConfig::criterion ${CMAKE_DL_LIBS})
     set_target_properties(hipkv_amd_tests PROPERTIES
-        OUTPUT_NAME hipkv-amd-tests RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+        ENABLE_EXPORTS ON OUTPUT_NAME hipkv-amd-tests RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()

@@ -13,6 +13,7 @@ typedef struct hk_device {
     int index;
     uint32_t target; /* one of HK_GFX90A and the rest; 0 if this build has no code for it */
     int compute_units;
+    int dies; /* that have an L2 each and take blocks in turn; 0 counts as 1 */
     int wave_size;
     int shared_bytes; /* for one block */
     int max_blocks;   /* in one launch */
@@ -24,11 +25,16 @@ typedef enum { HK_MEMORY_PAGEABLE, HK_MEMORY_PINNED, HK_MEMORY_DEVICE } hk_memor
 
 typedef struct hk_memory {
     hk_memory_kind kind;
-    int device; /* of HK_MEMORY_DEVICE */
+    int device;           /* of HK_MEMORY_DEVICE */
+    const char *conflict; /* null, or the story of another copy of the runtime that owns it */
 } hk_memory;
 
-/* Fills in target, shared_bytes, name and architecture for device->index, the current device. */
+/* Fills in target, dies, shared_bytes, name and architecture for device->index, the current device.
+ */
 HK_EXTERN hipError_t hk_platform_identify(hk_device *device);
+
+/* Stands for the runtime in use. On AMD that can change until the first launch or allocation. */
+HK_EXTERN const void *hk_platform_runtime(void);
 
 /* Memory that the runtime does not know is pageable. Leaves no error pending. */
 HK_EXTERN hk_memory hk_platform_locate(const void *pointer);

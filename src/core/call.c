@@ -130,6 +130,8 @@ char *hk_claim_workspace(hk_call *call, size_t bytes) {
 
 static void check_witness(hk_call *call, const hk_device *device) {
     const hk_memory memory = hk_platform_locate(call->witness);
+    if (memory.conflict)
+        hk_fail(call, HIPKV_ERROR_RUNTIME, "%s %s", call->witness_name, memory.conflict);
     if (memory.kind == HK_MEMORY_DEVICE && memory.device != device->index)
         hk_fail(call, HIPKV_ERROR_WRONG_DEVICE, "%s is on device %d; the current device is %d",
                 call->witness_name, memory.device, device->index);

@@ -58,19 +58,20 @@ static int current_index(hk_call *call) {
 
 const hk_device *hk_current_device(hk_call *call) {
     static hk_device devices[HK_MAX_DEVICES];
-    static atomic_bool is_described[HK_MAX_DEVICES];
+    static const void *_Atomic described_by[HK_MAX_DEVICES];
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
     const int index = call->status ? 0 : current_index(call);
     if (call->status)
         return NULL;
     hk_device *device = &devices[index];
-    if (!is_described[index]) {
+    const void *runtime = hk_platform_runtime();
+    if (described_by[index] != runtime) {
         pthread_mutex_lock(&lock);
-        if (!is_described[index]) {
+        if (described_by[index] != runtime) {
             device->index = index;
             hk_fail_if_runtime_error(call, describe(device), "reading the device's properties");
-            is_described[index] = !call->status;
+            described_by[index] = call->status ? NULL : runtime;
         }
         pthread_mutex_unlock(&lock);
     }

@@ -3,7 +3,7 @@
 
 #include "core/call.h"
 
-static _Thread_local char last_error[512];
+static _Thread_local char last_error[1024];
 
 const char *hipkv_last_error(void) {
     return last_error;

@@ -125,9 +125,10 @@ static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args
  * there only the head groups of a span stay together. */
 static void order_by_die(hk_schedule *schedule, int64_t blocks) {
     const int64_t run = hk_min(schedule->is_balanced ? schedule->head_groups.value : MAX_DIE_RUN,
-                               blocks >> HK_LOG2_DIES);
+                               blocks / schedule->dies.value);
     schedule->log2_die_run = 31 - __builtin_clz((unsigned)run | 1);
-    schedule->ordered_blocks = (int32_t)(blocks & -(1 << (HK_LOG2_DIES + schedule->log2_die_run)));
+    schedule->ordered_blocks =
+        (int32_t)(blocks - blocks % (schedule->dies.value << schedule->log2_die_run));
 }
 
 static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *p) {

@@ -112,7 +112,9 @@ static choice best_splits(const hk_device *device, const hk_attention_params *p,
                                            [cache->width > HK_VALUE_WIDTH][cache->fp8_width > 0],
                 .head_groups = hk_ceil_div(p->heads, variant->heads),
                 .splits = 1};
-    const int64_t fitting = device->shared_bytes / hk_max(c.kernel->kernel.shared_bytes, 1);
+    /* What RDNA reports as a unit is a pair of them, with twice the LDS that a block may have. */
+    const int64_t unit_bytes = (device->target & HK_RDNA ? 2 : 1) * (int64_t)device->shared_bytes;
+    const int64_t fitting = unit_bytes / hk_max(c.kernel->kernel.shared_bytes, 1);
     const int64_t blocks = device->compute_units * hk_min(c.kernel->blocks_per_unit, fitting);
     c.resident_spans = hk_max(blocks / c.head_groups, 1);
     c.ns = estimate_ns(device, b, &c, 1);
@@ -213,6 +215,7 @@ hk_kernel *hk_plan_attention(hk_call *call, const hipkv_sparse_mla_args *args, c
     p->by_heads = hk_divisor_of(p->heads);
     schedule->log2_tile_keys = __builtin_ctz((unsigned)c.kernel->tile_keys);
     schedule->head_groups = hk_divisor_of(c.head_groups);
+    schedule->dies = hk_divisor_of(device->dies);
     schedule->splits = schedule->divisor = hk_divisor_of(c.splits);
     schedule->least_tiles = 1;
     schedule->num_rows = MAX_LAUNCH_ROWS;

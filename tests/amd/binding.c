@@ -3,14 +3,17 @@
  * `mock`, another than this build's. */
 #include <criterion/criterion.h>
 #include <dlfcn.h>
+#include <fcntl.h>
 #include <hipkv/hipkv.h>
 #include <limits.h>
 #include <link.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sendfile.h>
 #include <unistd.h>
 
+#include "device/attention/params.h"
 #include "mock_runtime.h"
 
 #define ASSERT_ERROR(call, status, text)                                                           \
@@ -150,6 +153,136 @@ Test(mock, rocm_path_beats_the_systems_runtime) {
     cr_assert_eq(loaded_runtimes(), 0);
     cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
     assert_only_runtime(runtime_path());
+}
+
+/* A copy of the mock in a file of its own, as a wheel bundles one. */
+static mock_state *load_second_mock(void) {
+    char path[] = "/tmp/libamdhip64-XXXXXX";
+    const int from = open(runtime_path(), O_RDONLY), to = mkstemp(path);
+    cr_assert(from >= 0 && to >= 0 && sendfile(to, from, NULL, INT_MAX) > 0);
+    close(from);
+    close(to);
+    mock_state *mock = dlsym(load(path), "mock");
+    unlink(path);
+    return mock;
+}
+
+Test(mock, a_framework_that_loads_after_a_query_gets_the_launches) {
+    install_rocm(runtime_path());
+    cr_assert_eq(describe(), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    mock_state *framework = load_second_mock();
+    framework->compute_units = 228;
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    cr_assert(framework->launches == 1 && load_mock()->launches == 0);
+    hipkv_device_info info = HIPKV_INIT(hipkv_device_info);
+    cr_assert(hipkv_get_device_info(&info) == HIPKV_SUCCESS && info.compute_units == 228);
+}
+
+Test(mock, memory_of_a_copy_that_loads_after_a_launch_is_refused) {
+    install_rocm(runtime_path());
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    mock_state *late = load_second_mock();
+    ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_RUNTIME, "second HIP runtime, /tmp/libamdhip64-");
+    late->memory_device = -2;
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    cr_assert(late->launches == 0 && late->pending_error == 0 && load_mock()->launches == 2);
+}
+
+Test(mock, of_two_loaded_copies_the_first_serves_its_own_memory_only) {
+    mock_state *first = load_mock(), *second = load_second_mock();
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    first->memory_device = -2;
+    ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_RUNTIME, "second HIP runtime");
+    cr_assert(first->launches == 1 && second->launches == 0);
+}
+
+/* The tests' own dlopen comes before the C library's, and can hide the machine's runtimes. */
+static bool hides_system_runtimes;
+
+__attribute__((visibility("default"))) void *dlopen(const char *file, int mode) {
+    void *(*next)(const char *, int);
+    *(void **)&next = dlsym(RTLD_NEXT, "dlopen");
+    const bool is_hidden =
+        hides_system_runtimes && file && (*file != '/' || strstr(file, "/opt/rocm"));
+    return is_hidden ? NULL : next(file, mode);
+}
+
+Test(mock, a_miss_is_not_remembered) {
+    hides_system_runtimes = true;
+    ASSERT_ERROR(describe(), HIPKV_ERROR_NO_DEVICE, "no HIP runtime: install ROCm");
+    install_rocm(runtime_path());
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+}
+
+Test(mock, a_runtime_that_does_not_load_is_named_with_the_reason) {
+    hides_system_runtimes = true;
+    char folder[] = "/tmp/hipkv-broken-XXXXXX", broken[sizeof folder + 32];
+    snprintf(broken, sizeof broken, "%s/libamdhip64.so.6", mkdtemp(folder));
+    close(creat(broken, 0644));
+    install_rocm(broken);
+    const hipkv_status status = describe();
+    unlink(broken);
+    rmdir(folder);
+    ASSERT_ERROR(status, HIPKV_ERROR_NO_DEVICE, "libamdhip64.so.6 does not load: ");
+    cr_assert(strstr(hipkv_last_error(), "file too short"), "%s", hipkv_last_error());
+    const mock_state *mock = load_mock();
+    cr_assert(write_rows(NULL) == HIPKV_SUCCESS && mock->launches == 1);
+}
+
+Test(mock, a_visible_device_without_code_is_blamed_for_a_failed_launch) {
+    mock_state *mock = load_mock();
+    mock->launch_error = 98; /* invalid device function */
+    ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_RUNTIME, "the mock refuses");
+    mock->second_architecture = "gfx1036";
+    ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_RUNTIME, "Device 1, Mock Instinct, is gfx1036");
+    mock->launch_error = 719;
+    ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_RUNTIME, "the mock refuses");
+}
+
+Test(mock, a_visible_device_without_code_is_blamed_for_a_failed_registration) {
+    mock_state *mock = load_mock();
+    mock->second_architecture = "gfx1036";
+    mock->refuses_binaries = true;
+    ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_RUNTIME, "HIP_VISIBLE_DEVICES (error 303)");
+}
+
+/* What the attention kernel is told for rows of 2,048 keys and 16 heads. */
+static hk_schedule schedule_of(mock_state *mock, int64_t rows) {
+    void *const memory = (void *)0x10000;
+    const hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .data = memory, .dtype = HIPKV_BF16,
+                                         .page_size = 64, .num_pages = 32, .nope_dim = 512);
+    const hipkv_keys keys = HIPKV_MAKE(hipkv_keys, .cache = &cache,
+                                       .slots = hipkv_tensor_2d(memory, HIPKV_INT32, rows, 2048));
+    const hipkv_tensor heads = hipkv_tensor_3d(memory, HIPKV_BF16, rows, 16, 512);
+    mock->keeps_argument_bytes = sizeof(hk_attention_params);
+    const hipkv_status status = hipkv_sparse_mla(
+        &HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &keys, .q = heads, .out = heads,
+                    .softmax_scale = 1, .variant = "sparse_mla_h16"),
+        &HIPKV_MAKE(hipkv_launch, .workspace = memory, .workspace_bytes = 1 << 30));
+    cr_assert(status == HIPKV_SUCCESS && !mock->pending_error, "%s", hipkv_last_error());
+    return ((const hk_attention_params *)mock->argument)->schedule;
+}
+
+Test(mock, the_dies_are_those_that_the_runtime_reports) {
+    mock_state *mock = load_mock();
+    mock->dies = 4;
+    cr_assert_eq(schedule_of(mock, 1000).dies.value, 4);
+}
+
+Test(mock, an_mi300a_has_six_dies_under_an_older_runtime) {
+    mock_state *mock = load_mock();
+    mock->compute_units = 228;
+    const hk_schedule schedule = schedule_of(mock, 1000);
+    cr_assert_eq(schedule.dies.value, 6);
+    cr_assert(schedule.ordered_blocks > 0 &&
+              schedule.ordered_blocks % (6 << schedule.log2_die_run) == 0);
+}
+
+Test(mock, a_radeons_pair_of_units_holds_two_blocks) {
+    mock_state *mock = load_mock();
+    mock->architecture = "gfx1100";
+    mock->compute_units = 48;
+    cr_assert_eq(schedule_of(mock, 8).splits.value, 2 * 48 / 8);
 }
 
 TestSuite(real, .fini = remove_rocm);

@@ -7,10 +7,16 @@
 #include <stdio.h>
 #include <string.h>
 
-mock_state mock = {.architecture = "gfx942:sramecc+:xnack-"};
+mock_state mock = {.architecture = "gfx942:sramecc+:xnack-", .compute_units = 304};
 
 void *__hipRegisterFatBinary(const void *image);
 void __hipRegisterFunction(void *binary, const void *function, char *name);
+
+#if HIP_VERSION >= 70100000
+#define ATTRIBUTE_DIES hipDeviceAttributeNumberOfXccs
+#else
+#define ATTRIBUTE_DIES (hipDeviceAttributeAmdSpecificBegin + 18)
+#endif
 
 enum { MAX_KERNELS = 4096 };
 static struct {
@@ -24,7 +30,7 @@ void *__hipRegisterFatBinary(const void *image) {
         const char *bundle;
     } *wrapper = image;
     static const char bundle_magic[] = "__CLANG_OFFLOAD_BUNDLE__";
-    if (wrapper->magic != 0x48495046 /* HIPF */ ||
+    if (mock.refuses_binaries || wrapper->magic != 0x48495046 /* HIPF */ ||
         memcmp(wrapper->bundle, bundle_magic, strlen(bundle_magic)) != 0)
         return NULL;
     mock.binaries++;
@@ -40,7 +46,7 @@ void __hipRegisterFunction(void *binary, const void *function, char *name) {
 
 hipError_t hipLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                            size_t shared_bytes, hipStream_t stream) {
-    (void)arguments;
+    memcpy(mock.argument, arguments[0], (size_t)mock.keeps_argument_bytes);
     (void)shared_bytes;
     for (int i = 0; i < mock.kernels; i++)
         if (registered[i].function == function) {
@@ -54,6 +60,11 @@ hipError_t hipLaunchKernel(const void *function, dim3 grid, dim3 block, void **a
     return hipErrorInvalidDeviceFunction;
 }
 
+hipError_t hipGetDeviceCount(int *count) {
+    *count = mock.second_architecture ? 2 : 1;
+    return hipSuccess;
+}
+
 hipError_t hipGetDevice(int *device) {
     *device = 0;
     return hipSuccess;
@@ -61,21 +72,25 @@ hipError_t hipGetDevice(int *device) {
 
 /* From ROCm 6 on, the header renames this function and its struct. */
 hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
-    (void)device;
     memset(properties, 0x55, sizeof *properties);
     snprintf(properties->name, sizeof properties->name, "Mock Instinct");
-    snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "%s", mock.architecture);
+    snprintf(properties->gcnArchName, sizeof properties->gcnArchName, "%s",
+             device ? mock.second_architecture : mock.architecture);
     return hipSuccess;
 }
 
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
     (void)device;
+    if (attribute == ATTRIBUTE_DIES && mock.dies) {
+        *value = mock.dies;
+        return hipSuccess;
+    }
     switch (attribute) {
-    case hipDeviceAttributeMultiprocessorCount: *value = 304; break;
+    case hipDeviceAttributeMultiprocessorCount: *value = mock.compute_units; break;
     case hipDeviceAttributeWarpSize: *value = 64; break;
     case hipDeviceAttributeMaxGridDimX: *value = INT32_MAX; break;
     case hipDeviceAttributeMaxSharedMemoryPerBlock: *value = 65536; break;
-    default: return hipErrorInvalidValue;
+    default: return (hipError_t)(mock.pending_error = hipErrorInvalidValue);
     }
     return hipSuccess;
 }

@@ -15,6 +15,12 @@ typedef struct mock_state {
     const char *launched_kernel; /* by its registered name */
     unsigned blocks, threads;
     void *stream;
+
+    const char *second_architecture; /* if there is a second device */
+    int refuses_binaries;
+    int compute_units, dies;  /* with no dies, the runtime does not know that attribute */
+    int keeps_argument_bytes; /* of a launch's first argument, in `argument` */
+    _Alignas(16) char argument[4096];
 } mock_state;
 
 #endif

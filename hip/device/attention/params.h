@@ -5,7 +5,7 @@
 #include "device/divisor.h"
 #include "device/views.h"
 
-enum { HK_VALUE_WIDTH = 512, HK_MAX_SPLITS = 64, HK_LOG2_DIES = 3 };
+enum { HK_VALUE_WIDTH = 512, HK_MAX_SPLITS = 64 };
 
 typedef struct hk_key_list {
     hk_cache_view cache;
@@ -41,6 +41,7 @@ typedef struct hk_schedule {
     int32_t first_row, num_rows; /* of this launch */
     /* Where each die has its own L2, the first ordered_blocks go to the dies in runs. */
     int32_t ordered_blocks, log2_die_run;
+    hk_divisor dies;
     /* Without a balance, each row has `splits` blocks, and its spans are 1 / divisor of its tiles,
      * but no fewer than least_tiles. */
     hk_divisor splits, divisor;

@@ -1,91 +1,162 @@
-/* Binds the HIP runtime by name instead of by soname. One binary then serves ROCm 5 to 7, and uses
- * the copy that a framework has already loaded: a second copy would not know its streams. */
+/* Binds the HIP runtime by name instead of by soname. One binary then serves ROCm 5 and later, and
+ * uses the copy that a framework has loaded: a second copy would not know its streams. */
 #include "bind.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <link.h>
 #include <pthread.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "hip_api.h"
+enum { PATH_BYTES = 4096, TEXT_BYTES = 768, OLDEST_RUNTIME = 5, NEWEST_RUNTIME = 7 };
 
-enum { PATH_BYTES = 4096, OLDEST_RUNTIME = 5, NEWEST_RUNTIME = 7 };
+/* Readers need no lock: a copy is complete before it is published. */
+static const hk_hip_runtime *_Atomic copies, *_Atomic current;
+static _Atomic bool is_settled;
+static _Atomic unsigned long long known_loads;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void *runtime;
+static _Thread_local hipError_t explained_error;
+static _Thread_local char explanation[TEXT_BYTES];
 
-static struct {
-#define DECLARE(name, parameters, arguments) __typeof__(name) *name;
-    HK_HIP_FUNCTIONS(DECLARE)
-    __typeof__(hipGetErrorString) *hipGetErrorString;
-} bound;
+hipError_t hk_hip_explain(hipError_t error, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    vsnprintf(explanation, sizeof explanation, format, values);
+    va_end(values);
+    return explained_error = error;
+}
 
-static int note_if_runtime(struct dl_phdr_info *library, size_t size, void *path) {
+static void add_copy(void *library, const char *path, bool is_opened_by_hipkv) {
+    hk_hip_runtime *copy = malloc(sizeof *copy + strlen(path) + 1);
+    if (!copy)
+        return;
+    *copy = (hk_hip_runtime){.earlier = copies,
+                             .library = library,
+                             .path = memcpy(copy + 1, path, strlen(path) + 1),
+                             .is_opened_by_hipkv = is_opened_by_hipkv};
+#define BIND(name, parameters, arguments) *(void **)&copy->name = dlsym(library, #name);
+    HK_HIP_FUNCTIONS(BIND)
+    BIND(hipGetErrorString, , )
+    BIND(hipPointerGetAttribute, , )
+    *(void **)&copy->get_properties = dlsym(library, "hipGetDevicePropertiesR0600");
+    copy->is_before_rocm6 = !copy->get_properties;
+    if (copy->is_before_rocm6)
+        *(void **)&copy->get_properties = dlsym(library, "hipGetDeviceProperties");
+    copies = copy;
+    if (!is_settled && (!current || current->is_opened_by_hipkv))
+        current = copy;
+}
+
+static int count_loads(struct dl_phdr_info *library, size_t size, void *loads) {
     (void)size;
-    const char *slash = strrchr(library->dlpi_name, '/');
-    const char *file = slash ? slash + 1 : library->dlpi_name;
+    *(unsigned long long *)loads = library->dlpi_adds;
+    return 1;
+}
+
+static int note_if_new_copy(struct dl_phdr_info *library, size_t size, void *path) {
+    (void)size;
     /* Wheels may add a hash to the name. */
-    if (strncmp(file, "libamdhip64", strlen("libamdhip64")) != 0)
+    if (strncmp(basename(library->dlpi_name), "libamdhip64", strlen("libamdhip64")) != 0)
         return 0;
+    for (const hk_hip_runtime *copy = copies; copy; copy = copy->earlier)
+        if (strcmp(copy->path, library->dlpi_name) == 0)
+            return 0;
     snprintf(path, PATH_BYTES, "%s", library->dlpi_name);
     return 1;
 }
 
-/* From that installation of ROCm, or if it is null, from the loader's search path. */
-static void *open_version(const char *rocm, int major) {
+const hk_hip_runtime *hk_hip_copies(void) {
+    unsigned long long loads = 0;
+    dl_iterate_phdr(count_loads, &loads);
+    if (loads == known_loads)
+        return copies;
+    pthread_mutex_lock(&lock);
+    char path[PATH_BYTES];
+    for (const hk_hip_runtime *last = copies; dl_iterate_phdr(note_if_new_copy, path);
+         last = copies) {
+        void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
+        if (library)
+            add_copy(library, path, false);
+        if (copies == last)
+            break;
+    }
+    known_loads = loads;
+    pthread_mutex_unlock(&lock);
+    return copies;
+}
+
+/* From that installation of ROCm, or if it is null, from the loader's search path. A runtime that
+ * is there but does not load leaves the loader's reason in `why`, unless that holds one. */
+static void *open_version(const char *rocm, int major, char why[TEXT_BYTES]) {
     char path[PATH_BYTES];
     snprintf(path, sizeof path, "%s%slibamdhip64.so.%d", rocm ? rocm : "", rocm ? "/lib/" : "",
              major);
-    return dlopen(path, RTLD_NOW);
-}
-
-static void *open_runtime(void) {
-    char path[PATH_BYTES];
-    if (dl_iterate_phdr(note_if_runtime, path))
-        return dlopen(path, RTLD_NOW | RTLD_NOLOAD);
-
-    void *library = NULL;
-    const char *rocm = secure_getenv("ROCM_PATH");
-    for (int major = NEWEST_RUNTIME; rocm && *rocm && major >= OLDEST_RUNTIME && !library; major--)
-        library = open_version(rocm, major);
-    /* The newest wins, since a distribution's runtime may predate the GPU. */
-    for (int major = NEWEST_RUNTIME; major >= OLDEST_RUNTIME && !library; major--) {
-        library = open_version(NULL, major);
-        if (!library)
-            library = open_version("/opt/rocm", major);
-    }
+    void *library = dlopen(path, RTLD_NOW);
+    const char *error = library ? NULL : dlerror();
+    const bool is_absent =
+        error && strncmp(error, path, strlen(path)) == 0 && strstr(error, strerror(ENOENT));
+    if (error && !is_absent && !*why)
+        snprintf(why, TEXT_BYTES, "%.300s does not load: %.400s", path, error);
     return library;
 }
 
-static void bind_runtime(void) {
-    runtime = open_runtime();
-    if (!runtime)
-        return;
-#define BIND(name, parameters, arguments) *(void **)&bound.name = dlsym(runtime, #name);
-    HK_HIP_FUNCTIONS(BIND)
-    BIND(hipGetErrorString, , )
+static void open_runtime(void) {
+    char why[TEXT_BYTES] = "";
+    void *library = NULL;
+    const char *rocm = secure_getenv("ROCM_PATH");
+    for (int major = NEWEST_RUNTIME; rocm && *rocm && major >= OLDEST_RUNTIME && !library; major--)
+        library = open_version(rocm, major, why);
+    /* The newest wins, since a distribution's runtime may predate the GPU. */
+    for (int major = NEWEST_RUNTIME; major >= OLDEST_RUNTIME && !library; major--) {
+        library = open_version(NULL, major, why);
+        if (!library)
+            library = open_version("/opt/rocm", major, why);
+    }
+    struct link_map *loaded = NULL;
+    if (library && dlinfo(library, RTLD_DI_LINKMAP, (void *)&loaded) == 0)
+        add_copy(library, loaded->l_name, true);
+    else
+        hk_hip_explain(hipErrorInsufficientDriver, "%s",
+                       *why ? why : "no HIP runtime: install ROCm, or set ROCM_PATH");
 }
 
-static void bind_once(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, bind_runtime);
+const hk_hip_runtime *hk_hip_current(void) {
+    if (is_settled || hk_hip_copies())
+        return current;
+    pthread_mutex_lock(&lock);
+    if (!copies)
+        open_runtime();
+    pthread_mutex_unlock(&lock);
+    return current;
 }
 
-void *hk_hip_symbol(const char *name) {
-    bind_once();
-    return runtime ? dlsym(runtime, name) : NULL;
+const hk_hip_runtime *hk_hip_settle(void) {
+    if (!is_settled && hk_hip_current()) {
+        pthread_mutex_lock(&lock);
+        is_settled = true;
+        pthread_mutex_unlock(&lock);
+    }
+    return current;
 }
 
+#define LEAVES_STATE(name)                                                                         \
+    (strstr(#name, "alloc") || strstr(#name, "Alloc") || strstr(#name, "Create"))
 #define FORWARD(name, parameters, arguments)                                                       \
     hipError_t name parameters {                                                                   \
-        bind_once();                                                                               \
-        return bound.name ? bound.name arguments : hipErrorInsufficientDriver;                     \
+        const hk_hip_runtime *hip = LEAVES_STATE(name) ? hk_hip_settle() : hk_hip_current();       \
+        return hip && hip->name ? hip->name arguments : hipErrorInsufficientDriver;                \
     }
 HK_HIP_FUNCTIONS(FORWARD)
 
 const char *hipGetErrorString(hipError_t error) {
-    bind_once();
-    return bound.hipGetErrorString ? bound.hipGetErrorString(error)
-                                   : "no HIP runtime: install ROCm, or set ROCM_PATH";
+    const bool is_explained = error == explained_error && error != hipSuccess;
+    explained_error = hipSuccess;
+    const hk_hip_runtime *hip = current;
+    return is_explained                    ? explanation
+           : hip && hip->hipGetErrorString ? hip->hipGetErrorString(error)
+                                           : "no HIP runtime";
 }

@@ -1,6 +1,5 @@
 #include "runtime/platform.h"
 
-#include <pthread.h>
 #include <stddef.h>
 #include <stdio.h>
 #include <string.h>
@@ -8,7 +7,7 @@
 #include "bind.h"
 #include "registry.h"
 
-/* ROCm 6 gave hipDeviceProp_t a new layout under a new symbol, and renumbered hipMemoryType. */
+/* As ROCm 6 and later have them, and the place of the architecture before that. */
 enum { PROPERTIES_BYTES = 1472, ARCHITECTURE_AT = 1160, OLD_ARCHITECTURE_AT = 396 };
 enum { MEMORY_TYPE_HOST = 1, MEMORY_TYPE_DEVICE = 2 };
 _Static_assert(sizeof(hipDeviceProp_t) <= PROPERTIES_BYTES && offsetof(hipDeviceProp_t, name) == 0,
@@ -17,17 +16,8 @@ _Static_assert(offsetof(hipDeviceProp_t, gcnArchName) == ARCHITECTURE_AT ||
                    offsetof(hipDeviceProp_t, gcnArchName) == OLD_ARCHITECTURE_AT,
                "hipDeviceProp_t has changed");
 
-static hipError_t (*get_properties)(void *properties, int device);
-static __typeof__(hipPointerGetAttribute) *get_pointer_attribute;
-static bool before_rocm6;
-
-static void bind_versioned_functions(void) {
-    *(void **)&get_properties = hk_hip_symbol("hipGetDevicePropertiesR0600");
-    before_rocm6 = !get_properties;
-    if (before_rocm6)
-        *(void **)&get_properties = hk_hip_symbol("hipGetDeviceProperties");
-    *(void **)&get_pointer_attribute = hk_hip_symbol("hipPointerGetAttribute");
-}
+/* hipDeviceAttributeNumberOfXccs, which older headers lack. */
+enum { ATTRIBUTE_DIES = 10018 };
 
 static uint32_t target_of(const char *architecture) {
     static const struct {
@@ -44,49 +34,109 @@ static uint32_t target_of(const char *architecture) {
     return 0;
 }
 
+const void *hk_platform_runtime(void) {
+    return hk_hip_current();
+}
+
+/* A runtime that cannot tell gets the units of a die on MI300X and MI300A, or on MI350. */
+static int count_dies(const hk_device *device) {
+    int dies = 0, units = 0;
+    if (!(device->target & (HK_GFX942 | HK_GFX950)))
+        return 1;
+    if (hipDeviceGetAttribute(&dies, (hipDeviceAttribute_t)ATTRIBUTE_DIES, device->index) ==
+        hipSuccess)
+        return dies;
+    (void)hipGetLastError();
+    (void)hipDeviceGetAttribute(&units, hipDeviceAttributeMultiprocessorCount, device->index);
+    return units / (device->target == HK_GFX942 ? 38 : 32);
+}
+
 hipError_t hk_platform_identify(hk_device *device) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, bind_versioned_functions);
-    if (!get_properties || !get_pointer_attribute)
+    const hk_hip_runtime *hip = hk_hip_current();
+    if (!hip || !hip->get_properties || !hip->hipPointerGetAttribute)
         return hipErrorInsufficientDriver;
 
     _Alignas(max_align_t) char properties[PROPERTIES_BYTES] = {0};
-    const hipError_t error = get_properties(properties, device->index);
+    const hipError_t error = hip->get_properties(properties, device->index);
     if (error != hipSuccess)
         return error;
     /* Such as "gfx942:sramecc+:xnack-". Our code objects run under any setting of the features. */
-    const char *architecture = properties + (before_rocm6 ? OLD_ARCHITECTURE_AT : ARCHITECTURE_AT);
+    const char *architecture =
+        properties + (hip->is_before_rocm6 ? OLD_ARCHITECTURE_AT : ARCHITECTURE_AT);
     snprintf(device->name, sizeof device->name, "%.255s", properties);
     snprintf(device->architecture, sizeof device->architecture, "%.*s",
              (int)strcspn(architecture, ":"), architecture);
     device->target = target_of(device->architecture);
+    device->dies = count_dies(device);
     return hipDeviceGetAttribute(&device->shared_bytes, hipDeviceAttributeMaxSharedMemoryPerBlock,
                                  device->index);
 }
 
-hk_memory hk_platform_locate(const void *pointer) {
-    hk_memory memory = {HK_MEMORY_PAGEABLE, 0};
+static hk_memory locate_in(const hk_hip_runtime *hip, const void *pointer) {
+    hk_memory memory = {.kind = HK_MEMORY_PAGEABLE};
     unsigned type = 0;
-    if (get_pointer_attribute(&type, HIP_POINTER_ATTRIBUTE_MEMORY_TYPE, (void *)pointer) ||
-        get_pointer_attribute(&memory.device, HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                              (void *)pointer)) {
-        (void)hipGetLastError();
+    if (!hip->hipPointerGetAttribute || !hip->hipGetLastError)
+        return memory;
+    if (hip->hipPointerGetAttribute(&type, HIP_POINTER_ATTRIBUTE_MEMORY_TYPE, (void *)pointer) ||
+        hip->hipPointerGetAttribute(&memory.device, HIP_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                    (void *)pointer)) {
+        (void)hip->hipGetLastError();
         return memory;
     }
-    type += before_rocm6;
+    type += hip->is_before_rocm6;
     /* Managed memory is like pinned memory here: every device reaches it. */
     if (type >= MEMORY_TYPE_HOST)
         memory.kind = type == MEMORY_TYPE_DEVICE ? HK_MEMORY_DEVICE : HK_MEMORY_PINNED;
     return memory;
 }
 
+/* Memory of another copy comes with that copy's streams, so a launch here would not be in order
+ * with the caller's work. A framework's own copy that knows the memory ends the search. */
+hk_memory hk_platform_locate(const void *pointer) {
+    static _Thread_local char conflict[768];
+    const hk_hip_runtime *hip = hk_hip_current();
+    hk_memory memory = hip ? locate_in(hip, pointer) : (hk_memory){.kind = HK_MEMORY_PAGEABLE};
+    if (!hip || (memory.kind != HK_MEMORY_PAGEABLE && !hip->is_opened_by_hipkv))
+        return memory;
+    for (const hk_hip_runtime *other = hk_hip_copies(); other; other = other->earlier)
+        if (other != hip && locate_in(other, pointer).kind != HK_MEMORY_PAGEABLE) {
+            snprintf(conflict, sizeof conflict,
+                     "belongs to a second HIP runtime, %.280s, and hipkv uses %.280s; load the "
+                     "second before any other, and before hipkv's first launch or allocation",
+                     other->path, hip->path);
+            memory.conflict = conflict;
+        }
+    return memory;
+}
+
+/* Many runtimes look for code for every visible device, and may fail on them all if one
+ * has none. An integrated GPU beside a Radeon is the usual case. */
+static hipError_t blame_device_without_code(hipError_t error) {
+    int count = 0;
+    (void)hipGetDeviceCount(&count);
+    for (int index = 0; index < count; index++) {
+        hk_device device = {.index = index};
+        if (hk_platform_identify(&device) == hipSuccess && !device.target)
+            return hk_hip_explain(
+                error,
+                "the runtime has not loaded the kernels. Device %d, %s, is %s, for "
+                "which this build has no code; hide it with HIP_VISIBLE_DEVICES",
+                index, device.name, device.architecture);
+    }
+    return error;
+}
+
 hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
                               void **arguments, hipStream_t stream, bool pdl) {
     (void)device;
     (void)pdl;
-    if (!hk_register_kernels())
-        return hipErrorSharedObjectInitFailed;
-    return hipLaunchKernel(kernel->function, (dim3){blocks, 1, 1},
-                           (dim3){(uint32_t)kernel->threads, 1, 1}, arguments,
-                           (size_t)kernel->shared_bytes, stream);
+    const hipError_t error = !hk_register_kernels()
+                                 ? hipErrorSharedObjectInitFailed
+                                 : hipLaunchKernel(kernel->function, (dim3){blocks, 1, 1},
+                                                   (dim3){(uint32_t)kernel->threads, 1, 1},
+                                                   arguments, (size_t)kernel->shared_bytes, stream);
+    const bool lacks_code = error == hipErrorSharedObjectInitFailed ||
+                            error == hipErrorInvalidDeviceFunction ||
+                            error == hipErrorNoBinaryForGpu;
+    return lacks_code ? blame_device_without_code(error) : error;
 }

@@ -3,11 +3,11 @@
  * the first launch. */
 #include "registry.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <stdlib.h>
 
 #include "bind.h"
-#include "hip_api.h"
 
 typedef struct kernel_record {
     struct kernel_record *next;
@@ -63,8 +63,9 @@ static void register_all(void) {
     void *(*register_binary)(const void *image);
     void (*register_kernel)(void *binary, const void *function, char *name, const char *alias,
                             unsigned thread_limit, void *, void *, void *, void *, void *);
-    *(void **)&register_binary = hk_hip_symbol("__hipRegisterFatBinary");
-    *(void **)&register_kernel = hk_hip_symbol("__hipRegisterFunction");
+    void *library = hk_hip_settle()->library;
+    *(void **)&register_binary = dlsym(library, "__hipRegisterFatBinary");
+    *(void **)&register_kernel = dlsym(library, "__hipRegisterFunction");
     incomplete |= !register_binary || !register_kernel;
     for (const binary_record *binary = binaries; binary && !incomplete; binary = binary->next) {
         void *handle = register_binary(binary->image);

@@ -3,7 +3,8 @@
 
 #include <stdbool.h>
 
-/* Hands this binary's kernels to the HIP runtime, once. False if that cannot be done. */
+/* Hands this binary's kernels to the HIP runtime, once. There must be one. False if that cannot be
+ * done. */
 bool hk_register_kernels(void);
 
 #endif

@@ -45,7 +45,8 @@ static hipError_t allocate(void **pointer, size_t bytes, hk_memory_kind kind) {
         return hk_emulator_fail(hipErrorOutOfMemory, "out of memory");
     }
     pthread_mutex_lock(&lock);
-    *record = (allocation){allocations, *pointer, bytes, {kind, hk_emulator_current_device()}};
+    *record = (allocation){
+        allocations, *pointer, bytes, {.kind = kind, .device = hk_emulator_current_device()}};
     allocations = record;
     pthread_mutex_unlock(&lock);
     return hipSuccess;
@@ -100,7 +101,7 @@ hipError_t hipMemGetInfo(size_t *available, size_t *total) {
 }
 
 hk_memory hk_platform_locate(const void *pointer) {
-    hk_memory memory = {HK_MEMORY_PAGEABLE, 0};
+    hk_memory memory = {.kind = HK_MEMORY_PAGEABLE};
     pthread_mutex_lock(&lock);
     for (const allocation *a = allocations; a; a = a->next)
         if ((uintptr_t)pointer - (uintptr_t)a->start < a->bytes)

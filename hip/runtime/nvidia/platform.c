@@ -5,6 +5,10 @@
 
 const void *hk_target_probe(void);
 
+const void *hk_platform_runtime(void) {
+    return HK_PLATFORM;
+}
+
 hipError_t hk_platform_identify(hk_device *device) {
     struct cudaDeviceProp properties;
     hipError_t error = cudaGetDeviceProperties(&properties, device->index);
@@ -31,12 +35,12 @@ hk_memory hk_platform_locate(const void *pointer) {
     struct cudaPointerAttributes attributes;
     if (cudaPointerGetAttributes(&attributes, pointer) != hipSuccess) {
         (void)hipGetLastError();
-        return (hk_memory){HK_MEMORY_PAGEABLE, 0};
+        return (hk_memory){.kind = HK_MEMORY_PAGEABLE};
     }
     if (attributes.type == cudaMemoryTypeDevice)
-        return (hk_memory){HK_MEMORY_DEVICE, attributes.device};
+        return (hk_memory){.kind = HK_MEMORY_DEVICE, .device = attributes.device};
     const bool known = attributes.type != cudaMemoryTypeUnregistered;
-    return (hk_memory){known ? HK_MEMORY_PINNED : HK_MEMORY_PAGEABLE, 0};
+    return (hk_memory){.kind = known ? HK_MEMORY_PINNED : HK_MEMORY_PAGEABLE};
 }
 
 /* More than 48 KiB of shared memory must be asked for, once on each device. */
