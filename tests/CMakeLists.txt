@@ -29,4 +29,11 @@ if(hipkv_platform STREQUAL amd)
         hipkv hipkv_private PkgConfig::criterion ${CMAKE_DL_LIBS})
     set_target_properties(hipkv_amd_tests PROPERTIES
         ENABLE_EXPORTS ON OUTPUT_NAME hipkv-amd-tests RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
+
+    add_executable(hipkv_simulator_tests EXCLUDE_FROM_ALL)
+    hipkv_add_sources(hipkv_simulator_tests amd/simulator.c ${CMAKE_CURRENT_SOURCE_DIR}/amd/planted.hip)
+    target_include_directories(hipkv_simulator_tests PRIVATE .)
+    target_link_libraries(hipkv_simulator_tests PRIVATE hipkv_reference PkgConfig::criterion)
+    set_target_properties(hipkv_simulator_tests PROPERTIES
+        OUTPUT_NAME hipkv-simulator-tests RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 endif()

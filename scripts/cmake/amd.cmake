@@ -1,8 +1,6 @@
-set(rocm_hints $ENV{ROCM_PATH} /opt/rocm)
-find_program(HIPKV_HIP_COMPILER NAMES amdclang++ clang++-22 hipcc clang++
-    HINTS ${rocm_hints} PATH_SUFFIXES bin llvm/bin REQUIRED DOC "Compiles .hip files for AMD")
-find_path(HIPKV_HIP_INCLUDE_DIR hip/hip_runtime_api.h
-    HINTS ${rocm_hints} PATH_SUFFIXES include REQUIRED DOC "Holds HIP's headers")
+include(${CMAKE_CURRENT_LIST_DIR}/rocm.cmake)
+find_program(HIPKV_HIP_COMPILER NAMES amdclang++ clang++-22 hipcc clang++ HINTS ${rocm_hints}
+    PATH_SUFFIXES lib/llvm/bin llvm/bin bin REQUIRED DOC "Compiles .hip files for AMD")
 
 # Code objects of version 4 load in ROCm 5.2 to 7.
 set(hipkv_kernel_command ${HIPKV_HIP_COMPILER} -x hip -std=c++17 -O3 -fPIC -fvisibility=hidden
@@ -33,7 +31,8 @@ if(NOT hipkv_architectures)
         endif()
     endforeach()
     if(NOT hipkv_architectures)
-        message(FATAL_ERROR "${HIPKV_HIP_COMPILER} builds none of ${hipkv_amd_targets}:\n${why}")
+        message(FATAL_ERROR
+            "${HIPKV_HIP_COMPILER} builds none of ${hipkv_amd_targets}:\n${why}\n${rocm_advice}")
     endif()
 endif()
 list(TRANSFORM hipkv_architectures PREPEND --offload-arch= OUTPUT_VARIABLE offload_flags)

@@ -83,6 +83,16 @@ download_unless_done() {
     touch "$folder.done"
 }
 
+have_conda() {
+    have micromamba || have mamba || have conda
+}
+
+# conda_create FOLDER PACKAGE...
+conda_create() {
+    "$(command -v micromamba mamba conda | sed -n 1p)" create --quiet --yes --override-channels \
+        -c conda-forge -p "$@"
+}
+
 # unpack_wheels REQUIREMENT... FOLDER
 unpack_wheels() {
     python3 -m pip --version &>/dev/null || need python3-pip=/usr/lib/python3/dist-packages/pip

@@ -55,6 +55,13 @@ want() {
     need "$@"
 }
 
+# want_from_conda NAME COMMAND...: `download`, for a command that needs conda-forge.
+want_from_conda() {
+    optional "conda-forge's $1" test -e "$downloads/$1.done"
+    [[ -e $downloads/$1.done ]] || have_conda || skip "needs micromamba or conda"
+    download "$@"
+}
+
 # run_criterion PROGRAM [OPTION...]: Criterion succeeds even if its filter matches nothing. Its
 # own --timeout spares a test that has none of its own, so a hang is ended from outside.
 run_criterion() {

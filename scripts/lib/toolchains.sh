@@ -47,6 +47,11 @@ need_amd_compiler() {
     have_amd_compiler || need "${debian_amd_compiler[@]}"
 }
 
+need_simulator_libraries() {
+    need pkgconf=pkg-config llvm-22-dev=/usr/lib/llvm-22/include/llvm-c libmsgpack-dev=msgpack.pc
+    have_rocm || need "$debian_hip"
+}
+
 # Also puts nvcc on PATH, where CMake looks for it.
 have_nvidia_compiler() {
     local toolkit

@@ -1,11 +1,12 @@
 # shellcheck shell=bash
-# The AMD build, without an AMD GPU: three compilers, three runtimes, and its machine code.
+# The AMD build, without an AMD GPU: its installations and runtimes, and a reading of its code.
 source scripts/lib/stage.sh
 
+# build_amd [OPTION...]
 build_amd() {
     optional "a compiler for AMD" have_amd_compiler
     need_amd_compiler
-    scripts/build amd -DHIPKV_BUILD_TESTS=ON --target hipkv_tool --target hipkv_amd_tests
+    scripts/build amd -DHIPKV_BUILD_TESTS=ON --target hipkv_tool --target hipkv_amd_tests "$@"
 }
 
 # test_binding SUITE [NAME=VALUE...]: the real runtimes must find no device, even beside one.
@@ -30,13 +31,10 @@ stage_amd_code() {
     build_amd
     want llvm-22=llvm-objdump-22
     have_rocm || targets=(gfx90a gfx942 gfx950 gfx1100 gfx1201)
-    scripts/check-amd-code build/amd/libhipkv.so "${targets[@]}" | sed 's/^/note: /'
-}
-
-stage_amd_hipcc() {
-    want hipcc=/usr/bin/hipcc "$debian_hip"
-    scripts/build amd --into build/amd-hipcc --target hipkv -DHIPKV_ARCHITECTURES=gfx90a \
-        -DHIPKV_HIP_COMPILER=/usr/bin/hipcc -DHIPKV_HIP_INCLUDE_DIR=/usr/include
+    scripts/check-amd-code build/amd/libhipkv.so "${targets[@]}" | tee "$scratch/code.log" |
+        sed 's/^/note: /'
+    # Other compilers spill, which costs only speed. The default one must go on without.
+    have_rocm || refuse "spills on CDNA" "$(grep '^gfx9.* use scratch' "$scratch/code.log" || true)"
 }
 
 fetch_rocm7_headers() {
@@ -65,20 +63,33 @@ stage_amd_runtime5() {
 }
 
 fetch_runtime6() {
-    local conda
-    conda=$(command -v micromamba mamba conda | sed -n 1p)
-    "$conda" create --quiet --yes --override-channels -c conda-forge -p "$1" hip-runtime-amd=6.3.3
+    conda_create "$1" hip-runtime-amd=6.3.3
 }
 
 stage_amd_runtime6() {
-    optional "conda-forge's HIP runtime" test -e "$downloads/hip-runtime-6.done"
-    have micromamba || have mamba || have conda || skip "needs micromamba or conda"
-    download hip-runtime-6 fetch_runtime6
+    want_from_conda hip-runtime-6 fetch_runtime6
     build_amd
     test_binding real "HIPKV_TEST_RUNTIME=$downloads/hip-runtime-6/lib/libamdhip64.so.6"
 }
 
-add_stage amd-hipcc "builds gfx90a with Debian's hipcc" stage_amd_hipcc
+# A mock-up of pip's ROCm: its commands are scripts that fail while pip isolates a build.
+stage_amd_pip_rocm() {
+    local root=$scratch/site-packages/_rocm_sdk_devel
+    want "${debian_amd_compiler[@]}"
+    mkdir -p "$scratch/bin" "$root/lib/llvm/bin" "$root/include"
+    ln -s /usr/include/hip "$root/include/hip"
+    ln -s "$(command -v clang++-22)" "$root/lib/llvm/bin/amdclang++"
+    # shellcheck disable=SC2016 # the script expands it
+    printf '#!/bin/sh\n[ -z "$PYTHONPATH" ] && echo %s\n' "$root" >"$scratch/bin/rocm-sdk"
+    printf '#!/bin/sh\nexit 1\n' >"$scratch/bin/amdclang++"
+    chmod +x "$scratch"/bin/*
+    env -u ROCM_PATH PATH="$scratch/bin:$PATH" PYTHONPATH=/isolated \
+        cmake -S . -B "$scratch/build" -DHIPKV_PLATFORM=amd | grep 'building for amd: gfx90a'
+    grep -x "HIPKV_HIP_COMPILER:FILEPATH=$root/lib/llvm/bin/amdclang++" "$scratch/build/CMakeCache.txt"
+    grep -x "HIPKV_HIP_INCLUDE_DIR:PATH=$root/include" "$scratch/build/CMakeCache.txt"
+}
+
+add_stage amd-pip-rocm "finds a ROCm that pip installed" stage_amd_pip_rocm
 add_stage amd-rocm7 "builds with ROCm 7's headers; binds a mock of its runtime" stage_amd_rocm7
 add_stage amd-code "no scratch on CDNA; matrix instructions in attention" stage_amd_code
 add_stage amd-runtime5 "binds Debian's HIP runtime 5" stage_amd_runtime5

@@ -24,11 +24,15 @@ stage_headers() {
     done
 }
 
+readme_program() {
+    # shellcheck disable=SC2016 # Markdown's backticks
+    sed -n '/^```c$/,/^```$/{/^```/!p}' README.md
+}
+
 stage_readme() {
     local folder=$PWD/build/emulator-gfx942
     scripts/build emulator --target hipkv
-    # shellcheck disable=SC2016 # Markdown's backticks
-    sed -n '/^```c$/,/^```$/{/^```/!p}' README.md >"$scratch/readme.c"
+    readme_program >"$scratch/readme.c"
     cc -std=c99 "${strict[@]}" -Iinclude "$scratch/readme.c" -o "$scratch/readme" \
         "-L$folder" -lhipkv "-Wl,-rpath,$folder"
     "$scratch/readme" | grep -x 0x4040

@@ -24,15 +24,30 @@ install_packages() {
         --force-not-root --force-depends --install "${packages[@]}"
 }
 
+# The main job as AMD machine code, on its matrix loops. The current folder has the README's program.
+simulate_installed() {
+    local target model
+    for target in gfx942 gfx950; do
+        for model in glm-5.3-flash glm-5 deepseek-v3.2 deepseek-v4; do
+            "$checkout/scripts/simulate" $target "$usr/bin/hipkv" demo --model $model | tee demo.log
+            (($(grep -c 'with sparse_mla_h[0-9]' demo.log) == 2))
+        done
+        "$checkout/scripts/simulate" $target "$usr/bin/hipkv" selftest
+        "$checkout/scripts/simulate" $target ./readme | grep -x 0x4040
+    done
+}
+
 stage_package() {
-    local usr=$scratch/root/usr examples program shared static
+    local checkout=$PWD usr=$scratch/root/usr examples program shared static
     want dpkg-dev=dpkg-shlibdeps lintian
     [[ $1 != amd ]] || optional "a compiler for AMD" have_amd_compiler
+    [[ $1 != amd ]] || want_simulator
     [[ $1 != nvidia ]] || want_nvcc
     install_packages "$1"
     examples=$usr/share/doc/libhipkv-$1-dev/examples
 
     cmake -S tests/package -B "$scratch/user" "-DCMAKE_PREFIX_PATH=$usr"
+    readme_program >"$scratch/readme.c"
     cd "$scratch"
     cmake -S "$examples" -B examples "-DCMAKE_PREFIX_PATH=$usr"
     cmake --build user
@@ -43,6 +58,7 @@ stage_package() {
     read -ra static < <(pkg-config --cflags --libs --static hipkv | sed 's/-lhipkv/-l:libhipkv.a/')
     [[ $1 != nvidia ]] || static+=("-L$(cuda_folder)/lib64")
     cc -std=c99 "${strict[@]}" "$examples/decode.c" -o shared "${shared[@]}" "-Wl,-rpath,$usr/lib"
+    cc readme.c -o readme "${shared[@]}" "-Wl,-rpath,$usr/lib"
     cc -std=c99 "$examples/decode.c" -o static "${static[@]}"
     c++ -std=c++17 "${strict[@]}" "$examples/copy_pages.cpp" -o static++ "${static[@]}"
 
@@ -50,6 +66,7 @@ stage_package() {
         expect_to_run "$1" "./$program"
     done
     expect_to_run "$1" "$usr/bin/hipkv" demo
+    [[ $1 != amd ]] || simulate_installed
 }
 
 for platform in emulator amd nvidia; do

@@ -6,11 +6,8 @@ python=$downloads/python/bin/python
 
 # conda-forge's PyTorch takes a fraction of the space of PyPI's, which brings all of CUDA along.
 fetch_python() {
-    local conda
-    conda=$(command -v micromamba mamba conda | sed -n 1p) || true
-    if [[ $conda ]]; then
-        "$conda" create --quiet --yes --override-channels -c conda-forge -p "$1" \
-            python=3.12 'pytorch=2.13.*=cpu_generic*' pip || return
+    if have_conda; then
+        conda_create "$1" python=3.12 'pytorch=2.13.*=cpu_generic*' pip || return
     else
         python3 -c 'import ensurepip' 2>/dev/null || (apt_update && apt_get install -y python3-venv)
         python3 -m venv "$1" || return
@@ -62,6 +59,8 @@ run_installed() {
     "$python" -m venv --clear --without-pip environment
     "$python" -m pip --python environment/bin/python install --quiet "$1" numpy
     environment/bin/python -I source/docs/examples/decode.py
+    environment/bin/hipkv selftest mla_set
+    environment/bin/python -I -m hipkv --version
 }
 
 stage_python_install() {

@@ -21,6 +21,12 @@ set(package ${PROJECT_BINARY_DIR}/python/hipkv)
 set_target_properties(hipkv_python PROPERTIES
     OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package})
 install(TARGETS hipkv_python LIBRARY DESTINATION hipkv COMPONENT python EXCLUDE_FROM_ALL)
+# The command finds the shared library beside itself. That holds the same objects as the module.
+if(HIPKV_BUILD_TOOL)
+    install(PROGRAMS $<TARGET_FILE:hipkv_tool> DESTINATION hipkv/bin COMPONENT python EXCLUDE_FROM_ALL)
+    install(FILES $<TARGET_FILE:hipkv> RENAME $<TARGET_SONAME_FILE_NAME:hipkv> DESTINATION hipkv/bin
+        COMPONENT python EXCLUDE_FROM_ALL)
+endif()
 
 file(MAKE_DIRECTORY ${package})
 file(GLOB modules CONFIGURE_DEPENDS hipkv/*.py hipkv/compat)

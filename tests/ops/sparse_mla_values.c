@@ -1,6 +1,7 @@
 /* Attention on inputs whose results can be worked out on paper. A flat sample has q = 0 and one
  * constant in each key, so out is the constants' mean and lse the logarithm of their count. */
 #include "attention_check.h"
+#include "reference/probe.h"
 
 TestSuite(sparse_mla_values, .fini = twin_free_all);
 
@@ -189,6 +190,13 @@ Test(sparse_mla_values, the_encoding_belongs_to_the_cache) {
     ASSERT_FIRST_ROW(&ocp, M_LN2, 0.75);
 }
 
+/* gfx90a's matrix instruction takes a subnormal fp16 operand for zero, as the manual says. */
+static double as_operand(const hipkv_sparse_mla_args *args, double value) {
+    const bool flushes = strcmp(current_device().architecture, "gfx90a") == 0 &&
+                         args->out.dtype == HIPKV_FP16 && !strstr(args->variant, "plain");
+    return flushes && fabs(value) < 0x1p-14 ? 0 : value;
+}
+
 /* The key is the cache's last row, and the guard after it is NaN in two of the encodings. */
 Test(sparse_mla_values, one_key_comes_out_exactly_in_every_finite_fp8_code) {
     FOR_EACH (hipkv_dtype, encoding, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2)
@@ -207,7 +215,8 @@ Test(sparse_mla_values, one_key_comes_out_exactly_in_every_finite_fp8_code) {
                 sample.args.variant = variant;
                 ASSERT_ATTENDS(&sample);
                 for (int d = 0; d < VALUE_WIDTH; d++)
-                    if (get_value(&sample.args.out, 0, 0, d) != decode_number(encoding, codes[d]))
+                    if (get_value(&sample.args.out, 0, 0, d) !=
+                        as_operand(&sample.args, decode_number(encoding, codes[d])))
                         cr_assert_fail("%s: code 0x%02x of %s", variant, codes[d],
                                        hipkv_dtype_name(encoding));
             }

@@ -1,0 +1,115 @@
+# shellcheck shell=bash
+# AMD machine code, from every compiler that users have, in the simulator.
+source scripts/lib/stage.sh
+
+cdna=(gfx90a gfx942 gfx950)
+
+want_simulator() {
+    optional "LLVM's headers" test -e /usr/lib/llvm-22/include/llvm-c
+}
+
+# selftest_in_simulator FOLDER TARGET...: here the simulator must be able to judge.
+selftest_in_simulator() {
+    local target
+    for target in "${@:2}"; do
+        scripts/simulate "$target" "$1/hipkv" selftest | tee "$scratch/selftest.log"
+        note "$target: $(tail -n 1 "$scratch/selftest.log")"
+    done
+}
+
+stage_suite() {
+    want_simulator
+    build_amd --target hipkv_tests
+    export HIPKV_SIMULATOR_COVERAGE=$scratch
+    run_criterion scripts/simulate "$1" build/amd/hipkv-tests
+    selftest_in_simulator build/amd "$1"
+    cat "$scratch"/libhipkv.so* >"$scratch/marks"
+    note "that executed $(tr -cd 1 <"$scratch/marks" | wc -c) of the library's" \
+        "$(wc -c <"$scratch/marks") instructions"
+}
+
+# Each wave's line of a memory access lists 64 lanes, or 128, and twice the keys take more products.
+test_trace() {
+    local keys products=()
+    for keys in 512 1024; do
+        HIPKV_SIMULATOR_TRACE=$scratch/trace scripts/simulate gfx942 build/amd/hipkv bench --no-floor \
+            --splits 1 --variant sparse_mla_h16 "decode/bf16-576/h16/b1/k$keys"
+        head -n 1 "$scratch/trace" | grep -xE 'kernel gfx942 [0-9]+ [0-9]+'
+        refuse "malformed lines of the trace" "$(tail -n +2 "$scratch/trace" |
+            grep -vP '^[0-3] [0-9a-f]+ (?!global_|ds_(read|write))[a-z][^|]*$|^[0-3] [0-9a-f]+ [^|]+\| \d+(( [0-9a-f]+| -){64}){1,2}$' | head)"
+        products+=("$(grep -c ' v_mfma' "$scratch/trace")")
+    done
+    ((products[0] > 0 && products[1] == 2 * products[0]))
+}
+
+# judge_changed_library WORD NEW_WORD: checks a copy of the build in which one instruction has become
+# another. The words are little-endian hex.
+judge_changed_library() {
+    cp build/amd/hipkv "$scratch"
+    perl -0777 -pe "BEGIN { \$old = pack('H*', '$1') } s/\\Q\$old/pack('H*', '$2')/ge" \
+        build/amd/libhipkv.so >"$scratch/libhipkv.so.0"
+    scripts/check-in-simulator "$scratch/hipkv" gfx1100 gfx942 >"$scratch/verdict" 2>&1
+}
+
+test_verdicts() {
+    local nop=000080bf wait=700f8cbf barrier=00008abf message=010090bf
+    if judge_changed_library $wait $nop; then die "a library without its waits passed"; fi
+    grep 'has not been waited for' "$scratch/verdict"
+    if judge_changed_library $barrier $nop; then die "a library without its barriers passed"; fi
+    grep -E 'FAILED|simulator: fault' "$scratch/verdict"
+    judge_changed_library $barrier $message
+    grep 'gfx1100: the simulator cannot judge' "$scratch/verdict"
+    grep 'not judged: sparse_mla_16_bit' "$scratch/verdict"
+}
+
+stage_simulator() {
+    local target
+    want_simulator
+    need perl
+    build_amd --target hipkv_simulator_tests --target hipkv_tests
+    for target in "${cdna[@]}"; do
+        run_criterion scripts/simulate "$target" build/amd/hipkv-simulator-tests
+    done
+    selftest_in_simulator build/amd gfx90a
+    run_criterion scripts/simulate gfx90a build/amd/hipkv-tests --filter 'sparse_mla_values/*'
+    test_trace
+    test_verdicts
+}
+
+# test_compiler NAME COMPILER TARGET...
+test_compiler() {
+    local IFS=';'
+    scripts/build amd --into "build/amd-$1" --target hipkv_tool "-DHIPKV_ARCHITECTURES=${*:3}" \
+        "-DHIPKV_HIP_COMPILER=$2" -DHIPKV_HIP_INCLUDE_DIR=/usr/include
+    IFS=' '
+    selftest_in_simulator "build/amd-$1" "${@:3}"
+    scripts/check-amd-code "build/amd-$1/libhipkv.so" "${@:3}" | sed 's/^/note: /'
+}
+
+stage_hipcc() {
+    want_simulator
+    want hipcc=/usr/bin/hipcc "$debian_hip"
+    test_compiler hipcc /usr/bin/hipcc gfx90a
+}
+
+# conda-forge lacks clang 23's linker and bundler, so both versions borrow Debian's. The old driver
+# keeps the making of machine code in the compiler itself.
+fetch_clang() {
+    conda_create "$2" "clang-$1" &&
+        printf '#!/bin/sh\nexec "%s" --no-offload-new-driver -B/usr/lib/llvm-22/bin "$@"\n' \
+            "$2/bin/clang++-$1" >"$2/compiler" && chmod +x "$2/compiler"
+}
+
+stage_clang() {
+    want_simulator
+    want "${debian_amd_compiler[@]}"
+    want_from_conda "clang-$1" fetch_clang "$1"
+    test_compiler "clang$1" "$downloads/clang-$1/compiler" "${cdna[@]}"
+}
+
+add_stage simulator "planted faults stop the simulator; its trace; gfx90a's selftest" stage_simulator
+add_stage simulator-gfx942 "the suite as MI300's machine code" stage_suite gfx942
+add_stage simulator-gfx950 "the suite as MI350's machine code" stage_suite gfx950
+add_stage amd-hipcc "selftest as gfx90a's machine code from Debian's hipcc" stage_hipcc
+add_stage amd-clang20 "selftest as CDNA machine code from clang 20" stage_clang 20
+add_stage amd-clang23 "selftest as CDNA machine code from clang 23" stage_clang 23
