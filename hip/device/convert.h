@@ -97,13 +97,14 @@ HK_DEVICE void store_raw(const piece_place &to, const raw_piece &raw) {
 // "Real" is bf16, fp16 or fp32: a type with no scale.
 template <bool IS_USUAL>
 HK_DEVICE piece decode_real(hipkv_dtype dtype, const raw_piece &raw) {
+    const bool is_fp32 = !IS_USUAL && dtype == HIPKV_FP32;
+    if (is_fp32 && TARGET & HK_NVIDIA) // the branch is faster, but on AMD see `either`
+        return bits_as<piece>(raw);
     const bytes16 wide = resized<bytes16>(raw);
     piece values =
         dtype == HIPKV_BF16 ? decode_wide(HIPKV_BF16, wide) : decode_wide(HIPKV_FP16, wide);
-    for_each<PIECE_WIDTH>([&](int i) {
-        values.at[i] =
-            either(!IS_USUAL && dtype == HIPKV_FP32, bits_as<float>(raw.at[i]), values.at[i]);
-    });
+    for_each<PIECE_WIDTH>(
+        [&](int i) { values.at[i] = either(is_fp32, bits_as<float>(raw.at[i]), values.at[i]); });
     return values;
 }
 
