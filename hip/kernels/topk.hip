@@ -172,7 +172,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGM
         block_barrier();
         sort_ascending<THREADS>(memory.entries, count);
     }
-    const candidate padding = {part.is_whole_row ? LEAST_KEY : key_of(NAN_BITS), -1};
+    // The next level must not choose padding. The key below -inf's is that of a NaN, both ways.
+    const candidate padding = {part.is_whole_row ? LEAST_KEY : LEAST_KEY - 1, -1};
     for (int rank = thread_index(); rank < p.k; rank += THREADS) {
         const candidate chosen = rank >= count ? padding
                                  : is_sorted   ? candidate_of(p.is_by_score, memory.entries[rank])
