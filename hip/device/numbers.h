@@ -56,21 +56,31 @@ HK_DEVICE uint32_t e4m3_pair_as_fp16(hipkv_dtype dtype, uint32_t codes) {
     return pair | is_nan | (is_nan - (is_nan >> 6));
 }
 
+// Four codes as fp16 of exactly their value over fp8_as_fp16_divisor.
+HK_DEVICE bytes8 fp8_as_fp16(hipkv_dtype dtype, uint32_t codes) {
+    if constexpr (NATIVE_FP8 != HIPKV_DTYPE_NONE)
+        if (dtype == NATIVE_FP8)
+            return native_fp8_as_fp16(codes);
+    bytes8 pairs = {{pick_bytes<4, 0, 4, 1>(codes, 0), pick_bytes<4, 2, 4, 3>(codes, 0)}};
+    if (dtype != HIPKV_FP8_E5M2)
+        for_each<2>([&](int i) { pairs.at[i] = e4m3_pair_as_fp16(dtype, pairs.at[i]); });
+    return pairs;
+}
+
+HK_DEVICE float fp8_as_fp16_divisor(hipkv_dtype dtype) {
+    return dtype == NATIVE_FP8 || dtype == HIPKV_FP8_E5M2 ? 1 : dtype == HIPKV_FP8_E4M3 ? 256 : 128;
+}
+
 HK_DEVICE packet<float, 4> decode_fp8_word(hipkv_dtype dtype, uint32_t codes) {
     if constexpr (NATIVE_FP8 != HIPKV_DTYPE_NONE)
         if (dtype == NATIVE_FP8)
             return decode_native_fp8(codes);
-    const uint32_t pairs[2] = {pick_bytes<4, 0, 4, 1>(codes, 0), pick_bytes<4, 2, 4, 3>(codes, 0)};
+    const bytes8 pairs = fp8_as_fp16(dtype, codes);
     packet<float, 4> values;
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-        if (dtype == HIPKV_FP8_E5M2)
-            values.at[i] = wide_to_float(HIPKV_FP16, pairs[i / 2], i % 2);
-        else
-            values.at[i] =
-                wide_to_float(HIPKV_FP16, e4m3_pair_as_fp16(dtype, pairs[i / 2]), i % 2) *
-                (dtype == HIPKV_FP8_E4M3 ? 256.0F : 128.0F);
-    }
+    for_each<4>([&](int i) {
+        values.at[i] =
+            wide_to_float(HIPKV_FP16, pairs.at[i / 2], i % 2) * fp8_as_fp16_divisor(dtype);
+    });
     return values;
 }
 

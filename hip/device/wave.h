@@ -55,6 +55,11 @@ HK_DEVICE float wave_max(float value) {
     return wave_reduce<LANES>(value, [](float a, float b) { return float_max(a, b); });
 }
 
+template <int LANES = WAVE_SIZE>
+HK_DEVICE int wave_greatest(int value) {
+    return wave_reduce<LANES>(value, [](int a, int b) { return greater(a, b); });
+}
+
 } // namespace hipkv
 
 #endif

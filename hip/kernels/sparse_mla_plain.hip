@@ -23,23 +23,23 @@ HK_DEVICE int plain_column(int i) {
     return (i * PLAIN_LANES + thread_index() % PLAIN_LANES) * PIECE_WIDTH;
 }
 
-HK_DEVICE void attend_to_key(plain_head &head, hipkv_dtype dtype, const hk_cache_view &cache,
-                             int32_t slot, float scale) {
+HK_DEVICE void attend_to_key(plain_head &head, const hk_cache_view &cache, int32_t slot,
+                             float scale) {
     piece key[PLAIN_PIECES] = {};
     UNROLL
     for (int i = 0; i < PLAIN_PIECES; i++)
         if (plain_column(i) < cache.width)
-            key[i] = decode_wide(
-                dtype, encode_wide(dtype, load_cache_piece(cache, slot, plain_column(i))));
+            key[i] = load_cache_piece(cache, slot, plain_column(i));
     float product = 0;
     for_each<PLAIN_PIECES, PIECE_WIDTH>([&](int i, int e) {
         product = fused_multiply_add(head.query[i].at[e], key[i].at[e], product);
     });
     const float score = wave_sum<PLAIN_LANES>(product) * scale;
     head.softmax.top = float_max(head.softmax.top, score);
-    const float factor = move_reference(head.softmax, dtype, score);
-    const float weight =
-        wide_to_float(dtype, add_weights(head.softmax, dtype, score, -FLOAT_INFINITY), 0);
+    // No operand is narrowed here, so the weight needs no rounding and no raise.
+    const float factor = move_reference(head.softmax, HIPKV_FP32, score);
+    const float weight = fast_exp2(score - head.softmax.reference);
+    head.softmax.sum = head.softmax.exact_sum += weight;
     for_each<PLAIN_PIECES - 1, PIECE_WIDTH>([&](int i, int e) {
         head.sums[i].at[e] = fused_multiply_add(weight, key[i].at[e], head.sums[i].at[e] * factor);
     });
@@ -70,7 +70,7 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
                 load_index(source.list.slots, span.row, source.range.start + position),
                 source.list.cache.num_slots, p.rows, HIPKV_FAULT_SLOT, span.row, position);
             if (slot >= 0)
-                attend_to_key(state, dtype, source.list.cache, slot, scale);
+                attend_to_key(state, source.list.cache, slot, scale);
         }
     }
 

@@ -31,7 +31,7 @@ typedef struct hk_arithmetic_record {
     uint32_t bits[2];
 
     float max, min, fused, unfused, quotient; /* of a and b; a * b + c twice; a / b */
-    float exp2, log2;                         /* of c, and of |b| */
+    float exp2, log2, reciprocal;             /* of c, of |b|, and of b */
     uint32_t bit_count, lowest_bit, picked;   /* picked is bytes 6, 1, 4 and 3 */
 } hk_arithmetic_record;
 

@@ -66,6 +66,7 @@ PROBE(probe_arithmetic) {
     r.quotient = r.a / r.b;
     r.exp2 = fast_exp2(r.c);
     r.log2 = fast_log2(r.b < 0 ? -r.b : r.b);
+    r.reciprocal = fast_reciprocal(r.b);
     r.bit_count = count_bits(uint64_t{r.bits[1]} << 32 | r.bits[0]);
     r.lowest_bit = lowest_bit(r.bits[0]);
     r.picked = pick_bytes<6, 1, 4, 3>(r.bits[0], r.bits[1]);

@@ -7,7 +7,6 @@
 //   tile_row(), part()      this lane's row and part. It has that row of LANE_KEYS tiles of keys
 //   add_fp16(sums, keys, heads), add_fp8(sums, keys, heads)   one operand's worth of each row; fp8
 //                           is NATIVE_FP8, and only where HAS_FP8
-//   multiply_fp16_pairs(a, b)   exact if the result is, subnormal operands included
 //   head_of(i)              the head in the tile that sums.at[key].at[i] belongs to
 //
 // Hopper has no fast fp8 step for one wave. There four waves multiply by 64 heads at once: see

@@ -116,6 +116,8 @@ static const char *check_operations(const hk_arithmetic_record *r, int i) {
     EXPECT_NEAR(i, r->exp2, power, c == 0 || isinf(c) ? 0 : fmax(0x1p-126, 0x1p-21 * power));
     EXPECT_NEAR(i, r->log2, logarithm,
                 isfinite(logarithm) ? 0x1p-21 * fmax(1, fabs(logarithm)) : 0);
+    if (isnormal(b) && isnormal(1 / b))
+        EXPECT_NEAR(i, r->reciprocal, 1.0 / b, 0x1p-22 / fabsf(b));
     EXPECT(i, r->bit_count, __builtin_popcount(r->bits[0]) + __builtin_popcount(r->bits[1]));
     EXPECT(i, r->lowest_bit, i % 32);
     const uint8_t *bytes = (const uint8_t *)r->bits;

@@ -63,7 +63,7 @@ static int64_t keys_of(const hipkv_sparse_mla_args *args, const hipkv_launch *la
 
 /* Several sums, which a processor can add side by side. Every width is a multiple of their count.
  */
-static double dot(const double *q, const float *row, int64_t width) {
+static double dot(const double *q, const double *row, int64_t width) {
     enum { SUMS = 8 };
     double sums[SUMS] = {0}, total = 0;
     for (int d = 0; d < width; d += SUMS)
@@ -75,7 +75,7 @@ static double dot(const double *q, const float *row, int64_t width) {
 }
 
 static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head,
-                        const float (*rows)[MAX_WIDTH], int64_t count, head_result *result) {
+                        const double (*rows)[MAX_WIDTH], int64_t count, head_result *result) {
     const double empty_lse =
         args->flags & HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE ? INFINITY : -INFINITY;
     *result = (head_result){.lse = empty_lse, .max_logit = -INFINITY};
@@ -107,18 +107,15 @@ static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head
 }
 
 /* In every format, a run of 64 elements is contiguous, and has one type and one scale. */
-static void read_key(key k, hipkv_dtype out_dtype, float *values) {
+static void read_key(key k, double *values) {
     enum { RUN = 64 };
     for (int first = 0; first < k.cache->nope_dim + k.cache->rope_dim; first += RUN) {
         const char *element = twin_host(cache_element(k.cache, k.slot, first));
         const hipkv_dtype dtype = cache_element_dtype(k.cache, first);
-        const float scale = cache_element_scale(k.cache, k.slot, first);
+        const double scale = cache_element_scale(k.cache, k.slot, first);
         const size_t size = hipkv_dtype_size(dtype);
-        for (int d = first; d < first + RUN; d++, element += size) {
-            values[d] = (float)read_number(dtype, element) * scale;
-            if (dtype != out_dtype)
-                values[d] = (float)round_number(out_dtype, values[d]);
-        }
+        for (int d = first; d < first + RUN; d++, element += size)
+            values[d] = read_number(dtype, element) * scale;
     }
 }
 
@@ -126,11 +123,11 @@ void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_lau
                               int64_t row, head_result *results) {
     key *keys = NULL;
     const int64_t count = keys_of(args, launch, row, &keys);
-    float (*rows)[MAX_WIDTH] = must_calloc((size_t)count, sizeof *rows);
+    double (*rows)[MAX_WIDTH] = must_calloc((size_t)count, sizeof *rows);
     for (int64_t j = 0; j < count; j++)
-        read_key(keys[j], args->out.dtype, rows[j]);
+        read_key(keys[j], rows[j]);
     for (int head = 0; head < args->out.shape[1]; head++)
-        attend_head(args, row, head, (const float (*)[MAX_WIDTH])rows, count, &results[head]);
+        attend_head(args, row, head, (const double (*)[MAX_WIDTH])rows, count, &results[head]);
     free(rows);
     free(keys);
 }

@@ -17,8 +17,8 @@ typedef struct head_result {
     double lse, max_logit;
 } head_result;
 
-/* Fills results[heads] from the twins of the inputs, and notes the row's faults. Keys are read as
- * decoded and rounded to the output's type. */
+/* Fills results[heads] from the twins of the inputs, and notes the row's faults. A key is its codes
+ * times their scales, and nothing is rounded. */
 void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
                               int64_t row, head_result *results);
 

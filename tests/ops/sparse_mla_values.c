@@ -192,8 +192,8 @@ Test(sparse_mla_values, the_encoding_belongs_to_the_cache) {
 
 /* gfx90a's matrix instruction takes a subnormal fp16 operand for zero, as the manual says. */
 static double as_operand(const hipkv_sparse_mla_args *args, double value) {
-    const bool flushes = strcmp(current_device().architecture, "gfx90a") == 0 &&
-                         args->out.dtype == HIPKV_FP16 && !strstr(args->variant, "plain");
+    const bool flushes =
+        strcmp(current_device().architecture, "gfx90a") == 0 && !strstr(args->variant, "plain");
     return flushes && fabs(value) < 0x1p-14 ? 0 : value;
 }
 

@@ -6,7 +6,7 @@
 #define HK_DEVICE_ATTENTION_GATHER_H
 
 #include "device/attention/locate.h"
-#include "device/attention/tile.h"
+#include "device/attention/scales.h"
 
 namespace hipkv {
 
@@ -16,10 +16,11 @@ struct step_range {
     HK_DEVICE bool has(int step) const { return step >= first && step < end; }
 };
 
-template <int THREADS, int KEYS, int WIDTH, hipkv_dtype DTYPE, bool IS_FP8>
+template <int THREADS, int KEYS, int WIDTH, bool IS_FP8>
 struct key_gather {
     using filler = tile_filler<THREADS, KEYS, WIDTH>;
     using key_tile = tile<KEYS, WIDTH>;
+    using scales = tile_scales<KEYS, WIDTH, IS_FP8>;
     static constexpr int PASSES = filler::PASSES, STEPS = filler::STEPS;
     // Otherwise rows wait in registers between start and finish.
     static constexpr bool IS_ASYNC = HAS_ASYNC_COPY && !IS_FP8;
@@ -27,14 +28,13 @@ struct key_gather {
     // each find a different one, which serves so many tiles.
     static constexpr int BATCH = SLAB_PIECES / PASSES;
 
-    // Only the last slab of an fp8 row can be 16-bit, so only the last step has a second half.
     using stored_piece = packet<uint32_t, IS_FP8 ? 2 : 4>;
     struct in_flight {
         stored_piece pieces[PASSES][STEPS];
-        bytes8 second_half[PASSES];
+        bytes16 wide[PASSES]; // of an fp8 row's last slab: a bf16 piece, or two pieces of codes
         // The row's eight threads each have one slab's scale, and share them when they decode.
         uint32_t scale_word[PASSES];
-        float scale[PASSES];
+        packet<uint32_t, PASSES> multipliers;
     };
 
     const hk_attention_params &p;
@@ -45,8 +45,8 @@ struct key_gather {
     // Where this thread's pieces lie in a row, if not at a constant distance from its first.
     const int last_column =
         lesser(filler::column(STEPS - 1), WIDTH - SLAB_WIDTH + filler::piece() * PIECE_WIDTH);
-    const unsigned last_offset =
-        IS_FP8 ? keep(column_offset(format, last_column)) : 2 * last_column;
+    const unsigned last_offset = !IS_FP8 ? 2 * last_column : is_wide(STEPS - 1) ? 0 : last_column;
+    const unsigned wide_offset = IS_FP8 ? keep(wide_offset_in(format)) : 0;
     const unsigned scale_offset = IS_FP8 ? keep(scale_word_offset(format, filler::piece())) : 0;
 
     HK_DEVICE key_gather(const hk_attention_params &params, const block_work &work)
@@ -80,36 +80,35 @@ struct key_gather {
             if (is_direct())
                 copy_rows(index, to, steps);
             else
-                convert_rows(index, to, steps);
+                copy_slowly(index, to, steps);
         }
     }
 
     // Without IS_ASYNC, this writes the tile.
     HK_DEVICE void finish(unsigned index, in_flight &held, key_tile &to, uint8_t *is_key,
-                          step_range steps = {}) {
+                          scales &to_scales, step_range steps = {}) {
         mark_key(index, is_key, steps);
         const hk_cache_view &cache = locator.source(index).list.cache;
-        if (IS_FP8 && steps.has(0))
-            for_each<PASSES>([&](int pass) {
-                const float given = decode_scale(format, held.scale_word[pass], filler::piece());
-                held.scale[pass] =
-                    cache.scale_kind == HK_SCALE_NONE ? 1 : with_short_payload(given);
-            });
-        if (!is_direct())
-            convert_rows(index, to, steps);
-        else if constexpr (IS_FP8)
+        if constexpr (IS_FP8) {
+            if (!is_direct())
+                return decode_slowly(index, to, to_scales, steps);
+            if (steps.has(0))
+                held.multipliers =
+                    split_scales<PASSES>(cache, WIDTH, held.scale_word, held.wide, to_scales,
+                                         filler::row(0), filler::ROWS_AT_ONCE);
             with_fp8_dtype(cache.fp8_dtype,
                            [&](auto dtype) { decode_rows(dtype, held, to, steps); });
-        else
+        } else {
             for_each<PASSES>([&](int pass) {
                 for_each_step(steps, [&](int step) {
                     store(filler::target(to, pass, step), held.pieces[pass][step]);
                 });
             });
+        }
     }
 
   private:
-    static_assert(2 * WIDTH <= ZERO_BYTES);
+    static_assert(2 * WIDTH <= ZERO_BYTES && (IS_FP8 || IS_ASYNC || !LOADS_NEED_ALIGNMENT));
 
     static HK_DEVICE unsigned own_tile() { return (unsigned)filler::piece() / PASSES; }
     static HK_DEVICE unsigned own_row() { return filler::row((unsigned)filler::piece() % PASSES); }
@@ -150,25 +149,57 @@ struct key_gather {
         });
     }
 
-    // The path for rows that the target cannot load in whole pieces.
-    HK_DEVICE void convert_rows(unsigned index, key_tile &to, step_range steps) {
+    // The next two are for rows that the target cannot load in whole pieces.
+    HK_DEVICE int32_t slot_of(unsigned index, int pass) {
         const tile_source from = locator.source(index);
-        const hk_cache_view &cache = from.list.cache;
+        return locator.check(from, filler::row(pass), locator.read(from, index, filler::row(pass)));
+    }
+
+    HK_DEVICE void copy_slowly(unsigned index, key_tile &to, step_range steps) {
         NO_UNROLL
         for (int pass = 0; pass < PASSES; pass++) {
-            const unsigned row = filler::row(pass);
-            const int32_t slot = locator.check(from, row, locator.read(from, index, row));
+            const int32_t slot = slot_of(index, pass);
+            const char *row =
+                slot < 0 ? zero_bytes() : row_at(locator.source(index).list.cache, slot);
             NO_UNROLL
             for (int step = steps.first; step < lesser(STEPS, steps.end) && filler::has(step);
-                 step++) {
-                const int column = filler::column(step);
-                bytes16 bits = {};
-                if (slot >= 0)
-                    bits = IS_FP8 ? encode_wide(DTYPE, load_cache_piece(cache, slot, column))
-                                  : load_anywhere<bytes16>(row_at(cache, slot) + 2 * column, false);
-                store(filler::target(to, pass, step), bits);
-            }
+                 step++)
+                store(filler::target(to, pass, step),
+                      load_anywhere<bytes16>(row + 2 * filler::column(step), false));
         }
+    }
+
+    HK_DEVICE void decode_slowly(unsigned index, key_tile &to, scales &to_scales,
+                                 step_range steps) {
+        const hk_cache_view &cache = locator.source(index).list.cache;
+        NO_UNROLL
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int32_t slot = slot_of(index, pass);
+            const char *row = slot < 0 ? zero_bytes() : row_at(cache, slot);
+            bytes16 wide = load_anywhere<bytes16>(row + wide_offset, false);
+            const uint32_t word = slot < 0 ? 0 : load_scale_word(cache, slot, filler::piece());
+            const uint32_t multiplier =
+                split_scales<1>(cache, WIDTH, &word, &wide, to_scales, filler::row(pass), 0).at[0];
+            NO_UNROLL
+            for (int step = steps.first; step < lesser(STEPS, steps.end) && filler::has(step);
+                 step++)
+                store(filler::target(to, pass, step),
+                      is_wide(step)
+                          ? wide
+                          : decode(cache.fp8_dtype,
+                                   load_anywhere<bytes8>(row + filler::column(step), false),
+                                   from_piece(multiplier, filler::slab(step) % SLAB_PIECES)));
+        }
+    }
+
+    static HK_DEVICE unsigned wide_offset_in(const hk_cache_view &cache) {
+        return cache.fp8_width < WIDTH ? cache.wide_offset + 16 * filler::piece()
+                                       : WIDTH - SLAB_WIDTH + filler::piece() / 2 * 16;
+    }
+
+    // Every thread loads the last slab, for the row's factor. Mostly that is its last step too.
+    static HK_DEVICE bool is_in_wide(int step) {
+        return IS_FP8 && step == STEPS - 1 && filler::SLABS_AT_ONCE == 1;
     }
 
     HK_DEVICE bool is_wide(int step) const {
@@ -179,53 +210,53 @@ struct key_gather {
         constexpr int ELEMENT_BYTES = IS_FP8 ? 1 : 2, LAST = STEPS - 1;
         constexpr int STEP_BYTES = filler::SLABS_AT_ONCE * SLAB_WIDTH * ELEMENT_BYTES;
         const int first = ELEMENT_BYTES * filler::column(0);
-        for_each<PASSES>([&](int pass) {
-            const char *row = of_row(own.row, index, pass);
-            for_each<STEPS>([&](int step) {
-                if (steps.has(step))
-                    held.pieces[pass][step] = load_global<stored_piece>(
-                        step == LAST ? row + last_offset : row + first + step * STEP_BYTES);
-            });
-            if (IS_FP8 && steps.has(LAST))
-                held.second_half[pass] =
-                    load_global<bytes8>(row + (last_offset + (is_wide(LAST) ? 8 : 0)));
-            if (IS_FP8 && steps.has(0))
+        const char *rows[PASSES];
+        for_each<PASSES>([&](int pass) { rows[pass] = of_row(own.row, index, pass); });
+        // Decoding starts with these, so they come first. A first part has no registers for them.
+        if (IS_FP8 && steps.has(LAST))
+            for_each<PASSES>([&](int pass) {
+                held.wide[pass] = load_global<bytes16>(rows[pass] + wide_offset);
                 held.scale_word[pass] =
                     load_global<uint32_t>(of_row(own.scales, index, pass) + scale_offset);
+            });
+        for_each<STEPS, PASSES>([&](int step, int pass) {
+            if (steps.has(step) && !is_in_wide(step))
+                held.pieces[pass][step] = load_global<stored_piece>(
+                    step == LAST ? rows[pass] + last_offset
+                                 : rows[pass] + first + step * STEP_BYTES);
         });
+        if (IS_FP8 && !steps.has(LAST))
+            for_each<PASSES>([&](int pass) { prefetch_line(rows[pass] + wide_offset); });
     }
 
-    static HK_DEVICE bytes16 as_operands(const piece &values) {
-        bytes16 bits;
-        for_each<4>([&](int i) {
-            bits.at[i] = pack_operands(DTYPE, values.at[2 * i], values.at[2 * i + 1]);
-        });
-        return bits;
+    static HK_DEVICE bytes16 decode(hipkv_dtype fp8_dtype, const bytes8 &codes,
+                                    uint32_t multiplier) {
+        auto pairs = bits_as<bytes16>(packet<bytes8, 2>{
+            {fp8_as_fp16(fp8_dtype, codes.at[0]), fp8_as_fp16(fp8_dtype, codes.at[1])}});
+        for_each<4>([&](int i) { pairs.at[i] = multiply_fp16_pairs(pairs.at[i], multiplier); });
+        return pairs;
     }
 
     HK_DEVICE void decode_rows(hipkv_dtype fp8_dtype, const in_flight &held, key_tile &to,
                                step_range steps) const {
-        float scales[PASSES];
+        uint32_t multipliers[PASSES];
         for_each<STEPS>([&](int step) {
             if (!steps.has(step))
                 return;
             for_each<PASSES>([&](int pass) {
-                scales[pass] = from_piece(held.scale[pass], filler::slab(step) % SLAB_PIECES);
+                multipliers[pass] =
+                    from_piece(held.multipliers.at[pass], filler::slab(step) % SLAB_PIECES);
             });
             if (!filler::has(step))
                 return;
-            if (!is_wide(step))
-                return for_each<PASSES>([&](int pass) {
-                    store(
-                        filler::target(to, pass, step),
-                        as_operands(decode_fp8(fp8_dtype, held.pieces[pass][step], scales[pass])));
-                });
             for_each<PASSES>([&](int pass) {
-                const auto bits = bits_as<bytes16>(
-                    packet<bytes8, 2>{{held.pieces[pass][step], held.second_half[pass]}});
+                const auto two = bits_as<packet<bytes8, 2>>(held.wide[pass]);
+                const bytes8 codes = is_in_wide(step)
+                                         ? either(filler::piece() % 2, two.at[1], two.at[0])
+                                         : held.pieces[pass][step];
+                const bytes16 decoded = decode(fp8_dtype, codes, multipliers[pass]);
                 store(filler::target(to, pass, step),
-                      DTYPE == HIPKV_BF16 ? bits
-                                          : encode_wide(DTYPE, decode_wide(HIPKV_BF16, bits)));
+                      either(is_wide(step), held.wide[pass], decoded));
             });
         });
     }

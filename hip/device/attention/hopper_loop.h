@@ -21,15 +21,21 @@ struct hopper_loop {
     static constexpr int HEADS = 64, KEYS = 64, STAGES = 2;
     static constexpr int GROUP = hopper::GROUP_THREADS;
     // One warp to a scheduler decodes too slowly.
-    static constexpr int LOADERS = IS_FP8 ? 2 : 1, THREADS = (2 + LOADERS) * GROUP;
+    static constexpr int LOADERS = IS_FP8 ? 1 : 1, THREADS = (2 + LOADERS) * GROUP;
     static constexpr int HALF_WIDTH = HK_VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
     static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
     static constexpr int REGISTERS = 65536 / THREADS / 8 * 8;
-    static constexpr int LEADER_REGISTERS = IS_FP8 ? 200 : 224, FOLLOWER_REGISTERS = 168,
-                         LOADER_REGISTERS = IS_FP8 ? 72 : 112;
 
-    using gather = key_gather<LOADERS * GROUP, KEYS, WIDTH, DTYPE, IS_FP8>;
+    using gather = key_gather<LOADERS * GROUP, KEYS, WIDTH, IS_FP8>;
     using key_tile = typename gather::key_tile;
+    using key_scales = typename gather::scales;
+    static constexpr bool HAS_MANTISSAS = key_scales::HAS_MANTISSAS;
+    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, IS_FP8);
+    static constexpr int LEADER_REGISTERS = HAS_MANTISSAS ? 200
+                                            : IS_FP8      ? 208
+                                                          : 224,
+                         FOLLOWER_REGISTERS = HAS_MANTISSAS ? 176 : 168,
+                         LOADER_REGISTERS = IS_FP8 ? 128 : 112;
     static constexpr int SLAB_BYTES = sizeof(key_tile) / key_tile::SLABS;
 
     // A thread has two heads, and the follower's thread the same two as the leader's.
@@ -43,7 +49,10 @@ struct hopper_loop {
             } loop;
             float sums[HEADS][HK_VALUE_WIDTH + 8];
         };
-        bytes16 weights[KEY_STEPS][GROUP];
+        bytes16 weights[HAS_MANTISSAS ? 1 : KEY_STEPS * GROUP]; // see weights_in
+        // A tile's scales come with its left half, while the follower may be two tiles behind.
+        key_scales scales[STAGES + 1];
+        float query_factors[HEADS];
         head_pair factors[GROUP];
         float output_factors[HEADS];
         uint8_t is_key[STAGES][KEYS];
@@ -61,6 +70,21 @@ struct hopper_loop {
 
     static HK_DEVICE step_range steps_of(int half) {
         return {half * HALF_SLABS, half ? key_tile::SLABS : HALF_SLABS};
+    }
+
+    HK_DEVICE key_scales &scales_of(unsigned tile) { return memory.scales[tile % (STAGES + 1)]; }
+
+    // Beside mantissas there is no room, so weights take the place of RoPE, which only scores need.
+    HK_DEVICE bytes16 &weights_in(unsigned tile, int step) {
+        void *all = HAS_MANTISSAS
+                        ? (void *)memory.loop.tiles[tile % STAGES].slabs[key_tile::SLABS - 1]
+                        : (void *)memory.weights;
+        return static_cast<bytes16 *>(all)[step * GROUP + thread];
+    }
+
+    // The values of this thread's two keys among sums 2 * pair and 2 * pair + 1.
+    static HK_DEVICE packet<float, 2> of_keys(const float *values, int pair) {
+        return load<packet<float, 2>>(&values[hopper::column_of(2 * pair)]);
     }
 
     HK_DEVICE void load_tiles() {
@@ -83,7 +107,7 @@ struct hopper_loop {
                     memory.filled[stage][half].arrive_after_copies();
                 } else {
                     keys.finish(tile, held, memory.loop.tiles[stage], memory.is_key[stage],
-                                steps_of(half));
+                                scales_of(tile), steps_of(half));
                 }
                 memory.filled[stage][half].arrive();
                 if constexpr (!gather::IS_ASYNC)
@@ -94,27 +118,47 @@ struct hopper_loop {
         wait_for_async_copies<0>();
     }
 
+    // Ends the products so far, and gives them their group's mantissa.
+    HK_DEVICE void end_group(const float *ratios, hopper::sums &scores) {
+        hopper::commit_products();
+        packet<float, 2> own[hopper::SUMS / 4];
+        for_each<hopper::SUMS / 4>([&](int i) { own[i] = of_keys(ratios, 2 * i); });
+        hopper::wait_for_products();
+        hopper::pin(scores);
+        for_each<hopper::SUMS>([&](int i) { scores.at[i] *= own[i / 4].at[i % 2]; });
+        hopper::pin(scores);
+    }
+
     HK_DEVICE void score(unsigned tile, hopper::sums &scores) {
         const hopper::operand query(&memory.loop.query), keys(&memory.loop.tiles[tile % STAGES]);
         UNROLL
-        for (int half = 0; half < 2; half++) {
-            if (half == 1)
+        for (int slab = 0; slab < key_tile::SLABS; slab++) {
+            const bool starts_half = slab == 0 || slab == HALF_SLABS;
+            const bool starts_group = HAS_MANTISSAS && slab > 0 && slab % GROUP_SLABS == 0;
+            if constexpr (HAS_MANTISSAS)
+                if (starts_group)
+                    end_group(scales_of(tile).ratios(slab / GROUP_SLABS - 1), scores);
+            if (slab == HALF_SLABS)
                 memory.filled[tile % STAGES][1].wait(tile / STAGES);
             // Plain cp.async writes through the generic proxy, as stores do.
-            hopper::share_with_products();
-            hopper::begin_products();
-            for_each<key_tile::SLABS, SLAB_WIDTH / DEPTH>([&](int slab, int step) {
+            if (starts_half)
+                hopper::share_with_products();
+            if (starts_half || starts_group)
+                hopper::begin_products();
+            for_each<SLAB_WIDTH / DEPTH>([&](int step) {
                 const int bytes = slab * SLAB_BYTES + step * 2 * DEPTH;
-                if (bytes == 0 && half == 0)
-                    hopper::multiply<DTYPE, false>(scores, query.at(0), keys.at(0));
-                else if (steps_of(half).has(slab))
-                    hopper::multiply<DTYPE>(scores, query.at(bytes), keys.at(bytes));
+                if (bytes == 0)
+                    hopper::multiply<OPERAND, false>(scores, query.at(0), keys.at(0));
+                else
+                    hopper::multiply<OPERAND>(scores, query.at(bytes), keys.at(bytes));
             });
         }
         hopper::commit_products();
         wait_for_follower(tile);
         hopper::wait_for_products();
         hopper::pin(scores);
+        if (HAS_MANTISSAS) // every warp has read the RoPE slab
+            hopper::leading_barrier<GROUP>();
     }
 
     HK_DEVICE void mask(const uint8_t *is_key, hopper::sums &scores) {
@@ -124,40 +168,60 @@ struct hopper_loop {
     }
 
     // Returns the factors for the earlier sums.
-    static HK_DEVICE head_pair raise_references(const hopper::sums &scores,
-                                                hk_softmax (&softmax)[2]) {
+    HK_DEVICE head_pair raise_references(unsigned tile, hopper::sums &scores,
+                                         hk_softmax (&softmax)[2]) {
+        head_pair tops = {{-FLOAT_INFINITY, -FLOAT_INFINITY}};
         for_each<hopper::SUMS / 2>([&](int pair) {
-            softmax[pair % 2].top = float_max(
-                softmax[pair % 2].top, float_max(scores.at[2 * pair], scores.at[2 * pair + 1]));
+            float *two = &scores.at[2 * pair], &top = softmax[pair % 2].top;
+            top = float_max(top, float_max(two[0], two[1]));
+            if constexpr (IS_FP8)
+                for_each<2>(
+                    [&](int i) { two[i] += of_keys(scales_of(tile).log2_factors(), pair).at[i]; });
+            tops.at[pair % 2] =
+                IS_FP8 ? float_max(tops.at[pair % 2], float_max(two[0], two[1])) : top;
         });
         head_pair factors = {{1, 1}};
-        if (wave_any(outgrows(softmax[0], DTYPE, softmax[0].top) ||
-                     outgrows(softmax[1], DTYPE, softmax[1].top)))
+        if (wave_any(outgrows(softmax[0], OPERAND, tops.at[0]) ||
+                     outgrows(softmax[1], OPERAND, tops.at[1])))
             for_each<2>([&](int h) {
-                factors.at[h] = move_reference(softmax[h], DTYPE, wave_max<4>(softmax[h].top));
+                factors.at[h] = move_reference(softmax[h], OPERAND, wave_max<4>(tops.at[h]));
             });
         return factors;
+    }
+
+    HK_DEVICE bytes16 with_mantissas(unsigned tile, int group, int step, bytes16 weights) {
+        if constexpr (HAS_MANTISSAS)
+            for_each<4>([&](int i) {
+                const uint16_t *two =
+                    &scales_of(tile).mantissas[group][hopper::column_of(8 * step + 2 * i)];
+                weights.at[i] = multiply_fp16_pairs(weights.at[i], load<uint32_t>(two));
+            });
+        return weights;
     }
 
     // Each step's product runs while weights_of(step) makes the next one's weights.
     template <typename Weights>
     HK_DEVICE void accumulate(unsigned tile, int half, head_pair factors,
                               hopper::sums (&sums)[HALF_SLABS], Weights weights_of) {
+        constexpr int PARTS = HAS_MANTISSAS ? HALF_SLABS / GROUP_SLABS : 1;
         if (wave_any(factors.at[0] != 1 || factors.at[1] != 1))
             for_each<HALF_SLABS, hopper::SUMS>(
                 [&](int slab, int i) { sums[slab].at[i] *= factors.at[i / 2 % 2]; });
         const hopper::operand values(memory.loop.tiles[tile % STAGES].slabs[half * HALF_SLABS]);
         for_each<HALF_SLABS>([&](int slab) { hopper::pin(sums[slab]); });
-        for_each<KEY_STEPS>([&](int step) {
-            // The follower has registers for three steps' weights.
-            if (half == 1 && step == 3)
+        bytes16 weights;
+        for_each<KEY_STEPS, PARTS>([&](int step, int part) {
+            // The follower has registers for the weights of three products.
+            if (half == 1 && step * PARTS + part >= 3)
                 hopper::wait_for_products<2>();
-            const bytes16 weights = weights_of(step);
+            if (part == 0)
+                weights = weights_of(step);
+            const bytes16 own = with_mantissas(tile, half * PARTS + part, step, weights);
             hopper::begin_products();
-            for_each<HALF_SLABS>([&](int slab) {
-                hopper::multiply_transposed<DTYPE>(
-                    sums[slab], weights,
-                    values.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
+            for_each<HALF_SLABS / PARTS>([&](int i) {
+                const int slab = part * (HALF_SLABS / PARTS) + i;
+                hopper::multiply_transposed<OPERAND>(
+                    sums[slab], own, values.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
             });
             hopper::commit_products();
         });
@@ -171,22 +235,33 @@ struct hopper_loop {
             memory.freed[(tile - 1) % STAGES][1].wait((tile - 1) / STAGES);
     }
 
-    HK_DEVICE void attend(unsigned tile, bool has_padding, float scale, hk_softmax (&softmax)[2],
-                          hopper::sums (&sums)[HALF_SLABS]) {
+    HK_DEVICE void attend(unsigned tile, bool has_padding, head_pair scale,
+                          hk_softmax (&softmax)[2], hopper::sums (&sums)[HALF_SLABS]) {
         hopper::sums scores;
         score(tile, scores);
-        for_each<hopper::SUMS>([&](int i) { scores.at[i] *= scale; });
+        for_each<hopper::SUMS>([&](int i) {
+            if constexpr (IS_FP8)
+                scores.at[i] *=
+                    of_keys(scales_of(tile).factors(), i / 2).at[i % 2] * scale.at[i / 2 % 2];
+            else
+                scores.at[i] *= scale.at[0];
+        });
         if (has_padding)
             mask(memory.is_key[tile % STAGES], scores);
-        const head_pair factors = raise_references(scores, softmax);
+        const head_pair factors = raise_references(tile, scores, softmax);
         memory.factors[thread] = factors;
         accumulate(tile, 0, factors, sums, [&](int step) {
             bytes16 weights;
             for_each<4>([&](int i) {
                 const float *pair = &scores.at[8 * step + 2 * i];
-                weights.at[i] = add_weights(softmax[i % 2], DTYPE, pair[0], pair[1]);
+                if constexpr (IS_FP8)
+                    weights.at[i] =
+                        add_scaled_weights(softmax[i % 2], pair[0], pair[1],
+                                           of_keys(scales_of(tile).reciprocals(), 4 * step + i));
+                else
+                    weights.at[i] = add_weights(softmax[i % 2], DTYPE, pair[0], pair[1]);
             });
-            memory.weights[step][thread] = weights;
+            weights_in(tile, step) = weights;
             if (step == KEY_STEPS - 1)
                 memory.weighed.arrive();
             return weights;
@@ -194,7 +269,9 @@ struct hopper_loop {
     }
 
     HK_DEVICE void lead(hopper::sums (&sums)[HALF_SLABS]) {
-        const float scale = score_scale(p);
+        head_pair scale = {{score_scale(p), score_scale(p)}};
+        if (OPERAND != DTYPE && tiles > 0)
+            for_each<2>([&](int h) { scale.at[h] *= memory.query_factors[hopper::row_of(2 * h)]; });
         const int own_head = hopper::row_of(lane_index() % 2 * 2);
         const float sink = load_sink(p, work.first_head + own_head);
         hk_softmax softmax[2] = {empty_softmax(), empty_softmax()};
@@ -235,7 +312,7 @@ struct hopper_loop {
             const head_pair factors = memory.factors[thread];
             if (!wave_any(factors.at[0] == NO_KEYS))
                 accumulate(tile, 1, factors, sums,
-                           [&](int step) { return memory.weights[step][thread]; });
+                           [&](int step) { return weights_in(tile, step); });
             memory.freed[tile % STAGES][1].arrive();
         }
     }
@@ -264,6 +341,10 @@ struct hopper_loop {
                                                  memory.loop.query);
         commit_async_copies();
         wait_for_async_copies<0>();
+        if (OPERAND != DTYPE && tiles > 0) {
+            hopper::leading_barrier<2 * GROUP>();
+            narrow_query<2 * GROUP, HEADS, WIDTH>(memory.loop.query, memory.query_factors);
+        }
         hopper::share_with_products();
         hopper::leading_barrier<2 * GROUP>();
     }

@@ -41,8 +41,10 @@ struct portable_loop {
     static constexpr int HEAD_LANES = THREADS / HEADS, THREAD_KEYS = KEYS / HEAD_LANES;
     static_assert(HEAD_LANES <= WAVE_SIZE && THREAD_KEYS >= 2);
 
-    using gather = key_gather<THREADS, KEYS, WIDTH, DTYPE, IS_FP8>;
+    using gather = key_gather<THREADS, KEYS, WIDTH, IS_FP8>;
     using key_tile = typename gather::key_tile;
+    using key_scales = typename gather::scales;
+    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, IS_FP8);
     // So many tiles are on their way while one is attended to.
     static constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
     // Where two waves share a scheduler, one fills the next tile before it accumulates, so that
@@ -89,6 +91,10 @@ struct portable_loop {
                 is_last &&gather::IS_ASYNC ? wait_for_async_copies<AHEAD>()
                                            : wait_for_async_copies<0>();
             block_barrier();
+            if constexpr (OPERAND != DTYPE) {
+                narrow_query<THREADS, ROWS, WIDTH>(staged, memory.loop.query_factors + first);
+                block_barrier();
+            }
             for_each<HEAD_TILES>([&](int h) {
                 const int head = wave_head + h * matrix::COLUMNS;
                 if (head / ROWS * ROWS == first)
@@ -101,7 +107,7 @@ struct portable_loop {
         }
     }
 
-    HK_DEVICE void score(key_tile &keys) {
+    HK_DEVICE void score(key_tile &keys, const key_scales &scales) {
         // A matrix step takes several times longer to end than to start, so they go in CHAINS.
         constexpr int CHAINS = KEY_TILES * HEAD_TILES <= 2 && (TARGET & HK_NVIDIA) ? 2 : 1;
         matrix::sums scores[CHAINS][KEY_TILES][HEAD_TILES] = {};
@@ -110,7 +116,17 @@ struct portable_loop {
                 matrix::load_left(depth_step_at(keys, wave_key + k * matrix::ROWS, step));
             UNROLL
             for (int h = 0; h < HEAD_TILES; h++)
-                matrix::multiply_add<DTYPE>(scores[step % CHAINS][k][h], rows, query[step][h]);
+                matrix::multiply_add<OPERAND>(scores[step % CHAINS][k][h], rows, query[step][h]);
+            if constexpr (key_scales::HAS_MANTISSAS) {
+                constexpr int GROUP_STEPS = GROUP_SLABS * STEPS_PER_SLAB;
+                if ((step + 1) % GROUP_STEPS)
+                    return;
+                const float *ratios =
+                    &scales.ratios(step / GROUP_STEPS)[wave_key + k * matrix::ROWS];
+                for_each<matrix::SUMS, CHAINS * HEAD_TILES>([&](int i, int each) {
+                    scores[each % CHAINS][k][each / CHAINS].at[i] *= ratios[matrix::row_of(i)];
+                });
+            }
         });
         for_each<KEY_TILES, HEAD_TILES>([&](int k, int h) {
             if (CHAINS > 1)
@@ -123,7 +139,7 @@ struct portable_loop {
         });
     }
 
-    HK_DEVICE void weigh(const uint8_t *is_key, float scale) {
+    HK_DEVICE void weigh(const uint8_t *is_key, const key_scales &scales, float scale) {
         using floats = packet<float, THREAD_KEYS>;
         floats scores = load<floats>(&memory.loop.scores[0][thread_head][thread_key]);
         UNROLL
@@ -134,18 +150,32 @@ struct portable_loop {
                 scores.at[i] += more.at[i];
         }
         const auto flags = load<packet<uint8_t, THREAD_KEYS>>(is_key + thread_key);
+        floats factors, log2_factors, reciprocals;
+        for_each<THREAD_KEYS>([&](int i) { factors.at[i] = reciprocals.at[i] = 1; });
+        if constexpr (IS_FP8) {
+            factors = load<floats>(&scales.factors()[thread_key]);
+            log2_factors = load<floats>(&scales.log2_factors()[thread_key]);
+            reciprocals = load<floats>(&scales.reciprocals()[thread_key]);
+        }
+        float top = -FLOAT_INFINITY;
         UNROLL
         for (int i = 0; i < THREAD_KEYS; i++) {
-            scores.at[i] = flags.at[i] ? scores.at[i] * scale : -FLOAT_INFINITY;
+            scores.at[i] = flags.at[i] ? scores.at[i] * (factors.at[i] * scale) : -FLOAT_INFINITY;
             softmax.top = float_max(softmax.top, scores.at[i]);
+            if constexpr (IS_FP8)
+                scores.at[i] += log2_factors.at[i];
+            top = IS_FP8 ? float_max(top, scores.at[i]) : softmax.top;
         }
         float factor = 1;
-        if (__builtin_expect(wave_any(outgrows(softmax, DTYPE, softmax.top)), 0))
-            factor = move_reference(softmax, DTYPE, wave_max<HEAD_LANES>(softmax.top));
+        if (__builtin_expect(wave_any(outgrows(softmax, OPERAND, top)), 0))
+            factor = move_reference(softmax, OPERAND, wave_max<HEAD_LANES>(top));
         packet<uint32_t, THREAD_KEYS / 2> weights;
         UNROLL
         for (int i = 0; i < THREAD_KEYS / 2; i++)
-            weights.at[i] = add_weights(softmax, DTYPE, scores.at[2 * i], scores.at[2 * i + 1]);
+            weights.at[i] =
+                IS_FP8 ? add_scaled_weights(softmax, scores.at[2 * i], scores.at[2 * i + 1],
+                                            {{reciprocals.at[2 * i], reciprocals.at[2 * i + 1]}})
+                       : add_weights(softmax, DTYPE, scores.at[2 * i], scores.at[2 * i + 1]);
         store(&memory.loop.weights[thread_head][thread_key], weights);
         if (thread_key == 0)
             memory.loop.rescale[thread_head] = factor;
@@ -167,7 +197,8 @@ struct portable_loop {
         });
     }
 
-    HK_DEVICE void accumulate(key_tile &keys) {
+    HK_DEVICE void accumulate(int stage) {
+        key_tile &keys = memory.loop.tiles[stage];
         UNROLL
         for (int key = 0; key < KEYS; key += matrix::DEPTH) {
             matrix::right weights[HEAD_TILES];
@@ -177,14 +208,23 @@ struct portable_loop {
                     return &memory.loop.weights[wave_head + h * matrix::COLUMNS + row]
                                                [key + chunk * PIECE_WIDTH];
                 });
-            UNROLL
+            if constexpr (key_scales::HAS_MANTISSAS) {
+                static_assert(WAVE_COLUMNS <= GROUP_WIDTH);
+                const uint16_t *row =
+                    memory.loop.scales[stage].mantissas[wave_column / GROUP_WIDTH];
+                const matrix::right mantissas = matrix::load_right(
+                    [&](int, int chunk) { return row + key + chunk * PIECE_WIDTH; });
+                for_each<HEAD_TILES, sizeof mantissas / 4>([&](int h, int i) {
+                    weights[h].at[i] = multiply_fp16_pairs(weights[h].at[i], mantissas.at[i]);
+                });
+            } UNROLL
             for (int run = 0; run < COLUMN_RUNS; run++) {
                 const int slab = wave_column / SLAB_WIDTH + run * RUN_COLUMNS / SLAB_WIDTH;
                 matrix::left values[matrix::TRANSPOSED_TILES];
                 matrix::load_left_transposed(
                     values, [&](int row, int chunk) { return keys.at(slab, key, row, chunk); });
                 for_each<matrix::TRANSPOSED_TILES, HEAD_TILES>([&](int t, int h) {
-                    matrix::multiply_add<DTYPE>(sums[run][t][h], values[t], weights[h]);
+                    matrix::multiply_add<OPERAND>(sums[run][t][h], values[t], weights[h]);
                 });
             }
         }
@@ -200,10 +240,10 @@ struct portable_loop {
         // Padding comes in runs. After a tile with keys, this test would only be in the way.
         if (!had_keys && !wave_any(has_keys))
             return false;
-        score(memory.loop.tiles[stage]);
+        score(memory.loop.tiles[stage], memory.loop.scales[stage]);
         had_keys = wave_any(has_keys);
         block_barrier();
-        weigh(is_key, scale);
+        weigh(is_key, memory.loop.scales[stage], scale);
         block_barrier();
         rescale();
         return true;
@@ -219,8 +259,10 @@ struct portable_loop {
                 commit_async_copies();
         };
 
-        const float scale = score_scale(p);
+        float scale = score_scale(p);
         load_query(p, work, [&] { for_each<AHEAD>([&](int tile) { start(tile, tile); }); });
+        if constexpr (OPERAND != DTYPE)
+            scale *= loop.query_factors[thread_head];
         const int tiles = keys.locator.tiles();
         bool is_deferred = false;
         NO_UNROLL
@@ -233,10 +275,10 @@ struct portable_loop {
             } else {
                 if (STAGES == 1)
                     block_barrier();
-                keys.finish(tile, held, loop.tiles[stage], loop.is_key[stage]);
+                keys.finish(tile, held, loop.tiles[stage], loop.is_key[stage], loop.scales[stage]);
                 start(tile + 1, last);
                 if (is_deferred)
-                    accumulate(loop.tiles[last]);
+                    accumulate(last);
                 block_barrier();
             }
             const bool is_weighed = score_and_weigh(stage, scale);
@@ -244,7 +286,7 @@ struct portable_loop {
             is_deferred = IS_STAGGERED && is_weighed && tile + 1 < tiles &&
                           wave_any(thread_index() >= THREADS / 2);
             if (is_weighed && !is_deferred)
-                accumulate(loop.tiles[stage]);
+                accumulate(stage);
             stage = stage + 1 == STAGES ? 0 : stage + 1;
         }
         keys.locator.report_faults();

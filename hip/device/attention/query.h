@@ -1,9 +1,8 @@
-// Bringing a row's query into a tile, in the type of the products.
+// Bringing a row's query into a tile, in the output's type, and then in that of the products.
 #ifndef HK_DEVICE_ATTENTION_QUERY_H
 #define HK_DEVICE_ATTENTION_QUERY_H
 
-#include "device/attention/params.h"
-#include "device/attention/tile.h"
+#include "device/attention/scales.h"
 #include "device/indices.h"
 #include "device/pieces.h"
 
@@ -60,6 +59,29 @@ HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int3
                 store(filler::target(to, pass, step), held[step]);
         });
     }
+}
+
+// Turns the tile's first ROWS heads from bf16 into fp16, each over a power of two that its scores
+// must be multiplied by. The threads meet at a barrier before and after.
+template <int THREADS, int ROWS, int WIDTH, typename Tile>
+HK_DEVICE void narrow_query(Tile &heads, float *factors) {
+    constexpr int LANES = THREADS / ROWS, CHUNKS = WIDTH / PIECE_WIDTH;
+    const int head = (unsigned)thread_index() / LANES, lane = (unsigned)thread_index() % LANES;
+    // A lane past the row's end repeats its first chunk.
+    constexpr int OWN = (CHUNKS + LANES - 1) / LANES;
+    const auto chunk_at = [&](int i) {
+        return heads.at(0, 0, head,
+                        (i + 1) * LANES <= CHUNKS || lane + i * LANES < CHUNKS ? lane + i * LANES
+                                                                               : lane);
+    };
+    bytes16 chunks[OWN];
+    int exponent = 1;
+    for_each<OWN>([&](int i) { chunks[i] = load<bytes16>(chunk_at(i)); });
+    for_each<OWN>([&](int i) { exponent = greater(exponent, exponent_for_fp16(chunks[i])); });
+    const power_of_two power = {wave_greatest<LANES>(exponent)};
+    for_each<OWN>([&](int i) { store(chunk_at(i), bf16_as_fp16(chunks[i], power)); });
+    if (lane == 0)
+        factors[head] = power.value();
 }
 
 } // namespace hipkv

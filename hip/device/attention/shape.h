@@ -2,8 +2,7 @@
 #ifndef HK_DEVICE_ATTENTION_SHAPE_H
 #define HK_DEVICE_ATTENTION_SHAPE_H
 
-#include "device/attention/params.h"
-#include "device/attention/tile.h"
+#include "device/attention/scales.h"
 
 namespace hipkv {
 
@@ -51,6 +50,8 @@ struct shape {
         uint16_t weights[HEADS][KEYS + WEIGHT_PADDING];
         float rescale[HEADS];
         uint8_t is_key[STAGES][KEYS];
+        tile_scales<KEYS, WIDTH, IS_FP8> scales[STAGES];
+        float query_factors[HEADS];
     };
     struct result_memory {
         float sums[STAGED_HEADS][HK_VALUE_WIDTH + 4];

@@ -11,12 +11,14 @@ namespace hipkv {
 
 constexpr float LOG2_E = 1.44269504088896340736F, LN_2 = 0.69314718055994530942F;
 
-// Where fp16 weights under 2^-14 are lost, the reference stays below the scores. That raises every
-// weight, so that keys as faint count as with subnormals.
-HK_DEVICE bool raises_weights(hipkv_dtype dtype) {
-    return FLUSHES_SUBNORMAL_OPERANDS && dtype == HIPKV_FP16;
+// The type of the products, for an output of `dtype`. scales.h says why fp8 becomes fp16.
+HK_DEVICE constexpr hipkv_dtype operand_dtype(hipkv_dtype dtype, bool is_fp8) {
+    return is_fp8 ? HIPKV_FP16 : dtype;
 }
-constexpr float WEIGHT_RAISE = 11, LEAST_NORMAL_FP16 = 0x1p-14F;
+
+// For fp16 weights the reference stays this far below the scores, so that faint keys still count.
+constexpr float FP16_RAISE = FLUSHES_SUBNORMAL_OPERANDS ? 11 : 7;
+constexpr float LEAST_NORMAL_FP16 = 0x1p-14F;
 
 // The reference starts finite, so that a tile of padding gives weights of 0 and not NaN.
 HK_DEVICE hk_softmax empty_softmax() {
@@ -30,13 +32,13 @@ HK_DEVICE float score_scale(const hk_attention_params &p) {
 // The reference moves only when a score passes it by so much, so sums are seldom rescaled. Weights
 // then reach 2^8 or 2^15, which fp16 still holds. The difference is exact where a sum would round.
 HK_DEVICE bool outgrows(const hk_softmax &softmax, hipkv_dtype dtype, float score) {
-    return score - softmax.reference > (raises_weights(dtype) ? 15 : 8);
+    return score - softmax.reference > (dtype == HIPKV_FP16 ? 15 : 8);
 }
 
 // Takes in a tile's greatest score. Returns the factor that earlier sums must be scaled by.
 HK_DEVICE float move_reference(hk_softmax &softmax, hipkv_dtype dtype, float top) {
-    const bool is_raised = raises_weights(dtype) && __builtin_fabsf(top) < 0x1p24F;
-    const float moved = is_raised ? top - WEIGHT_RAISE : top;
+    const bool is_raised = dtype == HIPKV_FP16 && __builtin_fabsf(top) < 0x1p24F;
+    const float moved = is_raised ? top - FP16_RAISE : top;
     const float reference = outgrows(softmax, dtype, top) ? moved : softmax.reference;
     const float factor = fast_exp2(softmax.reference - reference);
     softmax.reference = reference;
@@ -51,13 +53,24 @@ HK_DEVICE uint32_t add_weights(hk_softmax &softmax, hipkv_dtype dtype, float fir
     first = fast_exp2(first - softmax.reference);
     second = fast_exp2(second - softmax.reference);
     softmax.exact_sum += first + second;
-    if (raises_weights(dtype)) {
+    if (FLUSHES_SUBNORMAL_OPERANDS && dtype == HIPKV_FP16) {
         first = first < LEAST_NORMAL_FP16 ? 0 : first;
         second = second < LEAST_NORMAL_FP16 ? 0 : second;
     }
     const uint32_t pair = pack_operands(dtype, first, second);
     softmax.sum += wide_to_float(dtype, pair, 0) + wide_to_float(dtype, pair, 1);
     return pair;
+}
+
+// The same for fp8 keys, whose scores have gained the logarithm of their factors: see scales.h. A
+// key whose factor is small rounds to no weight, yet still counts in the denominator.
+HK_DEVICE uint32_t add_scaled_weights(hk_softmax &softmax, float first, float second,
+                                      packet<float, 2> reciprocals) {
+    first = fast_exp2(first - softmax.reference);
+    second = fast_exp2(second - softmax.reference);
+    softmax.sum = softmax.exact_sum = fused_multiply_add(
+        first, reciprocals.at[0], fused_multiply_add(second, reciprocals.at[1], softmax.exact_sum));
+    return pack_operands(HIPKV_FP16, first, second);
 }
 
 // Joins the states of LANES neighbours that have the same reference.

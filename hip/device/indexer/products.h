@@ -44,8 +44,8 @@ HK_DEVICE row_share load_share(const char *row, int64_t chunk_stride, int64_t el
 // Bytes 1 and 3 as fp16. None stays subnormal, which gfx90a's matrix instruction would take for 0.
 HK_DEVICE uint32_t widen_pair(hipkv_dtype dtype, uint32_t codes) {
     constexpr uint32_t BOTH_256 = 0x5C005C00, BOTH_128 = 0x58005800;
-    return dots::multiply_fp16_pairs(e4m3_pair_as_fp16(dtype, codes),
-                                     dtype == HIPKV_FP8_E4M3 ? BOTH_256 : BOTH_128);
+    return multiply_fp16_pairs(e4m3_pair_as_fp16(dtype, codes),
+                               dtype == HIPKV_FP8_E4M3 ? BOTH_256 : BOTH_128);
 }
 
 template <typename Operand, bool IS_FP8>

@@ -12,6 +12,8 @@
 #define __builtin_amdgcn_fence(...) ((void)0)
 #define __builtin_amdgcn_exp2f emulator::exp2_flushed
 #define __builtin_amdgcn_logf __builtin_log2f
+#define __builtin_amdgcn_rcpf(x) (1 / (x))
+#define __builtin_amdgcn_cvt_pkrtz emulator::pack_fp16_towards_zero
 #define __builtin_amdgcn_wave_barrier emulator::wave_barrier
 #define __builtin_amdgcn_ds_bpermute emulator::backward_permute
 #define __builtin_amdgcn_readfirstlane emulator::read_first_lane
@@ -30,6 +32,14 @@ namespace emulator {
 
 inline float exp2_flushed(float x) {
     return x < -126 ? 0 : __builtin_exp2f(x);
+}
+
+inline uint32_t pack_fp16_towards_zero(float low, float high) {
+    const auto round = [](float x) -> uint32_t {
+        const auto nearest = __builtin_bit_cast(uint16_t, (_Float16)x);
+        return nearest - (__builtin_fabsf(fp16_value(nearest)) > __builtin_fabsf(x));
+    };
+    return round(low) | round(high) << 16;
 }
 
 inline void wave_barrier() {

@@ -30,10 +30,6 @@ HK_DEVICE int head_of(int sum) {
     return matrix::row_of(sum);
 }
 
-HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
-    return bits_as<uint32_t>(matrix::as_vector<_Float16>(a) * matrix::as_vector<_Float16>(b));
-}
-
 HK_DEVICE void add_fp16(sums &total, const packet<operand, LANE_KEYS> &keys, const operand &heads) {
     UNROLL
     for (int i = 0; i < LANE_KEYS; i++)

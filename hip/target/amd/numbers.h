@@ -17,6 +17,10 @@ HK_DEVICE float fast_log2(float x) {
     return __builtin_amdgcn_logf(x);
 }
 
+HK_DEVICE float fast_reciprocal(float x) {
+    return __builtin_amdgcn_rcpf(x);
+}
+
 // These three ignore a NaN operand, or round once.
 HK_DEVICE float float_max(float a, float b) {
     return __builtin_fmaxf(a, b);
@@ -47,6 +51,12 @@ HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
 
 HK_DEVICE float fp16_to_float(uint16_t bits) {
     return (float)bits_as<_Float16>(bits);
+}
+
+// Exact if the result is, subnormal operands included.
+HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
+    typedef _Float16 pair __attribute__((vector_size(4)));
+    return bits_as<uint32_t>(bits_as<pair>(a) * bits_as<pair>(b));
 }
 
 // Packing rounds to nearest even, and makes any NaN 0x7FFF, as NVIDIA's instructions do.
@@ -97,6 +107,13 @@ HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
     return {{low[0], low[1], high[0], high[1]}};
 }
 
+// Every code is exact in fp16, so the packing that rounds towards zero serves.
+HK_DEVICE bytes8 native_fp8_as_fp16(uint32_t codes) {
+    const packet<float, 4> v = decode_native_fp8(codes);
+    return {{bits_as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(v.at[0], v.at[1])),
+             bits_as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(v.at[2], v.at[3]))}};
+}
+
 // Rounds to nearest even and saturates; NaN becomes 0x7F, or 0x80 in FNUZ. The instruction does not
 // saturate by itself, so it is given only numbers in range, and NaN is put in afterwards.
 HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
@@ -116,6 +133,7 @@ HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
 #else
 constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
 __device__ packet<float, 4> decode_native_fp8(uint32_t codes);
+__device__ bytes8 native_fp8_as_fp16(uint32_t codes);
 __device__ uint32_t encode_native_fp8(const packet<float, 4> &values);
 #endif
 

@@ -25,11 +25,6 @@ HK_DEVICE int head_of(int sum) {
     return matrix::column_of(sum);
 }
 
-HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
-    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
 HK_DEVICE void add_fp16(sums &total, const packet<operand, LANE_KEYS> &keys, const operand &heads) {
     const uint32_t *a = keys.at[0].at, *b = keys.at[1].at;
     matrix::sums d = bits_as<matrix::sums>(total);

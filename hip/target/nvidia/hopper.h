@@ -18,7 +18,7 @@ HK_DEVICE int group_index() {
 // different places in the code.
 template <int THREADS>
 HK_DEVICE void leading_barrier() {
-    asm volatile("barrier.sync 1, %0;" : : "n"(THREADS) : "memory");
+    asm volatile("barrier.sync %0, %1;" : : "n"(THREADS / GROUP_THREADS), "n"(THREADS) : "memory");
 }
 
 template <int HAS, int WANTS>

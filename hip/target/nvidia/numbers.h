@@ -17,6 +17,11 @@ HK_DEVICE float fast_log2(float x) {
     return x;
 }
 
+HK_DEVICE float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 HK_DEVICE float float_max(float a, float b) {
     return fmaxf(a, b);
 }
@@ -48,6 +53,11 @@ HK_DEVICE float fp16_to_float(uint16_t bits) {
     return value;
 }
 
+HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
 HK_DEVICE uint32_t pack_fp16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -75,16 +85,21 @@ HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
 #if __CUDA_ARCH__ >= 890
 constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3;
 
-HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
-    uint32_t pairs[2];
+HK_DEVICE bytes8 native_fp8_as_fp16(uint32_t codes) {
+    bytes8 pairs;
     // Splitting the word here lets the instruction select its upper half.
     asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
         " cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-        : "=r"(pairs[0]), "=r"(pairs[1])
+        : "=r"(pairs.at[0]), "=r"(pairs.at[1])
         : "r"(codes));
+    return pairs;
+}
+
+HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
+    const bytes8 pairs = native_fp8_as_fp16(codes);
     packet<float, 4> values;
     for_each<4>(
-        [&](int i) { values.at[i] = fp16_to_float((uint16_t)(pairs[i / 2] >> i % 2 * 16)); });
+        [&](int i) { values.at[i] = fp16_to_float((uint16_t)(pairs.at[i / 2] >> i % 2 * 16)); });
     return values;
 }
 
@@ -100,6 +115,7 @@ HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
 #else
 constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
 __device__ packet<float, 4> decode_native_fp8(uint32_t codes);
+__device__ bytes8 native_fp8_as_fp16(uint32_t codes);
 __device__ uint32_t encode_native_fp8(const packet<float, 4> &values);
 #endif
 
