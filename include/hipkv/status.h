@@ -17,6 +17,11 @@ enum {
     HIPKV_ERROR_RUNTIME = 8             /* the GPU runtime refused */
 };
 
+/* HIPKV_ERROR_UNSUPPORTED tells a caller to fall back. It is also the answer to a format, layout or
+ * element type that this release does not know, to a width that no kernel has, and to a
+ * floating-point or index type where the kernels take only others of that kind. A type of the wrong
+ * kind, or one that differs from the argument whose type it must have, is HIPKV_ERROR_DTYPE. */
+
 /* Finding where a pointer lies takes time, so a call tests only its first required one, and only
  * for being on another GPU. Host memory passes, and fails on the device unless that can reach it.
  * A hipkv_pool is tested more: at both ends of each allocation, and for pageable memory too. */

@@ -45,8 +45,10 @@ static void describe_scaled_row(hk_call *call, const char *name, const scaled_fo
                                 hk_cache *cache) {
     const hipkv_cache *given = &cache->given;
     hk_check_dtype(call, name, given->dtype, HK_E4M3_TYPES);
-    hk_check_field(call, name, "nope_dim", given->nope_dim, format->nope_dim, format->nope_dim);
-    hk_check_field(call, name, "rope_dim", given->rope_dim, format->rope_dim, format->rope_dim);
+    hk_check_supported(call, name, "nope_dim", given->nope_dim, 1, format->nope_dim,
+                       format->nope_dim);
+    hk_check_supported(call, name, "rope_dim", given->rope_dim, 0, format->rope_dim,
+                       format->rope_dim);
     cache->view = (hk_cache_view){.width = format->nope_dim + format->rope_dim,
                                   .fp8_width = format->nope_dim,
                                   .fp8_dtype = given->dtype,
@@ -64,8 +66,11 @@ static void check_strides(hk_call *call, const char *name, const scaled_format *
     const int64_t most = HK_MAX_SPAN_BYTES / size;
     if (!given->row_stride)
         given->row_stride = row;
+    HK_SUPPORT(call, given->row_stride > 0,
+               "%s.row_stride is %" PRId64 "; expected each row to follow the one before", name,
+               given->row_stride);
     if (format->page_scale_bytes)
-        hk_check_field(call, name, "row_stride", given->row_stride, row, row);
+        hk_check_supported(call, name, "row_stride", given->row_stride, row, row, row);
     else
         hk_check_field_size(call, name, "row_stride", given->row_stride, row,
                             most / given->page_size);
@@ -76,6 +81,12 @@ static void check_strides(hk_call *call, const char *name, const scaled_format *
     if (!given->page_stride)
         given->page_stride =
             rows + hk_ceil_div(scales, format->page_multiple) * format->page_multiple;
+    const bool is_rows_first =
+        given->page_stride >= row && given->page_size > 1 &&
+        given->page_stride <= given->row_stride / hk_max(given->num_pages, 2);
+    HK_SUPPORT(call, given->page_stride > 0 && !is_rows_first,
+               "%s.page_stride is %" PRId64 "; expected each page to follow the one before", name,
+               given->page_stride);
     hk_check_field_size(call, name, "page_stride", given->page_stride,
                         rows - given->row_stride + row + scales,
                         most / hk_max(given->num_pages, 1));
@@ -106,7 +117,7 @@ static hk_cache check_cache(hk_call *call, const char *name, const hipkv_cache *
     hk_cache checked = {0};
     const hipkv_cache *given = &checked.given;
     hk_read_struct(call, name, &checked.given, sizeof checked.given, cache);
-    hk_check_field(call, name, "format", given->format, first_format, last_format);
+    hk_check_supported(call, name, "format", given->format, INT32_MIN, first_format, last_format);
     hk_check_field_size(call, name, "page_size", given->page_size, 1, HIPKV_MAX_SLOTS);
     if (call->status)
         return (hk_cache){0};

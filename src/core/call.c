@@ -58,13 +58,26 @@ void hk_check_turns(hk_call *call, int64_t rows, int64_t rows_in_turn) {
     hk_check_limit(call, "the number of rows, at these sizes,", rows, MAX_TURNS * rows_in_turn);
 }
 
+static void check_field(hk_call *call, hipkv_status status, const char *name, const char *field,
+                        int64_t value, int64_t least, int64_t most) {
+    if (value >= least && value <= most)
+        return;
+    if (least == most)
+        hk_fail(call, status, "%s.%s is %" PRId64 "; expected %" PRId64, name, field, value, least);
+    else
+        hk_fail(call, status, "%s.%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, field,
+                value, least, most);
+}
+
 void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
                     int64_t least, int64_t most) {
-    HK_REQUIRE(call, value == least || least != most, "%s.%s is %" PRId64 "; expected %" PRId64,
-               name, field, value, least);
-    HK_REQUIRE(call, value >= least && value <= most,
-               "%s.%s is %" PRId64 "; expected %" PRId64 " to %" PRId64, name, field, value, least,
-               most);
+    check_field(call, HIPKV_ERROR_ARGUMENT, name, field, value, least, most);
+}
+
+void hk_check_supported(hk_call *call, const char *name, const char *field, int64_t value,
+                        int64_t least_meaningful, int64_t least, int64_t most) {
+    check_field(call, value < least_meaningful ? HIPKV_ERROR_ARGUMENT : HIPKV_ERROR_UNSUPPORTED,
+                name, field, value, least, most);
 }
 
 void hk_check_size(hk_call *call, const char *name, int64_t value, int64_t least, int64_t most) {
@@ -136,6 +149,9 @@ static void check_witness(hk_call *call, const hk_device *device) {
 }
 
 void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *params) {
+    HK_REQUIRE(call, !call->overlapping_output,
+               "%s has elements that share memory; expected an output not to overlap itself",
+               call->overlapping_output);
     const hk_device *device = blocks > 0 ? hk_current_device(call) : NULL;
     if (!device)
         return;

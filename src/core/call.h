@@ -18,6 +18,8 @@ typedef struct hk_call {
     /* The first device pointer that was checked. It stands for all in the test of the device. */
     const void *witness;
     const char *witness_name;
+    /* Refused only at the launch, so that a size past its limit is named first. */
+    const char *overlapping_output;
 } hk_call;
 
 /* Copies the caller's arguments, whatever their release, to `args`; refuses unknown flags. */
@@ -34,6 +36,10 @@ __attribute__((format(printf, 3, 4))) void hk_fail(hk_call *call, hipkv_status s
 
 #define HK_REQUIRE(call, condition, ...)                                                           \
     ((condition) ? (void)0 : hk_fail(call, HIPKV_ERROR_ARGUMENT, __VA_ARGS__))
+
+/* For what is meaningful, but has no kernel. */
+#define HK_SUPPORT(call, condition, ...)                                                           \
+    ((condition) ? (void)0 : hk_fail(call, HIPKV_ERROR_UNSUPPORTED, __VA_ARGS__))
 
 void hk_fail_if_runtime_error(hk_call *call, hipError_t error, const char *doing);
 
@@ -57,6 +63,11 @@ void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most
 void hk_check_size(hk_call *call, const char *name, int64_t value, int64_t least, int64_t most);
 void hk_check_field_size(hk_call *call, const char *name, const char *field, int64_t value,
                          int64_t least, int64_t most);
+
+/* For a width or a choice, of which the kernels have only `least` to `most`. A value below
+ * `least_meaningful` is a mistake, and any other outside that range is unsupported. */
+void hk_check_supported(hk_call *call, const char *name, const char *field, int64_t value,
+                        int64_t least_meaningful, int64_t least, int64_t most);
 
 /* Null passes if the pointer is not required, and always while planning. */
 void hk_check_pointer(hk_call *call, const char *name, const void *pointer, size_t alignment,

@@ -22,7 +22,7 @@ uint32_t hk_row_types(hipkv_dtype dtype, bool has_given_scale, bool has_own_scal
     if (has_own_scales)
         return HK_REAL_TYPES;
     if (!(HK_TYPE(dtype) & HK_FLOAT_TYPES))
-        return HK_TYPE(dtype);
+        return HK_SAME_TYPE(dtype);
     return has_given_scale ? HK_REAL_TYPES | HK_TYPE(dtype) : HK_FLOAT_TYPES;
 }
 
@@ -43,8 +43,8 @@ hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool
 
 hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
                           int64_t rope_dim) {
-    hk_check_field(call, "rotation", "pairing", rotation->pairing, HIPKV_PAIRING_HALVES,
-                   HIPKV_PAIRING_ADJACENT);
+    hk_check_supported(call, "rotation", "pairing", rotation->pairing, 1, HIPKV_PAIRING_HALVES,
+                       HIPKV_PAIRING_ADJACENT);
     const hk_tensor positions = hk_check_tensor(call, "rotation.positions", &rotation->positions,
                                                 HK_INDEX_TYPES, HK_SHAPE(HK_AT_LEAST(rows)));
     const hk_tensor cos_sin = hk_check_tensor(call, "rotation.cos_sin", &rotation->cos_sin,

@@ -18,10 +18,9 @@ hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv
 /* Each of these two returns the most keys that a row can have. */
 static int64_t check_paged(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
                            hk_visible_keys *visible) {
-    HK_REQUIRE(call,
-               !hk_is_given(&keys->data) && !hk_is_given(&keys->scales) &&
-                   !hk_is_given(&keys->starts),
-               "keys has a cache; expected no data, scales or starts with it");
+    HK_REQUIRE(call, !hk_is_given(&keys->data) && !hk_is_given(&keys->scales),
+               "keys has a cache; expected no data or scales with it");
+    HK_SUPPORT(call, !hk_is_given(&keys->starts), "keys has a cache; expected no starts with it");
     const hk_cache cache = hk_check_indexer_cache(call, "keys.cache", keys->cache, rows > 0);
     const int64_t requests =
         hk_is_given(&keys->requests) ? 0 : hk_count_requests(&visible->ranges, rows);
@@ -34,8 +33,8 @@ static int64_t check_paged(hk_call *call, const hipkv_indexer_keys *keys, int64_
 
 static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
                             hk_visible_keys *visible) {
-    HK_REQUIRE(call, !keys->table && keys->pool_size <= 1,
-               "keys has no cache; expected no table and no pool_size without one");
+    HK_REQUIRE(call, !keys->table, "keys has no cache; expected no table without one");
+    HK_SUPPORT(call, keys->pool_size <= 1, "keys has no cache; expected no pool_size without one");
     const hk_tensor data = hk_check_tensor(call, "keys.data", &keys->data, HK_E4M3_TYPES,
                                            HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
     const hk_view scales = hk_check_tensor(call, "keys.scales", &keys->scales, HK_TYPE(HIPKV_FP32),

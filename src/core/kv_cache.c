@@ -96,7 +96,7 @@ static hk_view check_scales(hk_call *call, const char *name, const hipkv_kv_cach
 }
 
 static void check_geometry(hk_call *call, const hipkv_kv_cache *cache) {
-    hk_check_field(call, "cache", "layout", cache->layout, HIPKV_KV_NHD, HIPKV_KV_COMBINED);
+    hk_check_supported(call, "cache", "layout", cache->layout, 1, HIPKV_KV_NHD, HIPKV_KV_COMBINED);
     hk_check_dtype(call, "cache", cache->dtype, HK_WIDE_TYPES | HK_FP8_TYPES);
     hk_check_field_size(call, "cache", "page_size", cache->page_size, 1, HIPKV_MAX_SLOTS);
     hk_check_field_size(call, "cache", "num_pages", cache->num_pages, 0,

@@ -31,8 +31,9 @@ void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const h
 
 int32_t hk_check_pool_size(hk_call *call, const char *name, int64_t pool_size) {
     hk_check_limit(call, name, pool_size, HIPKV_MAX_KPOOL_SIZE);
-    HK_REQUIRE(call, pool_size >= 1 && !(pool_size & (pool_size - 1)),
-               "%s is %" PRId64 "; expected a power of two from 1 to %d", name, pool_size,
-               HIPKV_MAX_KPOOL_SIZE);
+    if (pool_size < 1 || pool_size & (pool_size - 1))
+        hk_fail(call, pool_size < 1 ? HIPKV_ERROR_ARGUMENT : HIPKV_ERROR_UNSUPPORTED,
+                "%s is %" PRId64 "; expected a power of two from 1 to %d", name, pool_size,
+                HIPKV_MAX_KPOOL_SIZE);
     return call->status ? 0 : __builtin_ctzll((uint64_t)pool_size);
 }

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static const char *const dtype_names[] = {
@@ -24,6 +25,14 @@ const char *hipkv_dtype_name(hipkv_dtype dtype) {
     return is_dtype(dtype) ? dtype_names[dtype] : "unknown";
 }
 
+/* Whether a later release could take this type here. */
+static bool is_meaningful(hipkv_dtype dtype, uint32_t allowed) {
+    if (!is_dtype(dtype))
+        return dtype >= DTYPE_END;
+    const uint32_t kind = HK_TYPE(dtype) & HK_FLOAT_TYPES ? HK_FLOAT_TYPES : HK_INDEX_TYPES;
+    return HK_TYPE(dtype) & kind && allowed & kind && !(allowed & HK_MATCHED);
+}
+
 void hk_check_dtype(hk_call *call, const char *name, hipkv_dtype dtype, uint32_t allowed) {
     if (is_dtype(dtype) && (allowed & HK_TYPE(dtype)))
         return;
@@ -34,8 +43,8 @@ void hk_check_dtype(hk_call *call, const char *name, hipkv_dtype dtype, uint32_t
             snprintf(list + used, sizeof list - used, "%s%s", used ? " or " : "",
                      dtype_names[each]);
     }
-    hk_fail(call, HIPKV_ERROR_DTYPE, "%s has type %s; expected %s", name, hipkv_dtype_name(dtype),
-            list);
+    hk_fail(call, is_meaningful(dtype, allowed) ? HIPKV_ERROR_UNSUPPORTED : HIPKV_ERROR_DTYPE,
+            "%s has type %s; expected %s", name, hipkv_dtype_name(dtype), list);
 }
 
 bool hk_is_given(const hipkv_tensor *tensor) {
@@ -89,6 +98,26 @@ static void check_shape(hk_call *call, const char *name, const hipkv_tensor *ten
     }
 }
 
+void hk_check_width(hk_call *call, const char *name, const hipkv_tensor *tensor, int rank,
+                    int64_t width) {
+    const int64_t given = tensor->shape[rank - 1];
+    HK_SUPPORT(call, tensor->rank != rank || given <= 0 || given == width,
+               "%s has shape [%s]; expected a width of %" PRId64, name,
+               describe_shape(rank, tensor->shape, false).text, width);
+}
+
+/* Whether steps along one dimension reach the first step along another, as in a sliding window. */
+static bool overlaps_itself(const hk_tensor *tensor, int rank) {
+    for (int i = 0; i < rank; i++)
+        for (int j = 0; j < rank; j++) {
+            const int64_t near = llabs(tensor->view.strides[i]);
+            const int64_t far = llabs(tensor->view.strides[j]);
+            if (i != j && far && far < near * tensor->shape[i] && far % near == 0)
+                return true;
+        }
+    return false;
+}
+
 hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *tensor,
                           uint32_t allowed, hk_shape expected) {
     if (!hk_is_given(tensor)) {
@@ -130,6 +159,8 @@ hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *t
         checked.view.is_packed &= i == rank - 1 ? stride == 1 : stride * size % 16 == 0;
         span_below -= hk_min(stride, 0) * size * (tensor->shape[i] - 1);
     }
+    if (allowed & HK_OUTPUT && overlaps_itself(&checked, rank))
+        call->overlapping_output = name;
     HK_REQUIRE(call, !tensor->data || (uintptr_t)tensor->data > (uint64_t)span_below,
                "%s is at %p, and its negative strides reach below address 0", name, tensor->data);
     return call->status ? (hk_tensor){0} : checked;

@@ -13,9 +13,12 @@ enum {
     HK_FP8_TYPES = HK_E4M3_TYPES | HK_TYPE(HIPKV_FP8_E5M2),
     HK_FLOAT_TYPES = HK_WIDE_TYPES | HK_FP8_TYPES | HK_TYPE(HIPKV_FP32),
     HK_ALL_TYPES = HK_FLOAT_TYPES | HK_INDEX_TYPES | HK_TYPE(HIPKV_UINT8),
+    HK_MATCHED = 1 << 28,
     HK_OPTIONAL = 1 << 29,
     HK_OUTPUT = 1 << 30
 };
+/* The type of another argument. Any other is a mistake, and not a kernel that is missing. */
+#define HK_SAME_TYPE(dtype) (HK_TYPE(dtype) | HK_MATCHED)
 
 /* Each extent is exact, HK_AT_LEAST(n) or HK_ANY. None may pass INT32_MAX. */
 typedef struct hk_shape {
@@ -42,6 +45,11 @@ void hk_check_dtype(hk_call *call, const char *name, hipkv_dtype dtype, uint32_t
 
 hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *tensor,
                           uint32_t allowed, hk_shape expected);
+
+/* Before hk_check_tensor, for the tensor that sets a call's width: the kernels have only this one.
+ */
+void hk_check_width(hk_call *call, const char *name, const hipkv_tensor *tensor, int rank,
+                    int64_t width);
 
 /* An int32 or int64 tensor of shape [length]. `usage` is HK_OPTIONAL, HK_OUTPUT, both or 0. */
 static inline hk_view hk_check_index_vector(hk_call *call, const char *name,

@@ -68,8 +68,8 @@ static hipkv_status copy_heads(hk_call *call, const hipkv_pad_heads_args *args, 
                                          HK_AT_LEAST(1), HK_ANY);
     const int64_t rows = source.shape[0], source_heads = source.shape[1], dim = source.shape[2];
     const hk_tensor out =
-        check_heads(call, "out", &args->out, rank, HK_TYPE(source.view.dtype) | HK_OUTPUT, rows,
-                    HK_AT_LEAST(is_padding ? source_heads : 1), dim);
+        check_heads(call, "out", &args->out, rank, HK_SAME_TYPE(source.view.dtype) | HK_OUTPUT,
+                    rows, HK_AT_LEAST(is_padding ? source_heads : 1), dim);
     const int64_t out_heads = out.shape[1];
     if (!is_padding)
         hk_check_range(call, "out's number of heads", out_heads, 1, source_heads);

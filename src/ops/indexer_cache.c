@@ -12,16 +12,19 @@ static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, i
     hk_read_struct(call, "rotation", &given, sizeof given, rotation);
     const hk_angles angles = hk_check_angles(call, &given, rows, HK_ANY);
     const int64_t width = given.cos_sin.shape[1];
-    HK_REQUIRE(call, width > 0 && width <= HIPKV_INDEXER_DIM && width % 16 == 0,
-               "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
-               (long long)width, HIPKV_INDEXER_DIM);
+    const bool is_meaningful = width > 0 && width <= HIPKV_INDEXER_DIM && width % 2 == 0;
+    if (!is_meaningful || width % 16)
+        hk_fail(call, is_meaningful ? HIPKV_ERROR_UNSUPPORTED : HIPKV_ERROR_ARGUMENT,
+                "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
+                (long long)width, HIPKV_INDEXER_DIM);
     return angles;
 }
 
 hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_launch *launch) {
     hipkv_indexer_set_args args;
-    hk_call call =
-        HK_BEGIN(args, given, HIPKV_WRITE_SKIP_RESERVED | HIPKV_INDEXER_HADAMARD, launch);
+    hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS | HIPKV_INDEXER_HADAMARD, launch);
+    HK_SUPPORT(&call, !(args.flags & HIPKV_WRITE_SANITIZE),
+               "args.flags has HIPKV_WRITE_SANITIZE; expected it only in MLA and K/V writes");
     const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
     const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
     hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
@@ -49,9 +52,10 @@ hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_
     params.slots =
         hk_check_gathered_slots(&call, &args.slots, args.sequences, cache.given.page_size,
                                 cache.given.num_pages, &params.sequences);
-    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_TYPE(cache.given.dtype) | HK_OUTPUT,
-                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
-                      .view;
+    params.keys =
+        hk_check_tensor(&call, "keys", &args.keys, HK_SAME_TYPE(cache.given.dtype) | HK_OUTPUT,
+                        HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+            .view;
     params.scales = hk_check_tensor(&call, "scales", &args.scales, HK_TYPE(HIPKV_FP32) | HK_OUTPUT,
                                     HK_SHAPE(HK_AT_LEAST(rows)))
                         .view;
@@ -63,6 +67,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                     const hipkv_launch *launch) {
     hipkv_indexer_quantize_args args;
     hk_call call = HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD, launch);
+    hk_check_width(&call, "query", &args.query, 3, HIPKV_INDEXER_DIM);
     const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_REAL_TYPES,
                                             HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
     const int64_t rows = query.shape[0], heads = query.shape[1];

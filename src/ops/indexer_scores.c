@@ -3,6 +3,7 @@
 hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                                   const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
                                   const int32_t *live_count, int64_t most_keys) {
+    hk_check_width(call, "query", query, 3, HIPKV_INDEXER_DIM);
     const hk_tensor checked = hk_check_tensor(call, "query", query, HK_E4M3_TYPES,
                                               HK_SHAPE(HK_ANY, HK_ANY, HIPKV_INDEXER_DIM));
     const int64_t rows = checked.shape[0], heads = checked.shape[1];
@@ -15,7 +16,7 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
     params.weights =
         hk_check_tensor(call, "weights", weights, HK_TYPE(HIPKV_FP32), HK_SHAPE(rows, heads)).view;
     params.visible = hk_check_visible_keys(call, keys, rows, most_keys);
-    hk_check_dtype(call, "query", query->dtype, HK_TYPE(params.visible.keys.dtype));
+    hk_check_dtype(call, "query", query->dtype, HK_SAME_TYPE(params.visible.keys.dtype));
     return params;
 }
 

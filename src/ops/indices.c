@@ -75,9 +75,10 @@ hipkv_status hipkv_kpool_fit(const hipkv_kpool_fit_args *given, const hipkv_laun
                topk);
     if (call.status || (width == topk && !hk_is_given(&args.out)))
         return hk_end(&call);
-    const hk_tensor out = hk_check_tensor(
-        &call, "out", &args.out, HK_TYPE(indices.view.dtype) | HK_OUTPUT, HK_SHAPE(rows, topk));
-    HK_REQUIRE(&call, width > topk || !memcmp(&out.view, &indices.view, sizeof out.view),
+    const hk_tensor out =
+        hk_check_tensor(&call, "out", &args.out, HK_SAME_TYPE(indices.view.dtype) | HK_OUTPUT,
+                        HK_SHAPE(rows, topk));
+    HK_SUPPORT(&call, width > topk || !memcmp(&out.view, &indices.view, sizeof out.view),
                "out is a tensor of its own; expected none, or indices, which already fits");
     const hk_kpool_fit_params params = {
         .rows = hk_check_rows(&call, rows, args.live_count),

@@ -6,7 +6,7 @@
 
 static void check_rings(hk_call *call, const hipkv_kpool_set_args *args,
                         hk_kpool_set_params *params) {
-    const uint32_t allowed = HK_TYPE(params->keys.dtype) | HK_OUTPUT;
+    const uint32_t allowed = HK_SAME_TYPE(params->keys.dtype) | HK_OUTPUT;
     const hk_tensor keys =
         hk_check_tensor(call, "key_rings", &args->key_rings, allowed,
                         HK_SHAPE(HK_ANY, HK_AT_LEAST(params->pool_size), HIPKV_INDEXER_DIM));
@@ -41,7 +41,7 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
     const hk_shape shape = HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM);
     params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_REAL_TYPES, shape).view;
     params.gates =
-        hk_check_tensor(&call, "gates", &args.gates, HK_TYPE(params.keys.dtype), shape).view;
+        hk_check_tensor(&call, "gates", &args.gates, HK_SAME_TYPE(params.keys.dtype), shape).view;
     const hk_tensor bias = hk_check_tensor(&call, "gate_bias", &args.gate_bias, HK_REAL_TYPES,
                                            HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
     params.gate_bias = bias.view;

@@ -48,7 +48,7 @@ hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
                               .dim = (int32_t)dim,
                               .num_parts = (int32_t)args.num_parts};
     for (int i = 0; args.part_outs && args.part_lses && i < args.num_parts && !call.status; i++) {
-        const uint32_t allowed = i ? HK_TYPE(params.parts[0].out.dtype) : floats;
+        const uint32_t allowed = i ? HK_SAME_TYPE(params.parts[0].out.dtype) : floats;
         params.parts[i].out =
             check_part(&call, "part_outs", args.part_outs, i, allowed, HK_SHAPE(rows, heads, dim));
         params.parts[i].lse =

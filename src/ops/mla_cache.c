@@ -60,16 +60,16 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
     const hipkv_dtype key_dtype = p->from.parts[HK_ROPE].dtype;
     hk_check_dtype(call, "rope", key_dtype, HK_REAL_TYPES);
     const hk_angles angles = hk_check_angles(call, &given, p->rows.count, rope_dim);
-    const hk_tensor rope_out =
-        hk_check_tensor(call, "rope_out", &args->rope_out,
-                        HK_TYPE(key_dtype) | HK_OUTPUT | HK_OPTIONAL, HK_SHAPE(rows, rope_dim));
+    const hk_tensor rope_out = hk_check_tensor(call, "rope_out", &args->rope_out,
+                                               HK_SAME_TYPE(key_dtype) | HK_OUTPUT | HK_OPTIONAL,
+                                               HK_SHAPE(rows, rope_dim));
     const hk_tensor query =
         hk_check_tensor(call, "query", &args->query,
                         HK_REAL_TYPES | (hk_is_given(&args->query_out) ? 0 : HK_OPTIONAL),
                         HK_SHAPE(rows, HK_ANY, rope_dim));
     const int64_t heads = query.shape[1];
     const hk_tensor query_out = hk_check_tensor(call, "query_out", &args->query_out,
-                                                HK_TYPE(query.view.dtype) | HK_OUTPUT |
+                                                HK_SAME_TYPE(query.view.dtype) | HK_OUTPUT |
                                                     (query.view.dtype ? 0 : HK_OPTIONAL),
                                                 HK_SHAPE(rows, heads, rope_dim));
     const int64_t threads_a_head = hk_max(hk_ceil_div(rope_dim, 16), 1);
@@ -218,9 +218,10 @@ hipkv_status hipkv_mla_get(const hipkv_mla_get_args *given, const hipkv_launch *
     hipkv_mla_get_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
     const int64_t rows = hk_count_rows(&args.slots, args.sequences, &args.nope);
-    const hk_cache cache = hk_check_cache(
-        &call, "cache", args.cache,
-        args.sequences ? HK_FLOAT_TYPES | HK_TYPE(HIPKV_UINT8) : HK_ALL_TYPES, rows > 0);
+    const hk_cache cache = hk_check_cache(&call, "cache", args.cache, HK_ALL_TYPES, rows > 0);
+    HK_SUPPORT(&call, !args.sequences || !(HK_TYPE(cache.given.dtype) & HK_INDEX_TYPES),
+               "cache has type %s; expected a floating-point type or uint8 with sequences",
+               hipkv_dtype_name(cache.given.dtype));
     hk_mla_convert_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
     p.from = side_of_cache(&cache, hk_check_gathered_slots(&call, &args.slots, args.sequences,
                                                            cache.given.page_size,

@@ -49,7 +49,7 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
                "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
     if (visible->table.round.value == visible->table.interleave)
         return;
-    HK_REQUIRE(call, !has_tokens,
+    HK_SUPPORT(call, !has_tokens,
                "keys.table is one rank's share; expected only top_keys and top_scores with it");
     s->expands_pools = false;
     *expansion =

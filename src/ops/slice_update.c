@@ -25,7 +25,7 @@ hipkv_status hipkv_slice_update(const hipkv_slice_update_args *given, const hipk
         hk_fail(&call, HIPKV_ERROR_UNSUPPORTED, "cache.format is %d; expected HIPKV_FORMAT_PLAIN",
                 cache.given.format);
     const hk_tensor source =
-        hk_check_tensor(&call, "source", &args.source, HK_TYPE(cache.given.dtype),
+        hk_check_tensor(&call, "source", &args.source, HK_SAME_TYPE(cache.given.dtype),
                         HK_SHAPE(HK_ANY, cache.view.width));
     const hk_slice_update_params params = {
         .count = hk_check_rows(&call, count, args.live_count),

@@ -80,9 +80,10 @@ static void check_query(hk_call *call, const hipkv_sparse_mla_args *args, const 
     p->q = hk_check_tensor(call, "q", &args->q, HK_TYPE(p->out.dtype) | HK_FP8_TYPES,
                            HK_SHAPE(rows, p->heads, p->q_width))
                .view;
-    p->q_rope = hk_check_tensor(call, "q_rope", &args->q_rope, HK_TYPE(p->q.dtype) | HK_OPTIONAL,
-                                HK_SHAPE(rows, p->heads, cache->rope_dim))
-                    .view;
+    p->q_rope =
+        hk_check_tensor(call, "q_rope", &args->q_rope, HK_SAME_TYPE(p->q.dtype) | HK_OPTIONAL,
+                        HK_SHAPE(rows, p->heads, cache->rope_dim))
+            .view;
     p->q_scale = args->q_scale;
     hk_check_pointer(call, "q_scale", args->q_scale, sizeof(float), false);
     HK_REQUIRE(call, !args->q_scale || p->q.dtype != p->out.dtype,
@@ -93,6 +94,7 @@ static void check_query(hk_call *call, const hipkv_sparse_mla_args *args, const 
 }
 
 static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args *args) {
+    hk_check_width(call, "out", &args->out, 3, HK_VALUE_WIDTH);
     const hk_tensor out = hk_check_tensor(call, "out", &args->out, HK_WIDE_TYPES | HK_OUTPUT,
                                           HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HK_VALUE_WIDTH));
     const int64_t rows = out.shape[0], heads = out.shape[1];

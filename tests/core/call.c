@@ -73,7 +73,8 @@ Test(call, bad_structs_launches_and_tensors_are_named) {
                               "args.struct_size is");
     ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.live_count = (int32_t *)((char *)g.cache.data + 2),
                           ARGUMENT, "live_count is at");
-    ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.slots.dtype = 99, DTYPE, "slots has type unknown");
+    ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.slots.dtype = 99, UNSUPPORTED,
+                          "slots has type unknown");
     ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.slots.rank = 99, ARGUMENT,
                           "slots has 99 dimensions");
     ASSERT_CHANGE_REFUSED(mla_get, g.args, bad.slots.shape[0] = -1, ARGUMENT,

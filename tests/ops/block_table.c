@@ -87,5 +87,5 @@ Test(block_table, the_transform_names_bad_pages_and_arguments) {
     REFUSED(bad.num_heads = -1, ARGUMENT, "num_heads is -1");
     REFUSED(bad.factor = 3, ARGUMENT, "a multiple of 128");
     REFUSED(bad.out.shape[2] = 2, ARGUMENT, "expected [1, 128, 128]");
-    REFUSED(bad.out.dtype = HIPKV_INT64, DTYPE, "out has type int64");
+    REFUSED(bad.out.dtype = HIPKV_INT64, UNSUPPORTED, "out has type int64");
 }

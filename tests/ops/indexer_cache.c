@@ -180,23 +180,25 @@ Test(indexer_cache, bad_arguments_are_named) {
     const hipkv_indexer_set_args set = new_set(&cache, INTS(0, 1));
 #define REFUSED(change, ...)                                                                       \
     ASSERT_CHANGE_REFUSED(indexer_set, set, (cache = good, change), __VA_ARGS__)
-    REFUSED(cache.format = HIPKV_FORMAT_PLAIN, ARGUMENT, "cache.format is 0; expected 3 to 4");
+    REFUSED(cache.format = HIPKV_FORMAT_PLAIN, UNSUPPORTED, "cache.format is 0; expected 3 to 4");
     REFUSED(cache.format = HIPKV_FORMAT_INDEXER_SHUFFLED, ARGUMENT, "a multiple of 16");
-    REFUSED(cache.dtype = HIPKV_FP8_E5M2, DTYPE, "cache has type fp8_e5m2");
-    REFUSED(cache.nope_dim = 64, ARGUMENT, "nope_dim is 64; expected 128");
-    REFUSED(cache.row_stride = 132, ARGUMENT, "row_stride is 132; expected 128");
+    REFUSED(cache.dtype = HIPKV_FP8_E5M2, UNSUPPORTED, "cache has type fp8_e5m2");
+    REFUSED(cache.nope_dim = 64, UNSUPPORTED, "nope_dim is 64; expected 128");
+    REFUSED(cache.row_stride = 132, UNSUPPORTED, "row_stride is 132; expected 128");
     REFUSED(cache.page_stride = INT64_C(24) * 128, ARGUMENT, "page_stride is 3072; expected 3168");
     REFUSED(bad.keys.shape[0] = 1, ARGUMENT, "keys has shape [1, 128]");
-    REFUSED(bad.flags = HIPKV_WRITE_SANITIZE, ARGUMENT, "args.flags");
+    REFUSED(bad.flags = HIPKV_WRITE_SANITIZE, UNSUPPORTED, "args.flags");
     REFUSED(bad.scaling.divisor = 500, ARGUMENT, "scaling.divisor");
     const hipkv_indexer_get_args get = new_get(&good, set.slots, LAYOUT_DENSE);
     ASSERT_CHANGE_REFUSED(indexer_get, get, bad.keys.dtype = HIPKV_FP8_E4M3_FNUZ, DTYPE, "keys");
     ASSERT_REFUSED(
-        HIPKV_ERROR_ARGUMENT, "cache.format is 3",
+        HIPKV_ERROR_UNSUPPORTED, "cache.format is 3",
         hipkv_mla_get(&HIPKV_MAKE(hipkv_mla_get_args, .cache = &good, .slots = set.slots), NULL));
     const hipkv_indexer_quantize_args query = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 2, 2);
-    ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.out.dtype = HIPKV_BF16, DTYPE, "out has");
-    ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.query.shape[2] = 64, ARGUMENT, "query has");
+    ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.out.dtype = HIPKV_BF16, UNSUPPORTED,
+                          "out has");
+    ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.query.shape[2] = 64, UNSUPPORTED,
+                          "query has");
     FOR_EACH (double, factor, NAN, -INFINITY, 1e300)
         ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.weight_factor = factor, ARGUMENT,
                               "weight_factor is");
@@ -209,6 +211,10 @@ Test(indexer_cache, bad_arguments_are_named) {
     REFUSED((rotation = usual, bad.rotation = &rotation, change), ARGUMENT, text)
     ROTATION_REFUSED(rotation.pairing = 0, "rotation.pairing");
     ROTATION_REFUSED(rotation.positions.shape[0] = 1, "rotation.positions has shape [1]");
-    FOR_EACH (int64_t, width, 0, 17, 24, 144)
+    FOR_EACH (int64_t, width, 0, 17, 144)
         ROTATION_REFUSED(rotation.cos_sin.shape[1] = width, "expected a multiple of 16");
+    REFUSED((rotation = usual, bad.rotation = &rotation, rotation.cos_sin.shape[1] = 24),
+            UNSUPPORTED, "expected a multiple of 16");
+    REFUSED((rotation = usual, bad.rotation = &rotation, rotation.pairing = 3), UNSUPPORTED,
+            "rotation.pairing is 3");
 }

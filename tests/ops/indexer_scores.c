@@ -232,10 +232,10 @@ Test(indexer_scores, bad_arguments_are_named) {
     REFUSED(bad.query.dtype = HIPKV_FP8_E4M3_FNUZ, DTYPE, "expected fp8_e4m3");
     REFUSED(bad.scores.shape[0] = 3, ARGUMENT, "rows in scores is 3");
     REFUSED(bad.keys = NULL, ARGUMENT, "keys is null");
-    REFUSED(sample.keys.pool_size = 3, ARGUMENT, "pool_size is 3; expected a power of two");
+    REFUSED(sample.keys.pool_size = 3, UNSUPPORTED, "pool_size is 3; expected a power of two");
     REFUSED(sample.keys.positions = keys.ends, ARGUMENT, "ends and positions are both set");
     REFUSED(sample.keys.ends = (hipkv_tensor){0}, ARGUMENT, "ends is missing");
-    REFUSED(sample.keys.starts = keys.ends, ARGUMENT, "no data, scales or starts");
-    REFUSED(sample.keys.cache = NULL, ARGUMENT, "no table and no pool_size");
+    REFUSED(sample.keys.starts = keys.ends, UNSUPPORTED, "expected no starts");
+    REFUSED(sample.keys.cache = NULL, ARGUMENT, "expected no table");
     REFUSED(sample.keys.rows_per_request = 1, ARGUMENT, "pages has shape [2, 1]");
 }

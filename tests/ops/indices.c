@@ -154,7 +154,7 @@ Test(indices, the_fit_counts_across_waves) {
 
 Test(indices, the_fit_leaves_an_exact_width_and_refuses_a_narrow_one) {
     hipkv_kpool_fit_args args = new_fit(INT_ROWS(1, 3, 2, 1, -1), 4);
-    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "already fits", hipkv_kpool_fit(&args, NULL));
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "already fits", hipkv_kpool_fit(&args, NULL));
     FOR_EACH (hipkv_tensor, out, args.indices, {0}) {
         args.out = out;
         hipkv_plan plan = HIPKV_INIT(hipkv_plan);
@@ -188,7 +188,7 @@ Test(indices, row_offsets_have_64_bits) {
                        .nope_dim = 512, .rope_dim = 64, .page_stride = 18432);
     ASSERT_AGREES(row_offsets, &args, NULL);
     ASSERT_HOLDS(args.offsets, -1, -1, -1, 19008);
-    ASSERT_CHANGE_REFUSED(row_offsets, args, bad.offsets.dtype = HIPKV_INT32, DTYPE, "int64");
+    ASSERT_CHANGE_REFUSED(row_offsets, args, bad.offsets.dtype = HIPKV_INT32, UNSUPPORTED, "int64");
     ASSERT_CHANGE_REFUSED(row_offsets, args, bad.cache = NULL, ARGUMENT, "cache is null");
 }
 

@@ -215,7 +215,7 @@ Test(kpool, any_expansion_agrees_with_the_reference) {
 Test(kpool, bad_arguments_are_named) {
     prompt p;
     make_prompt(&p, 5, 4);
-    ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.gate_bias.shape[0] = 3, ARGUMENT,
+    ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.gate_bias.shape[0] = 3, UNSUPPORTED,
                           "a power of two");
     ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.key_rings.shape[1] = 3, ARGUMENT,
                           "[any, 4 or more, 128]");

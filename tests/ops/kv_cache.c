@@ -188,7 +188,8 @@ Test(kv_cache, bad_arguments_are_named) {
     ASSERT_CHANGE_REFUSED(kv_set, set, (cache = good, change), status, fragment)
     REFUSED(bad.cache = NULL, ARGUMENT, "hipkv_kv_set: cache is null");
     REFUSED(cache.layout = 0, ARGUMENT, "cache.layout is 0");
-    REFUSED(cache.dtype = HIPKV_FP32, DTYPE, "cache has type fp32");
+    REFUSED(cache.layout = 6, UNSUPPORTED, "cache.layout is 6");
+    REFUSED(cache.dtype = HIPKV_FP32, UNSUPPORTED, "cache has type fp32");
     REFUSED(cache.dtype = HIPKV_BF16, ARGUMENT, "cache has scales");
     REFUSED(cache.page_size = 0, ARGUMENT, "cache.page_size is 0");
     REFUSED(cache.num_pages = 1 << 27, UNSUPPORTED, "cache.num_pages is 134217728");
@@ -212,12 +213,16 @@ Test(kv_cache, bad_arguments_are_named) {
     REFUSED(cache.key_scales.strides[1] = 0, ARGUMENT, "cache.key_scales has stride 0");
     REFUSED(cache.key_scales = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3), ARGUMENT,
             "cache.key_scales has shape [3]; expected [2]");
-    REFUSED(bad.keys.dtype = HIPKV_FP8_E4M3, DTYPE, "keys has type fp8_e4m3");
+    REFUSED(bad.keys.dtype = HIPKV_FP8_E4M3, UNSUPPORTED, "keys has type fp8_e4m3");
     REFUSED(bad.values.shape[1] = 1, ARGUMENT, "values has shape [2, 1, 16]");
     REFUSED(bad.scaling.divisor = 1, ARGUMENT, "scaling.divisor is 1");
 
     cache = good;
     const hipkv_kv_get_args get = new_get(&cache, set.slots);
     ASSERT_CHANGE_REFUSED(kv_get, get, bad.keys.strides[1] = 0, ARGUMENT, "keys has stride 0");
+    ASSERT_CHANGE_REFUSED(kv_get, get, bad.keys.strides[0] = 16, ARGUMENT,
+                          "keys has elements that share memory");
+    ASSERT_CHANGE_REFUSED(kv_get, get, bad.values.strides[1] = -15, ARGUMENT,
+                          "values has elements that share memory");
     ASSERT_AGREES(kv_set, &set, NULL);
 }

@@ -178,7 +178,7 @@ Test(merge_attention, no_rows_succeed_and_bad_arguments_are_named) {
     REFUSED(bad.num_parts = 0, ARGUMENT, "num_parts is 0; expected 1 to 32");
     REFUSED(bad.num_parts = 33, UNSUPPORTED, "num_parts is 33");
     REFUSED(bad.part_lses = NULL, ARGUMENT, "part_lses is null");
-    REFUSED(bad.out.dtype = HIPKV_FP8_E4M3, DTYPE, "out has type fp8_e4m3");
+    REFUSED(bad.out.dtype = HIPKV_FP8_E4M3, UNSUPPORTED, "out has type fp8_e4m3");
     REFUSED(bad.out.shape[2] = 4, ARGUMENT, "part_outs[0] has shape [2, 3, 8]");
     REFUSED(bad.lse.shape[1] = 2, ARGUMENT, "lse has shape [2, 2]; expected [2, 3]");
     REFUSED(bad.sinks = bad.lse, ARGUMENT, "sinks has 2 dimensions");

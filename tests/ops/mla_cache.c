@@ -367,7 +367,7 @@ Test(mla_cache, bad_arguments_are_named) {
     REFUSED(set.nope.data = NULL, ARGUMENT, "nope is null");
     REFUSED(set.nope.data = (char *)set.nope.data + 1, ARGUMENT, "a multiple of 2 bytes");
     REFUSED(cache.data = NULL, ARGUMENT, "cache is null");
-    REFUSED(cache.format = 99, ARGUMENT, "cache.format is 99");
+    REFUSED(cache.format = 99, UNSUPPORTED, "cache.format is 99");
     REFUSED(cache.page_size = 0, ARGUMENT, "cache.page_size is 0");
     REFUSED(cache.num_pages = INT64_C(1) << 29, UNSUPPORTED, "cache.num_pages is 536870912");
     REFUSED(cache.row_stride = 575, ARGUMENT, "cache.row_stride is 575");

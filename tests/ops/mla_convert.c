@@ -246,14 +246,14 @@ Test(mla_convert, bad_writes_are_named) {
 #define REFUSED(change, status, fragment)                                                          \
     ASSERT_CHANGE_REFUSED(mla_set, set, (cache = good_cache, rotation = good_rotation, change),    \
                           status, fragment)
-    REFUSED(cache.dtype = HIPKV_FP8_E5M2, DTYPE, "cache has type fp8_e5m2");
-    REFUSED(cache.nope_dim = 448, ARGUMENT, "cache.nope_dim is 448; expected 512");
-    REFUSED(cache.format = HIPKV_FORMAT_INDEXER, ARGUMENT, "cache.format is 3");
+    REFUSED(cache.dtype = HIPKV_FP8_E5M2, UNSUPPORTED, "cache has type fp8_e5m2");
+    REFUSED(cache.nope_dim = 448, UNSUPPORTED, "cache.nope_dim is 448; expected 512");
+    REFUSED(cache.format = HIPKV_FORMAT_INDEXER, UNSUPPORTED, "cache.format is 3");
     REFUSED(cache.row_stride = 576, ARGUMENT, "cache.row_stride is 576");
     REFUSED((cache.format = 0, cache.dtype = HIPKV_UINT8), DTYPE, "cache has type uint8");
-    REFUSED(bad.nope.dtype = HIPKV_FP8_E4M3, DTYPE, "expected bf16 or fp16 or fp32");
-    REFUSED((cache.format = 0, cache.scale = new_scale(2), bad.nope.dtype = HIPKV_FP8_E5M2), DTYPE,
-            "nope has type fp8_e5m2");
+    REFUSED(bad.nope.dtype = HIPKV_FP8_E4M3, UNSUPPORTED, "expected bf16 or fp16 or fp32");
+    REFUSED((cache.format = 0, cache.scale = new_scale(2), bad.nope.dtype = HIPKV_FP8_E5M2),
+            UNSUPPORTED, "nope has type fp8_e5m2");
     REFUSED(bad.scaling.divisor = 449, ARGUMENT, "scaling.divisor is 449");
     REFUSED(bad.scaling.least_amax = NAN, ARGUMENT, "scaling.least_amax is nan");
     REFUSED((cache.format = 0, bad.scaling.divisor = 448), ARGUMENT, "scaling is set");
@@ -270,7 +270,8 @@ Test(mla_convert, bad_writes_are_named) {
             "the number of heads in query");
     REFUSED((cache.format = 0, bad.rope.shape[1] = cache.rope_dim = 63), ARGUMENT,
             "cache.rope_dim is 63");
-    REFUSED((cache.format = 0, bad.rope.dtype = HIPKV_FP8_E4M3), DTYPE, "rope has type fp8_e4m3");
+    REFUSED((cache.format = 0, bad.rope.dtype = HIPKV_FP8_E4M3), UNSUPPORTED,
+            "rope has type fp8_e4m3");
 }
 
 Test(mla_convert, bad_gathers_and_conversions_are_named) {

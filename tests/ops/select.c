@@ -121,7 +121,7 @@ Test(select, the_ranks_candidates_merge_into_one_ranks_choice) {
     RUN(topk, &merge);
     cr_assert_arr_eq(twin_host(merge.indices.data), twin_host(whole.data),
                      sizeof(int32_t[ROWS][K]));
-    ASSERT_CHANGE_REFUSED(select, args, bad.tokens = whole, ARGUMENT, "one rank's share");
+    ASSERT_CHANGE_REFUSED(select, args, bad.tokens = whole, UNSUPPORTED, "one rank's share");
 }
 
 Test(select, a_ragged_row_counts_from_its_start_and_takes_no_max_keys) {

@@ -88,12 +88,12 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     } while (0)
     REFUSED(s.args.flags = 1U << 31, ARGUMENT, "hipkv_sparse_mla: args.flags is 0x80000000");
     REFUSED(s.args.out = (hipkv_tensor){0}, ARGUMENT, "out is missing");
-    REFUSED(s.args.out.dtype = HIPKV_FP32, DTYPE, "out has type fp32; expected bf16 or fp16");
-    REFUSED(s.args.out.shape[2] = 576, ARGUMENT, "out has shape [2, 4, 576]");
+    REFUSED(s.args.out.dtype = HIPKV_FP32, UNSUPPORTED, "out has type fp32; expected bf16 or fp16");
+    REFUSED(s.args.out.shape[2] = 576, UNSUPPORTED, "out has shape [2, 4, 576]");
     REFUSED(s.args.out.shape[1] = 0, ARGUMENT, "out has shape [2, 0, 512]");
     REFUSED(s.args.out.shape[1] = 129, UNSUPPORTED, "129 heads; expected at most 128");
     REFUSED(s.args.out.strides[1] = 0, ARGUMENT, "out has stride 0");
-    REFUSED(s.args.q.dtype = HIPKV_FP16, DTYPE, "q has type fp16");
+    REFUSED(s.args.q.dtype = HIPKV_FP16, UNSUPPORTED, "q has type fp16");
     REFUSED(s.args.q.shape[2] = 512, ARGUMENT, "q has shape [2, 4, 512]; expected [2, 4, 576]");
     REFUSED(s.args.q.data = NULL, ARGUMENT, "q is null");
     REFUSED(s.args.q_rope = s.args.q, ARGUMENT, "q has shape [2, 4, 576]; expected [2, 4, 512]");
@@ -102,9 +102,9 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     FOR_EACH (float, scale, 0, -1, INFINITY, NAN)
         REFUSED(s.args.softmax_scale = scale, ARGUMENT, "softmax_scale is");
     REFUSED(s.args.sinks.shape[0] = 3, ARGUMENT, "sinks has shape [3]; expected [4]");
-    REFUSED(s.args.sinks.dtype = HIPKV_BF16, DTYPE, "sinks has type bf16; expected fp32");
+    REFUSED(s.args.sinks.dtype = HIPKV_BF16, UNSUPPORTED, "sinks has type bf16; expected fp32");
     REFUSED(s.args.lse.shape[0] = 1, ARGUMENT, "lse has shape [1, 4]");
-    REFUSED(s.args.max_logit.dtype = HIPKV_FP16, DTYPE, "max_logit has type fp16");
+    REFUSED(s.args.max_logit.dtype = HIPKV_FP16, UNSUPPORTED, "max_logit has type fp16");
     REFUSED(s.args.splits = -1, ARGUMENT, "splits is -1");
     REFUSED(s.args.splits = 1000, UNSUPPORTED, "splits is 1000");
     REFUSED(s.args.variant = "fastest", UNSUPPORTED, "variant is \"fastest\"");
@@ -120,7 +120,7 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
             "keys.indptr has shape [2]; expected [3]");
     REFUSED((s.keys.slots = s.keys.indptr = three, s.keys.lengths = two), ARGUMENT,
             "keys.lengths is set");
-    REFUSED(s.cache.dtype = HIPKV_FP16, DTYPE, "keys.cache has type fp16");
+    REFUSED(s.cache.dtype = HIPKV_FP16, UNSUPPORTED, "keys.cache has type fp16");
     REFUSED(s.cache.rope_dim = 32, UNSUPPORTED, "keys.cache has rows of 512 + 32");
     REFUSED((s.cache.nope_dim = 448, s.cache.rope_dim = 0), UNSUPPORTED, "rows of 448 + 0");
     REFUSED(s.args.extra_keys = &other.keys, UNSUPPORTED, "extra_keys.cache is format 1");

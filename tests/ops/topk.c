@@ -298,7 +298,7 @@ Test(topk, bad_arguments_are_named_and_no_rows_need_no_memory) {
         ASSERT_REFUSED(HIPKV_ERROR_##status, fragment, hipkv_topk(&args, &launch));                \
     } while (0)
     REFUSED(args.indices.shape[1] = 4097, UNSUPPORTED, "is 4097; expected at most 4096");
-    REFUSED(args.scores.dtype = HIPKV_BF16, DTYPE, "scores has type bf16");
+    REFUSED(args.scores.dtype = HIPKV_BF16, UNSUPPORTED, "scores has type bf16");
     REFUSED(args.scores.shape[1] = HIPKV_MAX_SCORES + 1, UNSUPPORTED, "the width of scores is");
     REFUSED(args.rows_per_request = 3, ARGUMENT, "a divisor of the 2 rows");
     REFUSED(args.ends = NEW_INDICES(HIPKV_INT32, 1), ARGUMENT, "ends has shape [1]");
