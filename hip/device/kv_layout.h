@@ -12,7 +12,7 @@ HK_DEVICE int32_t row_in_page(const hk_kv_view &cache, int32_t slot) {
     return slot - hipkv_page_of(cache.rows, slot) * cache.page_size;
 }
 
-// The piece that starts at `column`, a multiple of PIECE_WIDTH. Padding has no elements.
+// The piece that starts at `column`, and must not leave its run. Padding has no elements.
 HK_DEVICE piece_place place_in_cache(const hk_kv_view &cache, int32_t slot, int head, int column) {
     const int32_t row = greater(slot, 0);
     const int64_t offset = hipkv_row_offset(cache.rows, row) +

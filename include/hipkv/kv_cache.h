@@ -22,7 +22,7 @@ typedef struct hipkv_kv_cache {
     hipkv_kv_layout layout;
     void *keys;
     void *values;      /* null in the combined layout */
-    hipkv_dtype dtype; /* bf16, fp16 or fp8 */
+    hipkv_dtype dtype; /* bf16, fp16, fp32 or fp8 */
     int32_t page_size; /* rows in a page */
     int64_t num_pages;
     int64_t num_heads;

@@ -52,7 +52,7 @@ static hk_kv_view describe_half(hk_call *call, const hipkv_kv_cache *cache, bool
     const bool is_heads_first = !is_combined && cache->layout != HIPKV_KV_NHD;
     hk_kv_view view = {.data = is_values && !is_combined ? cache->values : cache->keys,
                        .column_stride = size,
-                       .log2_run = size == 1 ? 4 : 3,
+                       .log2_run = __builtin_ctzll(RUN_BYTES / size),
                        .page_size = cache->page_size,
                        .width = is_values ? cache->value_dim : cache->key_dim,
                        .dtype = cache->dtype};
@@ -97,7 +97,7 @@ static hk_view check_scales(hk_call *call, const char *name, const hipkv_kv_cach
 
 static void check_geometry(hk_call *call, const hipkv_kv_cache *cache) {
     hk_check_supported(call, "cache", "layout", cache->layout, 1, HIPKV_KV_NHD, HIPKV_KV_COMBINED);
-    hk_check_dtype(call, "cache", cache->dtype, HK_WIDE_TYPES | HK_FP8_TYPES);
+    hk_check_dtype(call, "cache", cache->dtype, HK_FLOAT_TYPES);
     hk_check_field_size(call, "cache", "page_size", cache->page_size, 1, HIPKV_MAX_SLOTS);
     hk_check_field_size(call, "cache", "num_pages", cache->num_pages, 0,
                         HIPKV_MAX_SLOTS / hk_max(cache->page_size, 1));

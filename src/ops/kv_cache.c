@@ -19,8 +19,10 @@ static bool is_rescaled(const hk_kv_half *half) {
 }
 
 static void launch_move(hk_call *call, hk_kernel *usual_kernel, hk_kernel *any_kernel,
-                        int64_t heads, hk_kv_move_params *p) {
+                        hk_kernel *fp32_kernel, int64_t heads, hk_kv_move_params *p) {
     hk_check_size(call, "the number of rows", p->rows.count, 0, INT32_MAX / hk_max(heads, 1));
+    const bool is_fp32 = p->halves[HK_KEYS].cache.dtype == HIPKV_FP32;
+    const int columns = is_fp32 ? HK_KV_FP32_COLUMNS : 8;
     bool is_usual = true;
     for (int i = 0; i < HK_HALVES; i++) {
         const hk_kv_half *half = &p->halves[i];
@@ -28,11 +30,15 @@ static void launch_move(hk_call *call, hk_kernel *usual_kernel, hk_kernel *any_k
                     hk_has_usual_pieces(&half->tensor, half->cache.width) &&
                     hk_dtype_bytes(half->tensor.dtype) == 2 &&
                     half->cache.width <= 8 << HK_KV_MOST_LOG2_LANES;
-        while (p->log2_lanes < HK_KV_MOST_LOG2_LANES && 8 << p->log2_lanes < half->cache.width)
+        while (p->log2_lanes < HK_KV_MOST_LOG2_LANES &&
+               columns << p->log2_lanes < half->cache.width)
             p->log2_lanes++;
     }
     p->heads = hk_divisor_of(heads);
-    hk_launch(call, is_usual ? usual_kernel : any_kernel,
+    hk_launch(call,
+              is_fp32    ? fp32_kernel
+              : is_usual ? usual_kernel
+                         : any_kernel,
               hk_copy_blocks(p->rows.count * heads, p->log2_lanes), p);
 }
 
@@ -53,7 +59,8 @@ hipkv_status hipkv_kv_set(const hipkv_kv_set_args *given, const hipkv_launch *la
     for (hk_kv_half *half = p.halves; half < p.halves + HK_HALVES; half++)
         half->conversion = hk_plan_conversion(half->tensor.dtype, false, half->cache.dtype,
                                               is_rescaled(half), args.flags);
-    launch_move(&call, &hk_kv_set_kernel, &hk_kv_set_any_kernel, cache.given.num_heads, &p);
+    launch_move(&call, &hk_kv_set_kernel, &hk_kv_set_any_kernel, &hk_kv_set_fp32_kernel,
+                cache.given.num_heads, &p);
     return hk_end(&call);
 }
 
@@ -71,6 +78,7 @@ hipkv_status hipkv_kv_get(const hipkv_kv_get_args *given, const hipkv_launch *la
     for (hk_kv_half *half = p.halves; half < p.halves + HK_HALVES; half++)
         half->conversion =
             hk_plan_conversion(half->cache.dtype, is_rescaled(half), half->tensor.dtype, false, 0);
-    launch_move(&call, &hk_kv_get_kernel, &hk_kv_get_any_kernel, cache.given.num_heads, &p);
+    launch_move(&call, &hk_kv_get_kernel, &hk_kv_get_any_kernel, &hk_kv_get_fp32_kernel,
+                cache.given.num_heads, &p);
     return hk_end(&call);
 }

@@ -224,7 +224,7 @@ static hipkv_kv_cache any_kv_cache(void) {
         HIPKV_MAKE(hipkv_kv_cache, .layout = 1 + (hipkv_kv_layout)random_below(5),
                    .num_pages = 1 + random_below(3), .num_heads = ONE_OF(1, 2, 3));
     const bool is_tiled = cache.layout == HIPKV_KV_ROCM_PAGED || cache.layout == HIPKV_KV_SHUFFLED;
-    cache.dtype = one_in(3) ? ANY_DTYPE(HIPKV_BF16, HIPKV_FP16) : any_fp8_type();
+    cache.dtype = one_in(3) ? any_real_type() : any_fp8_type();
     cache.page_size =
         (int32_t)(cache.layout == HIPKV_KV_SHUFFLED ? ONE_OF(16, 48) : ONE_OF(1, 16, 33));
     cache.key_dim = (int32_t)ONE_OF(16, 80, 128, 256, 272, is_tiled || is_tidy ? 64 : 13);

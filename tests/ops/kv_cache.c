@@ -46,7 +46,7 @@ Test(kv_cache, golden_bytes) {
     static const struct {
         hipkv_dtype dtype;
         int32_t side, slot, column;
-        uint8_t one[2], minus_two[2];
+        uint8_t one[4], minus_two[4];
         size_t offsets[5][KV_HALVES];
     } cases[] = {{HIPKV_BF16,
                   16,
@@ -61,7 +61,14 @@ Test(kv_cache, golden_bytes) {
                   21,
                   {0x38},
                   {0xC0},
-                  {{3317, 3317}, {3701, 3701}, {3893, 3763}, {3893, 3923}, {6613, 6645}}}};
+                  {{3317, 3317}, {3701, 3701}, {3893, 3763}, {3893, 3923}, {6613, 6645}}},
+                 {HIPKV_FP32,
+                  8,
+                  8 + 5,
+                  6,
+                  {0, 0, 0x80, 0x3F},
+                  {0, 0, 0, 0xC0},
+                  {{222, 222}, {238, 238}, {246, 245}, {246, 249}, {438, 446}}}};
     for (int i = 0; i < COUNT_OF(cases); i++)
         FOR_EACH_LAYOUT(layout) {
             hipkv_kv_cache cache = square_cache(layout, cases[i].dtype, cases[i].side);
@@ -189,7 +196,7 @@ Test(kv_cache, bad_arguments_are_named) {
     REFUSED(bad.cache = NULL, ARGUMENT, "hipkv_kv_set: cache is null");
     REFUSED(cache.layout = 0, ARGUMENT, "cache.layout is 0");
     REFUSED(cache.layout = 6, UNSUPPORTED, "cache.layout is 6");
-    REFUSED(cache.dtype = HIPKV_FP32, UNSUPPORTED, "cache has type fp32");
+    REFUSED(cache.dtype = HIPKV_INT32, DTYPE, "cache has type int32");
     REFUSED(cache.dtype = HIPKV_BF16, ARGUMENT, "cache has scales");
     REFUSED(cache.page_size = 0, ARGUMENT, "cache.page_size is 0");
     REFUSED(cache.num_pages = 1 << 27, UNSUPPORTED, "cache.num_pages is 134217728");

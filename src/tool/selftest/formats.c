@@ -69,12 +69,12 @@ const char *selftest_mla_formats(void) {
     return NULL;
 }
 
-static const char *check_kv_layout(hipkv_kv_layout layout, kv_scale_kind scales) {
+static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,
+                                   kv_scale_kind scales) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
-    const hipkv_dtype dtypes[] = {HIPKV_BF16, HIPKV_FP8_E5M2, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ};
     hipkv_kv_cache cache =
-        HIPKV_MAKE(hipkv_kv_cache, .layout = layout, .dtype = dtypes[scales],
-                   .page_size = PAGE_SIZE, .num_pages = PAGES, .num_heads = HEADS, .key_dim = 48);
+        HIPKV_MAKE(hipkv_kv_cache, .layout = layout, .dtype = dtype, .page_size = PAGE_SIZE,
+                   .num_pages = PAGES, .num_heads = HEADS, .key_dim = 48);
     allocate_kv_cache(&cache, scales, 0);
     const hipkv_kv_set_args set = HIPKV_MAKE(
         hipkv_kv_set_args, .cache = &cache, .slots = new_slots(),
@@ -87,10 +87,13 @@ static const char *check_kv_layout(hipkv_kv_layout layout, kv_scale_kind scales)
 }
 
 const char *selftest_kv_layouts(void) {
-    for (hipkv_kv_layout layout = HIPKV_KV_NHD; layout <= HIPKV_KV_COMBINED; layout++)
+    const hipkv_dtype dtypes[] = {HIPKV_BF16, HIPKV_FP8_E5M2, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ};
+    for (hipkv_kv_layout layout = HIPKV_KV_NHD; layout <= HIPKV_KV_COMBINED; layout++) {
+        RETURN_PROBLEM(check_kv_layout(layout, HIPKV_FP32, KV_NO_SCALES));
         for (kv_scale_kind scales = KV_NO_SCALES; scales <= KV_TOKEN_SCALES; scales++) {
-            RETURN_PROBLEM(check_kv_layout(layout, scales));
+            RETURN_PROBLEM(check_kv_layout(layout, dtypes[scales], scales));
             twin_free_all();
         }
+    }
     return NULL;
 }
