@@ -28,6 +28,24 @@ typedef struct hk_pool_copy_params {
     hk_pool_side to, from; /* `from` is all zeros for zeroing */
 } hk_pool_copy_params;
 
-HK_EXTERN hk_kernel hk_pool_copy_kernel;
+/* Where a side's rows have their scales, and whether they lie in the indexer's tiles. */
+typedef struct hk_pool_format {
+    hipkv_addressing scale_rows;
+    int64_t scales_offset; /* in a page */
+    int32_t is_shuffled;
+} hk_pool_format;
+
+/* A copy whose rows are in pieces, or whose pairs overlap. Those go in two passes: all sources to
+ * the stash, then the stash to all destinations. */
+typedef struct hk_pool_move_params {
+    hk_pool_copy_params copy; /* unit_bytes leaves out the scales, which are the last chunk */
+    hk_pool_format to, from;
+    int32_t chunk_bytes, scale_bytes;
+    char *stash; /* [pairs, layers, stash_stride] */
+    int64_t stash_stride;
+    int32_t writes_stash, reads_stash;
+} hk_pool_move_params;
+
+HK_EXTERN hk_kernel hk_pool_copy_kernel, hk_pool_move_kernel;
 
 #endif

@@ -3,16 +3,19 @@
 #ifndef HIPKV_POOL_H
 #define HIPKV_POOL_H
 
+#include "cache.h"
 #include "launch.h"
-#include "tensor.h"
 
 /* The caches of several layers that have one geometry, in device memory or pinned host memory.
  * Row r of page p of layer l starts at this byte, and is slot p * page_size + r:
  *
- *   (layers ? layers[l] : data + l * layer_stride) + p * page_stride + r * row_bytes
+ *   (layers ? layers[l] : data + l * layer_stride) + p * page_stride + r * row_stride
  *
  * Zero strides give a dense layer-first pool. In a dense page-first one, layer_stride is a page's
- * bytes, and page_stride is num_layers times that. */
+ * bytes, and page_stride is num_layers times that.
+ *
+ * The DeepSeek-V4 and indexer formats keep a row's scales apart from it. Name such a `format`, and
+ * hipkv_copy_rows moves both. Its row_bytes counts the scales: 584 or 132. */
 typedef struct hipkv_pool {
     uint32_t struct_size;
     uint32_t flags;       /* none yet */
@@ -22,18 +25,28 @@ typedef struct hipkv_pool {
     int32_t page_size;    /* rows in a page; 0 is 1, which suits pages that are not made of rows */
     int64_t num_pages;    /* in each layer */
     int64_t row_bytes;    /* required */
-    int64_t page_stride;  /* in bytes; 0 is page_size * row_bytes */
+    int64_t page_stride;  /* in bytes; 0 is page_size * row_stride, padded in V4 as in a cache */
     int64_t layer_stride; /* in bytes; 0 is num_pages * page_stride; unset with `layers` */
+    hipkv_format format;  /* of each layer */
+    int32_t row_stride;   /* in bytes; 0 is row_bytes. Only hipkv_copy_rows takes any other. */
 } hipkv_pool;
+
+enum {
+    /* Every pair reads what its source held before the call, even if another pair writes there.
+     * This compacts accepted drafts, shifts or permutes within one pool. The call then needs a
+     * workspace, which holds all that it moves. */
+    HIPKV_COPY_OVERLAPPING = 1 << 0
+};
 
 /* destination[layer, destination_pages[i]] = source[layer, source_pages[i]], in every layer. The
  * pools may be the same one. They have as many layers, and as many bytes in a page.
  *
  * A pair with a padding page is skipped. A fault's column is 0 for a source, 1 for a destination.
- * Pairs move in no order: no page may be written twice, or written and read by different pairs. */
+ * Pairs move in no order: no page may be written twice, and only with HIPKV_COPY_OVERLAPPING may
+ * one be written and read by different pairs. */
 typedef struct hipkv_copy_pages_args {
     uint32_t struct_size;
-    uint32_t flags; /* none yet */
+    uint32_t flags; /* HIPKV_COPY_* */
     const hipkv_pool *source;
     const hipkv_pool *destination;
     hipkv_tensor source_pages;      /* [pairs], int32 or int64 */
@@ -44,10 +57,12 @@ typedef struct hipkv_copy_pages_args {
 HIPKV_API hipkv_status hipkv_copy_pages(const hipkv_copy_pages_args *args,
                                         const hipkv_launch *launch);
 
-/* As hipkv_copy_pages, for single rows. The pools have the same row_bytes, and any page sizes. */
+/* As hipkv_copy_pages, for single rows. The pools have the same row_bytes, and any page sizes.
+ * If one has a format that keeps scales apart, the other has it too; but the indexer's two formats
+ * can be paired. */
 typedef struct hipkv_copy_rows_args {
     uint32_t struct_size;
-    uint32_t flags; /* none yet */
+    uint32_t flags; /* HIPKV_COPY_* */
     const hipkv_pool *source;
     const hipkv_pool *destination;
     hipkv_tensor source_slots;      /* [pairs], int32 or int64 */

@@ -21,6 +21,22 @@ static const scaled_format scaled_formats[] = {
     [HIPKV_FORMAT_INDEXER_SHUFFLED] = {128, 0, HK_SCALE_FP32_PER_128, 0, 4, 1},
 };
 
+static int32_t row_bytes_of(const scaled_format *format) {
+    return format->nope_dim + format->row_scale_bytes + 2 * format->rope_dim;
+}
+
+static int64_t padded_scale_bytes(const scaled_format *format, int64_t page_size) {
+    return hk_ceil_div(page_size * format->page_scale_bytes, format->page_multiple) *
+           format->page_multiple;
+}
+
+static void check_whole_tiles(hk_call *call, const char *name, hipkv_format format,
+                              int32_t page_size) {
+    HK_REQUIRE(call, format != HIPKV_FORMAT_INDEXER_SHUFFLED || page_size % 16 == 0,
+               "%s.page_size is %" PRId32 "; expected a multiple of 16 in the shuffled format",
+               name, page_size);
+}
+
 static void describe_plain_row(hk_call *call, const char *name, uint32_t allowed, hk_cache *cache) {
     const hipkv_cache *given = &cache->given;
     hk_check_dtype(call, name, given->dtype, allowed);
@@ -55,7 +71,7 @@ static void describe_scaled_row(hk_call *call, const char *name, const scaled_fo
                                   .wide_dtype = HIPKV_BF16,
                                   .wide_offset = format->nope_dim + format->row_scale_bytes,
                                   .scale_kind = format->scale_kind};
-    cache->row_bytes = cache->view.wide_offset + 2 * format->rope_dim;
+    cache->row_bytes = row_bytes_of(format);
 }
 
 /* Fills in the usual strides, and refuses any that would make two slots overlap. */
@@ -79,8 +95,7 @@ static void check_strides(hk_call *call, const char *name, const scaled_format *
     const int64_t rows = given->page_size * given->row_stride;
     const int64_t scales = (int64_t)given->page_size * format->page_scale_bytes;
     if (!given->page_stride)
-        given->page_stride =
-            rows + hk_ceil_div(scales, format->page_multiple) * format->page_multiple;
+        given->page_stride = rows + padded_scale_bytes(format, given->page_size);
     const bool is_rows_first =
         given->page_stride >= row && given->page_size > 1 &&
         given->page_stride <= given->row_stride / hk_max(given->num_pages, 2);
@@ -152,11 +167,21 @@ hk_cache hk_check_indexer_cache(hk_call *call, const char *name, const hipkv_cac
                                 bool has_rows) {
     const hk_cache checked = check_cache(call, name, cache, HIPKV_FORMAT_INDEXER,
                                          HIPKV_FORMAT_INDEXER_SHUFFLED, 0, has_rows);
-    const int32_t page_size = checked.given.page_size;
-    HK_REQUIRE(call, checked.given.format != HIPKV_FORMAT_INDEXER_SHUFFLED || page_size % 16 == 0,
-               "%s.page_size is %" PRId32 "; expected a multiple of 16 in the shuffled format",
-               name, page_size);
+    check_whole_tiles(call, name, checked.given.format, checked.given.page_size);
     return checked;
+}
+
+hk_format_bytes hk_check_format_bytes(hk_call *call, const char *name, hipkv_format format,
+                                      int32_t page_size) {
+    hk_check_supported(call, name, "format", format, INT32_MIN, HIPKV_FORMAT_PLAIN,
+                       HIPKV_FORMAT_INDEXER_SHUFFLED);
+    check_whole_tiles(call, name, format, page_size);
+    if (call->status)
+        return (hk_format_bytes){0};
+    const scaled_format *scaled = &scaled_formats[format];
+    const int32_t apart = scaled->page_scale_bytes;
+    return (hk_format_bytes){row_bytes_of(scaled) + apart, apart,
+                             padded_scale_bytes(scaled, page_size) - (int64_t)page_size * apart};
 }
 
 int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_slot) {

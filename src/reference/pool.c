@@ -1,5 +1,6 @@
 #include "reference/pool.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "reference/reference.h"
@@ -13,17 +14,40 @@ static int64_t page_size_of(const hipkv_pool *pool) {
     return pool->page_size ? pool->page_size : 1;
 }
 
+static int64_t row_stride_of(const hipkv_pool *pool) {
+    return pool->row_stride ? pool->row_stride : pool->row_bytes;
+}
+
+static int64_t usual_page_stride(const hipkv_pool *pool) {
+    const int64_t bytes = page_size_of(pool) * row_stride_of(pool);
+    return pool->format == HIPKV_FORMAT_DEEPSEEK_V4 ? (bytes + 575) / 576 * 576 : bytes;
+}
+
 char *pool_row(const hipkv_pool *pool, int32_t layer, int64_t slot) {
     const int64_t rows = page_size_of(pool);
-    const int64_t page_stride = pool->page_stride ? pool->page_stride : rows * pool->row_bytes;
+    const int64_t page_stride = pool->page_stride ? pool->page_stride : usual_page_stride(pool);
     const int64_t layer_stride =
         pool->layer_stride ? pool->layer_stride : pool->num_pages * page_stride;
     char *start = pool->layers ? pool->layers[layer] : (char *)pool->data + layer * layer_stride;
-    return start + slot / rows * page_stride + slot % rows * pool->row_bytes;
+    return start + slot / rows * page_stride + slot % rows * row_stride_of(pool);
+}
+
+/* Byte i of a row, whose scales count as its last. */
+static char *row_byte(const hipkv_pool *pool, int32_t layer, int64_t slot, int64_t i) {
+    const int64_t rows = page_size_of(pool), t = slot % rows;
+    char *page = pool_row(pool, layer, slot - t);
+    if (pool->format == HIPKV_FORMAT_PLAIN || pool->format == HIPKV_FORMAT_DEEPSEEK_V32)
+        return page + t * row_stride_of(pool) + i;
+    const int64_t body = pool->format == HIPKV_FORMAT_DEEPSEEK_V4 ? 576 : 128;
+    if (i >= body)
+        return page + rows * body + t * (pool->row_bytes - body) + i - body;
+    if (pool->format == HIPKV_FORMAT_INDEXER_SHUFFLED)
+        return page + t / 16 * 2048 + i / 16 * 256 + t % 16 * 16 + i % 16;
+    return page + t * body + i;
 }
 
 void allocate_pool(hipkv_pool *pool, pool_layout layout, int64_t gap, bool is_pinned) {
-    const int64_t page = gap + pool->page_size * pool->row_bytes, layer = pool->num_pages * page;
+    const int64_t page = gap + usual_page_stride(pool), layer = pool->num_pages * page;
     const size_t bytes = (size_t)(pool->num_layers * layer);
     char *start = is_pinned ? twin_alloc_pinned(bytes) : twin_alloc(bytes);
     random_bytes(twin_host(start), bytes);
@@ -39,34 +63,48 @@ void allocate_pool(hipkv_pool *pool, pool_layout layout, int64_t gap, bool is_pi
     pool->layers = layers;
 }
 
+/* Between a page or row of all layers and `held`. */
+static void transfer(const hipkv_pool *pool, bool is_page, int64_t index, char *held, int64_t bytes,
+                     bool is_write) {
+    /* No format splits a row inside a run of this many bytes. */
+    const int64_t run = is_page || !pool->format ? bytes : 4;
+    for (int32_t layer = 0; layer < layers_of(pool); layer++)
+        for (int64_t i = 0; i < bytes; i += run, held += run) {
+            char *stored = twin_host(is_page ? pool_row(pool, layer, index * page_size_of(pool))
+                                             : row_byte(pool, layer, index, i));
+            memcpy(is_write ? stored : held, is_write ? held : stored, (size_t)run);
+        }
+}
+
+/* Reads every source, and then writes every destination. That is right with or without overlap. */
+static void copy_pairs(const hipkv_pool *from, const hipkv_tensor *sources, const hipkv_pool *to,
+                       const hipkv_tensor *destinations, bool is_page, const int32_t *live_count,
+                       const hipkv_launch *launch) {
+    const int64_t pairs = count_live(live_count, sources->shape[0]);
+    const int64_t bytes = (is_page ? page_size_of(to) : 1) * to->row_bytes;
+    const int64_t from_bound = from->num_pages * (is_page ? 1 : page_size_of(from));
+    const int64_t to_bound = to->num_pages * (is_page ? 1 : page_size_of(to));
+    const hipkv_fault_kind kind = is_page ? HIPKV_FAULT_PAGE : HIPKV_FAULT_SLOT;
+    char *held = must_calloc((size_t)pairs + 1, (size_t)(layers_of(to) * bytes));
+    for (int is_write = 0; is_write <= 1; is_write++)
+        for (int64_t i = 0; i < pairs; i++) {
+            const int64_t source = get_index(sources, i, 0), target = get_index(destinations, i, 0);
+            const bool has_source = is_in_range(source, from_bound, launch, kind, i, 0);
+            if (is_in_range(target, to_bound, launch, kind, i, 1) && has_source)
+                transfer(is_write ? to : from, is_page, is_write ? target : source,
+                         held + i * layers_of(to) * bytes, bytes, is_write);
+        }
+    free(held);
+}
+
 REFERENCE(copy_pages) {
-    const hipkv_pool *from = args->source, *to = args->destination;
-    for (int64_t i = 0; i < count_live(args->live_count, args->source_pages.shape[0]); i++) {
-        const int64_t source = get_index(&args->source_pages, i, 0);
-        const int64_t page = get_index(&args->destination_pages, i, 0);
-        const bool has_source =
-            is_in_range(source, from->num_pages, launch, HIPKV_FAULT_PAGE, i, 0);
-        if (is_in_range(page, to->num_pages, launch, HIPKV_FAULT_PAGE, i, 1) && has_source)
-            for (int32_t layer = 0; layer < layers_of(to); layer++)
-                memmove(twin_host(pool_row(to, layer, page * page_size_of(to))),
-                        twin_host(pool_row(from, layer, source * page_size_of(from))),
-                        (size_t)(page_size_of(to) * to->row_bytes));
-    }
+    copy_pairs(args->source, &args->source_pages, args->destination, &args->destination_pages, true,
+               args->live_count, launch);
 }
 
 REFERENCE(copy_rows) {
-    const hipkv_pool *from = args->source, *to = args->destination;
-    const int64_t from_slots = from->num_pages * page_size_of(from);
-    const int64_t to_slots = to->num_pages * page_size_of(to);
-    for (int64_t i = 0; i < count_live(args->live_count, args->source_slots.shape[0]); i++) {
-        const int64_t source = get_index(&args->source_slots, i, 0);
-        const int64_t slot = get_index(&args->destination_slots, i, 0);
-        const bool has_source = is_in_range(source, from_slots, launch, HIPKV_FAULT_SLOT, i, 0);
-        if (is_in_range(slot, to_slots, launch, HIPKV_FAULT_SLOT, i, 1) && has_source)
-            for (int32_t layer = 0; layer < layers_of(to); layer++)
-                memmove(twin_host(pool_row(to, layer, slot)),
-                        twin_host(pool_row(from, layer, source)), (size_t)to->row_bytes);
-    }
+    copy_pairs(args->source, &args->source_slots, args->destination, &args->destination_slots,
+               false, args->live_count, launch);
 }
 
 REFERENCE(zero_pages) {

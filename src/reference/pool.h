@@ -4,6 +4,7 @@
 
 #include "reference/access.h"
 
+/* In a format that keeps scales apart, this is only good for a page's first row. */
 char *pool_row(const hipkv_pool *pool, int32_t layer, int64_t slot);
 
 typedef enum { POOL_LAYER_FIRST, POOL_PAGE_FIRST, POOL_LISTED, POOL_LAYOUT_COUNT } pool_layout;

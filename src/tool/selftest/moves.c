@@ -20,6 +20,25 @@ const char *selftest_slice_update(void) {
     return NULL;
 }
 
+/* Rows close up within one pool, with their scales, and then its pages change places. */
+static const char *check_overlapping_moves(hipkv_format format, int64_t row_bytes) {
+    hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .format = format, .num_layers = 2, .num_pages = 3,
+                                 .page_size = 16, .row_bytes = row_bytes);
+    allocate_pool(&pool, POOL_LISTED, 0, false);
+    const hipkv_copy_rows_args rows = HIPKV_MAKE(
+        hipkv_copy_rows_args, .flags = HIPKV_COPY_OVERLAPPING, .source = &pool,
+        .destination = &pool, .source_slots = NEW_INDICES(HIPKV_INT32, 19, 18, 16, -1, 15, 13),
+        .destination_slots = NEW_INDICES(HIPKV_INT64, 17, 16, 15, 18, 14, 13));
+    hipkv_launch launch = NEW_LAUNCH(copy_rows, &rows);
+    RETURN_PROBLEM(TWIN_RUN(copy_rows, &rows, &launch));
+    const hipkv_copy_pages_args pages =
+        HIPKV_MAKE(hipkv_copy_pages_args, .flags = HIPKV_COPY_OVERLAPPING, .source = &pool,
+                   .destination = &pool, .source_pages = NEW_INDICES(HIPKV_INT32, 0, 1, 2),
+                   .destination_pages = NEW_INDICES(HIPKV_INT32, 1, 2, 0));
+    launch = NEW_LAUNCH(copy_pages, &pages);
+    return TWIN_RUN(copy_pages, &pages, &launch);
+}
+
 /* Pages go to the pinned host pool, rows come back, and a page is zeroed. */
 const char *selftest_pool_moves(void) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
@@ -43,7 +62,9 @@ const char *selftest_pool_moves(void) {
             HIPKV_MAKE(hipkv_zero_pages_args, .pool = &device, .pages = from);
         RETURN_PROBLEM(TWIN_RUN(zero_pages, &zero, &launch));
     }
-    return NULL;
+    RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_PLAIN, 1152));
+    RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_DEEPSEEK_V4, 584));
+    return check_overlapping_moves(HIPKV_FORMAT_INDEXER_SHUFFLED, 132);
 }
 
 const char *selftest_head_padding(void) {
