@@ -1,11 +1,14 @@
 """The `call` fixture runs a test once for each way in which users reach an operation."""
 
+import functools
+
 import pytest
 import torch
 
 import hipkv.torch
 from hipkv import _call
 from support import IS_EMULATOR
+from tracers import TRACERS, traced
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +46,18 @@ def opcheck_and_run(name, fields, launch):
     op(*arguments)
 
 
-@pytest.fixture(params=["eager", "capsules", "compiled", "opcheck"] + ["graph"] * (not IS_EMULATOR))
+def pytest_generate_tests(metafunc):
+    """A module whose calls take only tensors and descriptors can list MORE_TRACERS."""
+    if "call" in metafunc.fixturenames:
+        ways = ["eager", "capsules", "compiled", "opcheck"] + ["graph"] * (not IS_EMULATOR)
+        ways += getattr(metafunc.module, "MORE_TRACERS", [])
+        metafunc.parametrize("call", ways, indirect=True)
+
+
+@pytest.fixture
 def call(request, monkeypatch):
+    if request.param in TRACERS:
+        return functools.partial(traced, request.param)
     if request.param == "capsules":  # as with a PyTorch that lacks DLPack's C interface
         monkeypatch.delattr(torch.Tensor, "__dlpack_c_exchange_api__", raising=False)
     if request.param == "opcheck":

@@ -17,6 +17,8 @@ from support import (
     up_to,
 )
 
+MORE_TRACERS = ["dynamic", "symbolic_fx", "jit"]
+
 
 def test_dense_keys_with_every_output(call):
     q, rows, sinks = randn(3, 5, 576), randn(64, 576), randn(5, dtype=torch.float32)

@@ -76,7 +76,7 @@ BAD_ARGUMENTS = [
     (ValueError, "expected one of plain", lambda: {"cache": Cache(rows(), "nvfp4")}),
     (ValueError, "expected 656", lambda: {"cache": Cache(zero_bytes(2, 576), "deepseek_v32")}),
     (TypeError, "expected fp32", lambda: {"cache": Cache(rows(), dtype="fp32")}),
-    (TypeError, "expected one of .*fp8_e4m3", lambda: {"cache": Cache(rows(), dtype=torch.half)}),
+    (TypeError, "expected one of .*fp8_e4m3", lambda: {"cache": Cache(rows(), dtype="half")}),
     (ValueError, "rope_dim is -8", lambda: {"cache": Cache(rows(), rope_dim=-8)}),
 ]
 

@@ -21,6 +21,8 @@ from support import (
     zero_bytes,
 )
 
+MORE_TRACERS = ["dynamic", "symbolic_fx", "jit"]
+
 
 def test_mla_set_takes_views_and_skips_padding(call):
     layers, source = randn(4, 2, 3, 576), randn(6, 600)

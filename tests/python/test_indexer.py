@@ -19,6 +19,8 @@ from support import (
     zero_bytes,
 )
 
+MORE_TRACERS = ["dynamic", "symbolic_fx", "jit"]
+
 
 def hadamard(rows):
     matrix = floats([[1]])

@@ -10,6 +10,8 @@ from support import (
     slots_of,
 )
 
+MORE_TRACERS = ["dynamic", "symbolic_fx", "jit"]
+
 
 def table(**options):
     return BlockTable(ints([[7, 3], [5, 6]]), 16, **options)

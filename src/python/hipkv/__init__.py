@@ -7,7 +7,6 @@ padding.
 """
 
 from ._arrays import Array, DType
-from ._native import Plan
 from ._native import version as __version__
 from .attention import Attention, Keys, merge_attention, sparse_mla, sparse_mla_variants
 from .block_table import (
@@ -18,7 +17,7 @@ from .block_table import (
     list_pages,
     split_pages,
 )
-from .caches import Cache, Format, KVCache, Layout, Pool, Scaling
+from .caches import Cache, Format, Scaling
 from .device import DeviceInfo, architectures, device_info, platform
 from .errors import ArgumentError, DTypeError, Error, UnsupportedError
 from .fixed_shape import (
@@ -53,9 +52,10 @@ from .indices import (
 )
 from .kpool import Tokens, kpool_expand, kpool_set
 from .kv_cache import KVRows, kv_get, kv_set
-from .launch import Fault, Launch, decode_fault, plan
+from .kv_layouts import KVCache, Layout
+from .launch import Fault, Launch, Plan, decode_fault, plan
 from .mla_cache import MLARows, Rotation, mla_convert, mla_get, mla_set, slice_update
-from .pool import copy_pages, copy_rows, zero_pages
+from .pool import Pool, copy_pages, copy_rows, zero_pages
 from .step import NextStep, SliceTable, SlotMapping, advance_step, slice_table, slot_mapping
 
 __all__ = [

@@ -1,12 +1,13 @@
 """What differs between PyTorch, CuPy and NumPy. A framework is imported only for its own arrays."""
 
 import functools
+import sys
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._native import constants
 from ._writes import is_written
-from .errors import ArgumentError, DTypeError
+from .errors import ArgumentError, DTypeError, UnsupportedError, UnsupportedTypeError
 
 Array: TypeAlias = Any
 """A PyTorch tensor, or a CuPy or NumPy array."""
@@ -14,6 +15,9 @@ Array: TypeAlias = Any
 DType: TypeAlias = Literal[
     "bf16", "fp16", "fp32", "fp8_e4m3", "fp8_e4m3_fnuz", "fp8_e5m2", "int32", "int64", "uint8"
 ]
+
+AnyDType: TypeAlias = Any
+"""A DType, or the same type as PyTorch, CuPy or NumPy names it."""
 
 # All three frameworks use these names, the last two through ml_dtypes.
 FRAMEWORK_NAMES: dict[DType, str] = {
@@ -33,6 +37,27 @@ OUR_NAMES = {theirs: ours for ours, theirs in FRAMEWORK_NAMES.items()}
 DISGUISES = {"bf16": "int16", "fp8_e4m3": "uint8", "fp8_e4m3_fnuz": "uint8", "fp8_e5m2": "uint8"}
 
 
+SYMBOLIC_TRACE = (
+    "torch.fx.symbolic_trace cannot follow a hipkv call; expected torch.export or make_fx, "
+    "or the call in a function under torch.fx.wrap"
+)
+
+
+class Blank(NamedTuple):
+    """A tensor's type and geometry with no memory, which is all that a plan needs."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    steps: tuple[int, ...]
+
+    @property
+    def itemsize(self) -> int:
+        return int(self.dtype.itemsize)
+
+    def stride(self) -> tuple[int, ...]:
+        return self.steps
+
+
 def is_torch(array: Array) -> bool:
     return hasattr(array, "new_empty")
 
@@ -45,21 +70,28 @@ def our_name(framework_dtype: Any) -> DType | None:
     return OUR_NAMES.get(str(framework_dtype).removeprefix("torch."))
 
 
-def check_dtype_name(dtype: DType | None) -> None:
-    if dtype is not None and dtype not in FRAMEWORK_NAMES:
-        raise DTypeError(f"dtype is {dtype!r}; expected one of {list(FRAMEWORK_NAMES)}")
+def dtype_name(dtype: AnyDType) -> DType | None:
+    """Our name for a `dtype` argument."""
+    if dtype is None or (isinstance(dtype, str) and dtype in FRAMEWORK_NAMES):
+        return dtype
+    name = our_name(dtype.__name__ if isinstance(dtype, type) else dtype)
+    if name is None:
+        raise UnsupportedTypeError(f"dtype is {dtype!r}; expected one of {list(FRAMEWORK_NAMES)}")
+    return name
 
 
 def dtype_of(array: Array, name: str) -> DType:
     dtype = our_name(array.dtype)
     if dtype is None:
-        raise DTypeError(f"{name} has type {array.dtype}, which hipkv does not know")
+        raise UnsupportedTypeError(f"{name} has type {array.dtype}, which hipkv does not know")
     return dtype
 
 
 def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
     shape: tuple[int, ...] | None = getattr(array, "shape", None)
-    if shape is None:
+    if not isinstance(shape, tuple):
+        if hasattr(array, "tracer"):
+            raise UnsupportedError(SYMBOLIC_TRACE)
         raise DTypeError(f"{name} is a {type(array).__name__}; expected an array")
     if ranks and len(shape) not in ranks:
         expected = " or ".join(map(str, ranks))
@@ -69,13 +101,27 @@ def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
 
 def strides_of(array: Array) -> tuple[int, ...]:
     """In elements."""
-    if is_torch(array):
+    if hasattr(array, "stride"):
         return tuple(array.stride())
     if any(stride % array.itemsize for stride in array.strides):
-        raise ArgumentError(
+        raise UnsupportedError(
             f"an array has strides of {array.strides} bytes; expected whole elements"
         )
     return tuple(stride // array.itemsize for stride in array.strides)
+
+
+ANY_TYPE = -1
+"""First in a geometry, where only the size of an element matters."""
+
+
+def geometry(dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """All that a descriptor reads from an array, in the form that the native module checks."""
+    name = our_name(dtype)
+    return (constants[name.upper()] if name else 0, dtype.itemsize, *shape, *strides)
+
+
+def geometry_of(array: Array) -> tuple[int, ...]:
+    return geometry(array.dtype, array.shape, strides_of(array))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -87,11 +133,14 @@ def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return True
 
 
-def empty(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
+def empty(like: Array, shape: Sequence[int], dtype: AnyDType = None) -> Array:
     """Memory from the allocator of like's framework, on its device; by default of its type."""
-    check_dtype_name(dtype)
-    if min(shape) < 0:
-        raise ArgumentError(f"an output would have shape {list(shape)}; expected no negative size")
+    dtype = dtype_name(dtype)
+    for size in shape:  # min would compare them, and so tie dynamic sizes to each other
+        if size < 0:
+            raise ArgumentError(
+                f"an output would have shape {list(shape)}; expected no negative size"
+            )
     if is_torch(like):
         import torch
 
@@ -110,7 +159,7 @@ def empty(like: Array, shape: Sequence[int], dtype: DType | None = None) -> Arra
     return numpy.empty(shape, dtype=their_dtype)
 
 
-def output(given: Array, like: Array, shape: Sequence[int], dtype: DType | None = None) -> Array:
+def output(given: Array, like: Array, shape: Sequence[int], dtype: AnyDType = None) -> Array:
     """An output that the caller may leave to us."""
     return empty(like, shape, dtype) if given is None else given
 
@@ -131,9 +180,9 @@ def optional_output(given: Array, like: Array, shape: Sequence[int], dtype: DTyp
     return None if given is False else given
 
 
-def gathered_type(is_scaled: bool, cache_dtype: DType | None) -> DType | None:
+def gathered_type(is_scaled: bool, cache_dtype: AnyDType) -> DType | None:
     """Of a gather's new outputs. None is the type of the cache's array."""
-    return "bf16" if is_scaled or (cache_dtype or "").startswith("fp8") else None
+    return "bf16" if is_scaled or (dtype_name(cache_dtype) or "").startswith("fp8") else None
 
 
 def gathered_rows(slots: Array | None, rows: int | None, first_output: Array | None) -> int:
@@ -151,7 +200,24 @@ def gathered_rows(slots: Array | None, rows: int | None, first_output: Array | N
     return count
 
 
-# The native module calls the rest, for arrays that lack DLPack's C exchange interface.
+# The native module calls the rest.
+
+
+@functools.lru_cache
+def kind_of(array_type: Any) -> int:
+    """0 for others, 1 for Blank, 2 for a tensor, and 3 for one that PyTorch asks for its values."""
+    torch: Any = sys.modules.get("torch")
+    if not issubclass(array_type, getattr(torch, "Tensor", ())):
+        return int(array_type is Blank)
+    function = getattr(array_type.__torch_function__, "__func__", array_type.__torch_function__)
+    usual = torch.Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__
+    is_plain = (
+        function in usual and array_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+    return 2 if is_plain else 3
+
+
+# For arrays that lack DLPack's C exchange interface.
 
 _cached_name = functools.cache(our_name)
 
@@ -164,18 +230,26 @@ def export(array: Array, path: str) -> tuple[Any, int]:
     if is_torch(array):
         import torch
 
-        array = array.detach().view(getattr(torch, disguise)) if disguise else array
+        if disguise and not array.is_neg():
+            array = array.detach().view(getattr(torch, disguise))
         return torch.to_dlpack(array), code  # type: ignore[attr-defined]
-    if disguise:
-        array = array.view(disguise)
+    operation, argument = path.split(".", 1)
+    if hasattr(array, "mask"):
+        raise UnsupportedError(f"hipkv_{operation}: {argument} is masked; expected its filled()")
+    try:
+        return _export_other(array.view(disguise) if disguise else array, operation, argument), code
+    except BufferError as error:
+        raise UnsupportedError(f"hipkv_{operation}: {argument} cannot be read: {error}") from None
+
+
+def _export_other(array: Array, operation: str, argument: str) -> Any:
     if is_cupy(array):
-        return array.__dlpack__(stream=-1), code
+        return array.__dlpack__(stream=-1)
     if hasattr(array, "flags") and not array.flags.writeable:
-        operation, argument = path.split(".", 1)
         if is_written(operation, argument):
             raise ArgumentError(f"hipkv_{operation}: {argument} is read-only; expected an output")
-        return array.__dlpack__(max_version=(1, 0)), code
-    return array.__dlpack__(), code
+        return array.__dlpack__(max_version=(1, 0))
+    return array.__dlpack__()
 
 
 def current_stream(array: Array) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -108,7 +107,9 @@ def block_table_transform(
     least that makes a tile a multiple of 128 entries.
     """
     tiles, tile_pages = shape_of(pages, "pages", 2)
-    entries = tile_pages * factor if factor else math.lcm(tile_pages, 128)
+    entries = tile_pages * (factor or 1)
+    while not factor and entries % 128:  # unlike math.lcm, this can be traced with dynamic sizes
+        entries *= 2
     out = output(out, pages, (entries // 128, 128, (tiles + 127) // 128 * 128), "int32")
     run(
         "block_table_transform",

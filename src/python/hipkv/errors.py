@@ -19,7 +19,13 @@ class DTypeError(Error, TypeError):
     """A Python type or element type that the argument cannot have."""
 
 
-def _type_of(status: int) -> type[Error]:
+class UnsupportedTypeError(UnsupportedError, DTypeError):
+    """An element type that no kernel takes. Callers catch it as either."""
+
+
+def _type_of(status: int, text: str) -> type[Error]:
+    if status == constants["ERROR_UNSUPPORTED"] and " has type " in text:
+        return UnsupportedTypeError
     return {
         constants["ERROR_ARGUMENT"]: ArgumentError,
         constants["ERROR_WORKSPACE"]: ArgumentError,

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from . import _native
-from ._arrays import Array, DType, check_dtype_name, shape_of, sized_output
+from ._arrays import AnyDType, Array, dtype_name, shape_of, sized_output
 from ._call import run
 from .launch import Launch
 
 
 def routes_to_sparse_mla(
-    cache_dtype: DType, head_dim: int, kv_lora_rank: int, num_prefills: int, num_decodes: int
+    cache_dtype: AnyDType, head_dim: int, kv_lora_rank: int, num_prefills: int, num_decodes: int
 ) -> bool:
     """vLLM's rule: whether a batch goes to `sparse_mla`, and not to the fixed-shape backend."""
-    check_dtype_name(cache_dtype)
-    dtype = _native.constants[cache_dtype.upper()]
+    dtype = _native.constants[(dtype_name(cache_dtype) or "dtype_none").upper()]
     return bool(
         _native.routes_to_sparse_mla(dtype, head_dim, kv_lora_rank, num_prefills, num_decodes)
     )

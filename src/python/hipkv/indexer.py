@@ -6,11 +6,13 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from ._arrays import (
+    AnyDType,
     Array,
-    DType,
+    dtype_name,
     empty,
     gathered_rows,
     optional_output,
+    our_name,
     output,
     shape_of,
     sized_output,
@@ -18,7 +20,7 @@ from ._arrays import (
 from ._call import Descriptor, flag, run, write_flags
 from .block_table import BlockTable, Sequences
 from .caches import Cache, Scaling
-from .errors import ArgumentError
+from .errors import ArgumentError, DTypeError, UnsupportedError
 from .launch import Launch
 from .mla_cache import Rotation
 
@@ -97,7 +99,7 @@ def indexer_quantize(
     query: Array,
     weights: Array | None = None,
     *,
-    dtype: DType | None = None,
+    dtype: AnyDType = None,
     rotation: Rotation | None = None,
     hadamard: bool = False,
     scaling: Scaling | None = None,
@@ -110,14 +112,16 @@ def indexer_quantize(
     """Quantises each head of [rows, heads, 128], and folds its scale into its weight.
 
     out_weights = scale * weights * weight_factor.
-    dtype: the keys' fp8 encoding; required unless `out` is given.
+    dtype: the keys' fp8 encoding; required unless `out` is given, whose type it must be.
     rotation, hadamard: as in `indexer_set`. Keys from `kpool_set` need `hadamard`.
     """
     if dtype is None and out is None:
         raise ArgumentError("dtype is missing; expected the keys' fp8 encoding, or out")
     if weight_factor == 0:  # which the C library takes for its default, 1
-        raise ArgumentError("weight_factor is 0; expected any other finite number")
+        raise UnsupportedError("weight_factor is 0; expected any other finite number")
     shape = shape_of(query, "query", 3)
+    if dtype is not None and hasattr(out, "dtype") and our_name(out.dtype) != dtype_name(dtype):
+        raise DTypeError(f"out has type {out.dtype}; expected dtype, {dtype_name(dtype)}")
     out = output(out, query, shape, dtype)
     out_weights = output(out_weights, query, shape[:2], "fp32")
     flags = flag("INDEXER_HADAMARD", hadamard)

@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ._arrays import Array, DType, empty, gathered_rows, gathered_type, output, shape_of
+from ._arrays import (
+    AnyDType,
+    Array,
+    dtype_name,
+    empty,
+    gathered_rows,
+    gathered_type,
+    output,
+    shape_of,
+)
 from ._call import run, write_flags
 from .block_table import Sequences
-from .caches import KVCache, Scaling
+from .caches import Scaling
+from .kv_layouts import KVCache
 from .launch import Launch
 
 
@@ -50,7 +60,7 @@ def kv_get(
     *,
     sequences: Sequences | None = None,
     rows: int | None = None,
-    dtype: DType | None = None,
+    dtype: AnyDType = None,
     keys: Array | None = None,
     values: Array | None = None,
     live_count: Array | None = None,
@@ -62,7 +72,7 @@ def kv_get(
     if keys is None:
         is_scaled = cache.key_scales is not None
         shape = (rows, heads, key_dim)
-        keys = empty(cache.keys, shape, dtype or gathered_type(is_scaled, cache.dtype))
+        keys = empty(cache.keys, shape, dtype_name(dtype) or gathered_type(is_scaled, cache.dtype))
     values = output(values, keys, (shape_of(keys, "keys", 3)[0], heads, value_dim), dtype)
     run(
         "kv_get",

@@ -1,12 +1,24 @@
 """What every operation shares: launch options, plans and fault records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from . import _native
 from ._arrays import Array
-from ._native import Plan
+from .errors import DTypeError
+
+
+@dataclass(eq=False, kw_only=True)
+class Plan:
+    """What a call needs: see `plan`."""
+
+    num_kernels: int = 0
+    workspace_bytes: int = 0
+    kernel: str = ""
+
+    def _set(self, num_kernels: int, workspace_bytes: int, kernel: str) -> None:
+        self.num_kernels, self.workspace_bytes, self.kernel = num_kernels, workspace_bytes, kernel
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +41,10 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     """What `operation(*args, **kwargs)` needs. It raises as that would, but launches nothing."""
     answer = Plan()
     launch = kwargs.pop("launch", None) or Launch()
-    operation(*args, **kwargs, launch=replace(launch, plan=answer))
+    if not isinstance(launch, Launch):
+        raise DTypeError(f"launch is a {type(launch).__name__}; expected a hipkv.Launch")
+    launch = Launch(pdl=launch.pdl, fault=launch.fault, workspace=launch.workspace, plan=answer)
+    operation(*args, **kwargs, launch=launch)
     return answer
 
 

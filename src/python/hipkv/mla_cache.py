@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ._arrays import Array, DType, empty, gathered_rows, gathered_type, shape_of
+from ._arrays import AnyDType, Array, dtype_name, empty, gathered_rows, gathered_type, shape_of
 from ._call import Descriptor, run, write_flags
 from .block_table import Sequences
 from .caches import Cache, Scaling
@@ -83,7 +83,7 @@ def mla_get(
     *,
     sequences: Sequences | None = None,
     rows: int | None = None,
-    dtype: DType | None = None,
+    dtype: AnyDType = None,
     nope: Array | None = None,
     rope: Array | None = None,
     live_count: Array | None = None,
@@ -99,7 +99,9 @@ def mla_get(
     rows = gathered_rows(slots, rows, nope)
     if nope is None:
         is_scaled = cache.format != "plain" or cache.scale is not None
-        nope = empty(cache.data, (rows, nope_dim), dtype or gathered_type(is_scaled, cache.dtype))
+        nope = empty(
+            cache.data, (rows, nope_dim), dtype_name(dtype) or gathered_type(is_scaled, cache.dtype)
+        )
     if rope is None and rope_dim:
         rope = empty(nope, (shape_of(nope, "nope", 2, 3)[0], rope_dim), dtype)
     run(

@@ -2,10 +2,135 @@
 
 from __future__ import annotations
 
-from ._arrays import Array
-from ._call import run
-from .caches import Pool
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from typing import Any
+
+from ._arrays import ANY_TYPE, Array, shape_of, strides_of
+from ._call import Descriptor, flag, run
+from .caches import SCALES_APART, Cache, Format, nested_strides, rows_of
+from .errors import ArgumentError, DTypeError, UnsupportedError
 from .launch import Launch
+
+
+@dataclass(frozen=True)
+class Pool(Descriptor):
+    """The caches of several layers, as bytes, on the device or in pinned host memory.
+
+    data: a `Cache`, which is one layer; or an array of [layers, pages, ...]. Its first two strides
+        are free, so a page-first pool is a transposed view.
+    layers: in its place, a `Cache` or an array of [pages, ...] for each layer, all of one geometry.
+    page_size: the rows in a page, which `copy_rows` needs unless there is a format.
+    format: says that each layer is shaped as the array of such a `Cache`, so that rows move with
+        their scales. A `Cache` brings its own.
+    """
+
+    data: Array | None = None
+    layers: Sequence[Array] = ()
+    page_size: int = 1
+    _: KW_ONLY
+    format: Format | None = None
+
+    def __post_init__(self) -> None:
+        """Keeps only the arrays and the format of caches."""
+        given = self.layers if self.data is None else [self.data]
+        if (
+            not isinstance(given, (list, tuple))
+            or not given
+            or not isinstance(given[0], Descriptor)
+        ):
+            return
+        if self.data is not None and len(self.layers):
+            raise ArgumentError("a pool has either data or layers")
+        for cache in given:
+            if not isinstance(cache, Cache):
+                raise UnsupportedError(
+                    f"a pool has a {type(cache).__name__}; expected only Caches, or only arrays"
+                )
+            if cache.format != (self.format or given[0].format):
+                raise UnsupportedError(
+                    f"a pool has a cache of format {cache.format}; expected one format for all"
+                )
+        object.__setattr__(self, "format", given[0].format)
+        object.__setattr__(self, "layers", [cache.data for cache in given])
+        object.__setattr__(self, "data", None)
+
+    def _describe_layer(
+        self, shape: Sequence[int], strides: Sequence[int], size: int
+    ) -> dict[str, Any]:
+        if self.format is None:
+            page_bytes = math.prod(shape[1:]) * size
+            if self.page_size < 1 or page_bytes % self.page_size:
+                raise ArgumentError(f"page_size is {self.page_size}; a page has {page_bytes} bytes")
+            page_size, row_bytes, row_stride = self.page_size, page_bytes // self.page_size, 0
+            (page_stride,) = nested_strides(shape, strides, [0], "pool")
+        else:
+            if not 2 <= len(shape) <= 4:
+                raise ArgumentError(f"a pool's layer has shape {list(shape)}; expected a cache's")
+            if self.format != "plain" and size != 1:
+                raise DTypeError(
+                    f"a pool has elements of {size} bytes; expected 1 in {self.format}"
+                )
+            _, page_size, width, page_stride, row_stride = rows_of(shape, strides, self.format)
+            if self.page_size not in (1, page_size):
+                raise ArgumentError(
+                    f"page_size is {self.page_size}; expected the cache's, {page_size}"
+                )
+            row_bytes = width * size
+        return {
+            "format": self.format,
+            "num_pages": shape[0],
+            "page_size": page_size,
+            "row_bytes": row_bytes,
+            # With one page, the usual stride would add padding that a layer need not have.
+            "page_stride": page_stride * size or page_size * (row_stride * size or row_bytes),
+            "row_stride": row_stride * size,
+        }
+
+    @cached_property
+    def _struct(self) -> dict[str, Any]:
+        arrays = list(self.layers) if self.data is None else [self.data]
+        if not arrays or (self.data is not None and len(self.layers)):
+            raise ArgumentError("a pool has either data or layers")
+        geometries = {(shape_of(each, "pool"), strides_of(each), each.itemsize) for each in arrays}
+        if len(geometries) > 1:
+            raise UnsupportedError("pool.layers differ in shape, strides or element size")
+        shape, strides, size = geometries.pop()
+        seen = (ANY_TYPE, size, *shape, *strides)
+        if len(shape) < (1 if self.data is None else 2) or (self.data is not None and not shape[0]):
+            raise ArgumentError(f"pool has shape {list(shape)}; expected layers of pages")
+        if self.data is None:
+            listed = self.layers if isinstance(self.layers, list) else arrays
+            layers = {"layers": (listed, seen, len(arrays)), "num_layers": len(arrays)}
+            return layers | self._describe_layer(shape, strides, size)
+        (layer_stride,) = nested_strides(shape[:1], strides[:1], [0], "pool")
+        layers = {
+            "data": (self.data, seen),
+            "num_layers": shape[0],
+            "layer_stride": layer_stride * size,
+        }
+        return layers | self._describe_layer(shape[1:], strides[1:], size)
+
+
+def _check_whole_rows(pool: Pool, name: str) -> None:
+    """Refuses a bare array whose shape shows that a page is not `page_size` rows in a row."""
+    if not isinstance(pool, Pool) or pool.format is not None or pool.page_size == 1:
+        return
+    if pool.data is None and not len(pool.layers):
+        return
+    array, rows = pool.layers[0] if pool.data is None else pool.data, pool.page_size
+    page = tuple(shape_of(array, "pool"))[1 if pool.data is None else 2 :]
+    if rows in page[1:-1] and all(math.prod(page[:end]) != rows for end in range(len(page))):
+        raise UnsupportedError(
+            f"{name} has pages of shape {list(page)}; expected its {rows} rows outermost"
+        )
+    if array.dtype.itemsize == 1 and (width := math.prod(page) // rows) in SCALES_APART.values():
+        raise ArgumentError(
+            f"{name} has rows of {width} bytes, as in a format whose scales lie apart from them; "
+            "expected a Pool of Caches, or with a format"
+        )
 
 
 def copy_pages(
@@ -14,16 +139,19 @@ def copy_pages(
     destination: Pool,
     destination_pages: Array,
     *,
+    overlapping: bool = False,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
     """destination[:, destination_pages[i]] = source[:, source_pages[i]].
 
-    The pools may be the same one. Pairs move in no order.
+    The pools may be the same one. Pairs move in no order, so none may read a page that another
+    writes, unless `overlapping` is set. Every pair then reads what its source held before the call.
     """
     run(
         "copy_pages",
         launch,
+        flags=flag("COPY_OVERLAPPING", overlapping),
         source=source,
         destination=destination,
         source_pages=source_pages,
@@ -38,13 +166,18 @@ def copy_rows(
     destination: Pool,
     destination_slots: Array,
     *,
+    overlapping: bool = False,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
     """As `copy_pages`, for single rows. The pools may have different page sizes."""
+    _check_whole_rows(source, "source")
+    if destination is not source:
+        _check_whole_rows(destination, "destination")
     run(
         "copy_rows",
         launch,
+        flags=flag("COPY_OVERLAPPING", overlapping),
         source=source,
         destination=destination,
         source_slots=source_slots,

@@ -1,18 +1,22 @@
-"""Importing this module makes every hipkv function traceable by torch.compile and torch.export.
+"""Every hipkv operation as a custom op, for PyTorch's tracers, dispatch modes and subclasses.
 
-It registers torch.ops.hipkv.NAME for each C operation. An op takes the fields of the argument
-struct, with descriptors flattened (`keys_cache_data`), writes its outputs in place and returns
-nothing. Only traced code goes through the ops, so eager calls do not pay for the dispatcher.
+The first call that needs this module imports it. Import it yourself before you load an exported
+program. torch.ops.hipkv.NAME takes the fields of the argument struct, with descriptors flattened
+(`keys_cache_data`), writes its outputs in place and returns nothing. Eager calls on plain tensors
+do not pay for the dispatcher.
 """
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
+from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from . import _call, _native
+from . import _call, _native, _views
+from ._flat import LEAVES, arrays_in, flatten, unflatten
+from ._views import LIBRARY
 from ._writes import is_written
+from .errors import ArgumentError, DTypeError, Error, UnsupportedError
 from .launch import Launch
 
 _SCHEMA_TYPES = {
@@ -22,102 +26,101 @@ _SCHEMA_TYPES = {
     "float": "float?",
     "bool": "bool?",
 }
-_DESCRIPTORS = {each.__name__.lower(): each for each in _call.Descriptor.__subclasses__()}
 
 
-class _Field(NamedTuple):
-    name: str
-    annotation: str
-    descriptor: Any = None  # the class that holds `members`
-    members: tuple["_Field", ...] = ()
-
-
-def _describe(name: str, annotation: str) -> _Field:
-    """`annotation` is Python's, or the name of a C struct."""
-    annotation = annotation.removesuffix(" | None")
-    descriptor: Any = _DESCRIPTORS.get(annotation.removeprefix("hipkv_").replace("_", "").lower())
-    if descriptor is None:
-        return _Field(name, annotation)
-    members = tuple(_describe(each.name, str(each.type)) for each in dataclasses.fields(descriptor))
-    return _Field(name, annotation, descriptor, members)
-
-
-_LAUNCH = _Field(
-    "launch",
-    "Launch",
-    Launch,
-    (_Field("pdl", "bool"), _Field("fault", "Array"), _Field("workspace", "Array")),
-)
-_FIELDS = {
-    name: (*(_describe(*field) for field in fields.items()), _LAUNCH)
-    for name, fields in _native.operations.items()
-}
-
-
-def _leaves(fields: tuple[_Field, ...], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for field in fields:
-        if field.members:
-            yield from _leaves(field.members, f"{prefix}{field.name}.")
-        else:
-            yield prefix + field.name, field.annotation
-
-
-def _schema(name: str) -> str:
+def _schema(name: str, shows_writes: bool) -> str:
+    leaves = [(path, _SCHEMA_TYPES.get(annotation, "str?")) for path, annotation in LEAVES[name]]
+    leaves += [("bases", "Tensor{}[]"), ("views", "SymInt[]"), ("input_offsets", "int[]")]
     arguments = []
-    for i, (path, annotation) in enumerate(_leaves(_FIELDS[name])):
-        alias = f"(a{i}!)" if is_written(name, path) else ""
-        schema_type = _SCHEMA_TYPES.get(annotation, "str?").format(alias)
-        arguments.append(f"{schema_type} {path.replace('.', '_')}")
+    for i, (path, schema_type) in enumerate(leaves):
+        alias = f"(a{i}!)" if shows_writes and (path == "bases" or is_written(name, path)) else ""
+        arguments.append(f"{schema_type.format(alias)} {path.replace('.', '_')}")
     return f"({', '.join(arguments)}) -> ()"
 
 
-def _flatten(field: _Field, value: Any) -> list[Any]:
-    if field.annotation == "Sequence[Array]":
-        return [[] if value is None else list(value)]
-    if not field.members:
-        return [value]
-    flat = []
-    for member in field.members:
-        flat += _flatten(member, None if value is None else getattr(value, member.name))
-    return flat
-
-
-def _unflatten(fields: tuple[_Field, ...], flat: Iterator[Any]) -> dict[str, Any]:
-    values = {}
-    for field in fields:
-        if field.members:
-            members = _unflatten(field.members, flat)
-            value = field.descriptor(**members) if members else None
-        else:
-            value = next(flat)
-        if value is not None and not (isinstance(value, list) and not value):
-            values[field.name] = value
-    return values
-
-
 def _arguments(name: str, fields: dict[str, Any], launch: Launch | None) -> list[Any]:
-    flat = []
-    for field in _FIELDS[name]:
-        flat += _flatten(field, launch if field.name == "launch" else fields.get(field.name))
-    return flat
+    """`_views` fills in the bases and the views, and `_dynamo` the offsets."""
+    return [*flatten(name, fields, launch), [], [], []]
 
 
-def _run_traced(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
-    getattr(torch.ops.hipkv, name).default(*_arguments(name, fields, launch))
+def _check_tensors(name: str, arrays: list[tuple[str, Any]]) -> None:
+    for path, array in arrays:
+        if not isinstance(array, torch.Tensor):
+            raise DTypeError(
+                f"hipkv_{name}: {path} is a {type(array).__name__}; expected a PyTorch tensor, "
+                "since PyTorch traces or dispatches this call"
+            )
+
+
+def dispatch(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
+    """Runs a call that PyTorch must see."""
+    arguments = _arguments(name, fields, launch)
+    arrays = arrays_in(name, arguments[:-3])
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if not is_compiling and not any(isinstance(array, torch.Tensor) for _, array in arrays):
+        _native.call(name, fields, launch, True)  # NumPy or CuPy, which no tracer follows
+        return
+    _check_tensors(name, arrays)
+    if launch is not None and launch.plan is not None:
+        from ._dynamo import plan_from_shapes
+
+        plan_from_shapes(name, arguments[:-3], launch.plan)
+    elif is_compiling:
+        from ._dynamo import guard_shared_inputs
+
+        guard_shared_inputs()
+        getattr(torch.ops.hipkv, name).default(*arguments)
+    else:
+        _dispatch_eagerly(name, arguments, arrays)
+
+
+def _dispatch_eagerly(name: str, arguments: list[Any], arrays: list[tuple[str, Any]]) -> None:
+    for path, array in arrays:
+        if torch._C._functorch.is_functorch_wrapped_tensor(array):
+            raise UnsupportedError(
+                f"hipkv_{name}: {path} is under a transform of torch.func; expected none, since "
+                "hipkv has no gradients and no batching rules"
+            )
+    try:
+        getattr(torch.ops.hipkv, f"jit_{name}" if torch.jit.is_tracing() else name).default(
+            *arguments
+        )
+    except (RuntimeError, TypeError, AssertionError) as error:
+        if isinstance(error, Error) or _call.is_tracing():
+            raise
+        # Such as a DTensor, which asks for a rule for each op.
+        raise UnsupportedError(f"hipkv_{name}: a tensor's type refused the op: {error}") from error
 
 
 def _register(name: str) -> None:
-    def kernel(*flat: Any) -> None:
-        fields = _unflatten(_FIELDS[name], iter(flat))
-        launch = fields.pop("launch", None)
-        _native.call(name, fields, launch)
+    def kernel(*arguments: Any) -> None:
+        _native.call(name, *unflatten(name, _views.restore(*arguments)), True)
 
-    torch.library.define(f"hipkv::{name}", _schema(name))
-    torch.library.impl(f"hipkv::{name}", "CompositeExplicitAutograd", kernel)
-    torch.library.register_fake(f"hipkv::{name}", lambda *flat: None)
+    def fake_kernel(*arguments: Any) -> None:
+        arrays = arrays_in(name, list(arguments[:-3]))
+        for path, array in arrays:
+            if array.is_neg():
+                raise UnsupportedError(
+                    f"hipkv_{name}: {path} is a lazily negated view; expected its resolve_neg()"
+                )
+            # One meta tensor selects this kernel, which would leave a real output unwritten.
+            if array.is_meta != arrays[0][1].is_meta:
+                raise ArgumentError(
+                    f"hipkv_{name}: {path} is on {array.device}; expected all or none on meta"
+                )
+
+    LIBRARY.define(name + _schema(name, shows_writes=True))
+    # TorchScript drops a call that writes only lists or constants, unless it knows nothing of it.
+    LIBRARY.define(f"jit_{name}{_schema(name, shows_writes=False)}", alias_analysis="CONSERVATIVE")
+    for each in (name, f"jit_{name}"):
+        LIBRARY.impl(each, kernel, "CompositeExplicitAutograd")
+        # PyTorch's own handling of negated views assumes that an op returns what it writes.
+        LIBRARY.impl(each, torch.library.fallthrough_kernel, "Negative")
+    torch.library.register_fake(f"hipkv::{name}", fake_kernel)
+    torch.library.register_torch_dispatch(
+        f"hipkv::{name}", FunctionalTensorMode, functools.partial(_views.functionalize, name)
+    )
 
 
-for _name in _FIELDS:
+for _name in LEAVES:
     _register(_name)
-_call.run_traced = _run_traced
-_call.is_tracing = torch.compiler.is_compiling

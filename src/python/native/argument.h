@@ -18,6 +18,12 @@ struct failure {
     std::string text;
 };
 
+/* The values of a PyTorch tensor are not simply at its pointer, and its dispatcher may get them. */
+struct needs_dispatcher {};
+
+/* An array is no longer what its descriptor has cached. */
+struct stale_descriptor {};
+
 inline void check(hipkv_status status) {
     if (status != HIPKV_SUCCESS)
         throw failure{status, hipkv_last_error()};

@@ -2,6 +2,10 @@
 
 #include <hipkv/device.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <utility>
 
 namespace hk {
 
@@ -30,6 +34,46 @@ const exchange_api *exchange_api_of(nb::handle array) {
         return nullptr;
     const auto *api = static_cast<const exchange_api *>(PyCapsule_GetPointer(capsule.ptr(), name));
     return api->major == 1 && api->view ? api : nullptr;
+}
+
+enum class array_kind { other, blank, torch, torch_subclass }; /* as in hipkv._arrays.kind_of */
+
+array_kind kind_of(nb::handle type) {
+    static nb::handle last_type; /* owned, so that no other type can take its address */
+    static array_kind last_kind;
+    if (!type.is(last_type)) {
+        last_kind = static_cast<array_kind>(nb::cast<int>(helper("kind_of")(type)));
+        std::exchange(last_type, type.inc_ref()).dec_ref();
+    }
+    return last_kind;
+}
+
+/* Where a tensor has no storage, its pointer is its offset from null. */
+bool has_memory(nb::handle tensor, const nb::dlpack::dltensor &dl) {
+    static const nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
+    const uintptr_t address = reinterpret_cast<uintptr_t>(dl.data) + dl.byte_offset;
+    if (address >> 40 || std::count(dl.shape, dl.shape + dl.ndim, 0))
+        return true;
+    return address != nb::cast<uintptr_t>(tensor.attr(storage_offset)()) * (dl.dtype.bits / 8);
+}
+
+bool has_geometry(const nb::dlpack::dltensor &dl, hipkv_dtype dtype, const nb::tuple &geometry) {
+    enum { ANY_TYPE = -1 };
+    const auto is = [&](int i, int64_t value) { return nb::cast<int64_t>(geometry[i]) == value; };
+    if (geometry.size() != 2 + 2 * static_cast<size_t>(dl.ndim) ||
+        !(is(0, dtype) || is(0, ANY_TYPE)) || !is(1, dl.dtype.bits * dl.dtype.lanes / 8))
+        return false;
+    /* An exporter may change a stride that nothing steps along. */
+    const bool is_empty = std::count(dl.shape, dl.shape + dl.ndim, 0);
+    for (int i = 0; i < dl.ndim; i++)
+        if (!is(2 + i, dl.shape[i]) ||
+            (dl.shape[i] > 1 && !is_empty && !is(2 + dl.ndim + i, dl.strides[i])))
+            return false;
+    return true;
+}
+
+bool is_index(hipkv_dtype dtype) {
+    return dtype == HIPKV_INT32 || dtype == HIPKV_INT64;
 }
 
 hipkv_dtype dtype_of(nb::dlpack::dtype type) {
@@ -98,19 +142,71 @@ call_arrays::view call_arrays::import_capsule(nb::handle array, const argument &
     dl.ndim = static_cast<int32_t>(held.ndim());
     dl.shape = const_cast<int64_t *>(held.shape_ptr());
     dl.strides = const_cast<int64_t *>(held.stride_ptr());
+    dl.dtype = held.dtype();
     const auto disguised = nb::cast<hipkv_dtype>(exported[1]);
     return {dl, disguised ? disguised : dtype_of(held.dtype())};
 }
 
-call_arrays::view call_arrays::import(nb::handle array, const argument &name, bool may_be_on_host) {
-    view seen;
-    const exchange_api *api = exchange_api_of(array);
+call_arrays::view call_arrays::import_dlpack(nb::handle array, const exchange_api *api,
+                                             const argument &name) {
     if (!api)
-        seen = import_capsule(array, name);
-    else if (api->view(array.ptr(), &seen.dl) == 0)
-        seen.dtype = dtype_of(seen.dl.dtype);
-    else
+        return import_capsule(array, name);
+    view seen;
+    if (api->view(array.ptr(), &seen.dl) != 0)
         throw nb::python_error();
+    seen.dtype = dtype_of(seen.dl.dtype);
+    return seen;
+}
+
+call_arrays::view call_arrays::import_blank(nb::handle blank) {
+    const nb::object geometry = helper("geometry_of")(blank);
+    auto &sizes = blank_sizes_.emplace_back(nb::cast<std::vector<int64_t>>(geometry));
+    nb::dlpack::dltensor dl;
+    /* A plan follows no pointer, but a null one would leave its argument out. */
+    dl.data = reinterpret_cast<void *>(uintptr_t{256});
+    dl.dtype = {0, static_cast<uint8_t>(8 * sizes[1]), 1};
+    dl.ndim = static_cast<int32_t>(sizes.size() / 2 - 1);
+    dl.shape = sizes.data() + 2;
+    dl.strides = dl.shape + dl.ndim;
+    return {dl, static_cast<hipkv_dtype>(sizes[0])};
+}
+
+void call_arrays::refuse_wrapper(const argument &name) const {
+    if (!is_dispatched_)
+        throw needs_dispatcher{};
+    name.refuse(HIPKV_ERROR_UNSUPPORTED,
+                "has no strided memory of its own, as a sparse, quantised, "
+                "wrapped or freed tensor; expected a plain one");
+}
+
+call_arrays::view call_arrays::import_torch(nb::handle tensor, const exchange_api *api,
+                                            const argument &name) {
+    static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+    view seen;
+    try {
+        seen = import_dlpack(tensor, api, name);
+    } catch (const nb::python_error &error) {
+        if (!error.matches(PyExc_Exception))
+            throw;
+        refuse_wrapper(name);
+    }
+    if (!has_memory(tensor, seen.dl))
+        refuse_wrapper(name);
+    if (tensor.attr(is_neg)().ptr() == Py_True)
+        name.refuse(HIPKV_ERROR_UNSUPPORTED,
+                    "is a lazily negated view; expected its resolve_neg()");
+    return seen;
+}
+
+call_arrays::view call_arrays::import(nb::handle array, const argument &name, bool may_be_on_host) {
+    const array_kind kind = kind_of(array.type());
+    if (kind == array_kind::blank)
+        return import_blank(array);
+    if (kind == array_kind::torch_subclass && !is_dispatched_)
+        throw needs_dispatcher{};
+    const exchange_api *api = exchange_api_of(array);
+    const view seen = kind == array_kind::other ? import_dlpack(array, api, name)
+                                                : import_torch(array, api, name);
 
     if (may_be_on_host && platform_for(seen.dl.device.device_type) == "emulator")
         return seen;
@@ -126,7 +222,7 @@ call_arrays::view call_arrays::import(nb::handle array, const argument &name, bo
 hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
     const view seen = import(array, name);
     if (!seen.dtype)
-        name.refuse(HIPKV_ERROR_DTYPE,
+        name.refuse(HIPKV_ERROR_UNSUPPORTED,
                     std::string("has type ") +
                         nb::str(nb::getattr(array, "dtype", nb::none())).c_str() +
                         ", which hipkv does not know");
@@ -150,8 +246,10 @@ hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
 void *call_arrays::scalar(nb::handle array, const argument &name, hipkv_dtype dtype) {
     const view seen = import(array, name);
     if (seen.dtype != dtype)
-        name.refuse(HIPKV_ERROR_DTYPE, std::string("has type ") + hipkv_dtype_name(seen.dtype) +
-                                           "; expected " + hipkv_dtype_name(dtype));
+        name.refuse(is_index(seen.dtype) == is_index(dtype) ? HIPKV_ERROR_UNSUPPORTED
+                                                            : HIPKV_ERROR_DTYPE,
+                    std::string("has type ") + hipkv_dtype_name(seen.dtype) + "; expected " +
+                        hipkv_dtype_name(dtype));
     int64_t count = 1;
     for (int i = 0; i < seen.dl.ndim; i++)
         count *= seen.dl.shape[i];
@@ -160,8 +258,12 @@ void *call_arrays::scalar(nb::handle array, const argument &name, hipkv_dtype dt
     return seen.data();
 }
 
-void *call_arrays::data(nb::handle array, const argument &name, bool may_be_on_host) {
-    return import(array, name, may_be_on_host).data();
+void *call_arrays::data(nb::handle array, const argument &name, nb::handle geometry,
+                        bool may_be_on_host) {
+    const view seen = import(array, name, may_be_on_host);
+    if (geometry && !has_geometry(seen.dl, seen.dtype, nb::borrow<nb::tuple>(geometry)))
+        throw stale_descriptor{};
+    return seen.data();
 }
 
 void *call_arrays::stream() const {

@@ -16,11 +16,15 @@ struct exchange_api;
 /* Checks that they share one device of this build's kind. Views last as long as this object. */
 class call_arrays {
   public:
+    explicit call_arrays(bool is_dispatched) : is_dispatched_(is_dispatched) {}
+
     hipkv_tensor tensor(nb::handle array, const argument &name);
     /* The address of an array of one element. */
     void *scalar(nb::handle array, const argument &name, hipkv_dtype dtype);
-    /* The address of an array whose shape and type the caller has described. */
-    void *data(nb::handle array, const argument &name, bool may_be_on_host = false);
+    /* The address of an array that the caller has described. If it has not the `geometry` that
+     * hipkv._arrays.geometry_of gave, this throws stale_descriptor. */
+    void *data(nb::handle array, const argument &name, nb::handle geometry = {},
+               bool may_be_on_host = false);
 
     /* The framework's current stream, and memory from its allocator. */
     void *stream() const;
@@ -35,12 +39,18 @@ class call_arrays {
 
     view import(nb::handle array, const argument &name, bool may_be_on_host = false);
     view import_capsule(nb::handle array, const argument &name);
+    view import_dlpack(nb::handle array, const exchange_api *api, const argument &name);
+    view import_blank(nb::handle blank);
+    view import_torch(nb::handle tensor, const exchange_api *api, const argument &name);
+    [[noreturn]] void refuse_wrapper(const argument &name) const;
     void check_device(nb::dlpack::device device, const argument &name) const;
 
+    bool is_dispatched_;
     nb::object first_;
     const exchange_api *first_api_ = nullptr;
     nb::dlpack::device device_;
     std::vector<nb::ndarray<nb::ro>> imported_;
+    std::vector<std::vector<int64_t>> blank_sizes_;
     nb::object workspace_;
 };
 

@@ -53,13 +53,15 @@ int32_t choose(const std::vector<constant> &choices, nb::handle value, const arg
     std::string why = "is '" + std::string(given) + "'; expected one of";
     for (const constant &choice : choices)
         why += " " + std::string(choice.name);
-    name.refuse(HIPKV_ERROR_ARGUMENT, why);
+    name.refuse(HIPKV_ERROR_UNSUPPORTED, why);
 }
 
-/* Engines hold MLA rows as [rows, 1, width]. Dropping the head here spares Python two views. */
-hipkv_tensor without_mla_head(hipkv_tensor tensor, std::string_view name) {
+/* Engines hold MLA rows, and lists of keys, as [rows, 1, width]. Dropping the head here spares
+ * Python the views. */
+hipkv_tensor without_mla_head(hipkv_tensor tensor, const layout &owner, std::string_view name) {
     if (tensor.rank != 3 || tensor.shape[1] != 1 ||
-        (name != "nope" && name != "rope" && name != "rope_out"))
+        (name != "nope" && name != "rope" && name != "rope_out" &&
+         strcmp(owner.name, "hipkv_keys")))
         return tensor;
     if (!tensor.strides[0] && !tensor.strides[2]) /* which would come to mean dense */
         return tensor;
@@ -99,11 +101,35 @@ class struct_builder {
         return to;
     }
 
-    static nb::dict fields_of(nb::handle value, const layout &type, const argument &name) {
+    char *fill_from(char *to, const layout &type, nb::handle descriptor, const argument &name) {
         static const nb::handle attribute = PyUnicode_InternFromString("_struct");
-        if (!nb::hasattr(value.type(), attribute))
-            name.refuse_type(value, (std::string("the descriptor of a ") + type.name).c_str());
-        return nb::cast<nb::dict>(value.attr(attribute));
+        if (!nb::hasattr(descriptor.type(), attribute))
+            name.refuse_type(descriptor, (std::string("the descriptor of a ") + type.name).c_str());
+        for (int tries = 0; tries < 2; tries++) {
+            try {
+                return fill(to, type, nb::cast<nb::dict>(descriptor.attr(attribute)), name);
+            } catch (const stale_descriptor &) {
+                memset(to, 0, type.size);
+                descriptor.attr("__dict__").attr("pop")(attribute, nb::none());
+            }
+        }
+        name.refuse(HIPKV_ERROR_UNSUPPORTED,
+                    "has an array whose memory differs from its shape, strides or type");
+    }
+
+    /* A descriptor gives (array, geometry), or (list of arrays, geometry, their count). */
+    void *described(nb::handle value, bool is_list, bool may_be_on_host, const argument &name) {
+        const auto parts = nb::cast<nb::tuple>(value);
+        const nb::object first = parts[0], geometry = parts[1];
+        const auto data = [&](nb::handle array) {
+            return arrays_.data(array, name, geometry, may_be_on_host);
+        };
+        if (!is_list)
+            return data(first);
+        const nb::tuple arrays(first);
+        if (arrays.size() != nb::cast<size_t>(parts[2]))
+            throw stale_descriptor{};
+        return list(arrays, data);
     }
 
     template <typename Convert>
@@ -120,9 +146,6 @@ class struct_builder {
              const argument &name) {
         const layout *nested = target.nested;
         const auto tensor = [&](nb::handle array) { return arrays_.tensor(array, name); };
-        const auto data = [&](nb::handle array) {
-            return arrays_.data(array, name, /*may_be_on_host=*/!strcmp(owner.name, "hipkv_pool"));
-        };
         switch (target.kind) {
         case field_kind::int32: return store(to, integer<int32_t>(value, name));
         case field_kind::uint32: return store(to, integer<uint32_t>(value, name));
@@ -132,17 +155,18 @@ class struct_builder {
             return store(to, static_cast<float>(convert<double>(value, name, "a number")));
         case field_kind::text: return store(to, convert<const char *>(value, name, "a string"));
         case field_kind::choice: return store(to, choose(*target.choices, value, name));
-        case field_kind::tensor: return store(to, without_mla_head(tensor(value), name.name));
+        case field_kind::tensor:
+            return store(to, without_mla_head(tensor(value), owner, name.name));
         case field_kind::int32_pointer: return store(to, arrays_.scalar(value, name, HIPKV_INT32));
         case field_kind::float32_pointer: return store(to, arrays_.scalar(value, name, HIPKV_FP32));
-        case field_kind::data_pointer: return store(to, data(value));
-        case field_kind::data_list: return store(to, list(value, data));
+        case field_kind::data_pointer:
+        case field_kind::data_list:
+            return store(to, described(value, target.kind == field_kind::data_list,
+                                       /*may_be_on_host=*/!strcmp(owner.name, "hipkv_pool"), name));
         case field_kind::tensor_list: return store(to, list(value, tensor));
-        case field_kind::inline_struct:
-            fill(to, *nested, fields_of(value, *nested, name), name);
-            return;
+        case field_kind::inline_struct: fill_from(to, *nested, value, name); return;
         case field_kind::struct_pointer:
-            return store(to, build(*nested, fields_of(value, *nested, name), name));
+            return store(to, fill_from(allocate(nested->size), *nested, value, name));
         }
     }
 
@@ -151,7 +175,9 @@ class struct_builder {
     std::pmr::monotonic_buffer_resource memory_{stack_, sizeof stack_};
 };
 
-hipkv_launch read_launch(nb::handle given, call_arrays &arrays, const argument &name) {
+/* `answer` gets the hipkv.Plan, if there is one. */
+hipkv_launch read_launch(nb::handle given, call_arrays &arrays, nb::object &answer,
+                         const argument &name) {
     auto launch = HIPKV_INIT(hipkv_launch);
     if (given.is_none())
         return launch;
@@ -174,8 +200,11 @@ hipkv_launch read_launch(nb::handle given, call_arrays &arrays, const argument &
         launch.workspace = workspace.data;
         launch.workspace_bytes = workspace.shape[0] * hipkv_dtype_size(workspace.dtype);
     }
-    if (const nb::object plan = given.attr(plan_key); !plan.is_none())
-        launch.plan = convert<hipkv_plan *>(plan, {"plan", &name}, "a hipkv.Plan");
+    if (const nb::object plan = given.attr(plan_key); !plan.is_none()) {
+        if (!nb::hasattr(plan.type(), "num_kernels"))
+            argument{"plan", &name}.refuse_type(plan, "a hipkv.Plan");
+        answer = plan;
+    }
     return launch;
 }
 
@@ -184,23 +213,24 @@ hipkv_status run(const operation &op, const void *args, const hipkv_launch &laun
     return op.run(args, &launch);
 }
 
-} // namespace
-
-void call(std::string_view name, const nb::dict &fields, nb::handle given_launch) {
+void fill_and_run(std::string_view name, const nb::dict &fields, nb::handle given_launch,
+                  bool is_dispatched) {
     const operation *op = find(operations, name);
     if (!op)
         throw nb::value_error("no such operation");
     const argument root = {name, nullptr}, launch_name = {"launch", &root};
-    call_arrays arrays;
+    call_arrays arrays(is_dispatched);
     struct_builder structs(arrays);
     const char *args = structs.build(*op->args, fields, root);
-    hipkv_launch launch = read_launch(given_launch, arrays, launch_name);
+    nb::object answer;
+    auto plan = HIPKV_INIT(hipkv_plan);
+    hipkv_launch launch = read_launch(given_launch, arrays, answer, launch_name);
+    launch.plan = answer ? &plan : nullptr;
     launch.stream = arrays.stream();
 
     /* A refused call launches nothing, so only those that need a workspace pay for a plan. */
     hipkv_status status = run(*op, args, launch);
     if (status == HIPKV_ERROR_WORKSPACE && !launch.workspace) {
-        auto plan = HIPKV_INIT(hipkv_plan);
         hipkv_launch planning = launch;
         planning.plan = &plan;
         status = op->run(args, &planning);
@@ -211,6 +241,19 @@ void call(std::string_view name, const nb::dict &fields, nb::handle given_launch
         }
     }
     check(status);
+    if (answer)
+        answer.attr("_set")(plan.num_kernels, plan.workspace_bytes, plan.kernel);
+}
+
+} // namespace
+
+bool call(std::string_view name, const nb::dict &fields, nb::handle launch, bool is_dispatched) {
+    try {
+        fill_and_run(name, fields, launch, is_dispatched);
+        return true;
+    } catch (const needs_dispatcher &) {
+        return false;
+    }
 }
 
 } // namespace hk

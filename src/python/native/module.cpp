@@ -10,8 +10,8 @@ void raise_failure(const std::exception_ptr &thrown, void * /*payload*/) {
     try {
         std::rethrow_exception(thrown);
     } catch (const hk::failure &failure) {
-        const nb::object type =
-            nb::module_::import_("hipkv.errors").attr("_type_of")(failure.status);
+        const nb::object type = nb::module_::import_("hipkv.errors")
+                                    .attr("_type_of")(failure.status, failure.text.c_str());
         PyErr_SetString(type.ptr(), failure.text.c_str());
     }
 }
@@ -60,7 +60,7 @@ nb::tuple decode_fault(int64_t record) {
 
 NB_MODULE(_native, module) {
     nb::register_exception_translator(raise_failure);
-    module.def("call", hk::call, nb::arg(), nb::arg(), nb::arg().none());
+    module.def("call", hk::call, nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = false);
     module.def("device_info", device_info);
     module.def("decode_fault", decode_fault);
     module.def("sparse_mla_variant", hipkv_sparse_mla_variant);
@@ -72,15 +72,6 @@ NB_MODULE(_native, module) {
     module.def("check_deepseek_v4_dims", [](int32_t head_dim, int32_t nope_dim, int32_t rope_dim) {
         hk::check(hipkv_check_deepseek_v4_dims(head_dim, nope_dim, rope_dim));
     });
-    nb::class_<hipkv_plan>(module, "Plan", "What a call needs: see hipkv.plan.")
-        .def("__init__",
-             [](hipkv_plan *plan) {
-                 *plan = HIPKV_INIT(hipkv_plan);
-                 plan->kernel = "";
-             })
-        .def_ro("num_kernels", &hipkv_plan::num_kernels)
-        .def_ro("workspace_bytes", &hipkv_plan::workspace_bytes)
-        .def_ro("kernel", &hipkv_plan::kernel);
 
     module.attr("version") = hipkv_version();
     module.attr("platform") = hipkv_platform();

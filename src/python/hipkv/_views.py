@@ -1,0 +1,104 @@
+"""Written views in a functionalized graph, in forms that PyTorch compiles rightly.
+
+PyTorch would record a view's offset in the whole storage. That is wrong as soon as the graph runs
+on another slice of the storage, such as the next layer of a pool, and no guard notices. So an op
+gets `bases`, and in `views` a record for each written tensor: its position among the arguments,
+its base's among the bases, its rank, its offset from the base, its shape and its strides.
+
+Inductor also lets an op write only one tensor of a storage in place. It copies the others, and
+from the wrong offset. Two small ops keep it from that.
+"""
+
+import collections
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._higher_order_ops.auto_functionalize import get_base
+from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+
+from ._flat import LEAVES
+from ._writes import is_written
+
+LIBRARY = torch.library.Library("hipkv", "FRAGMENT")
+# After this, which does nothing, a tensor counts as a storage of its own.
+LIBRARY.define("claim(Tensor(a!) written) -> ()")
+LIBRARY.impl("claim", lambda written: None, "CompositeExplicitAutograd")
+# A clone that no compiler removes.
+LIBRARY.define("dense_copy(Tensor source) -> Tensor")
+LIBRARY.impl(
+    "dense_copy",
+    lambda source: source.new_empty(source.shape).copy_(source),
+    "CompositeExplicitAutograd",
+)
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    """PyTorch follows no view back through view(dtype)."""
+    base: Tensor | None = get_base(tensor)
+    return tensor if base is None or base.dtype != tensor.dtype or tensor.is_neg() else base
+
+
+def _bases_of(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    return {id(base): base for base in map(_base_of, tensors)}
+
+
+def _storage_of(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _with_bases(
+    arguments: tuple[Any, ...], positions: list[int], tensors: list[Tensor]
+) -> list[Any]:
+    *flat, _, _, offsets = arguments
+    bases, views = _bases_of(tensors), []
+    for position, tensor in zip(positions, tensors, strict=True):
+        flat[position] = None if isinstance(arguments[position], Tensor) else []
+        base = _base_of(tensor)
+        index, offset = list(bases).index(id(base)), tensor.storage_offset() - base.storage_offset()
+        views += [position, index, tensor.ndim, offset, *tensor.shape, *tensor.stride()]
+    return [*flat, list(bases.values()), views, offsets]
+
+
+def functionalize(name: str, mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+    """Stands between an op and PyTorch's functionalization, which is `mode`."""
+    positions, given = [], []
+    for position, ((path, _), value) in enumerate(zip(LEAVES[name], arguments, strict=False)):
+        if value is not None and is_written(name, path):
+            each = [value] if isinstance(value, Tensor) else value
+            positions += [position] * len(each)
+            given += each
+
+    with mode:
+        # Bases that the graph made from one tensor would each be written back whole.
+        sharing = collections.Counter(map(_storage_of, _bases_of(given).values()))
+        tensors = [
+            torch.ops.hipkv.dense_copy(each) if sharing[_storage_of(each)] > 1 else each
+            for each in given
+        ]
+        # Inputs of the graph share a storage only underneath.
+        seen = set()
+        for base in _bases_of(tensors).values():
+            if (storage := _storage_of(mb_unwrap_functional_tensor(base))) in seen:
+                torch.ops.hipkv.claim(base)
+            seen.add(storage)
+
+    if any(_base_of(tensor) is not each for tensor, each in zip(tensors, given, strict=True)):
+        arguments = _with_bases(arguments, positions, tensors)
+    mode.__torch_dispatch__(op, types, tuple(arguments), keywords)
+    with mode:
+        for each, tensor in zip(given, tensors, strict=True):
+            if tensor is not each:
+                each.copy_(tensor)
+
+
+def restore(*arguments: Any) -> list[Any]:
+    """The flat arguments, with the views made again."""
+    *flat, bases, views, _ = arguments
+    while views:
+        position, index, rank, offset, *views = views
+        shape, strides, views = views[:rank], views[rank : 2 * rank], views[2 * rank :]
+        view = bases[index].as_strided(shape, strides, bases[index].storage_offset() + offset)
+        flat[position] = view if flat[position] is None else [*flat[position], view]
+    return flat
