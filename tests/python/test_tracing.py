@@ -241,11 +241,16 @@ def typed_inside(layer):
     return KVCache(*[half.view(torch.half) for half in layer.unbind(0)])
 
 
+def one_typed_inside(layer):
+    return KVCache(layer[0].view(torch.half).clone(), layer[1].view(torch.half))
+
+
 # A pool is [layers, 2, 2, P, H, D], and has two pages in either of the middle dimensions.
 SHARED_STORAGE = {
     "interleaved": (as_given, lambda layer: layer.unbind(1)),
     "halves": (as_given, lambda layer: layer.unbind(0)),
     "split_inside": (split_inside, lambda layer: [layer]),
+    "one_typed_inside": (one_typed_inside, lambda layer: [layer]),
     "typed_inside": (typed_inside, lambda layer: [layer]),
 }
 

@@ -1,11 +1,13 @@
 """What differs between PyTorch, CuPy and NumPy. A framework is imported only for its own arrays."""
 
 import functools
+import struct
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._native import constants
+from ._tracers import SYMBOLIC_TRACE
 from ._writes import is_written
 from .errors import ArgumentError, DTypeError, UnsupportedError, UnsupportedTypeError
 
@@ -37,25 +39,30 @@ OUR_NAMES = {theirs: ours for ours, theirs in FRAMEWORK_NAMES.items()}
 DISGUISES = {"bf16": "int16", "fp8_e4m3": "uint8", "fp8_e4m3_fnuz": "uint8", "fp8_e5m2": "uint8"}
 
 
-SYMBOLIC_TRACE = (
-    "torch.fx.symbolic_trace cannot follow a hipkv call; expected torch.export or make_fx, "
-    "or the call in a function under torch.fx.wrap"
-)
+NEGATED = "is a lazily negated view; expected its resolve_neg()"
+ANY_TYPE = -1
+
+
+def geometry(type_code: int, itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> bytes:
+    """All that a descriptor reads from an array, for the native module to check in each call."""
+    return struct.pack(f"{2 + 2 * len(shape)}q", type_code, itemsize, *shape, *strides)
 
 
 class Blank(NamedTuple):
-    """A tensor's type and geometry with no memory, which is all that a plan needs."""
+    """An array with no memory, which is all that a plan or a description needs."""
 
     dtype: Any
     shape: tuple[int, ...]
-    steps: tuple[int, ...]
+    strides: tuple[int, ...]
 
     @property
     def itemsize(self) -> int:
         return int(self.dtype.itemsize)
 
-    def stride(self) -> tuple[int, ...]:
-        return self.steps
+    @property
+    def geometry(self) -> bytes:
+        name = our_name(self.dtype)
+        return geometry(constants[name.upper()] if name else 0, self.itemsize, *self[1:])
 
 
 def is_torch(array: Array) -> bool:
@@ -99,29 +106,19 @@ def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
     return shape
 
 
-def strides_of(array: Array) -> tuple[int, ...]:
-    """In elements."""
-    if hasattr(array, "stride"):
+def strides_of(array: Array, name: str) -> tuple[int, ...]:
+    """In elements, of an array that a descriptor will point to."""
+    if is_torch(array):
+        if array.is_neg():
+            raise UnsupportedError(f"{name} {NEGATED}")
         return tuple(array.stride())
+    if isinstance(array, Blank):
+        return array.strides
     if any(stride % array.itemsize for stride in array.strides):
         raise UnsupportedError(
-            f"an array has strides of {array.strides} bytes; expected whole elements"
+            f"{name} has strides of {array.strides} bytes; expected whole elements"
         )
     return tuple(stride // array.itemsize for stride in array.strides)
-
-
-ANY_TYPE = -1
-"""First in a geometry, where only the size of an element matters."""
-
-
-def geometry(dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
-    """All that a descriptor reads from an array, in the form that the native module checks."""
-    name = our_name(dtype)
-    return (constants[name.upper()] if name else 0, dtype.itemsize, *shape, *strides)
-
-
-def geometry_of(array: Array) -> tuple[int, ...]:
-    return geometry(array.dtype, array.shape, strides_of(array))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:

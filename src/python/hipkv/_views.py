@@ -48,6 +48,15 @@ def _storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _needs_copy(tensor: Tensor, sharing: collections.Counter[int]) -> bool:
+    """Only for what the graph has given another type. `sharing` counts each storage's bases."""
+    if sharing[_storage_of(tensor)] > 1:  # each would be written back whole, over the others
+        return True
+    base: Any = _base_of(tensor)
+    # Older releases of Inductor copy such a base themselves, from the wrong offset.
+    return torch.__version__ < "2.13" and not base.is_base_tensor() and base.storage_offset() != 0
+
+
 def _with_bases(
     arguments: tuple[Any, ...], positions: list[int], tensors: list[Tensor]
 ) -> list[Any]:
@@ -63,7 +72,8 @@ def _with_bases(
 
 def functionalize(name: str, mode: Any, op: Any, types: Any, arguments: Any, keywords: Any) -> Any:
     """Stands between an op and PyTorch's functionalization, which is `mode`."""
-    positions, given = [], []
+    positions: list[int] = []
+    given: list[Tensor] = []
     for position, ((path, _), value) in enumerate(zip(LEAVES[name], arguments, strict=False)):
         if value is not None and is_written(name, path):
             each = [value] if isinstance(value, Tensor) else value
@@ -71,10 +81,9 @@ def functionalize(name: str, mode: Any, op: Any, types: Any, arguments: Any, key
             given += each
 
     with mode:
-        # Bases that the graph made from one tensor would each be written back whole.
         sharing = collections.Counter(map(_storage_of, _bases_of(given).values()))
         tensors = [
-            torch.ops.hipkv.dense_copy(each) if sharing[_storage_of(each)] > 1 else each
+            torch.ops.hipkv.dense_copy(each) if _needs_copy(each, sharing) else each
             for each in given
         ]
         # Inputs of the graph share a storage only underneath.

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from ._arrays import (
     AnyDType,
     Array,
+    Blank,
     DType,
     dtype_name,
-    geometry,
     is_dense,
     our_name,
     shape_of,
@@ -109,7 +109,7 @@ class Cache(Descriptor):
     @cached_property
     def _struct(self) -> dict[str, Any]:
         data = self.data
-        shape, strides = shape_of(data, "cache", 2, 3, 4), strides_of(data)
+        shape, strides = shape_of(data, "cache", 2, 3, 4), strides_of(data, "cache")
         rows, seen = _describe(shape, strides, data.dtype, self.format, self.dtype, self.rope_dim)
         return {**rows, "data": (data, seen), "scale": self.scale}
 
@@ -180,10 +180,10 @@ def _describe(
     format: Format,
     dtype: AnyDType,
     rope_dim: int | None,
-) -> tuple[dict[str, Any], tuple[int, ...]]:
+) -> tuple[dict[str, Any], bytes]:
     dtype = element_type(stored, "cache", dtype)
     fields: dict[str, Any] = rows_of(shape, strides, format)._asdict()
     nope_dim, usual_rope_dim = _widths(format, fields.pop("width"), rope_dim)
     rope_dim = usual_rope_dim if rope_dim is None else rope_dim
     fields |= {"format": format, "dtype": dtype, "nope_dim": nope_dim, "rope_dim": rope_dim}
-    return fields, geometry(stored, shape, strides)
+    return fields, Blank(stored, shape, strides).geometry

@@ -120,8 +120,9 @@ def indexer_quantize(
     if weight_factor == 0:  # which the C library takes for its default, 1
         raise UnsupportedError("weight_factor is 0; expected any other finite number")
     shape = shape_of(query, "query", 3)
-    if dtype is not None and hasattr(out, "dtype") and our_name(out.dtype) != dtype_name(dtype):
-        raise DTypeError(f"out has type {out.dtype}; expected dtype, {dtype_name(dtype)}")
+    given = getattr(out, "dtype", None)
+    if dtype is not None and given is not None and our_name(given) != dtype_name(dtype):
+        raise DTypeError(f"out has type {given}; expected dtype, {dtype_name(dtype)}")
     out = output(out, query, shape, dtype)
     out_weights = output(out_weights, query, shape[:2], "fp32")
     flags = flag("INDEXER_HADAMARD", hadamard)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
-from ._arrays import AnyDType, Array, geometry_of, is_dense, shape_of, strides_of
+from ._arrays import AnyDType, Array, Blank, is_dense, shape_of, strides_of
 from ._call import Descriptor
 from .caches import element_type, nested_strides
 from .errors import ArgumentError, UnsupportedError, UnsupportedTypeError
@@ -95,9 +95,9 @@ class KVCache(Descriptor):
                 )
 
     def _strides(self) -> dict[str, Any]:
-        """With the layout that the memory has."""
+        """Of blank arrays, with the layout that their memory has."""
         arrays = [self.keys] if self.values is None else [self.keys, self.values]
-        if all(is_dense(array.shape, strides_of(array)) for array in arrays):
+        if all(is_dense(array.shape, array.strides) for array in arrays):
             return {"layout": self.layout}
         layout = self.layout
         rows, heads = _ROW_AND_HEAD_AXES[layout]
@@ -106,10 +106,10 @@ class KVCache(Descriptor):
         if self._has_no_pages:
             names, axes = {0: "page_stride", 1: "head_stride"}, [0, 1]
         elif layout in ("nhd", "hnd") and min(self.keys.shape[1:3]) > 1:
-            _, outer, inner, _ = strides_of(self.keys)
+            _, outer, inner, _ = self.keys.strides
             if outer < inner:
                 layout, axes = "hnd" if layout == "nhd" else "nhd", [0, 2, 1]
-        found = [nested_strides(each.shape, strides_of(each), axes, "cache") for each in arrays]
+        found = [nested_strides(each.shape, each.strides, axes, "cache") for each in arrays]
         if found[0] != found[-1]:
             raise UnsupportedError(
                 f"cache.values has strides {found[-1]}; expected the keys' {found[0]}"
@@ -118,20 +118,38 @@ class KVCache(Descriptor):
 
     @cached_property
     def _struct(self) -> dict[str, Any]:
-        heads, key_dim, value_dim = self.head_shape
-        pages = self.keys.shape[0]
-        rows = 1 if self._has_no_pages else self.keys.shape[_ROW_AND_HEAD_AXES[self.layout][0]]
-        self._check_shapes(pages, rows)
-        return {
-            "keys": (self.keys, geometry_of(self.keys)),
-            "values": None if self.values is None else (self.values, geometry_of(self.values)),
-            "dtype": element_type(self.keys.dtype, "cache.keys", self.dtype),
-            "page_size": rows,
-            "num_pages": pages,
-            "num_heads": heads,
-            "key_dim": key_dim,
-            "value_dim": value_dim,
+        keys, values = self.keys, self.values
+        blank_values = None if values is None else _blank_of(values, "cache.values")
+        fields = _describe(_blank_of(keys, "cache.keys"), blank_values, self.layout, self.dtype)
+        return fields | {
+            "keys": (keys, fields["keys"]),
+            "values": None if values is None else (values, fields["values"]),
             "key_scales": self.key_scales,
             "value_scales": self.value_scales,
-            **self._strides(),
         }
+
+
+def _blank_of(array: Array, name: str) -> Blank:
+    shape = shape_of(array, name)
+    return Blank(array.dtype, shape, strides_of(array, name))
+
+
+# hipkv.compat makes a new KVCache for each call, and this would be most of its time.
+@lru_cache
+def _describe(keys: Blank, values: Blank | None, layout: Layout, dtype: AnyDType) -> dict[str, Any]:
+    cache = KVCache(keys, values, layout)
+    heads, key_dim, value_dim = cache.head_shape
+    pages = keys.shape[0]
+    rows = 1 if cache._has_no_pages else keys.shape[_ROW_AND_HEAD_AXES[layout][0]]
+    cache._check_shapes(pages, rows)
+    return {
+        "keys": keys.geometry,
+        "values": values and values.geometry,
+        "dtype": element_type(keys.dtype, "cache.keys", dtype),
+        "page_size": rows,
+        "num_pages": pages,
+        "num_heads": heads,
+        "key_dim": key_dim,
+        "value_dim": value_dim,
+        **cache._strides(),
+    }

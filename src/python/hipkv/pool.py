@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any
 
-from ._arrays import ANY_TYPE, Array, shape_of, strides_of
+from ._arrays import ANY_TYPE, Array, geometry, shape_of, strides_of
 from ._call import Descriptor, flag, run
 from .caches import SCALES_APART, Cache, Format, nested_strides, rows_of
 from .errors import ArgumentError, DTypeError, UnsupportedError
@@ -35,11 +35,11 @@ class Pool(Descriptor):
 
     def __post_init__(self) -> None:
         """Keeps only the arrays and the format of caches."""
-        given = self.layers if self.data is None else [self.data]
+        given: Any = self.layers if self.data is None else [self.data]
         if (
             not isinstance(given, (list, tuple))
             or not given
-            or not isinstance(given[0], Descriptor)
+            or not issubclass(type(given[0]), Descriptor)
         ):
             return
         if self.data is not None and len(self.layers):
@@ -94,11 +94,13 @@ class Pool(Descriptor):
         arrays = list(self.layers) if self.data is None else [self.data]
         if not arrays or (self.data is not None and len(self.layers)):
             raise ArgumentError("a pool has either data or layers")
-        geometries = {(shape_of(each, "pool"), strides_of(each), each.itemsize) for each in arrays}
+        geometries = {
+            (shape_of(each, "pool"), strides_of(each, "pool"), each.itemsize) for each in arrays
+        }
         if len(geometries) > 1:
             raise UnsupportedError("pool.layers differ in shape, strides or element size")
         shape, strides, size = geometries.pop()
-        seen = (ANY_TYPE, size, *shape, *strides)
+        seen = geometry(ANY_TYPE, size, shape, strides)
         if len(shape) < (1 if self.data is None else 2) or (self.data is not None and not shape[0]):
             raise ArgumentError(f"pool has shape {list(shape)}; expected layers of pages")
         if self.data is None:

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
-from . import _call, _native, _views
+from . import _native, _views
+from ._arrays import NEGATED
 from ._flat import LEAVES, arrays_in, flatten, unflatten
+from ._tracers import is_watched
 from ._views import LIBRARY
 from ._writes import is_written
 from .errors import ArgumentError, DTypeError, Error, UnsupportedError
@@ -82,11 +84,11 @@ def _dispatch_eagerly(name: str, arguments: list[Any], arrays: list[tuple[str, A
                 "hipkv has no gradients and no batching rules"
             )
     try:
-        getattr(torch.ops.hipkv, f"jit_{name}" if torch.jit.is_tracing() else name).default(
+        getattr(torch.ops.hipkv, f"jit_{name}" if torch._C._is_tracing() else name).default(
             *arguments
         )
     except (RuntimeError, TypeError, AssertionError) as error:
-        if isinstance(error, Error) or _call.is_tracing():
+        if isinstance(error, Error) or is_watched():
             raise
         # Such as a DTensor, which asks for a rule for each op.
         raise UnsupportedError(f"hipkv_{name}: a tensor's type refused the op: {error}") from error
@@ -100,9 +102,7 @@ def _register(name: str) -> None:
         arrays = arrays_in(name, list(arguments[:-3]))
         for path, array in arrays:
             if array.is_neg():
-                raise UnsupportedError(
-                    f"hipkv_{name}: {path} is a lazily negated view; expected its resolve_neg()"
-                )
+                raise UnsupportedError(f"hipkv_{name}: {path} {NEGATED}")
             # One meta tensor selects this kernel, which would leave a real output unwritten.
             if array.is_meta != arrays[0][1].is_meta:
                 raise ArgumentError(

@@ -2,7 +2,6 @@
 
 #include <hipkv/device.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <utility>
@@ -30,10 +29,16 @@ const exchange_api *exchange_api_of(nb::handle array) {
     static const nb::handle attribute = PyUnicode_InternFromString("__dlpack_c_exchange_api__");
     const char *name = "dlpack_exchange_api";
     const nb::object capsule = nb::getattr(array.type(), attribute, nb::none());
+    static nb::handle last_capsule; /* owned, so that no other object can take its address */
+    static const exchange_api *last_api;
+    if (capsule.is(last_capsule))
+        return last_api;
     if (!PyCapsule_IsValid(capsule.ptr(), name))
         return nullptr;
     const auto *api = static_cast<const exchange_api *>(PyCapsule_GetPointer(capsule.ptr(), name));
-    return api->major == 1 && api->view ? api : nullptr;
+    last_api = api->major == 1 && api->view ? api : nullptr;
+    std::exchange(last_capsule, capsule.inc_ref()).dec_ref();
+    return last_api;
 }
 
 enum class array_kind { other, blank, torch, torch_subclass }; /* as in hipkv._arrays.kind_of */
@@ -42,35 +47,57 @@ array_kind kind_of(nb::handle type) {
     static nb::handle last_type; /* owned, so that no other type can take its address */
     static array_kind last_kind;
     if (!type.is(last_type)) {
-        last_kind = static_cast<array_kind>(nb::cast<int>(helper("kind_of")(type)));
-        std::exchange(last_type, type.inc_ref()).dec_ref();
+        const auto kind = static_cast<array_kind>(nb::cast<int>(helper("kind_of")(type)));
+        last_kind = kind;
+        std::exchange(last_type, type.inc_ref()).dec_ref(); /* which may let another thread in */
+        return kind;
     }
     return last_kind;
+}
+
+bool is_empty(const nb::dlpack::dltensor &dl) {
+    return std::count(dl.shape, dl.shape + dl.ndim, 0);
 }
 
 /* Where a tensor has no storage, its pointer is its offset from null. */
 bool has_memory(nb::handle tensor, const nb::dlpack::dltensor &dl) {
     static const nb::handle storage_offset = PyUnicode_InternFromString("storage_offset");
     const uintptr_t address = reinterpret_cast<uintptr_t>(dl.data) + dl.byte_offset;
-    if (address >> 40 || std::count(dl.shape, dl.shape + dl.ndim, 0))
+    if (address >> 40 || is_empty(dl))
         return true;
     return address != nb::cast<uintptr_t>(tensor.attr(storage_offset)()) * (dl.dtype.bits / 8);
 }
 
-bool has_geometry(const nb::dlpack::dltensor &dl, hipkv_dtype dtype, const nb::tuple &geometry) {
-    enum { ANY_TYPE = -1 };
-    const auto is = [&](int i, int64_t value) { return nb::cast<int64_t>(geometry[i]) == value; };
-    if (geometry.size() != 2 + 2 * static_cast<size_t>(dl.ndim) ||
-        !(is(0, dtype) || is(0, ANY_TYPE)) || !is(1, dl.dtype.bits * dl.dtype.lanes / 8))
-        return false;
-    /* An exporter may change a stride that nothing steps along. */
-    const bool is_empty = std::count(dl.shape, dl.shape + dl.ndim, 0);
-    for (int i = 0; i < dl.ndim; i++)
-        if (!is(2 + i, dl.shape[i]) ||
-            (dl.shape[i] > 1 && !is_empty && !is(2 + dl.ndim + i, dl.strides[i])))
-            return false;
-    return true;
-}
+/* What hipkv._arrays.geometry packs. */
+struct packed_geometry {
+    explicit packed_geometry(nb::handle bytes) {
+        char *start = nullptr;
+        Py_ssize_t size = 0;
+        if (PyBytes_AsStringAndSize(bytes.ptr(), &start, &size) != 0)
+            throw nb::python_error();
+        const auto *words = reinterpret_cast<const int64_t *>(start);
+        dtype = static_cast<hipkv_dtype>(words[0]);
+        bits = static_cast<int32_t>(8 * words[1]);
+        ndim = static_cast<int32_t>(static_cast<size_t>(size) / (2 * sizeof *words) - 1);
+        shape = words + 2;
+        strides = shape + ndim;
+    }
+
+    bool describes(const nb::dlpack::dltensor &dl, hipkv_dtype seen) const {
+        enum { ANY_TYPE = -1 };
+        bool is_same = ndim == dl.ndim && bits == dl.dtype.bits * dl.dtype.lanes &&
+                       (dtype == seen || dtype == ANY_TYPE);
+        /* An exporter may change a stride that nothing steps along. */
+        for (int i = 0; i < ndim && is_same; i++)
+            is_same = shape[i] == dl.shape[i] &&
+                      (strides[i] == dl.strides[i] || shape[i] == 1 || is_empty(dl));
+        return is_same;
+    }
+
+    hipkv_dtype dtype;
+    int32_t bits, ndim;
+    const int64_t *shape, *strides;
+};
 
 bool is_index(hipkv_dtype dtype) {
     return dtype == HIPKV_INT32 || dtype == HIPKV_INT64;
@@ -159,16 +186,15 @@ call_arrays::view call_arrays::import_dlpack(nb::handle array, const exchange_ap
 }
 
 call_arrays::view call_arrays::import_blank(nb::handle blank) {
-    const nb::object geometry = helper("geometry_of")(blank);
-    auto &sizes = blank_sizes_.emplace_back(nb::cast<std::vector<int64_t>>(geometry));
+    const packed_geometry geometry(blanks_.emplace_back(blank.attr("geometry")));
     nb::dlpack::dltensor dl;
     /* A plan follows no pointer, but a null one would leave its argument out. */
     dl.data = reinterpret_cast<void *>(uintptr_t{256});
-    dl.dtype = {0, static_cast<uint8_t>(8 * sizes[1]), 1};
-    dl.ndim = static_cast<int32_t>(sizes.size() / 2 - 1);
-    dl.shape = sizes.data() + 2;
-    dl.strides = dl.shape + dl.ndim;
-    return {dl, static_cast<hipkv_dtype>(sizes[0])};
+    dl.dtype = {0, static_cast<uint8_t>(geometry.bits), 1};
+    dl.ndim = geometry.ndim;
+    dl.shape = const_cast<int64_t *>(geometry.shape);
+    dl.strides = const_cast<int64_t *>(geometry.strides);
+    return {dl, geometry.dtype};
 }
 
 void call_arrays::refuse_wrapper(const argument &name) const {
@@ -181,7 +207,6 @@ void call_arrays::refuse_wrapper(const argument &name) const {
 
 call_arrays::view call_arrays::import_torch(nb::handle tensor, const exchange_api *api,
                                             const argument &name) {
-    static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
     view seen;
     try {
         seen = import_dlpack(tensor, api, name);
@@ -192,9 +217,6 @@ call_arrays::view call_arrays::import_torch(nb::handle tensor, const exchange_ap
     }
     if (!has_memory(tensor, seen.dl))
         refuse_wrapper(name);
-    if (tensor.attr(is_neg)().ptr() == Py_True)
-        name.refuse(HIPKV_ERROR_UNSUPPORTED,
-                    "is a lazily negated view; expected its resolve_neg()");
     return seen;
 }
 
@@ -219,8 +241,17 @@ call_arrays::view call_arrays::import(nb::handle array, const argument &name, bo
     return seen;
 }
 
-hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
+/* Asking is slow, so a descriptor asks once, with its geometry. */
+call_arrays::view call_arrays::import_unless_negated(nb::handle array, const argument &name) {
+    static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
     const view seen = import(array, name);
+    if (kind_of(array.type()) >= array_kind::torch && array.attr(is_neg)().ptr() == Py_True)
+        name.refuse(HIPKV_ERROR_UNSUPPORTED, nb::cast<std::string>(helper("NEGATED")));
+    return seen;
+}
+
+hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
+    const view seen = import_unless_negated(array, name);
     if (!seen.dtype)
         name.refuse(HIPKV_ERROR_UNSUPPORTED,
                     std::string("has type ") +
@@ -228,23 +259,22 @@ hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
                         ", which hipkv does not know");
     /* The library refuses a higher rank, and says which it expected. */
     hipkv_tensor tensor = {seen.data(), seen.dtype, seen.dl.ndim, {}, {}};
-    bool has_stride = false, has_steps = false, is_empty = false;
+    bool has_stride = false, has_steps = false;
     for (int i = 0; i < tensor.rank && i < HIPKV_MAX_RANK; i++) {
         tensor.shape[i] = seen.dl.shape[i];
         tensor.strides[i] = tensor.shape[i] == 1 ? 1 : seen.dl.strides[i];
         has_stride |= tensor.strides[i] != 0;
         has_steps |= tensor.shape[i] > 1;
-        is_empty |= tensor.shape[i] == 0;
     }
     /* To the library, strides that are all zero mean a dense tensor. */
-    if (has_steps && !has_stride && !is_empty)
+    if (has_steps && !has_stride && !is_empty(seen.dl))
         name.refuse(HIPKV_ERROR_UNSUPPORTED,
                     "is one element, broadcast; expected a stride that is not 0");
     return tensor;
 }
 
 void *call_arrays::scalar(nb::handle array, const argument &name, hipkv_dtype dtype) {
-    const view seen = import(array, name);
+    const view seen = import_unless_negated(array, name);
     if (seen.dtype != dtype)
         name.refuse(is_index(seen.dtype) == is_index(dtype) ? HIPKV_ERROR_UNSUPPORTED
                                                             : HIPKV_ERROR_DTYPE,
@@ -261,7 +291,7 @@ void *call_arrays::scalar(nb::handle array, const argument &name, hipkv_dtype dt
 void *call_arrays::data(nb::handle array, const argument &name, nb::handle geometry,
                         bool may_be_on_host) {
     const view seen = import(array, name, may_be_on_host);
-    if (geometry && !has_geometry(seen.dl, seen.dtype, nb::borrow<nb::tuple>(geometry)))
+    if (geometry && !packed_geometry(geometry).describes(seen.dl, seen.dtype))
         throw stale_descriptor{};
     return seen.data();
 }

@@ -22,7 +22,7 @@ class call_arrays {
     /* The address of an array of one element. */
     void *scalar(nb::handle array, const argument &name, hipkv_dtype dtype);
     /* The address of an array that the caller has described. If it has not the `geometry` that
-     * hipkv._arrays.geometry_of gave, this throws stale_descriptor. */
+     * hipkv._arrays.geometry packed, this throws stale_descriptor. */
     void *data(nb::handle array, const argument &name, nb::handle geometry = {},
                bool may_be_on_host = false);
 
@@ -38,6 +38,7 @@ class call_arrays {
     };
 
     view import(nb::handle array, const argument &name, bool may_be_on_host = false);
+    view import_unless_negated(nb::handle array, const argument &name);
     view import_capsule(nb::handle array, const argument &name);
     view import_dlpack(nb::handle array, const exchange_api *api, const argument &name);
     view import_blank(nb::handle blank);
@@ -50,7 +51,7 @@ class call_arrays {
     const exchange_api *first_api_ = nullptr;
     nb::dlpack::device device_;
     std::vector<nb::ndarray<nb::ro>> imported_;
-    std::vector<std::vector<int64_t>> blank_sizes_;
+    std::vector<nb::object> blanks_;
     nb::object workspace_;
 };
 

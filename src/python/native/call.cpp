@@ -245,9 +245,27 @@ void fill_and_run(std::string_view name, const nb::dict &fields, nb::handle give
         answer.attr("_set")(plan.num_kernels, plan.workspace_bytes, plan.kernel);
 }
 
+/* See hipkv._tracers. */
+bool is_watched() {
+    static nb::handle hints; /* owned, once PyTorch is loaded */
+    static const nb::handle tracers = nb::module_::import_("hipkv._tracers").release();
+    if (!hints) {
+        nb::object found = tracers.attr("hints")();
+        if (found.is_none())
+            return false;
+        hints = found.release();
+    }
+    for (const nb::handle hint : nb::borrow<nb::tuple>(hints))
+        if (nb::bool_(hint()))
+            return nb::cast<bool>(tracers.attr("is_watched")());
+    return false;
+}
+
 } // namespace
 
 bool call(std::string_view name, const nb::dict &fields, nb::handle launch, bool is_dispatched) {
+    if (!is_dispatched && is_watched())
+        return false;
     try {
         fill_and_run(name, fields, launch, is_dispatched);
         return true;

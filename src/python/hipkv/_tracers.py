@@ -1,0 +1,54 @@
+"""Whether a tracer or a dispatch mode of PyTorch must see what this thread calls.
+
+torch.compiler.is_compiling would not do: it holds in every thread, and not for every tracer.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from .errors import UnsupportedError
+
+SYMBOLIC_TRACE = (
+    "torch.fx.symbolic_trace cannot follow a hipkv call; expected torch.export or make_fx, "
+    "or the call in a function under torch.fx.wrap"
+)
+
+
+def is_in_dynamo() -> bool:
+    try:
+        return sys.modules.get("torch").compiler.is_dynamo_compiling()  # type: ignore[union-attr, no-any-return]
+    except AttributeError:  # PyTorch is not loaded, or is older than that function
+        return False
+
+
+def hints() -> tuple[Callable[[], Any], ...] | None:
+    """For the native module: cheap functions, one of which is true whenever `is_watched` is."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "compiler"):  # which it imports last
+        return None
+    fx = torch.fx._symbolic_trace
+    is_in_fx = getattr(
+        fx, "_get_is_fx_tracing", functools.partial(getattr, fx, "_is_fx_tracing_flag")
+    )
+    return torch._C._len_torch_dispatch_stack, torch._C._is_tracing, is_in_fx
+
+
+def is_watched() -> bool:
+    """By anything but Dynamo, which never runs the call."""
+    import torch
+
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    # Older releases of torch.fx have one flag for all threads, so only the stack tells.
+    frame: Any = sys._getframe()
+    while frame and frame.f_code is not torch.fx.Tracer.trace.__code__:
+        frame = frame.f_back
+    if frame is None:
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if get_proxy_mode() is None:
+        raise UnsupportedError(SYMBOLIC_TRACE)
+    return True
