@@ -177,8 +177,11 @@ def test_function_transforms_are_refused(transform):
     def best(scores):
         return hipkv.topk(scores, 1, top_scores=True).top_scores.sum()
 
-    with pytest.raises(hipkv.UnsupportedError, match="scores is under a transform"):
+    with pytest.raises(hipkv.UnsupportedError, match="under a transform"):
         transform(best, floats([[1, 2]]))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match=r"transform|functionalize"):
+        torch.compile(transform, backend="aot_eager")(best, floats([[1, 2]]))
 
 
 @pytest.mark.parametrize("tracer", ["compile", "export", "make_fx", "symbolic_trace"])

@@ -66,7 +66,7 @@ class Blank(NamedTuple):
 
 
 def is_torch(array: Array) -> bool:
-    return hasattr(array, "new_empty")
+    return hasattr(type(array), "new_empty")
 
 
 def is_cupy(array: Array) -> bool:
@@ -95,7 +95,10 @@ def dtype_of(array: Array, name: str) -> DType:
 
 
 def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
-    shape: tuple[int, ...] | None = getattr(array, "shape", None)
+    try:
+        shape: tuple[int, ...] | None = getattr(array, "shape", None)
+    except RuntimeError as error:
+        raise UnsupportedError(f"{name} has no one shape, as a nested tensor") from error
     if not isinstance(shape, tuple):
         if hasattr(array, "tracer"):
             raise UnsupportedError(SYMBOLIC_TRACE)

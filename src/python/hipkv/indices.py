@@ -140,7 +140,7 @@ def kpool_fit(
         "kpool_fit",
         launch,
         indices=indices,
-        out=out,
+        out=None if out is indices and width == topk_tokens else out,
         topk_tokens=topk_tokens,
         live_count=live_count,
     )

@@ -67,22 +67,21 @@ def dispatch(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
         from ._dynamo import plan_from_shapes
 
         plan_from_shapes(name, arguments[:-3], launch.plan)
+    elif torch._C._are_functorch_transforms_active():
+        raise UnsupportedError(
+            f"hipkv_{name}: the call is under a transform of torch.func; expected none, since "
+            "hipkv has no gradients and no batching rules"
+        )
     elif is_compiling:
         from ._dynamo import guard_shared_inputs
 
         guard_shared_inputs()
         getattr(torch.ops.hipkv, name).default(*arguments)
     else:
-        _dispatch_eagerly(name, arguments, arrays)
+        _dispatch_eagerly(name, arguments)
 
 
-def _dispatch_eagerly(name: str, arguments: list[Any], arrays: list[tuple[str, Any]]) -> None:
-    for path, array in arrays:
-        if torch._C._functorch.is_functorch_wrapped_tensor(array):
-            raise UnsupportedError(
-                f"hipkv_{name}: {path} is under a transform of torch.func; expected none, since "
-                "hipkv has no gradients and no batching rules"
-            )
+def _dispatch_eagerly(name: str, arguments: list[Any]) -> None:
     try:
         getattr(torch.ops.hipkv, f"jit_{name}" if torch._C._is_tracing() else name).default(
             *arguments
