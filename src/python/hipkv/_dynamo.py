@@ -6,14 +6,13 @@ import operator
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves
 
-from . import _native, errors
+from . import _native, _views, errors
 from ._arrays import Blank
 from ._flat import LEAVES, unflatten
 from .launch import Launch, Plan
@@ -76,7 +75,7 @@ def _written_storages(call: Any) -> set[int | None]:
 def _guard_offsets_of(sharing: list[torch.fx.Node]) -> list[int]:
     """Guards those inputs of one storage whose offset the graph will assume, and returns them."""
     tensors = [node.meta["example_value"] for node in sharing]
-    interleaved = compute_overlapping_tensors(tensors, symbolic=True)
+    interleaved = torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=True)
     offsets = []
     for i, (node, tensor) in enumerate(zip(sharing, tensors, strict=True)):
         # Among dynamic sizes, an offset of 0 or 1 is a constant; the next graph has a symbol.
@@ -110,6 +109,6 @@ def guard_shared_inputs() -> bool:
     PyTorch replaces such inputs by views of their common base, at the offsets of the first call.
     """
     output = InstructionTranslator.current_tx().output
-    if _guard_offsets not in output.register_finalizer_fns:
+    if _views.IS_POSSIBLE and _guard_offsets not in output.register_finalizer_fns:
         output.add_graph_finalizer(_guard_offsets)
     return True

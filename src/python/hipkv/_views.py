@@ -15,11 +15,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops.auto_functionalize import get_base
+from torch._higher_order_ops import auto_functionalize
 from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
 
 from ._flat import LEAVES
 from ._writes import is_written
+
+IS_POSSIBLE = torch.__version__ >= "2.8"
+"""Older releases lack hooks that this module and `_dynamo` need to mend aliased writes."""
 
 LIBRARY = torch.library.Library("hipkv", "FRAGMENT")
 # After this, which does nothing, a tensor counts as a storage of its own.
@@ -36,7 +39,7 @@ LIBRARY.impl(
 
 def _base_of(tensor: Tensor) -> Tensor:
     """PyTorch follows no view back through view(dtype)."""
-    base: Tensor | None = get_base(tensor)
+    base: Tensor | None = auto_functionalize.get_base(tensor)
     return tensor if base is None or base.dtype != tensor.dtype or tensor.is_neg() else base
 
 

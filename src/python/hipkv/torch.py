@@ -116,9 +116,9 @@ def _register(name: str) -> None:
         # PyTorch's own handling of negated views assumes that an op returns what it writes.
         LIBRARY.impl(each, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(f"hipkv::{name}", fake_kernel)
-    torch.library.register_torch_dispatch(
-        f"hipkv::{name}", FunctionalTensorMode, functools.partial(_views.functionalize, name)
-    )
+    if _views.IS_POSSIBLE:
+        rule = functools.partial(_views.functionalize, name)
+        torch.library.register_torch_dispatch(f"hipkv::{name}", FunctionalTensorMode, rule)
 
 
 for _name in LEAVES:
