@@ -180,7 +180,7 @@ def test_function_transforms_are_refused(transform):
     with pytest.raises(hipkv.UnsupportedError, match="under a transform"):
         transform(best, floats([[1, 2]]))
     torch.compiler.reset()
-    with pytest.raises(RuntimeError, match=r"transform|functionalize"):
+    with pytest.raises(RuntimeError, match=r"transform|functional"):
         torch.compile(transform, backend="aot_eager")(best, floats([[1, 2]]))
 
 

@@ -109,6 +109,6 @@ def guard_shared_inputs() -> bool:
     PyTorch replaces such inputs by views of their common base, at the offsets of the first call.
     """
     output = InstructionTranslator.current_tx().output
-    if _views.IS_POSSIBLE and _guard_offsets not in output.register_finalizer_fns:
+    if _views.HAS_HOOKS and _guard_offsets not in output.register_finalizer_fns:
         output.add_graph_finalizer(_guard_offsets)
     return True

@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._higher_order_ops import auto_functionalize
-from torch._subclasses.functional_tensor import mb_unwrap_functional_tensor
+from torch._subclasses import functional_tensor
 
 from ._flat import LEAVES
 from ._writes import is_written
 
-IS_POSSIBLE = torch.__version__ >= "2.8"
-"""Older releases lack hooks that this module and `_dynamo` need to mend aliased writes."""
+HAS_HOOKS = torch.__version__ >= "2.8"
+"""Older releases lack what it takes to mend aliased writes, or to see a transform in Dynamo."""
 
 LIBRARY = torch.library.Library("hipkv", "FRAGMENT")
 # After this, which does nothing, a tensor counts as a storage of its own.
@@ -92,7 +92,9 @@ def functionalize(name: str, mode: Any, op: Any, types: Any, arguments: Any, key
         # Inputs of the graph share a storage only underneath.
         seen = set()
         for base in _bases_of(tensors).values():
-            if (storage := _storage_of(mb_unwrap_functional_tensor(base))) in seen:
+            if (
+                storage := _storage_of(functional_tensor.mb_unwrap_functional_tensor(base))
+            ) in seen:
                 torch.ops.hipkv.claim(base)
             seen.add(storage)
 

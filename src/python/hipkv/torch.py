@@ -35,7 +35,8 @@ def _schema(name: str, shows_writes: bool) -> str:
     leaves += [("bases", "Tensor{}[]"), ("views", "SymInt[]"), ("input_offsets", "int[]")]
     arguments = []
     for i, (path, schema_type) in enumerate(leaves):
-        alias = f"(a{i}!)" if shows_writes and (path == "bases" or is_written(name, path)) else ""
+        writes = _views.HAS_HOOKS if path == "bases" else is_written(name, path)
+        alias = f"(a{i}!)" if shows_writes and writes else ""
         arguments.append(f"{schema_type.format(alias)} {path.replace('.', '_')}")
     return f"({', '.join(arguments)}) -> ()"
 
@@ -67,7 +68,7 @@ def dispatch(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
         from ._dynamo import plan_from_shapes
 
         plan_from_shapes(name, arguments[:-3], launch.plan)
-    elif torch._C._are_functorch_transforms_active():
+    elif (_views.HAS_HOOKS or not is_compiling) and torch._C._are_functorch_transforms_active():
         raise UnsupportedError(
             f"hipkv_{name}: the call is under a transform of torch.func; expected none, since "
             "hipkv has no gradients and no batching rules"
@@ -116,7 +117,7 @@ def _register(name: str) -> None:
         # PyTorch's own handling of negated views assumes that an op returns what it writes.
         LIBRARY.impl(each, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(f"hipkv::{name}", fake_kernel)
-    if _views.IS_POSSIBLE:
+    if _views.HAS_HOOKS:
         rule = functools.partial(_views.functionalize, name)
         torch.library.register_torch_dispatch(f"hipkv::{name}", FunctionalTensorMode, rule)
 
