@@ -245,7 +245,7 @@ def typed_inside(layer):
 
 
 def one_typed_inside(layer):
-    return KVCache(layer[0].view(torch.half).clone(), layer[1].view(torch.half))
+    return KVCache(torch.empty_like(layer[0], dtype=torch.half), layer[1].view(torch.half))
 
 
 # A pool is [layers, 2, 2, P, H, D], and has two pages in either of the middle dimensions.
