@@ -46,7 +46,7 @@ Test(kv_cache, golden_bytes) {
     static const struct {
         hipkv_dtype dtype;
         int32_t side, slot, column;
-        uint8_t one[2], minus_two[2];
+        uint8_t one[4], minus_two[4];
         size_t offsets[5][KV_HALVES];
     } cases[] = {{HIPKV_BF16,
                   16,
@@ -61,7 +61,14 @@ Test(kv_cache, golden_bytes) {
                   21,
                   {0x38},
                   {0xC0},
-                  {{3317, 3317}, {3701, 3701}, {3893, 3763}, {3893, 3923}, {6613, 6645}}}};
+                  {{3317, 3317}, {3701, 3701}, {3893, 3763}, {3893, 3923}, {6613, 6645}}},
+                 {HIPKV_FP32,
+                  8,
+                  8 + 5,
+                  6,
+                  {0, 0, 0x80, 0x3F},
+                  {0, 0, 0, 0xC0},
+                  {{222, 222}, {238, 238}, {246, 245}, {246, 249}, {438, 446}}}};
     for (int i = 0; i < COUNT_OF(cases); i++)
         FOR_EACH_LAYOUT(layout) {
             hipkv_kv_cache cache = square_cache(layout, cases[i].dtype, cases[i].side);
@@ -188,7 +195,8 @@ Test(kv_cache, bad_arguments_are_named) {
     ASSERT_CHANGE_REFUSED(kv_set, set, (cache = good, change), status, fragment)
     REFUSED(bad.cache = NULL, ARGUMENT, "hipkv_kv_set: cache is null");
     REFUSED(cache.layout = 0, ARGUMENT, "cache.layout is 0");
-    REFUSED(cache.dtype = HIPKV_FP32, DTYPE, "cache has type fp32");
+    REFUSED(cache.layout = 6, UNSUPPORTED, "cache.layout is 6");
+    REFUSED(cache.dtype = HIPKV_INT32, DTYPE, "cache has type int32");
     REFUSED(cache.dtype = HIPKV_BF16, ARGUMENT, "cache has scales");
     REFUSED(cache.page_size = 0, ARGUMENT, "cache.page_size is 0");
     REFUSED(cache.num_pages = 1 << 27, UNSUPPORTED, "cache.num_pages is 134217728");
@@ -212,12 +220,16 @@ Test(kv_cache, bad_arguments_are_named) {
     REFUSED(cache.key_scales.strides[1] = 0, ARGUMENT, "cache.key_scales has stride 0");
     REFUSED(cache.key_scales = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3), ARGUMENT,
             "cache.key_scales has shape [3]; expected [2]");
-    REFUSED(bad.keys.dtype = HIPKV_FP8_E4M3, DTYPE, "keys has type fp8_e4m3");
+    REFUSED(bad.keys.dtype = HIPKV_FP8_E4M3, UNSUPPORTED, "keys has type fp8_e4m3");
     REFUSED(bad.values.shape[1] = 1, ARGUMENT, "values has shape [2, 1, 16]");
     REFUSED(bad.scaling.divisor = 1, ARGUMENT, "scaling.divisor is 1");
 
     cache = good;
     const hipkv_kv_get_args get = new_get(&cache, set.slots);
     ASSERT_CHANGE_REFUSED(kv_get, get, bad.keys.strides[1] = 0, ARGUMENT, "keys has stride 0");
+    ASSERT_CHANGE_REFUSED(kv_get, get, bad.keys.strides[0] = 16, ARGUMENT,
+                          "keys has elements that share memory");
+    ASSERT_CHANGE_REFUSED(kv_get, get, bad.values.strides[1] = -15, ARGUMENT,
+                          "values has elements that share memory");
     ASSERT_AGREES(kv_set, &set, NULL);
 }

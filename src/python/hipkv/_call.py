@@ -1,24 +1,28 @@
 """The one way from a Python function to its C operation."""
 
-from collections.abc import Callable
 from typing import Any
 
 from . import _native
+from ._tracers import is_in_dynamo as is_tracing
 from .launch import Launch
 
 FLAGS = _native.constants
 
-# hipkv.torch sets these, so that a compiler sees custom ops while eager calls skip the dispatcher.
-is_tracing: Callable[[], bool] = bool
-run_traced: Callable[[str, dict[str, Any], Launch | None], None]
+
+def run_traced(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
+    from .torch import dispatch
+
+    dispatch(name, fields, launch)
 
 
 def run(name: str, launch: Launch | None, /, **fields: Any) -> None:
-    """Calls hipkv_NAME. The keywords are the fields of its argument struct."""
-    if is_tracing():
-        run_traced(name, fields, launch)  # noqa: F821
-    else:
-        _native.call(name, fields, launch)
+    """Calls hipkv_NAME. The keywords are the fields of its argument struct.
+
+    A call goes through PyTorch's dispatcher only where it must, since that is slow. The native
+    module declines it for a wrapped tensor, and for every tracer but Dynamo.
+    """
+    if is_tracing() or not _native.call(name, fields, launch):
+        run_traced(name, fields, launch)
 
 
 def write_flags(reserved_slot: int | None, sanitize: bool = False) -> int:
@@ -35,5 +39,9 @@ class Descriptor:
 
     @property
     def _struct(self) -> dict[str, Any]:
-        """The struct's fields, which the native module reads."""
+        """The struct's fields, which the native module reads.
+
+        A pointer is (array, its `geometry`). A class may cache all this in its instance: the
+        native module drops that when an array no longer has its geometry.
+        """
         return self.__dict__
