@@ -3,6 +3,7 @@ import math
 import pytest
 import torch
 
+import hipkv
 from hipkv.compat import aiter, deep_gemm, flash_mla, tokenspeed
 from support import (
     FP8,
@@ -22,6 +23,7 @@ from support import (
     randn,
     slots_of,
     up_to,
+    zero_bytes,
 )
 
 
@@ -43,6 +45,25 @@ def test_tokenspeed_casts_and_sanitizes():
     buffer, source = randn(2, 1, 4, dtype=FP8), floats([[[math.nan, INF, 3, -INF]]]).bfloat16()
     tokenspeed.set_mla_kv_buffer_triton(buffer, ints([1]), *source.split(2, -1), sanitize=True)
     assert buffer[1, 0].tolist() == [0, 448, 3, -448]
+
+
+def test_tokenspeed_write_mask(call):
+    buffer, rows, loc = randn(5, 1, 576), randn(3, 1, 576), ints([4, 1, 0])
+    expected = buffer.clone()
+    expected[[4, 0]] = rows[::2]
+    arguments = buffer, loc, *rows.split(512, -1), None
+    call(tokenspeed.set_mla_kv_buffer_triton, *arguments, write_mask=ints([1, 0, 1], torch.bool))
+    assert_same_bits(buffer, expected)
+    call(tokenspeed.set_mla_kv_buffer_triton, *arguments, write_mask=None)
+    assert_same_bits(buffer[loc], rows)
+    with pytest.raises(ValueError, match="write_mask"):
+        tokenspeed.set_mla_kv_buffer_triton(*arguments, write_mask=ints([1], torch.bool))
+
+
+def test_tokenspeed_does_not_sanitize_raw_words():
+    buffer, words = zero_bytes(2, 1, 6), ints([[[255, 127, 128, 0]]], torch.uint8)
+    tokenspeed.set_mla_kv_buffer_triton(buffer, ints([1]), *words.split(2, -1), sanitize=True)
+    assert buffer[1, 0].tolist() == [255, 127, 128, 0, 0, 0]
 
 
 def test_flash_mla_prefill(call):
@@ -87,6 +108,84 @@ def test_flash_mla_decode(call, format, queries):
     )
     assert_near(out, expected[0].view(2, queries, 3, 512))
     assert_close(lse, expected[1].nan_to_num(neginf=INF).view(2, queries, 3).mT)
+
+
+def decode(q, cache, indices, **options):
+    metadata = flash_mla.get_mla_metadata()
+    return flash_mla.flash_mla_with_kvcache(
+        q, cache, None, None, 512, *metadata, indices=indices, **options
+    )
+
+
+def test_flash_mla_length_past_the_width_is_the_whole_list(call):
+    (data, rows), q, slots = (
+        deepseek_cache("deepseek_v32", 4, 4),
+        randn(2, 3, 576),
+        key_lists(2, 6, 16),
+    )
+    lengths, expected = ints([7, 2**31 - 1]), attention(q, rows, slots, 0.05)[0]
+    arguments = q, rows[:, None], slots[:, None], 0.05
+    assert_near(call(flash_mla.flash_mla_sparse_fwd, *arguments, topk_length=lengths)[0], expected)
+    cache = data.view(FP8)[:, :, None]
+    out, _ = call(
+        decode,
+        q[:, None],
+        cache,
+        slots[:, None, :4],
+        softmax_scale=0.05,
+        is_fp8_kvcache=True,
+        topk_length=lengths,
+        extra_k_cache=cache,
+        extra_indices_in_kvcache=slots[:, None, 4:],
+        extra_topk_length=lengths,
+    )
+    assert_near(out[:, 0], expected)
+
+
+def test_flash_mla_prefill_writes_out(call):
+    q, kv, slots, wider = randn(2, 3, 576), randn(8, 576), key_lists(2, 4, 8), randn(2, 5, 512)
+    out, rest = wider[:, :3], wider[:, 3:].clone()
+    result = call(flash_mla.flash_mla_sparse_fwd, q, kv[:, None], slots[:, None], 0.05, out=out)
+    assert result[0] is out
+    assert_near(out, attention(q, kv, slots, 0.05)[0])
+    assert_same_bits(wider[:, 3:], rest)
+
+
+@pytest.mark.parametrize("is_dense", [True, False])
+def test_flash_mla_decodes_a_bf16_cache_into_out(call, is_dense):
+    q, cache, slots = randn(2, 2, 3, 576), randn(4, 4, 1, 576), key_lists(4, 6, 16)
+    out = randn(2, 2, 3, 512) if is_dense else randn(2, 2, 3, 512).transpose(0, 1)
+    result, lse = call(decode, q, cache, slots.view(2, 2, 6), out=out)
+    expected = attention(q.flatten(0, 1), cache.view(16, 576), slots, 576**-0.5)
+    assert result is out
+    assert_near(out.flatten(0, 1), expected[0])
+    assert_close(lse.mT.flatten(0, 1), expected[1])
+
+
+def test_flash_mla_batch_invariance():
+    q, cache, slots = randn(3, 1, 2, 576), randn(300, 1, 1, 576), key_lists(3, 300, 300)
+    keys = hipkv.Keys(hipkv.Cache(cache[:, 0]), slots[:1])
+    alone = hipkv.sparse_mla(q[0], keys, 576**-0.5, batch_invariant=True).out
+    assert_same_bits(decode(q, cache, slots[:, None], enable_batch_invariant=True)[0][0], alone)
+
+
+def test_flash_mla_schedule_has_upstreams_fields():
+    schedule, _ = flash_mla.get_mla_metadata()
+    assert schedule.tile_scheduler_metadata is schedule.num_splits is schedule.config is None
+    assert schedule.have_initialized is False
+    given = ints([[0] * 8])
+    assert (
+        flash_mla.FlashMLASchedMeta(tile_scheduler_metadata=given).tile_scheduler_metadata is given
+    )
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "row_bytes"), [(512, 528), (512, 288), (576, 352), (512, 656)]
+)
+def test_flash_mla_rows_that_hipkv_lacks_are_unsupported(head_dim, row_bytes):
+    q, cache = randn(1, 1, 2, head_dim), zero_bytes(1, 2, 1, row_bytes).view(FP8)
+    with pytest.raises(hipkv.UnsupportedError, match=str(row_bytes)):
+        decode(q, cache, ints([[[0]]]), is_fp8_kvcache=True)
 
 
 def test_flash_mla_fails_as_upstream_does():

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import hipkv
+from compat_support import DEVICE_FP8, FNUZ, VLLM_DIVISOR
 from hipkv.compat import vllm
 from support import (
     FP8,
@@ -11,6 +12,7 @@ from support import (
     assert_near,
     assert_same_bits,
     attention,
+    deepseek_cache,
     distinct,
     floats,
     full,
@@ -22,9 +24,6 @@ from support import (
     up_to,
     zero_bytes,
 )
-
-IS_FNUZ = hipkv.device_info().architecture == "gfx942"
-VLLM_FP8, VLLM_DIVISOR = (torch.float8_e4m3fnuz, 224) if IS_FNUZ else (FP8, 448)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_concat_and_gather(call, kv_cache_dtype, width, dtype, tolerance):
     slots = ints([6, 7, 2], torch.int64)
     call(vllm.concat_and_cache_mla, *rows.split(512, 1), cache, slots, kv_cache_dtype, scale)
     if kv_cache_dtype == "fp8":
-        assert_same_bits(cache.flatten(0, 1)[slots].view(VLLM_FP8), (rows * 2).to(VLLM_FP8))
+        assert_same_bits(cache.flatten(0, 1)[slots].view(DEVICE_FP8), (rows * 2).to(DEVICE_FP8))
     dst = full((3, 576), 7, torch.bfloat16)
     call(
         vllm.gather_and_maybe_dequant_cache,
@@ -56,6 +55,54 @@ def test_concat_and_gather(call, kv_cache_dtype, width, dtype, tolerance):
     )
     assert_near(dst[:2], rows[1:], tolerance)
     assert (dst[2] == 7).all()
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(FP8, 1), (FNUZ, 2)])
+def test_ds_mla_scales_are_powers_of_two_with_a_floor(call, dtype, scale):
+    cache, rows = zero_bytes(1, 1, 656).view(dtype), full((1, 576), 336, torch.bfloat16)
+    rows[:, 384:512] = 0
+    call(vllm.concat_and_cache_mla, *rows.split(512, 1), cache, ints([0]), "fp8_ds_mla", floats(3))
+    assert cache[0, 0, 512:528].view(torch.float32).tolist() == [scale] * 3 + [2**-13]
+
+
+@pytest.mark.parametrize(("width", "rope_dim"), [(656, 0), (528, 0), (584, 64)])
+def test_other_ds_mla_rows_are_unsupported(width, rope_dim):
+    arguments = randn(1, 512), randn(1, rope_dim), zero_bytes(1, 1, width), ints([0])
+    with pytest.raises(hipkv.UnsupportedError, match="fp8_ds_mla"):
+        vllm.concat_and_cache_mla(*arguments, "fp8_ds_mla", floats(1))
+
+
+@pytest.mark.parametrize("width", [576, 512])
+def test_gather_leaves_rows_outside_the_sequences_alone(call, width):
+    cache, dst = randn(3, 2, 576), full((5, width), 7, torch.bfloat16)
+    arguments = cache, dst, ints([[2, 0]]), ints([1, 4]), ints([0] * 5), 5, "auto", floats(1)
+    call(vllm.gather_and_maybe_dequant_cache, *arguments)
+    assert_same_bits(dst[1:4], cache.flatten(0, 1)[[4, 5, 0], :width])
+    assert (dst[::4] == 7).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, FP8, torch.float32])
+def test_cp_gather_cache(call, dtype):
+    cache, dst = (randn(3, 2, 40).abs() * 9).to(dtype), full((4, 40), 7, dtype)
+    call(vllm.cp_gather_cache, cache, dst, ints([[2, 0], [1, 0]]), ints([0, 2, 3]), 2, ints([1, 0]))
+    assert_same_bits(as_bytes(dst)[:3], as_bytes(cache).flatten(0, 1)[[5, 0, 2]])
+    assert (dst[3].float() == 7).all()
+
+
+def test_cp_gather_and_upconvert(call):
+    (data, rows), dst = deepseek_cache("deepseek_v32", 3, 2), randn(5, 576)
+    arguments = data.view(FP8), dst, ints([[2, 0], [1, 0]]), ints([0, 3, 99]), 2
+    call(vllm.cp_gather_and_upconvert_fp8_kv_cache, *arguments)
+    assert_same_bits(dst, rows[[4, 5, 0, 2, 3]])
+    with pytest.raises(hipkv.UnsupportedError, match="host_cache"):
+        vllm.cp_gather_and_upconvert_fp8_kv_cache(*arguments, host_cache=data.cpu())
+
+
+def test_reshape_and_cache_reads_only_the_first_scale():
+    key_cache, value_cache = zero_bytes(1, 2, 1, 16, 16), zero_bytes(1, 2, 16, 16)
+    key, scales = randn(1, 2, 16), floats([0.5, 4])
+    vllm.reshape_and_cache(key, key, key_cache, value_cache, ints([3]), "fp8", scales, scales)
+    assert_same_bits(key_cache[:, :, 0, 3], as_bytes((key * 2).to(DEVICE_FP8)))
 
 
 @pytest.mark.parametrize("interleaved_v", [False, True])
@@ -99,7 +146,7 @@ def test_reshape_and_cache_flash(call, is_heads_first):
         floats(0.5),
         floats(2),
     )
-    assert_same_bits(both[1, :, 2].view(VLLM_FP8), torch.cat([key * 2, value / 2]).to(VLLM_FP8))
+    assert_same_bits(both[1, :, 2].view(DEVICE_FP8), torch.cat([key * 2, value / 2]).to(DEVICE_FP8))
 
 
 def test_copy_blocks(call):
@@ -119,12 +166,49 @@ def test_swap_blocks_out_and_in():
     assert torch.equal(device[0], device[3]) and torch.equal(device[3].cpu(), host[1])
 
 
+def test_swap_blocks_copies_one_pair_after_the_other():
+    blocks, other = randn(5, 64), randn(2, 64)
+    expected = blocks[[0, 0, 0, 4, 0]]
+    vllm.swap_blocks(blocks, other, 128, torch.tensor([[i, 1] for i in (1, 2, 3, 4, 0)]))
+    vllm.swap_blocks(blocks, blocks, 128, torch.tensor([[0, 1], [1, 2], [4, 3], [2, 4]]))
+    assert torch.equal(blocks, expected) and torch.equal(other[1], expected[0])
+
+
+LAYOUTS = {
+    "dense": lambda make: make(2, 3, 4, 8),
+    "permuted": lambda make: make(2, 4, 3, 8).transpose(1, 2),
+    "reversed": lambda make: make(8, 4, 3, 2).permute(3, 2, 1, 0),
+    "sliced": lambda make: make(2, 2, 3, 4, 16)[:, 1, ..., ::2],
+}
+
+
+@pytest.mark.parametrize(
+    "layouts", [("permuted", "permuted"), ("reversed", "dense"), ("sliced", "reversed")]
+)
+def test_convert_fp8_takes_any_strides(call, layouts):
+    stored, source, back = (
+        LAYOUTS[layouts[0]](zero_bytes),
+        *(LAYOUTS[name](randn) for name in layouts[::-1]),
+    )
+    call(vllm.convert_fp8, stored, source, 0.25)
+    call(vllm.convert_fp8, back, stored, 0.25)
+    assert_same_bits(stored, as_bytes((source * 4).to(DEVICE_FP8)))
+    assert_same_bits(back, stored.view(DEVICE_FP8).bfloat16() / 4)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 8), (7,), (2**20 + 2048,)])
+def test_convert_fp8_takes_any_shape_and_always_scales(shape):
+    source, stored = full(shape, 3, torch.float32), full(shape, 0, FP8)
+    vllm.convert_fp8(stored, source, 0.5, "auto")
+    assert torch.equal(stored.float(), source * 2)
+
+
 def test_convert_fp8_and_back(call):
     source, stored, back = randn(2, 3, 16), zero_bytes(2, 3, 16), randn(2, 3, 16)
     call(vllm.convert_fp8, stored, source, 0.25)
     call(vllm.convert_fp8, back, stored, 0.25)
-    assert_same_bits(stored.view(VLLM_FP8), (source * 4).to(VLLM_FP8))
-    assert_same_bits(back, stored.view(VLLM_FP8).bfloat16() / 4)
+    assert_same_bits(stored.view(DEVICE_FP8), (source * 4).to(DEVICE_FP8))
+    assert_same_bits(back, stored.view(DEVICE_FP8).bfloat16() / 4)
 
 
 @pytest.mark.parametrize("is_fp8", [False, True])
@@ -152,11 +236,22 @@ def test_merge_attn_states(call, is_fp8):
     assert_close(output_lse, lses.logsumexp(0))
 
 
+@pytest.mark.parametrize("empty", [INF, -INF])
+def test_merge_attn_states_copies_where_it_does_not_merge(call, empty):
+    prefix, suffix, output = (randn(3, 2, 16) for _ in range(3))
+    prefix_lse, suffix_lse, output_lse = (randn(2, 3).float() for _ in range(3))
+    prefix_lse[:, 0] = suffix_lse[:, ::2] = empty
+    call(vllm.merge_attn_states, output, prefix, prefix_lse, suffix, suffix_lse, output_lse, 1)
+    assert_same_bits(output, torch.cat([prefix[:1], suffix[1:]]))
+    assert_same_bits(output_lse[:, 1:], suffix_lse[:, 1:])
+    assert (output_lse[:, 0] == -INF).all()
+
+
 @pytest.mark.parametrize("scale_format", ["fp32", "ue8m0"])
 def test_indexer_k_quant_and_cache(call, scale_format):
     cache, keys = zero_bytes(2, 4, 132), randn(4, 128)
     call(vllm.indexer_k_quant_and_cache, keys, cache, ints([4, 5, 6, 7]), 128, scale_format)
-    parts = quantize(keys, VLLM_FP8, VLLM_DIVISOR, scale_format == "ue8m0")
+    parts = quantize(keys, DEVICE_FP8, VLLM_DIVISOR, scale_format == "ue8m0")
     assert torch.equal(cache[1].flatten(), torch.cat([as_bytes(part).flatten() for part in parts]))
 
 

@@ -1,9 +1,36 @@
-"""DeepGEMM's indexer scores, at 54e2261."""
+"""DeepGEMM's indexer scores, at 2.8.2 as vLLM 0.35.0 ships it, and the names of 54e2261.
 
+The paged cache is flat. For ROCm's shuffled one, see `hipkv.compat.vllm` and `hipkv.compat.aiter`.
+"""
+
+import torch
 from torch import Tensor
 
-from .. import BlockTable, Cache, IndexerKeys, UnsupportedError, indexer_scores
-from .._arrays import dtype_of
+from .. import ArgumentError, DTypeError, UnsupportedError, device_info
+from ._shared.indexer import indexer_cache, paged_scores, query_encoding, ragged_scores
+from ._shared.rows import count_up
+
+# Compressed logits are cut from whole rows of scores, so many at a time.
+_MOST_SCORES_AT_ONCE = 1 << 27
+
+
+def get_num_sms() -> int:
+    """The current device's compute units."""
+    return device_info().compute_units
+
+
+def get_mqa_logits_metadata(
+    cu_seq_len_k_start: Tensor, cu_seq_len_k_end: Tensor, num_kv_tokens: int, num_heads: int
+) -> Tensor:
+    """An empty schedule: hipkv needs none."""
+    return cu_seq_len_k_start.new_empty(0)
+
+
+def get_paged_mqa_logits_metadata(
+    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
+) -> Tensor:
+    """A tensor of upstream's shape that nothing reads: hipkv needs no schedule."""
+    return context_lens.new_empty((num_sms + 1, 2))
 
 
 def fp8_mqa_logits(
@@ -15,20 +42,41 @@ def fp8_mqa_logits(
     clean_logits: bool = True,
     max_seqlen_k: int = 0,
 ) -> Tensor:
-    """Scores [queries, keys] of ragged keys; with `clean_logits`, -inf outside each row's range."""
-    if max_seqlen_k:
-        raise UnsupportedError("max_seqlen_k is set; hipkv has no compressed logits")
-    data, scales = kv
-    keys = IndexerKeys(data=data, scales=scales, starts=cu_seq_len_k_start, ends=cu_seq_len_k_end)
-    logits: Tensor = indexer_scores(q, weights, keys, data.shape[0], fill_rest=clean_logits)
+    """Scores [queries, keys] of ragged keys; with `clean_logits`, -inf outside each row's range.
+
+    With `max_seqlen_k`, they have that many columns, and each row's range starts in the first.
+    """
+    if max_seqlen_k < 0:
+        raise ArgumentError(f"max_seqlen_k is {max_seqlen_k}; expected 0 or more")
+
+    def score(rows: slice) -> Tensor:
+        return ragged_scores(
+            q[rows],
+            kv,
+            weights[rows],
+            cu_seq_len_k_start[rows],
+            cu_seq_len_k_end[rows],
+            "deep_gemm",
+            of_bytes=query_encoding(q),
+            fill_rest=clean_logits,
+            spare_columns=max_seqlen_k,
+        )
+
+    if max_seqlen_k == 0:
+        return score(slice(None))
+    num_keys = kv[0].shape[0]
+    logits = q.new_empty((q.shape[0], max_seqlen_k), dtype=torch.float32)
+    step = max(1, _MOST_SCORES_AT_ONCE // (num_keys + max_seqlen_k))
+    for first in range(0, q.shape[0], step):
+        rows = slice(first, first + step)
+        windows = score(rows).unfold(1, max_seqlen_k, 1)
+        starts = cu_seq_len_k_start[rows].clamp(0, num_keys)
+        logits[rows] = windows[count_up(windows.shape[0], q), starts]
     return logits
 
 
-def get_paged_mqa_logits_metadata(
-    context_lens: Tensor, block_kv: int, num_sms: int, indices: Tensor | None = None
-) -> Tensor:
-    """A tensor of upstream's shape that nothing reads: hipkv needs no schedule."""
-    return context_lens.new_empty((num_sms + 1, 2))
+def _first_rows_of_runs(indices: Tensor) -> Tensor:
+    return count_up(indices.shape[0], indices).where(indices != indices.roll(1), 0).cummax(0).values
 
 
 def fp8_paged_mqa_logits(
@@ -45,14 +93,75 @@ def fp8_paged_mqa_logits(
     """Scores [batch * next_n, max_context_len] of paged keys.
 
     context_lens: [batch, next_n], one for each query; or [batch], for queries that end causally.
+    indices: [batch]; a run of equal ones is one request, which has its first row's pages.
     """
-    keys = IndexerKeys(
-        Cache(kv_cache.squeeze(2), "indexer", dtype_of(q, "q")),
-        BlockTable(block_table),
-        ends=context_lens.flatten(),
-        rows_per_request=q.shape[1],
+    return paged_scores(
+        q,
+        indexer_cache(kv_cache, "deep_gemm", of_bytes=query_encoding(q)),
+        weights,
+        context_lens,
+        block_table,
+        max_context_len,
+        fill_rest=clean_logits,
+        requests=None if indices is None else _first_rows_of_runs(indices),
     )
-    logits: Tensor = indexer_scores(
-        q.flatten(0, 1), weights, keys, max_context_len, fill_rest=clean_logits
+
+
+def _fp8_query(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+    if isinstance(q, Tensor):
+        raise DTypeError("q is a tensor; expected a pair (values, None)")
+    if not isinstance(logits_dtype, torch.dtype):
+        raise DTypeError(f"logits_dtype is {logits_dtype!r}; pass clean_logits by keyword")
+    if logits_dtype != torch.float32:
+        raise UnsupportedError(f"logits_dtype is {logits_dtype}; expected float32")
+    values, scales = q
+    if scales is not None:
+        raise UnsupportedError("q has block scales; hipkv has no MXFP4 or MXFP8 indexer")
+    return values
+
+
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+    schedule_meta: Tensor | None = None,
+    *,
+    clean_logits: bool = True,
+) -> Tensor:
+    """`fp8_mqa_logits` of q[0]. q[1], the scales of fp4, must be None."""
+    if isinstance(max_seqlen_k, bool):  # 54e2261 has clean_logits in this place
+        raise DTypeError(f"max_seqlen_k is {max_seqlen_k}; pass clean_logits by keyword")
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    values = _fp8_query(q, logits_dtype)
+    return fp8_mqa_logits(values, kv, weights, *ranges, clean_logits, max_seqlen_k)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor,
+    max_context_len: int,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: Tensor | None = None,
+    *,
+    clean_logits: bool = False,
+) -> Tensor:
+    """`fp8_paged_mqa_logits` of q[0]. q[1], the scales of fp4, must be None."""
+    return fp8_paged_mqa_logits(
+        _fp8_query(q, logits_dtype),
+        kv_cache,
+        weights,
+        context_lens,
+        block_table,
+        schedule_meta,
+        max_context_len,
+        clean_logits,
+        indices,
     )
-    return logits

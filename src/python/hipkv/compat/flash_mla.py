@@ -1,14 +1,26 @@
-"""FlashMLA's sparse attention, at 9241ae3, for any head count up to 128."""
+"""FlashMLA's sparse attention, with the arguments of the fork in vLLM 0.35.0."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
-from .. import Cache, Format, Keys, UnsupportedError, sparse_mla
+from .. import Cache, UnsupportedError
+from ._shared.attention import attend, attend_in_batches, check_value_dim, dense_keys
+from ._shared.rows import mla_cache, one_head
 
 
+@dataclass(eq=False)
 class FlashMLASchedMeta:
-    """Empty: hipkv schedules each call on the device, so one object serves any batch."""
+    """Upstream's fields, which engines read and set. hipkv does neither.
+
+    It schedules each call on the device, so one object serves any batch.
+    """
+
+    have_initialized: bool = False
+    config: Any = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
 
 
 def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
@@ -16,16 +28,8 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
     return FlashMLASchedMeta(), None
 
 
-def _one_head(tensor: Tensor, name: str) -> Tensor:
-    if tensor.ndim < 3 or tensor.shape[-2] != 1:
-        raise UnsupportedError(f"{name} has shape {list(tensor.shape)}; expected one KV head")
-    return tensor.squeeze(-2)
-
-
-def _attend(q: Tensor, keys: Keys, scale: float, d_v: int, **options: Any) -> Any:
-    if d_v != 512:
-        raise UnsupportedError(f"d_v is {d_v}; expected 512")
-    return sparse_mla(q, keys, scale, lse=True, positive_empty_lse=True, **options)
+def _cache_of(data: Tensor) -> Cache:
+    return mla_cache(one_head(data, "the cache"), "flash_mla", of_bytes="fp8_e4m3")
 
 
 def flash_mla_sparse_fwd(
@@ -36,19 +40,18 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(output, max_logits, lse). A row with no keys has LSE +inf."""
-    keys = Keys(Cache(_one_head(kv, "kv")), _one_head(indices, "indices"), topk_length)
-    out, lse, max_logits = _attend(q, keys, sm_scale, d_v, sinks=attn_sink, max_logit=True)
-    return out, max_logits, lse
-
-
-def _decode_keys(k_cache: Tensor, indices: Tensor, lengths: Tensor | None, head_dim: int) -> Keys:
-    format: Format = "deepseek_v32" if head_dim == 576 else "deepseek_v4"
-    if lengths is not None and indices.shape[1] > 1:
-        lengths = lengths[:, None].expand(indices.shape[:2]).flatten().contiguous()
-    cache = Cache(_one_head(k_cache, "k_cache"), format, "fp8_e4m3")
-    return Keys(cache, indices.flatten(0, 1), lengths)
+    check_value_dim(d_v, "d_v")
+    if out is not None:
+        check_value_dim(out.shape[-1], "the width of out")
+    keys = dense_keys(_cache_of(kv), one_head(indices, "indices"), topk_length)
+    output, lse, max_logits = attend(
+        q, keys, sm_scale, out, attn_sink, lse=True, max_logit=True, positive_empty_lse=True
+    )
+    assert lse is not None and max_logits is not None
+    return output, max_logits, lse
 
 
 def flash_mla_with_kvcache(
@@ -68,6 +71,8 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+    enable_batch_invariant: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """(out [batch, queries, heads, 512], lse [batch, heads, queries]). Sparse attention only."""
     assert isinstance(tile_scheduler_metadata, FlashMLASchedMeta), "expected a FlashMLASchedMeta"
@@ -75,21 +80,16 @@ def flash_mla_with_kvcache(
     if indices is None:
         raise UnsupportedError("indices is missing; hipkv has no dense attention")
     assert not causal, "causal must be False with indices"
-    assert is_fp8_kvcache, "is_fp8_kvcache must be True with indices"
-    batch, queries, heads, head_dim = q.shape
-    extra_keys = None
-    if extra_k_cache is not None or extra_indices_in_kvcache is not None:
-        if extra_k_cache is None or extra_indices_in_kvcache is None:
-            raise UnsupportedError("extra_k_cache and extra_indices_in_kvcache go together")
-        extra_keys = _decode_keys(
-            extra_k_cache, extra_indices_in_kvcache, extra_topk_length, head_dim
-        )
-    out, lse, _ = _attend(
-        q.flatten(0, 1),
-        _decode_keys(k_cache, indices, topk_length, head_dim),
-        head_dim**-0.5 if softmax_scale is None else softmax_scale,
-        head_dim_v,
-        sinks=attn_sink,
-        extra_keys=extra_keys,
+    assert is_fp8_kvcache or k_cache.dtype.itemsize > 1, "is_fp8_kvcache must be True for fp8"
+    check_value_dim(head_dim_v, "head_dim_v")
+    out, lse = attend_in_batches(
+        q,
+        _cache_of,
+        (k_cache, indices, topk_length),
+        (extra_k_cache, extra_indices_in_kvcache, extra_topk_length),
+        q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,
+        attn_sink,
+        out,
+        enable_batch_invariant,
     )
-    return out.view(batch, queries, heads, head_dim_v), lse.view(batch, queries, heads).mT
+    return out, lse.mT

@@ -1,0 +1,161 @@
+"""The indexer's cache and scores, in either layout."""
+
+import torch
+from torch import Tensor
+
+import hipkv
+from hipkv import BlockTable, Cache, DType, DTypeError, IndexerKeys, UnsupportedError
+from hipkv._arrays import dtype_of
+
+from .encoding import fp8_encoding, torch_type
+from .rows import copy_where, is_in_sequence, paged
+
+KEY_DIM = 128
+TILE = 16
+_ROW_BYTES = 132
+
+
+def indexer_cache(
+    data: Tensor,
+    module: str,
+    is_shuffled: bool = False,
+    of_bytes: DType | None = None,
+    page_size: int | None = None,
+) -> Cache:
+    data = paged(data, "kv_cache")
+    if page_size is not None and data.shape[1] != page_size:
+        raise hipkv.ArgumentError(f"the block size is {page_size}; kv_cache has {data.shape[1]}")
+    if data.ndim == 3 and data.shape[2] != _ROW_BYTES:
+        raise UnsupportedError(
+            f"kv_cache has rows of {data.shape[2]} bytes; expected {_ROW_BYTES}, for fp8 keys "
+            f"of {KEY_DIM}"
+        )
+    if is_shuffled and data.shape[1] % TILE:
+        raise UnsupportedError(
+            f"kv_cache has pages of {data.shape[1]} rows; shuffled ones need a multiple of {TILE}"
+        )
+    format: hipkv.Format = "indexer_shuffled" if is_shuffled else "indexer"
+    return Cache(data, format, fp8_encoding(data, module, of_bytes))
+
+
+def check_group_size(size: int, name: str) -> None:
+    if size != KEY_DIM:
+        raise UnsupportedError(f"{name} is {size}; expected {KEY_DIM}")
+
+
+def write_keys(
+    cache: Cache, keys: Tensor, slots: Tensor, scale_format: str | None, divisor: float = 0
+) -> None:
+    scaling = hipkv.Scaling(divisor=divisor, is_power_of_two=scale_format == "ue8m0")
+    hipkv.indexer_set(cache, slots[: keys.shape[0]], keys, scaling=scaling)
+
+
+def quantize_rows(
+    rows: Tensor, encoding: DType, is_power_of_two: bool, hadamard: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Codes of the same shape, and a scale for each 128 elements of the last dimension."""
+    codes, scales = hipkv.indexer_quantize(
+        rows.reshape(-1, 1, KEY_DIM),
+        dtype=encoding,
+        hadamard=hadamard,
+        scaling=hipkv.Scaling(is_power_of_two=is_power_of_two),
+    )
+    return codes.view(rows.shape), scales.view(*rows.shape[:-1], rows.shape[-1] // KEY_DIM)
+
+
+def gather_keys(
+    cache: Cache,
+    keys: Tensor,
+    scales: Tensor,
+    table: Tensor,
+    indptr: Tensor,
+    is_wanted: Tensor | None = None,
+) -> None:
+    """Copies bytes. `scales` is fp32, or four bytes for each key."""
+    rows = keys.shape[0]
+    if keys.dtype.itemsize != 1 or keys.shape[1:] != (KEY_DIM,):
+        raise UnsupportedError(f"the keys are {keys.dtype} {list(keys.shape)}; expected 128 bytes")
+    scales = scales[:rows].view(torch.float32)
+    if scales.numel() != rows:
+        raise UnsupportedError(f"{scales.numel()} scales are wanted; expected one for each key")
+    found = hipkv.indexer_get(
+        cache, sequences=hipkv.Sequences(BlockTable(table), indptr), rows=rows
+    )
+    is_written = is_in_sequence(indptr, rows) if is_wanted is None else is_wanted
+    copy_where(is_written, found.keys, keys)
+    copy_where(is_written, found.scales[:, None], scales.view(rows, 1))
+
+
+def query_encoding(q: Tensor) -> DType:
+    if q.shape[-1] != KEY_DIM:
+        raise UnsupportedError(f"q has heads of {q.shape[-1]}; expected {KEY_DIM} fp8 elements")
+    encoding = dtype_of(q, "q")
+    if encoding not in ("fp8_e4m3", "fp8_e4m3_fnuz"):
+        raise DTypeError(f"q has type {q.dtype}; expected e4m3")
+    return encoding
+
+
+def _match_keys(q: Tensor, weights: Tensor, encoding: DType | None) -> tuple[Tensor, Tensor]:
+    """hipkv multiplies one encoding. Half of every OCP value is exact in FNUZ, but not back."""
+    weights = weights[: q.shape[0]].float()
+    if query_encoding(q) == encoding:
+        return q, weights
+    if encoding != "fp8_e4m3_fnuz":
+        raise UnsupportedError(f"q has type {q.dtype}; expected that of the keys, {encoding}")
+    return (q.float() / 2).to(torch_type(encoding)), weights * 2
+
+
+def ragged_scores(
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    module: str,
+    *,
+    of_bytes: DType | None = None,
+    fill_rest: bool = True,
+    spare_columns: int = 0,
+) -> Tensor:
+    data, scales = kv
+    if scales.dtype != torch.float32 or data.shape[-1] != KEY_DIM:
+        raise UnsupportedError(
+            f"keys of {data.shape[-1]} have {scales.dtype} scales; expected {KEY_DIM} and float32"
+        )
+    encoding = fp8_encoding(data, module, of_bytes)
+    if data.dtype.itemsize == 1:
+        data = data.view(torch_type(encoding))
+    # To hipkv, a negative start empties the row.
+    keys = IndexerKeys(data=data, scales=scales.flatten(), starts=starts.clamp(min=0), ends=ends)
+    scores: Tensor = hipkv.indexer_scores(
+        *_match_keys(q, weights, encoding), keys, data.shape[0] + spare_columns, fill_rest=fill_rest
+    )
+    return scores
+
+
+def paged_scores(
+    q: Tensor,
+    cache: Cache,
+    weights: Tensor,
+    context_lens: Tensor,
+    table: Tensor,
+    width: int,
+    *,
+    fill_rest: bool = True,
+    requests: Tensor | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """q: [batch, next_n, heads, 128].
+
+    context_lens: [batch, next_n], one for each query; or [batch], for queries that end causally.
+    """
+    keys = IndexerKeys(
+        cache,
+        BlockTable(table),
+        ends=context_lens.flatten(),
+        requests=requests,
+        rows_per_request=q.shape[1],
+    )
+    q, weights = _match_keys(q.flatten(0, 1), weights, cache.dtype)
+    scores: Tensor = hipkv.indexer_scores(q, weights, keys, width, fill_rest=fill_rest, scores=out)
+    return scores

@@ -1,0 +1,109 @@
+"""SGLang's writers and gathers of MLA rows. The writers skip slot 0 unless told another."""
+
+import torch
+from torch import Tensor
+
+import hipkv
+from hipkv import Cache, UnsupportedError
+
+from .._shared.indexer import check_group_size
+from .._shared.rows import POWER_OF_TWO_SCALES, count_up, mla_cache, split_rows
+
+_ROW_BYTES, _NOPE_BYTES = 656, 528
+
+
+def set_mla_kv_buffer_triton(
+    kv_buffer: Tensor,
+    loc: Tensor,
+    cache_k_nope: Tensor,
+    cache_k_rope: Tensor | None,
+    *,
+    reserved_skip_index: int = 0,
+) -> None:
+    """kv_buffer[loc[i]] = cache_k_nope[i] ++ cache_k_rope[i]. -1 reserves no slot."""
+    cache, rope = split_rows(kv_buffer, cache_k_nope, cache_k_rope)
+    reserved = reserved_skip_index if reserved_skip_index >= 0 else None
+    hipkv.mla_set(cache, loc.flatten(), cache_k_nope, rope, reserved_slot=reserved)
+
+
+def set_mla_kv_buffer_cast_triton(
+    kv_buffer: Tensor,
+    loc: Tensor,
+    cache_k_nope: Tensor,
+    cache_k_rope: Tensor,
+    *,
+    dcp_world_size: int,
+    dcp_rank: int,
+    reserved_skip_index: int = 0,
+) -> None:
+    """Likewise, where `loc` deals slots to the ranks in turn, and this rank writes its own."""
+    if dcp_world_size != 1 or dcp_rank != 0:
+        is_own = (loc != reserved_skip_index) & (loc % dcp_world_size == dcp_rank)
+        loc, reserved_skip_index = (loc // dcp_world_size).where(is_own, -1), -1
+    set_mla_kv_buffer_triton(
+        kv_buffer, loc, cache_k_nope, cache_k_rope, reserved_skip_index=reserved_skip_index
+    )
+
+
+def set_mla_kv_buffer_triton_fp8_quant(
+    kv_buffer: Tensor,
+    loc: Tensor,
+    cache_k_nope: Tensor,
+    cache_k_rope: Tensor,
+    fp8_dtype: torch.dtype,
+    *,
+    reserved_skip_index: int = 0,
+    dcp_world_size: int = 1,
+    dcp_rank: int = 0,
+) -> None:
+    """`set_mla_kv_buffer_cast_triton` into a view of type `fp8_dtype`, with no scale."""
+    set_mla_kv_buffer_cast_triton(
+        kv_buffer.view(fp8_dtype),
+        loc,
+        cache_k_nope,
+        cache_k_rope,
+        dcp_world_size=dcp_world_size,
+        dcp_rank=dcp_rank,
+        reserved_skip_index=reserved_skip_index,
+    )
+
+
+def get_mla_kv_buffer_triton(
+    kv_buffer: Tensor, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor | None = None
+) -> None:
+    """cache_k_nope[i] ++ cache_k_rope[i] = kv_buffer[loc[i]]."""
+    cache, rope = split_rows(kv_buffer, cache_k_nope, cache_k_rope)
+    hipkv.mla_get(cache, loc.flatten(), nope=cache_k_nope, rope=rope)
+
+
+def quantize_k_cache_separate(
+    k_nope: Tensor, k_rope: Tensor | None, tile_size: int = 128, scale_ue8m0: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Rows of 656 bytes in OCP e4m3, as their parts [rows, 1, 528] and [rows, 1, 128]."""
+    check_group_size(tile_size, "tile_size")
+    if k_rope is None or (k_nope.shape[-1], k_rope.shape[-1]) != (512, 64):
+        raise UnsupportedError("expected k_nope of 512 elements and k_rope of 64")
+    rows = k_nope.new_empty((k_nope.shape[0], 1, _ROW_BYTES), dtype=torch.uint8)
+    hipkv.mla_set(
+        Cache(rows, "deepseek_v32", "fp8_e4m3"),
+        count_up(rows.shape[0], rows),
+        k_nope,
+        k_rope,
+        scaling=POWER_OF_TWO_SCALES if scale_ue8m0 else None,
+    )
+    return rows[..., :_NOPE_BYTES], rows[..., _NOPE_BYTES:]
+
+
+def dequantize_k_cache_paged_dsa(
+    quant_k_cache: Tensor, page_table_1_flattened: Tensor, group_size: int = 128
+) -> Tensor:
+    """The listed rows of 656 bytes, as bf16 [rows, 1, 576]."""
+    check_group_size(group_size, "group_size")
+    if quant_k_cache.shape[-1] != _ROW_BYTES:
+        raise UnsupportedError(f"rows have {quant_k_cache.shape[-1]} bytes; expected {_ROW_BYTES}")
+    cache = mla_cache(quant_k_cache, "sglang", of_bytes="fp8_e4m3")
+    slots = page_table_1_flattened
+    rows = slots.new_empty((slots.shape[0], 1, sum(cache.widths)), dtype=torch.bfloat16)
+    nope, rope = rows.split(list(cache.widths), dim=-1)
+    hipkv.mla_get(cache, slots, nope=nope, rope=rope)
+    return rows

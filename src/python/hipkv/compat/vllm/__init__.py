@@ -1,0 +1,94 @@
+"""vLLM's cache, index and sparse attention functions, at release 0.35.0.
+
+That release no longer has `copy_blocks`, `advance_step`, `kv_cache_update_op` or
+`block_tables_transform`. The first follows ROCm/vllm at f8c9a38, and the others vLLM's MLU, TPU
+and Neuron tests.
+"""
+
+from .._shared.exports import adopt as _adopt
+from .attention import (
+    _use_rocm_sparse_triton,
+    _validate_dsv4_sparse_dims,
+    _validate_sparse_dims,
+    merge_attn_states,
+    rocm_sparse_attn_decode,
+    rocm_sparse_attn_decode_bf16,
+    rocm_sparse_attn_prefill,
+    triton_sparse_mla_fwd,
+)
+from .blocks import copy_blocks, swap_blocks
+from .caches import (
+    concat_and_cache_mla,
+    convert_fp8,
+    cp_gather_and_upconvert_fp8_kv_cache,
+    cp_gather_cache,
+    gather_and_maybe_dequant_cache,
+    reshape_and_cache,
+    reshape_and_cache_flash,
+)
+from .indexer import (
+    cp_gather_indexer_k_quant_cache,
+    cp_gather_indexer_k_quant_cache_triton,
+    fwht128_quant_fp8,
+    indexer_k_cache_is_shuffled,
+    indexer_k_quant_and_cache,
+    indexer_k_quant_and_cache_triton,
+    rocm_fp8_mqa_logits,
+    rocm_fp8_paged_mqa_logits,
+    top_k_per_row_decode,
+    top_k_per_row_prefill,
+)
+from .indices import (
+    _sparse_kv_row_offset,
+    build_prefill_topk_ragged_indices,
+    build_ragged_indices_from_dense,
+    compute_global_topk_ragged_indices_and_indptr,
+    expand_pools_and_append_tail,
+    fit_kpool_indices_to_aiter,
+    generate_sparse_seqlen_triton,
+    triton_convert_req_index_to_global_index,
+)
+from .other_backends import advance_step, block_tables_transform, kv_cache_update_op
+
+__all__ = [
+    "_sparse_kv_row_offset",
+    "_use_rocm_sparse_triton",
+    "_validate_dsv4_sparse_dims",
+    "_validate_sparse_dims",
+    "advance_step",
+    "block_tables_transform",
+    "build_prefill_topk_ragged_indices",
+    "build_ragged_indices_from_dense",
+    "compute_global_topk_ragged_indices_and_indptr",
+    "concat_and_cache_mla",
+    "convert_fp8",
+    "copy_blocks",
+    "cp_gather_and_upconvert_fp8_kv_cache",
+    "cp_gather_cache",
+    "cp_gather_indexer_k_quant_cache",
+    "cp_gather_indexer_k_quant_cache_triton",
+    "expand_pools_and_append_tail",
+    "fit_kpool_indices_to_aiter",
+    "fwht128_quant_fp8",
+    "gather_and_maybe_dequant_cache",
+    "generate_sparse_seqlen_triton",
+    "indexer_k_cache_is_shuffled",
+    "indexer_k_quant_and_cache",
+    "indexer_k_quant_and_cache_triton",
+    "kv_cache_update_op",
+    "merge_attn_states",
+    "reshape_and_cache",
+    "reshape_and_cache_flash",
+    "rocm_fp8_mqa_logits",
+    "rocm_fp8_paged_mqa_logits",
+    "rocm_sparse_attn_decode",
+    "rocm_sparse_attn_decode_bf16",
+    "rocm_sparse_attn_prefill",
+    "swap_blocks",
+    "top_k_per_row_decode",
+    "top_k_per_row_prefill",
+    "triton_convert_req_index_to_global_index",
+    "triton_sparse_mla_fwd",
+]
+
+_adopt(globals())
