@@ -372,3 +372,14 @@ def test_block_tables_transform(call):
     padded = torch.nn.functional.pad(pages.view(2, 256), (0, 0, 0, 126))
     table = call(vllm.block_tables_transform, pages, 2, 256, 3, 1, 1)
     assert_same_bits(table, (padded * 3 + 1).T.reshape(2, 128, 128))
+
+
+def test_strides_are_ordered_with_dynamic_shapes():
+    def convert_and_copy(stored, source, pairs):
+        vllm.convert_fp8(stored, source)
+        vllm.copy_blocks([stored], [], pairs)
+
+    stored, source = zero_bytes(2, 4, 3, 8).transpose(1, 2), randn(2, 3, 4, 8)
+    compiled = torch.compile(convert_and_copy, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(stored, source, ints([[1, 0]]))
+    assert_same_bits(stored, as_bytes(source.to(DEVICE_FP8))[[1, 1]])

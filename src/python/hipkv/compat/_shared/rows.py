@@ -43,6 +43,15 @@ def copy_where(is_written: Tensor, source: Tensor, destination: Tensor) -> None:
     destination.copy_(source.where(is_written[:, None], destination))
 
 
+def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
+    """The dimensions from `first` on, by falling stride. `sorted` cannot take symbolic strides."""
+    order: list[int] = []
+    for dim in range(first, tensor.ndim):
+        larger = [other for other in order if tensor.stride(other) >= tensor.stride(dim)]
+        order.insert(len(larger), dim)
+    return order
+
+
 def one_head(tensor: Tensor, name: str) -> Tensor:
     if tensor.ndim < 3 or tensor.shape[-2] != 1:
         raise UnsupportedError(f"{name} has shape {list(tensor.shape)}; expected one KV head")

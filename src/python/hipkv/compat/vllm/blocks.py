@@ -6,6 +6,8 @@ from torch import Tensor
 import hipkv
 from hipkv import Pool
 
+from .._shared.rows import memory_order
+
 
 def copy_blocks(
     key_caches: list[Tensor], value_caches: list[Tensor], block_mapping: Tensor
@@ -19,7 +21,7 @@ def copy_blocks(
 
 def _as_stored(cache: Tensor) -> Tensor:
     """A page's dimensions in the order of its memory, as vLLM's heads-first views need it."""
-    return cache.permute(0, *sorted(range(1, cache.ndim), key=cache.stride, reverse=True))
+    return cache.permute(0, *memory_order(cache, first=1))
 
 
 def _independent_runs(pairs: list[list[int]], is_one_pool: bool) -> list[slice]:

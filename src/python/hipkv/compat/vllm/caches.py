@@ -10,7 +10,7 @@ from hipkv import ArgumentError, BlockTable, Cache, DType, KVCache, UnsupportedE
 
 from .._shared.attention import refuse_given
 from .._shared.encoding import fp8_encoding
-from .._shared.rows import POWER_OF_TWO_SCALES, copy_where, is_in_sequence
+from .._shared.rows import POWER_OF_TWO_SCALES, copy_where, is_in_sequence, memory_order
 
 _DS_MLA_BYTES, _DS_MLA_ROPE_DIM = 656, 64
 _WIDEST_FAST_ROW = 2048
@@ -196,10 +196,12 @@ def convert(output: Tensor, input: Tensor, scale: Tensor, kv_dtype: str) -> None
         raise hipkv.DTypeError(f"{input.dtype} becomes {output.dtype}; expected fp8 on one side")
     if output.numel() == 0:
         return
-    order = sorted(range(output.ndim), key=output.stride, reverse=True)
+    order = memory_order(output)
     output, input = output.permute(order), input.permute(order).contiguous()
     dense = output if output.is_contiguous() else output.new_empty(output.shape)
-    width = math.gcd(output.numel(), _WIDEST_FAST_ROW)
+    width = _WIDEST_FAST_ROW
+    while output.numel() % width:
+        width //= 2
     target, source = dense.view(-1, width), input.view(-1, width)
     slots = torch.arange(source.shape[0], device=source.device)
     if output.dtype.itemsize == 1:
