@@ -143,6 +143,11 @@ def test_deepseek_v4_entry_point(call):
         sglang.flash_mla_with_kvcache_entrypoint("aiter_sparse", **keywords, inv_rope=(q, q))
 
 
+def test_a_buffer_of_several_heads_is_unsupported():
+    with pytest.raises(hipkv.UnsupportedError, match="one KV head"):
+        sglang.set_mla_kv_buffer_triton(randn(4, 2, 512), ints([1]), randn(1, 1, 512), None)
+
+
 def test_fp4_rows_are_unsupported():
     arguments = *randn(1, 4, 576).split(512, -1), zero_bytes(4, 1, 400), ints([[[0]]]), 0.05
     with pytest.raises(hipkv.UnsupportedError, match="mxfp4"):

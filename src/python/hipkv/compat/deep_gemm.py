@@ -1,4 +1,4 @@
-"""DeepGEMM's indexer scores, at 2.8.2 as vLLM 0.35.0 ships it, and the names of 54e2261.
+"""DeepGEMM's indexer scores, as vLLM 0.35.0 ships them, and the names of 54e2261.
 
 The paged cache is flat. For ROCm's shuffled one, see `hipkv.compat.vllm` and `hipkv.compat.aiter`.
 """
@@ -111,7 +111,10 @@ def _fp8_query(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Te
     if isinstance(q, Tensor):
         raise DTypeError("q is a tensor; expected a pair (values, None)")
     if not isinstance(logits_dtype, torch.dtype):
-        raise DTypeError(f"logits_dtype is {logits_dtype!r}; pass clean_logits by keyword")
+        raise DTypeError(
+            f"logits_dtype is a {type(logits_dtype).__name__}; "
+            "pass what another release has in its place by keyword"
+        )
     if logits_dtype != torch.float32:
         raise UnsupportedError(f"logits_dtype is {logits_dtype}; expected float32")
     values, scales = q

@@ -7,9 +7,14 @@ import hipkv
 from hipkv import Cache, UnsupportedError
 
 from .._shared.indexer import check_group_size
-from .._shared.rows import POWER_OF_TWO_SCALES, count_up, mla_cache, split_rows
+from .._shared.rows import POWER_OF_TWO_SCALES, count_up, mla_cache, one_head, split_rows
 
 _ROW_BYTES, _NOPE_BYTES = 656, 528
+
+
+def _token_rows(kv_buffer: Tensor) -> Tensor:
+    """To SGLang, the middle of three dimensions counts heads, and not a page's rows."""
+    return kv_buffer if kv_buffer.ndim == 2 else one_head(kv_buffer, "kv_buffer")
 
 
 def set_mla_kv_buffer_triton(
@@ -21,7 +26,7 @@ def set_mla_kv_buffer_triton(
     reserved_skip_index: int = 0,
 ) -> None:
     """kv_buffer[loc[i]] = cache_k_nope[i] ++ cache_k_rope[i]. -1 reserves no slot."""
-    cache, rope = split_rows(kv_buffer, cache_k_nope, cache_k_rope)
+    cache, rope = split_rows(_token_rows(kv_buffer), cache_k_nope, cache_k_rope)
     reserved = reserved_skip_index if reserved_skip_index >= 0 else None
     hipkv.mla_set(cache, loc.flatten(), cache_k_nope, rope, reserved_slot=reserved)
 
@@ -72,7 +77,7 @@ def get_mla_kv_buffer_triton(
     kv_buffer: Tensor, loc: Tensor, cache_k_nope: Tensor, cache_k_rope: Tensor | None = None
 ) -> None:
     """cache_k_nope[i] ++ cache_k_rope[i] = kv_buffer[loc[i]]."""
-    cache, rope = split_rows(kv_buffer, cache_k_nope, cache_k_rope)
+    cache, rope = split_rows(_token_rows(kv_buffer), cache_k_nope, cache_k_rope)
     hipkv.mla_get(cache, loc.flatten(), nope=cache_k_nope, rope=rope)
 
 
@@ -101,7 +106,7 @@ def dequantize_k_cache_paged_dsa(
     check_group_size(group_size, "group_size")
     if quant_k_cache.shape[-1] != _ROW_BYTES:
         raise UnsupportedError(f"rows have {quant_k_cache.shape[-1]} bytes; expected {_ROW_BYTES}")
-    cache = mla_cache(quant_k_cache, "sglang", of_bytes="fp8_e4m3")
+    cache = mla_cache(_token_rows(quant_k_cache), "sglang", of_bytes="fp8_e4m3")
     slots = page_table_1_flattened
     rows = slots.new_empty((slots.shape[0], 1, sum(cache.widths)), dtype=torch.bfloat16)
     nope, rope = rows.split(list(cache.widths), dim=-1)
