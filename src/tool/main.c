@@ -24,9 +24,18 @@ static int print_usage(FILE *file, int status) {
     return status;
 }
 
+/* Runs at every exit, since --help leaves from deep inside a command. */
+static void fail_if_output_was_lost(void) {
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return;
+    fputs("hipkv: the output could not be written\n", stderr);
+    _Exit(EXIT_FAILURE);
+}
+
 int main(int argc, char **argv) {
     /* A crash in a kernel must not take the lines before it along. */
     setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
+    atexit(fail_if_output_was_lost);
     if (argc < 2)
         return print_usage(stderr, EXIT_USAGE);
     if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0)

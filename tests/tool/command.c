@@ -1,4 +1,5 @@
 /* The hipkv command, run as a user runs it. It lies beside this program. */
+#include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <spawn.h>
@@ -11,6 +12,7 @@
 #include "reference/probe.h"
 
 static char output[1 << 16], errors[1 << 16];
+static bool is_disk_full;
 
 static void read_and_close(FILE *file, char *text, size_t capacity) {
     cr_assert_eq(fseek(file, 0, SEEK_SET), 0);
@@ -31,6 +33,8 @@ static void run(int expected_status, const char *arguments) {
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_adddup2(&actions, fileno(out), STDOUT_FILENO);
+    if (is_disk_full)
+        posix_spawn_file_actions_addopen(&actions, STDOUT_FILENO, "/dev/full", O_WRONLY, 0);
     posix_spawn_file_actions_adddup2(&actions, fileno(err), STDERR_FILENO);
     pid_t child = 0;
     int status = 0;
@@ -86,6 +90,15 @@ Test(command, a_wrong_command_line_is_named_and_runs_nothing) {
         run(2, mistakes[i][0]);
         ASSERT_HAS(errors, mistakes[i][1]);
         cr_assert_str_empty(output);
+    }
+}
+
+Test(command, output_that_cannot_be_written_is_a_failure) {
+    is_disk_full = true;
+    FOR_EACH (const char *, line, "--version", "demo --help", "info", "selftest loads",
+              "bench --list", "bench --json mla_get/bf16/n4") {
+        run(1, line);
+        ASSERT_HAS(errors, "the output could not be written");
     }
 }
 
