@@ -16,14 +16,17 @@ typedef struct hk_attention_variant {
     uint32_t targets;
     int32_t heads;                        /* in a block */
     hk_attention_kernel kernels[2][2][2]; /* [is fp16][is 576 wide][is fp8] */
+    hk_attention_kernel power_fp8;        /* for bf16 results of DeepSeek-V4's format */
 } hk_attention_variant;
 
 // clang-format off
+#define HK_WIDTH_KERNELS(X, ...) {X(__VA_ARGS__, HK_WIDE_ROWS), X(__VA_ARGS__, HK_SCALED_FP8)}
 #define HK_ATTENTION_KERNELS(X, ...)                                                               \
-    {{{X(__VA_ARGS__, HIPKV_BF16, 512, false), X(__VA_ARGS__, HIPKV_BF16, 512, true)},             \
-      {X(__VA_ARGS__, HIPKV_BF16, 576, false), X(__VA_ARGS__, HIPKV_BF16, 576, true)}},            \
-     {{X(__VA_ARGS__, HIPKV_FP16, 512, false), X(__VA_ARGS__, HIPKV_FP16, 512, true)},             \
-      {X(__VA_ARGS__, HIPKV_FP16, 576, false), X(__VA_ARGS__, HIPKV_FP16, 576, true)}}}
+    {{HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_BF16, 512),                                           \
+      HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_BF16, 576)},                                          \
+     {HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_FP16, 512),                                           \
+      HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_FP16, 576)}},                                         \
+    X(__VA_ARGS__, HIPKV_BF16, 512, HK_POWER_FP8)
 // clang-format on
 
 HK_EXTERN hk_attention_variant hk_sparse_mla_h8[];

@@ -107,11 +107,15 @@ static float estimate_ns(const hk_device *device, const batch *b, const choice *
 static choice best_splits(const hk_device *device, const hk_attention_params *p, const batch *b,
                           hk_attention_variant *variant) {
     const hk_cache_view *cache = &p->lists[0].cache;
-    choice c = {.variant = variant,
-                .kernel = &variant->kernels[p->out.dtype == HIPKV_FP16]
-                                           [cache->width > HK_VALUE_WIDTH][cache->fp8_width > 0],
-                .head_groups = hk_ceil_div(p->heads, variant->heads),
-                .splits = 1};
+    const bool is_fp16 = p->out.dtype == HIPKV_FP16;
+    choice c = {
+        .variant = variant,
+        .kernel =
+            cache->scale_kind == HK_SCALE_E8M0_PER_64 && !is_fp16
+                ? &variant->power_fp8
+                : &variant->kernels[is_fp16][cache->width > HK_VALUE_WIDTH][cache->fp8_width > 0],
+        .head_groups = hk_ceil_div(p->heads, variant->heads),
+        .splits = 1};
     /* What RDNA reports as a unit is a pair of them, with twice the LDS that a block may have. */
     const int64_t unit_bytes = (device->target & HK_RDNA ? 2 : 1) * (int64_t)device->shared_bytes;
     const int64_t fitting = unit_bytes / hk_max(c.kernel->kernel.shared_bytes, 1);

@@ -16,11 +16,12 @@ struct step_range {
     HK_DEVICE bool has(int step) const { return step >= first && step < end; }
 };
 
-template <int THREADS, int KEYS, int WIDTH, bool IS_FP8>
+template <int THREADS, int KEYS, int WIDTH, hk_codec CODEC>
 struct key_gather {
+    static constexpr bool IS_FP8 = CODEC != HK_WIDE_ROWS, IS_SCALED = CODEC == HK_SCALED_FP8;
     using filler = tile_filler<THREADS, KEYS, WIDTH>;
     using key_tile = tile<KEYS, WIDTH>;
-    using scales = tile_scales<KEYS, WIDTH, IS_FP8>;
+    using scales = tile_scales<KEYS, WIDTH, IS_SCALED>;
     static constexpr int PASSES = filler::PASSES, STEPS = filler::STEPS;
     // Otherwise rows wait in registers between start and finish.
     static constexpr bool IS_ASYNC = HAS_ASYNC_COPY && !IS_FP8;
@@ -31,7 +32,8 @@ struct key_gather {
     using stored_piece = packet<uint32_t, IS_FP8 ? 2 : 4>;
     struct in_flight {
         stored_piece pieces[PASSES][STEPS];
-        bytes16 wide[PASSES]; // of an fp8 row's last slab: a bf16 piece, or two pieces of codes
+        packet<bytes8, 2>
+            wide[PASSES]; // a piece of an fp8 row's last slab; codes take the first half
         // The row's eight threads each have one slab's scale, and share them when they decode.
         uint32_t scale_word[PASSES];
         packet<uint32_t, PASSES> multipliers;
@@ -84,18 +86,17 @@ struct key_gather {
         }
     }
 
-    // Without IS_ASYNC, this writes the tile.
-    HK_DEVICE void finish(unsigned index, in_flight &held, key_tile &to, uint8_t *is_key,
-                          scales &to_scales, step_range steps = {}) {
+    // Without IS_ASYNC, this writes the tile. The caller passes is_direct(), perhaps as a constant.
+    HK_DEVICE void finish(bool has_whole_pieces, unsigned index, in_flight &held, key_tile &to,
+                          uint8_t *is_key, scales &to_scales, step_range steps = {}) {
         mark_key(index, is_key, steps);
         const hk_cache_view &cache = locator.source(index).list.cache;
         if constexpr (IS_FP8) {
-            if (!is_direct())
+            if (!has_whole_pieces)
                 return decode_slowly(index, to, to_scales, steps);
             if (steps.has(0))
                 held.multipliers =
-                    split_scales<PASSES>(cache, WIDTH, held.scale_word, held.wide, to_scales,
-                                         filler::row(0), filler::ROWS_AT_ONCE);
+                    multipliers_of<PASSES>(cache, held.scale_word, held.wide, to_scales, 0);
             with_fp8_dtype(cache.fp8_dtype,
                            [&](auto dtype) { decode_rows(dtype, held, to, steps); });
         } else {
@@ -176,16 +177,19 @@ struct key_gather {
         for (int pass = 0; pass < PASSES; pass++) {
             const int32_t slot = slot_of(index, pass);
             const char *row = slot < 0 ? zero_bytes() : row_at(cache, slot);
-            bytes16 wide = load_anywhere<bytes16>(row + wide_offset, false);
+            packet<bytes8, 2> wide;
+            for_each<2>([&](int half) {
+                wide.at[half] = load_anywhere<bytes8>(row + wide_offset_of(half), false);
+            });
             const uint32_t word = slot < 0 ? 0 : load_scale_word(cache, slot, filler::piece());
             const uint32_t multiplier =
-                split_scales<1>(cache, WIDTH, &word, &wide, to_scales, filler::row(pass), 0).at[0];
+                multipliers_of<1>(cache, &word, &wide, to_scales, pass).at[0];
             NO_UNROLL
             for (int step = steps.first; step < lesser(STEPS, steps.end) && filler::has(step);
                  step++)
                 store(filler::target(to, pass, step),
                       is_wide(step)
-                          ? wide
+                          ? decode_wide_piece(wide, multiplier)
                           : decode(cache.fp8_dtype,
                                    load_anywhere<bytes8>(row + filler::column(step), false),
                                    from_piece(multiplier, filler::slab(step) % SLAB_PIECES)));
@@ -194,7 +198,11 @@ struct key_gather {
 
     static HK_DEVICE unsigned wide_offset_in(const hk_cache_view &cache) {
         return cache.fp8_width < WIDTH ? cache.wide_offset + 16 * filler::piece()
-                                       : WIDTH - SLAB_WIDTH + filler::piece() / 2 * 16;
+                                       : WIDTH - SLAB_WIDTH + filler::piece() * PIECE_WIDTH;
+    }
+
+    HK_DEVICE unsigned wide_offset_of(int half) const {
+        return wide_offset + (half && format.fp8_width < WIDTH ? 8 : 0);
     }
 
     // Every thread loads the last slab, for the row's factor. Mostly that is its last step too.
@@ -210,31 +218,81 @@ struct key_gather {
         constexpr int ELEMENT_BYTES = IS_FP8 ? 1 : 2, LAST = STEPS - 1;
         constexpr int STEP_BYTES = filler::SLABS_AT_ONCE * SLAB_WIDTH * ELEMENT_BYTES;
         const int first = ELEMENT_BYTES * filler::column(0);
-        const char *rows[PASSES];
-        for_each<PASSES>([&](int pass) { rows[pass] = of_row(own.row, index, pass); });
-        // Decoding starts with these, so they come first. A first part has no registers for them.
-        if (IS_FP8 && steps.has(LAST))
-            for_each<PASSES>([&](int pass) {
-                held.wide[pass] = load_global<bytes16>(rows[pass] + wide_offset);
+        const char *rows[PASSES] = {};
+        const auto fetch_scale_and_wide = [&](int pass) {
+            if (steps.has(LAST))
+                for_each<2>([&](int half) {
+                    held.wide[pass].at[half] =
+                        load_global<bytes8>(rows[pass] + wide_offset_of(half));
+                });
+            if (steps.has(IS_SCALED ? LAST : 0))
                 held.scale_word[pass] =
                     load_global<uint32_t>(of_row(own.scales, index, pass) + scale_offset);
+        };
+        // split_scales starts with these, so they come first. A first part has no registers for
+        // them, and only brings them near.
+        if (IS_SCALED)
+            for_each<PASSES>([&](int pass) {
+                rows[pass] = of_row(own.row, index, pass);
+                fetch_scale_and_wide(pass);
+                if (!steps.has(LAST))
+                    prefetch_line(rows[pass] + wide_offset);
             });
-        for_each<STEPS, PASSES>([&](int step, int pass) {
-            if (steps.has(step) && !is_in_wide(step))
-                held.pieces[pass][step] = load_global<stored_piece>(
-                    step == LAST ? rows[pass] + last_offset
-                                 : rows[pass] + first + step * STEP_BYTES);
+        for_each<PASSES>([&](int pass) {
+            if (!IS_SCALED)
+                rows[pass] = of_row(own.row, index, pass);
+            for_each<STEPS>([&](int step) {
+                if (steps.has(step) && !is_in_wide(step))
+                    held.pieces[pass][step] = load_global<stored_piece>(
+                        step == LAST ? rows[pass] + last_offset
+                                     : rows[pass] + first + step * STEP_BYTES);
+            });
+            if (CODEC == HK_POWER_FP8)
+                fetch_scale_and_wide(pass);
         });
-        if (IS_FP8 && !steps.has(LAST))
-            for_each<PASSES>([&](int pass) { prefetch_line(rows[pass] + wide_offset); });
+    }
+
+    // For so many passes from `pass` on: what decode multiplies this thread's slab by.
+    template <int COUNT>
+    HK_DEVICE packet<uint32_t, COUNT>
+    multipliers_of(const hk_cache_view &cache, const uint32_t *words,
+                   const packet<bytes8, 2> *wides, scales &to, int pass) const {
+        packet<uint32_t, COUNT> multipliers;
+        if constexpr (IS_SCALED)
+            multipliers = split_scales<COUNT>(cache, WIDTH, words, wides, to, filler::row(pass),
+                                              filler::ROWS_AT_ONCE);
+        else
+            for_each<COUNT>([&](int i) {
+                multipliers.at[i] =
+                    bits_as<uint32_t>(decode_scale(format, words[i], filler::piece()));
+            });
+        return multipliers;
     }
 
     static HK_DEVICE bytes16 decode(hipkv_dtype fp8_dtype, const bytes8 &codes,
                                     uint32_t multiplier) {
-        auto pairs = bits_as<bytes16>(packet<bytes8, 2>{
-            {fp8_as_fp16(fp8_dtype, codes.at[0]), fp8_as_fp16(fp8_dtype, codes.at[1])}});
-        for_each<4>([&](int i) { pairs.at[i] = multiply_fp16_pairs(pairs.at[i], multiplier); });
+        bytes16 pairs;
+        if constexpr (IS_SCALED) {
+            pairs = bits_as<bytes16>(packet<bytes8, 2>{
+                {fp8_as_fp16(fp8_dtype, codes.at[0]), fp8_as_fp16(fp8_dtype, codes.at[1])}});
+            for_each<4>([&](int i) {
+                pairs.at[i] =
+                    multiply_fp16_pairs(pairs.at[i], pick_bytes<0, 1, 0, 1>(multiplier, 0));
+            });
+        } else {
+            // The products are exact, so their high halves are their bf16.
+            const auto bits = bits_as<packet<uint32_t, PIECE_WIDTH>>(
+                decode_fp8(fp8_dtype, codes, bits_as<float>(multiplier)));
+            for_each<4>([&](int i) {
+                pairs.at[i] = pick_bytes<2, 3, 6, 7>(bits.at[2 * i], bits.at[2 * i + 1]);
+            });
+        }
         return pairs;
+    }
+
+    static HK_DEVICE bytes16 decode_wide_piece(const packet<bytes8, 2> &wide, uint32_t multiplier) {
+        return IS_SCALED ? bf16_as_fp16(bits_as<bytes16>(wide), {(int)(multiplier >> 16)})
+                         : bits_as<bytes16>(wide);
     }
 
     HK_DEVICE void decode_rows(hipkv_dtype fp8_dtype, const in_flight &held, key_tile &to,
@@ -249,14 +307,15 @@ struct key_gather {
             });
             if (!filler::has(step))
                 return;
+            if (is_wide(step))
+                return for_each<PASSES>([&](int pass) {
+                    store(filler::target(to, pass, step),
+                          decode_wide_piece(held.wide[pass], held.multipliers.at[pass]));
+                });
             for_each<PASSES>([&](int pass) {
-                const auto two = bits_as<packet<bytes8, 2>>(held.wide[pass]);
-                const bytes8 codes = is_in_wide(step)
-                                         ? either(filler::piece() % 2, two.at[1], two.at[0])
-                                         : held.pieces[pass][step];
-                const bytes16 decoded = decode(fp8_dtype, codes, multipliers[pass]);
-                store(filler::target(to, pass, step),
-                      either(is_wide(step), held.wide[pass], decoded));
+                const bytes8 &codes =
+                    is_in_wide(step) ? held.wide[pass].at[0] : held.pieces[pass][step];
+                store(filler::target(to, pass, step), decode(fp8_dtype, codes, multipliers[pass]));
             });
         });
     }

@@ -16,26 +16,29 @@
 
 namespace hipkv {
 
-template <hipkv_dtype DTYPE, int WIDTH, bool IS_FP8>
+template <hipkv_dtype DTYPE, int WIDTH, hk_codec CODEC>
 struct hopper_loop {
+    static constexpr bool IS_SCALED = CODEC == HK_SCALED_FP8;
     static constexpr int HEADS = 64, KEYS = 64, STAGES = 2;
     static constexpr int GROUP = hopper::GROUP_THREADS;
-    // One warp to a scheduler decodes too slowly.
-    static constexpr int LOADERS = IS_FP8 ? 1 : 1, THREADS = (2 + LOADERS) * GROUP;
+    // One warp to a scheduler decodes to bf16 too slowly. Beside scales, two have too few
+    // registers.
+    static constexpr int LOADERS = CODEC == HK_POWER_FP8 ? 2 : 1, THREADS = (2 + LOADERS) * GROUP;
     static constexpr int HALF_WIDTH = HK_VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
     static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
     static constexpr int REGISTERS = 65536 / THREADS / 8 * 8;
 
-    using gather = key_gather<LOADERS * GROUP, KEYS, WIDTH, IS_FP8>;
+    using gather = key_gather<LOADERS * GROUP, KEYS, WIDTH, CODEC>;
     using key_tile = typename gather::key_tile;
     using key_scales = typename gather::scales;
     static constexpr bool HAS_MANTISSAS = key_scales::HAS_MANTISSAS;
-    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, IS_FP8);
-    static constexpr int LEADER_REGISTERS = HAS_MANTISSAS ? 200
-                                            : IS_FP8      ? 208
-                                                          : 224,
-                         FOLLOWER_REGISTERS = HAS_MANTISSAS ? 176 : 168,
-                         LOADER_REGISTERS = IS_FP8 ? 128 : 112;
+    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, CODEC);
+    static constexpr int LEADER_REGISTERS = IS_SCALED      ? 208
+                                            : LOADERS == 2 ? 200
+                                                           : 224,
+                         FOLLOWER_REGISTERS = HAS_MANTISSAS ? 160 : 168;
+    static constexpr int LOADER_REGISTERS =
+        (REGISTERS * (2 + LOADERS) - LEADER_REGISTERS - FOLLOWER_REGISTERS) / LOADERS;
     static constexpr int SLAB_BYTES = sizeof(key_tile) / key_tile::SLABS;
 
     // A thread has two heads, and the follower's thread the same two as the leader's.
@@ -87,6 +90,8 @@ struct hopper_loop {
         return load<packet<float, 2>>(&values[hopper::column_of(2 * pair)]);
     }
 
+    // In one loop with the slow path, the usual one would spill the rows that are in flight.
+    template <bool IS_DIRECT>
     HK_DEVICE void load_tiles() {
         gather keys(p, work);
         typename gather::in_flight held;
@@ -106,8 +111,8 @@ struct hopper_loop {
                     start(tile, half);
                     memory.filled[stage][half].arrive_after_copies();
                 } else {
-                    keys.finish(tile, held, memory.loop.tiles[stage], memory.is_key[stage],
-                                scales_of(tile), steps_of(half));
+                    keys.finish(IS_DIRECT, tile, held, memory.loop.tiles[stage],
+                                memory.is_key[stage], scales_of(tile), steps_of(half));
                 }
                 memory.filled[stage][half].arrive();
                 if constexpr (!gather::IS_ASYNC)
@@ -174,11 +179,11 @@ struct hopper_loop {
         for_each<hopper::SUMS / 2>([&](int pair) {
             float *two = &scores.at[2 * pair], &top = softmax[pair % 2].top;
             top = float_max(top, float_max(two[0], two[1]));
-            if constexpr (IS_FP8)
+            if constexpr (IS_SCALED)
                 for_each<2>(
                     [&](int i) { two[i] += of_keys(scales_of(tile).log2_factors(), pair).at[i]; });
             tops.at[pair % 2] =
-                IS_FP8 ? float_max(tops.at[pair % 2], float_max(two[0], two[1])) : top;
+                IS_SCALED ? float_max(tops.at[pair % 2], float_max(two[0], two[1])) : top;
         });
         head_pair factors = {{1, 1}};
         if (wave_any(outgrows(softmax[0], OPERAND, tops.at[0]) ||
@@ -211,9 +216,9 @@ struct hopper_loop {
         for_each<HALF_SLABS>([&](int slab) { hopper::pin(sums[slab]); });
         bytes16 weights;
         for_each<KEY_STEPS, PARTS>([&](int step, int part) {
-            // The follower has registers for the weights of three products.
-            if (half == 1 && step * PARTS + part >= 3)
-                hopper::wait_for_products<2>();
+            // The follower has registers for three steps' weights, or for one with its mantissas.
+            if (half == 1 && (HAS_MANTISSAS ? step + part > 0 : step == 3))
+                hopper::wait_for_products<HAS_MANTISSAS ? 0 : 2>();
             if (part == 0)
                 weights = weights_of(step);
             const bytes16 own = with_mantissas(tile, half * PARTS + part, step, weights);
@@ -240,7 +245,7 @@ struct hopper_loop {
         hopper::sums scores;
         score(tile, scores);
         for_each<hopper::SUMS>([&](int i) {
-            if constexpr (IS_FP8)
+            if constexpr (IS_SCALED)
                 scores.at[i] *=
                     of_keys(scales_of(tile).factors(), i / 2).at[i % 2] * scale.at[i / 2 % 2];
             else
@@ -254,7 +259,7 @@ struct hopper_loop {
             bytes16 weights;
             for_each<4>([&](int i) {
                 const float *pair = &scores.at[8 * step + 2 * i];
-                if constexpr (IS_FP8)
+                if constexpr (IS_SCALED)
                     weights.at[i] =
                         add_scaled_weights(softmax[i % 2], pair[0], pair[1],
                                            of_keys(scales_of(tile).reciprocals(), 4 * step + i));
@@ -380,7 +385,10 @@ struct hopper_loop {
             self.write_results(1, sums);
         } else {
             hopper::trade_registers<REGISTERS, LOADER_REGISTERS>();
-            self.load_tiles();
+            if (gather::IS_ASYNC || p.lists[0].cache.is_aligned)
+                self.template load_tiles<true>();
+            else
+                self.template load_tiles<false>();
         }
     }
 };

@@ -7,6 +7,10 @@
 
 enum { HK_VALUE_WIDTH = 512, HK_MAX_SPLITS = 64 };
 
+/* How a cache's rows become a tile. scales.h explains HK_SCALED_FP8. Codes whose scales are powers
+ * of two are exact in bf16 even when scaled, so HK_POWER_FP8 needs none of that. */
+typedef enum { HK_WIDE_ROWS, HK_SCALED_FP8, HK_POWER_FP8 } hk_codec;
+
 typedef struct hk_key_list {
     hk_cache_view cache;
     hk_view slots;  /* [rows, width]; ragged slots have row stride 0 */

@@ -17,8 +17,9 @@
 
 namespace hipkv {
 
-template <typename Shape, hipkv_dtype DTYPE, bool IS_FP8>
+template <typename Shape, hipkv_dtype DTYPE, hk_codec CODEC>
 struct portable_loop {
+    static constexpr bool IS_SCALED = CODEC == HK_SCALED_FP8;
     static constexpr int HEADS = Shape::HEADS, KEYS = Shape::KEYS, WIDTH = Shape::WIDTH;
     static constexpr int THREADS = Shape::THREADS, STAGES = Shape::STAGES;
     static constexpr int DEPTH_PARTS = Shape::DEPTH_PARTS;
@@ -41,15 +42,16 @@ struct portable_loop {
     static constexpr int HEAD_LANES = THREADS / HEADS, THREAD_KEYS = KEYS / HEAD_LANES;
     static_assert(HEAD_LANES <= WAVE_SIZE && THREAD_KEYS >= 2);
 
-    using gather = key_gather<THREADS, KEYS, WIDTH, IS_FP8>;
+    using gather = key_gather<THREADS, KEYS, WIDTH, CODEC>;
     using key_tile = typename gather::key_tile;
     using key_scales = typename gather::scales;
-    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, IS_FP8);
+    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, CODEC);
     // So many tiles are on their way while one is attended to.
     static constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
     // Where two waves share a scheduler, one fills the next tile before it accumulates, so that
     // decoding and products overlap.
-    static constexpr bool IS_STAGGERED = IS_FP8 && STAGES > 1 && THREADS >= 8 * WAVE_SIZE;
+    static constexpr bool IS_STAGGERED =
+        CODEC != HK_WIDE_ROWS && STAGES > 1 && THREADS >= 8 * WAVE_SIZE;
 
     typename Shape::memory &memory = kept_shared_memory<typename Shape::memory>();
     const unsigned wave = wave_index();
@@ -152,7 +154,7 @@ struct portable_loop {
         const auto flags = load<packet<uint8_t, THREAD_KEYS>>(is_key + thread_key);
         floats factors, log2_factors, reciprocals;
         for_each<THREAD_KEYS>([&](int i) { factors.at[i] = reciprocals.at[i] = 1; });
-        if constexpr (IS_FP8) {
+        if constexpr (IS_SCALED) {
             factors = load<floats>(&scales.factors()[thread_key]);
             log2_factors = load<floats>(&scales.log2_factors()[thread_key]);
             reciprocals = load<floats>(&scales.reciprocals()[thread_key]);
@@ -162,9 +164,9 @@ struct portable_loop {
         for (int i = 0; i < THREAD_KEYS; i++) {
             scores.at[i] = flags.at[i] ? scores.at[i] * (factors.at[i] * scale) : -FLOAT_INFINITY;
             softmax.top = float_max(softmax.top, scores.at[i]);
-            if constexpr (IS_FP8)
+            if constexpr (IS_SCALED)
                 scores.at[i] += log2_factors.at[i];
-            top = IS_FP8 ? float_max(top, scores.at[i]) : softmax.top;
+            top = IS_SCALED ? float_max(top, scores.at[i]) : softmax.top;
         }
         float factor = 1;
         if (__builtin_expect(wave_any(outgrows(softmax, OPERAND, top)), 0))
@@ -173,9 +175,9 @@ struct portable_loop {
         UNROLL
         for (int i = 0; i < THREAD_KEYS / 2; i++)
             weights.at[i] =
-                IS_FP8 ? add_scaled_weights(softmax, scores.at[2 * i], scores.at[2 * i + 1],
-                                            {{reciprocals.at[2 * i], reciprocals.at[2 * i + 1]}})
-                       : add_weights(softmax, DTYPE, scores.at[2 * i], scores.at[2 * i + 1]);
+                IS_SCALED ? add_scaled_weights(softmax, scores.at[2 * i], scores.at[2 * i + 1],
+                                               {{reciprocals.at[2 * i], reciprocals.at[2 * i + 1]}})
+                          : add_weights(softmax, DTYPE, scores.at[2 * i], scores.at[2 * i + 1]);
         store(&memory.loop.weights[thread_head][thread_key], weights);
         if (thread_key == 0)
             memory.loop.rescale[thread_head] = factor;
@@ -275,7 +277,8 @@ struct portable_loop {
             } else {
                 if (STAGES == 1)
                     block_barrier();
-                keys.finish(tile, held, loop.tiles[stage], loop.is_key[stage], loop.scales[stage]);
+                keys.finish(keys.is_direct(), tile, held, loop.tiles[stage], loop.is_key[stage],
+                            loop.scales[stage]);
                 start(tile + 1, last);
                 if (is_deferred)
                     accumulate(last);

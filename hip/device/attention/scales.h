@@ -21,8 +21,8 @@ namespace hipkv {
 constexpr int GROUP_WIDTH = 128, GROUP_SLABS = GROUP_WIDTH / SLAB_WIDTH;
 constexpr int SCALE_GROUPS = HK_VALUE_WIDTH / GROUP_WIDTH;
 
-// For 16-bit rows it is empty.
-template <int KEYS, int WIDTH, bool IS_FP8>
+// For other codecs it is empty.
+template <int KEYS, int WIDTH, bool IS_SCALED>
 struct tile_scales {
     static constexpr bool HAS_MANTISSAS = false;
 };
@@ -78,12 +78,13 @@ HK_DEVICE bytes16 bf16_as_fp16(const bytes16 &bf16, power_of_two divisor) {
 }
 
 // A row's eight lanes call this, for ROWS rows at once so that their chains of instructions
-// overlap. Each has one slab's scale, and one piece of the row's bf16 part, which becomes fp16. It
-// gets what that slab's fp8_as_fp16 must be multiplied by, in both halves of a word.
+// overlap. Each has one slab's scale, and one piece of the row's bf16 part. It gets a word for each
+// row. The low half is what its slab's fp8_as_fp16 must be multiplied by, in fp16, and the high
+// half is the exponent that the bf16 part must be divided by.
 template <int ROWS, typename Scales>
-HK_DEVICE packet<uint32_t, ROWS> split_scales(const hk_cache_view &cache, int width,
-                                              const uint32_t *scale_words, bytes16 *wides,
-                                              Scales &to, int first_row, int row_step) {
+HK_DEVICE packet<uint32_t, ROWS>
+split_scales(const hk_cache_view &cache, int width, const uint32_t *scale_words,
+             const packet<bytes8, 2> *wides, Scales &to, int first_row, int row_step) {
     // Within these, sums of weights over factors stay finite.
     constexpr int LEAST_EXPONENT = 127 - 80, MOST_EXPONENT = 127 + 120;
     const int slab = (int)((unsigned)thread_index() % SLAB_PIECES);
@@ -102,8 +103,9 @@ HK_DEVICE packet<uint32_t, ROWS> split_scales(const hk_cache_view &cache, int wi
         exponents[i] = greater(biased_exponent(powers[i]) - code_room, LEAST_EXPONENT);
     });
     if (has_wide)
-        for_each<ROWS>(
-            [&](int i) { exponents[i] = greater(exponents[i], exponent_for_fp16(wides[i])); });
+        for_each<ROWS>([&](int i) {
+            exponents[i] = greater(exponents[i], exponent_for_fp16(bits_as<bytes16>(wides[i])));
+        });
     for_each<ROWS>([&](int i) {
         exponents[i] = lesser(wave_greatest<SLAB_PIECES>(exponents[i]), MOST_EXPONENT);
     });
@@ -131,10 +133,8 @@ HK_DEVICE packet<uint32_t, ROWS> split_scales(const hk_cache_view &cache, int wi
         const float multiplier =
             fused_multiply_add(powers[i] * row_power.reciprocal(),
                                fp8_as_fp16_divisor(cache.fp8_dtype), scales[i] * 0);
-        multipliers.at[i] = pack_fp16_quickly(multiplier, multiplier);
+        multipliers.at[i] = pack_fp16_quickly(multiplier, 0) | (uint32_t)exponents[i] << 16;
     });
-    if (has_wide)
-        for_each<ROWS>([&](int i) { wides[i] = bf16_as_fp16(wides[i], {exponents[i]}); });
     return multipliers;
 }
 

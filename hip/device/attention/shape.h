@@ -18,9 +18,9 @@ struct shape_choice {
 };
 
 // Variant has HEADS, TARGETS, and on(target, is_fp8), which gives a shape_choice.
-template <typename Variant, uint32_t FOR_TARGET, int KEY_WIDTH, bool IS_FP8>
+template <typename Variant, uint32_t FOR_TARGET, int KEY_WIDTH, hk_codec CODEC>
 struct shape {
-    static constexpr shape_choice CHOICE = Variant::on(FOR_TARGET, IS_FP8);
+    static constexpr shape_choice CHOICE = Variant::on(FOR_TARGET, CODEC != HK_WIDE_ROWS);
     static constexpr int HEADS = Variant::HEADS, WIDTH = KEY_WIDTH;
     static constexpr int HEAD_GROUPS = CHOICE.head_groups, TEAM_WAVES = CHOICE.team_waves;
     static constexpr int DEPTH_PARTS = CHOICE.depth_parts, KEYS = CHOICE.keys;
@@ -50,7 +50,7 @@ struct shape {
         uint16_t weights[HEADS][KEYS + WEIGHT_PADDING];
         float rescale[HEADS];
         uint8_t is_key[STAGES][KEYS];
-        tile_scales<KEYS, WIDTH, IS_FP8> scales[STAGES];
+        tile_scales<KEYS, WIDTH, CODEC == HK_SCALED_FP8> scales[STAGES];
         float query_factors[HEADS];
     };
     struct result_memory {

@@ -12,8 +12,8 @@ namespace hipkv {
 constexpr float LOG2_E = 1.44269504088896340736F, LN_2 = 0.69314718055994530942F;
 
 // The type of the products, for an output of `dtype`. scales.h says why fp8 becomes fp16.
-HK_DEVICE constexpr hipkv_dtype operand_dtype(hipkv_dtype dtype, bool is_fp8) {
-    return is_fp8 ? HIPKV_FP16 : dtype;
+HK_DEVICE constexpr hipkv_dtype operand_dtype(hipkv_dtype dtype, hk_codec codec) {
+    return codec == HK_SCALED_FP8 ? HIPKV_FP16 : dtype;
 }
 
 // For fp16 weights the reference stays this far below the scores, so that faint keys still count.

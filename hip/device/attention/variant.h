@@ -7,24 +7,25 @@
 
 namespace hipkv {
 
-template <typename Variant, hipkv_dtype DTYPE, int WIDTH, bool IS_FP8>
-__global__ void HK_LARGE_LAUNCH_BOUNDS((shape<Variant, TARGET, WIDTH, IS_FP8>::THREADS),
-                                       (shape<Variant, TARGET, WIDTH, IS_FP8>::BLOCKS),
-                                       (shape<Variant, TARGET, WIDTH, IS_FP8>::IS_LARGE))
+template <typename Variant, hipkv_dtype DTYPE, int WIDTH, hk_codec CODEC>
+__global__ void HK_LARGE_LAUNCH_BOUNDS((shape<Variant, TARGET, WIDTH, CODEC>::THREADS),
+                                       (shape<Variant, TARGET, WIDTH, CODEC>::BLOCKS),
+                                       (shape<Variant, TARGET, WIDTH, CODEC>::IS_LARGE))
     sparse_mla(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
     if constexpr ((TARGET & Variant::TARGETS) != 0)
-        portable_loop<shape<Variant, TARGET, WIDTH, IS_FP8>, DTYPE, IS_FP8>::run(p, first_block);
+        portable_loop<shape<Variant, TARGET, WIDTH, CODEC>, DTYPE, CODEC>::run(p, first_block);
 }
 
 } // namespace hipkv
 
-#define HK_PORTABLE_KERNEL(variant, target, dtype, width, is_fp8)                                  \
+#define HK_PORTABLE_KERNEL(variant, target, dtype, width, codec)                                   \
     {HK_KERNEL("sparse_mla_" #variant,                                                             \
-               (hipkv::shape<hipkv::variant, target, width, is_fp8>::THREADS),                     \
-               sizeof(hipkv::shape<hipkv::variant, target, width, is_fp8>::memory),                \
-               hipkv::sparse_mla<hipkv::variant, dtype, width, is_fp8>),                           \
-     hipkv::variant::on(target, is_fp8).keys, hipkv::variant::on(target, is_fp8).blocks,           \
-     hipkv::variant::on(target, is_fp8).key_ns}
+               (hipkv::shape<hipkv::variant, target, width, codec>::THREADS),                      \
+               sizeof(hipkv::shape<hipkv::variant, target, width, codec>::memory),                 \
+               hipkv::sparse_mla<hipkv::variant, dtype, width, codec>),                            \
+     hipkv::variant::on(target, (codec) != HK_WIDE_ROWS).keys,                                     \
+     hipkv::variant::on(target, (codec) != HK_WIDE_ROWS).blocks,                                   \
+     hipkv::variant::on(target, (codec) != HK_WIDE_ROWS).key_ns}
 
 #define HK_PORTABLE_ROW(target, variant)                                                           \
     {(target) & hipkv::variant::TARGETS, hipkv::variant::HEADS,                                    \
