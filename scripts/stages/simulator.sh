@@ -13,6 +13,7 @@ selftest_in_simulator() {
     local target
     for target in "${@:2}"; do
         scripts/simulate "$target" "$1/hipkv" selftest | tee "$scratch/selftest.log"
+        grep -q "CPU simulating $target" "$scratch/selftest.log"
         note "$target: $(tail -n 1 "$scratch/selftest.log")"
     done
 }

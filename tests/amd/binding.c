@@ -214,8 +214,7 @@ Test(mock, a_miss_is_not_remembered) {
     cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
 }
 
-Test(mock, a_runtime_that_does_not_load_is_named_with_the_reason) {
-    hides_system_runtimes = true;
+static hipkv_status describe_with_broken_rocm(void) {
     char folder[] = "/tmp/hipkv-broken-XXXXXX", broken[sizeof folder + 32];
     snprintf(broken, sizeof broken, "%s/libamdhip64.so.6", mkdtemp(folder));
     close(creat(broken, 0644));
@@ -223,7 +222,13 @@ Test(mock, a_runtime_that_does_not_load_is_named_with_the_reason) {
     const hipkv_status status = describe();
     unlink(broken);
     rmdir(folder);
-    ASSERT_ERROR(status, HIPKV_ERROR_NO_DEVICE, "libamdhip64.so.6 does not load: ");
+    return status;
+}
+
+Test(mock, a_runtime_that_does_not_load_is_named_with_the_reason) {
+    hides_system_runtimes = true;
+    ASSERT_ERROR(describe_with_broken_rocm(), HIPKV_ERROR_NO_DEVICE,
+                 "libamdhip64.so.6 does not load: ");
     cr_assert(strstr(hipkv_last_error(), "file too short"), "%s", hipkv_last_error());
     const mock_state *mock = load_mock();
     cr_assert(write_rows(NULL) == HIPKV_SUCCESS && mock->launches == 1);
@@ -298,6 +303,12 @@ Test(real, is_found_through_rocm_path) {
     install_rocm(runtime_path());
     cr_assert_eq(loaded_runtimes(), 0);
     assert_runtime_finds_no_device();
+}
+
+/* Debian's runtime is on the loader's path, and serves in place of the broken one. */
+Test(real, names_a_runtime_that_it_stands_in_for) {
+    ASSERT_ERROR(describe_with_broken_rocm(), HIPKV_ERROR_NO_DEVICE,
+                 "libamdhip64.so.6 does not load: ");
 }
 
 Test(real, once_loaded_beats_rocm_path) {

@@ -14,6 +14,8 @@ typedef enum {
     BY_LDS,            /* no wait for the read */
     BY_DIRECT_LOAD,    /* no wait for the load to LDS */
     BY_ANOTHER_WAVE,   /* its wait for the load to LDS comes after the barrier */
+    BY_EXCHANGE,       /* no wait between a store to LDS and the barrier */
+    WITHOUT_BARRIER,   /* another wave reads that store, and no barrier lies between */
     FROM_NEXT_WORD,    /* each thread reads one word further */
     THROUGH_NEXT_WORD, /* the same in LDS */
     WITH_INSTRUCTION,  /* one that the simulator lacks */

@@ -19,6 +19,11 @@ namespace hipkv {
     else                                                                                           \
         asm volatile(before "\n" right "\n" after : "=&v"(word) : __VA_ARGS__)
 
+#define EXCHANGE(wrong)                                                                            \
+    EITHER_WAIT("ds_write_b32 %1, %2", wrong, "s_waitcnt lgkmcnt(0)\n s_barrier",                  \
+                "ds_read_b32 %0, %3\n s_waitcnt lgkmcnt(0)", "v"(4 * (thread ^ 64)),               \
+                "v"(p.from[thread ^ 64]), "v"(4 * thread))
+
 HK_DEVICE uint32_t load_directly(const planted_params &p, const uint32_t *lds) {
     const int thread = thread_index(), source = p.way == BY_ANOTHER_WAVE ? thread ^ 64 : thread;
     asm volatile("s_mov_b32 m0, %1\n s_nop 0\n" LOAD_TO_LDS
@@ -54,6 +59,8 @@ HK_DEVICE uint32_t load_word(const planted_params &p) {
         EITHER_WAIT("ds_write_b32 %1, %2\n ds_read_b32 v40, %1", "", "s_waitcnt lgkmcnt(0)",
                     "v_mov_b32 %0, v40", "v"(4 * thread), "v"(*from) : "v40");
         return word;
+    case BY_EXCHANGE: EXCHANGE("s_barrier"); return word;
+    case WITHOUT_BARRIER: EXCHANGE("s_waitcnt lgkmcnt(0)"); return word;
     case BY_DIRECT_LOAD:
     case BY_ANOTHER_WAVE: return load_directly(p, lds);
     case FROM_NEXT_WORD: return from[p.is_faulty];

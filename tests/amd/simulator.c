@@ -60,9 +60,14 @@ Test(simulator, a_register_that_was_not_waited_for_stops_the_run) {
 }
 
 Test(simulator, directly_loaded_lds_that_was_not_waited_for_stops_the_run) {
-    assert_stops(BY_DIRECT_LOAD, EXIT_FAULT, "wave 0's load to LDS at 0 has not been", "ds_read");
-    assert_stops(BY_ANOTHER_WAVE, EXIT_FAULT, "wave 1's load to LDS at 0x100 has not been",
+    assert_stops(BY_DIRECT_LOAD, EXIT_FAULT, "'s load to LDS at ", "ds_read");
+    assert_stops(BY_ANOTHER_WAVE, EXIT_FAULT, "has not been waited for before a barrier",
                  "ds_read");
+}
+
+Test(simulator, a_store_to_lds_needs_a_wait_and_a_barrier_before_another_wave_reads_it) {
+    FOR_EACH (planted_way, way, BY_EXCHANGE, WITHOUT_BARRIER)
+        assert_stops(way, EXIT_FAULT, "'s store to LDS at ", "ds_read");
 }
 
 Test(simulator, an_access_past_its_allocation_stops_the_run) {
@@ -75,14 +80,18 @@ Test(simulator, an_unknown_instruction_or_modifier_stops_the_run) {
     assert_stops(WITH_MODIFIER, EXIT_CANNOT_JUDGE, "unknown instruction", "mul:2");
 }
 
-Test(simulator, registers_lds_and_memory_start_as_nan) {
+Test(simulator, registers_lds_and_memory_start_as_nan_or_huge_numbers) {
     FOR_EACH (planted_way, way, FROM_NEW_REGISTER, FROM_NEW_LDS, BY_VECTOR_LOAD) {
-        uint16_t halves[2 * PLANTED_THREADS];
-        launch(&planted_copy_kernel, 1, (planted_params){.way = way}, NULL, (size_t)5 << 30, halves,
-               sizeof halves);
-        for (int i = 0; i < COUNT_OF(halves); i++)
-            cr_assert(isnan(decode_number(HIPKV_BF16, halves[i])) &&
-                      isnan(decode_number(HIPKV_FP16, halves[i])));
+        uint16_t halves[2][2 * PLANTED_THREADS];
+        for (int turn = 0; turn < 2; turn++)
+            launch(&planted_copy_kernel, 1, (planted_params){.way = way}, NULL, (size_t)5 << 30,
+                   halves[turn], sizeof halves[turn]);
+        for (int i = 0; i < 2 * PLANTED_THREADS; i++)
+            FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16) {
+                const double first = decode_number(dtype, halves[0][i]),
+                             second = decode_number(dtype, halves[1][i]);
+                cr_assert(isnan(first) && (way == BY_VECTOR_LOAD ? isnan(second) : second > 6e4));
+            }
     }
 }
 

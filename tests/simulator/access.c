@@ -36,28 +36,34 @@ static char *in_scratch(const wave *w, uint64_t lane, uint64_t address, int byte
     return w->scratch + lane * (uint64_t)size + address;
 }
 
-/* Another wave's load counts as waited for only if a barrier came after the wait. */
-static void check_direct_loads(const wave *w, uint64_t address, int bytes) {
-    for (uint64_t word = address / 4; word * 4 < address + (uint64_t)bytes; word++) {
-        const ticket load = w->block->lds_tickets[word];
-        const wave *owner = &w->block->waves[load.wave];
-        if (load.serial > (owner == w ? w->waited[VM_QUEUE] : owner->vm_waited_at_barrier))
-            stop(EXIT_FAULT, w, "wave %d's load to LDS at %#" PRIx64 " has not been waited for",
-                 load.wave, word * 4);
+/* Another wave's access counts as done only if that wave waited for it before a barrier. A wave's
+ * own LDS accesses are in order, and stores and atomics may meet in any order. */
+static void check_lds_tickets(const wave *w, const access *a, uint64_t address) {
+    for (uint64_t word = address / 4; word * 4 < address + (uint64_t)a->bytes; word++) {
+        const ticket last = w->block->lds_tickets[word];
+        const wave *owner = &w->block->waves[last.wave];
+        if (last.serial <= (owner == w ? w->waited : owner->waited_at_barrier)[last.queue])
+            continue;
+        if (last.queue == VM_QUEUE || (owner != w && a->kind <= LOAD_SIGNED))
+            stop(EXIT_FAULT, w, "wave %d's %s to LDS at %#" PRIx64 " has not been waited for%s",
+                 last.wave, last.queue == VM_QUEUE ? "load" : "store", word * 4,
+                 owner == w ? "" : " before a barrier");
     }
+}
+
+/* Of whole words only, since waves may share a word's bytes. */
+static void leave_lds_tickets(const wave *w, queue q, uint64_t address, int bytes) {
+    for (uint64_t word = (address + 3) / 4; word < (address + (uint64_t)bytes) / 4; word++)
+        w->block->lds_tickets[word] = (ticket){w->issued[q], (uint8_t)q, (uint8_t)w->index};
 }
 
 /* Lanes land side by side from M0 on, in slots of 4 or 16 bytes. */
 static void load_to_lds(wave *w, const instruction *in, uint64_t lane, const char *from,
                         int bytes) {
-    block *b = w->block;
     const uint32_t address =
         w->scalars[M0] + (uint32_t)in->offsets[0] + (uint32_t)lane * (bytes > 4 ? 16 : 4);
     memcpy(in_lds(w, address, bytes), from, (size_t)bytes);
-    if (!b->lds_tickets)
-        b->lds_tickets = must_allocate(b->lds_bytes / 4 + 1, sizeof(ticket));
-    for (uint32_t word = address / 4; word * 4 < address + (uint32_t)bytes; word++)
-        b->lds_tickets[word] = (ticket){w->issued[VM_QUEUE], VM_QUEUE, (uint8_t)w->index};
+    leave_lds_tickets(w, VM_QUEUE, address, bytes);
 }
 
 /* The operands, wherever the text has them. */
@@ -142,8 +148,10 @@ static void access_lanes(wave *w, const instruction *in) {
             char *memory = a->space == GLOBAL ? in_global(w, address, a->bytes)
                            : a->space == LDS  ? in_lds(w, address, a->bytes)
                                               : in_scratch(w, lane, address, a->bytes);
-            if (a->space == LDS && w->block->lds_tickets)
-                check_direct_loads(w, address, a->bytes);
+            if (a->space == LDS)
+                check_lds_tickets(w, a, address);
+            if (a->space == LDS && a->kind >= STORE)
+                leave_lds_tickets(w, LDS_QUEUE, address, a->bytes);
             if (a->kind == LOAD_TO_LDS)
                 load_to_lds(w, in, lane, memory, a->bytes);
             else

@@ -13,9 +13,9 @@ enum { GARBAGE_FILE_BYTES = 4 << 20 };
 
 static allocation *allocations;
 
-void fill_with_garbage(void *memory, size_t bytes) {
+void fill_with_garbage(void *memory, size_t bytes, uint32_t garbage) {
     for (uint32_t *word = memory; bytes >= sizeof *word; bytes -= sizeof *word)
-        *word++ = GARBAGE;
+        *word++ = garbage;
 }
 
 /* Private mappings of one file give garbage in pools of many GiB, at the cost of what is written.
@@ -25,7 +25,7 @@ static int garbage_file(void) {
     if (file >= 0)
         return file;
     void *garbage = must_allocate(GARBAGE_FILE_BYTES, 1);
-    fill_with_garbage(garbage, GARBAGE_FILE_BYTES);
+    fill_with_garbage(garbage, GARBAGE_FILE_BYTES, NAN_GARBAGE);
     file = memfd_create("garbage", MFD_CLOEXEC);
     if (file < 0 || write(file, garbage, GARBAGE_FILE_BYTES) != GARBAGE_FILE_BYTES)
         stop(EXIT_CANNOT_JUDGE, NULL, "cannot make a file in memory");

@@ -7,6 +7,8 @@
 #include "kernels.h"
 #include "numbers.h"
 
+enum { MAX_STEPS = 1 << 28 };
+
 void stop(int status, const wave *w, const char *format, ...) {
     fflush(NULL);
     fprintf(stderr, "\nsimulator: %s: ", status == EXIT_FAULT ? "fault" : "cannot judge");
@@ -60,6 +62,8 @@ static void step(wave *w) {
     const kernel *k = w->block->kernel;
     if (w->next == k->num_instructions)
         stop(EXIT_FAULT, w, "it runs past the end of the kernel");
+    if (++w->steps == MAX_STEPS)
+        stop(EXIT_FAULT, w, "the wave has not ended after %d instructions", MAX_STEPS);
     k->executed[w->next] = '1';
     const instruction *in = w->current = &k->instructions[w->next++];
     const operation *op = in->operation;
@@ -78,17 +82,22 @@ static void step(wave *w) {
         fputc('\n', w->block->trace);
 }
 
+static uint32_t garbage_of(const block *b) {
+    return b->is_odd ? HUGE_GARBAGE : NAN_GARBAGE;
+}
+
 static void start_wave(block *b, int index, uint32_t threads, const char *arguments) {
     const kernel *k = b->kernel;
     wave *w = &b->waves[index];
     char *scratch = w->scratch;
     memset(&w->scc, 0, sizeof *w - offsetof(wave, scc));
+    w->scc = b->is_odd;
     w->index = index;
     w->block = b;
     w->scratch = scratch;
-    fill_with_garbage(w->scratch, (size_t)k->scratch_bytes * LANES);
-    fill_with_garbage(w->vectors, (size_t)k->vector_registers * sizeof *w->vectors);
-    fill_with_garbage(w->scalars, sizeof w->scalars);
+    fill_with_garbage(w->scratch, (size_t)k->scratch_bytes * LANES, garbage_of(b));
+    fill_with_garbage(w->vectors, (size_t)k->vector_registers * sizeof *w->vectors, garbage_of(b));
+    fill_with_garbage(w->scalars, sizeof w->scalars, garbage_of(b));
     FOR_LANES (lane)
         w->vectors[0][lane] = (uint32_t)(index * LANES + lane);
     set_scalar_pair(w, EXEC, low_bits(threads - (uint32_t)index * LANES));
@@ -102,20 +111,20 @@ static void start_wave(block *b, int index, uint32_t threads, const char *argume
         w->scalars[k->entry.scratch_offset] = 0;
 }
 
-/* A barrier does not wait for waves that have ended. Odd blocks run their waves backwards, so that
- * a missing barrier cannot hide behind one order. */
+/* A barrier does not wait for waves that have ended. */
 static void run_block(block *b, uint32_t threads, const char *arguments) {
     const int waves = (int)(threads + LANES - 1) / LANES;
-    fill_with_garbage(b->lds, b->lds_bytes + 3);
+    fill_with_garbage(b->lds, b->lds_bytes + 3, garbage_of(b));
+    b->lds_tickets = must_allocate(b->lds_bytes / 4 + 1, sizeof(ticket));
     for (int i = 0; i < waves; i++)
         start_wave(b, i, threads, arguments);
     for (bool has_arrivals = true; has_arrivals;) {
         for (int i = 0; i < waves; i++)
-            for (wave *w = &b->waves[b->index % 2 ? waves - 1 - i : i]; w->state == RUNNING;)
+            for (wave *w = &b->waves[b->is_odd ? waves - 1 - i : i]; w->state == RUNNING;)
                 step(w);
         has_arrivals = false;
         for (wave *w = b->waves; w < b->waves + waves; w++) {
-            w->vm_waited_at_barrier = w->waited[VM_QUEUE];
+            memcpy(w->waited_at_barrier, w->waited, sizeof w->waited);
             has_arrivals |= w->state == AT_BARRIER;
             w->state = w->state == AT_BARRIER ? RUNNING : ENDED;
         }
@@ -123,12 +132,14 @@ static void run_block(block *b, uint32_t threads, const char *arguments) {
     free(b->lds_tickets);
 }
 
-/* Each block of a kernel with matrix instructions starts the file anew, until one executes them. */
+/* Each block that may execute a matrix instruction starts the file anew, until one does. So does
+ * the very first, so that an old trace does not stay. */
 static void run_traced_block(block *b, uint32_t threads, const char *arguments) {
-    static bool is_traced;
+    static bool is_started, is_traced;
     const char *path = getenv("HIPKV_SIMULATOR_TRACE");
-    if (!path || !*path || is_traced || !b->kernel->has_matrix_instruction)
+    if (!path || !*path || is_traced || (is_started && !b->kernel->has_matrix_instruction))
         return run_block(b, threads, arguments);
+    is_started = true;
     if (!(b->trace = fopen(path, "w")))
         stop(EXIT_CANNOT_JUDGE, NULL, "cannot write the trace %s: %m", path);
     fprintf(b->trace, "kernel %s %d %u\n", simulated_chip()->name, b->kernel->used_vector_registers,
@@ -142,6 +153,7 @@ static void run_traced_block(block *b, uint32_t threads, const char *arguments) 
 void run_grid(const kernel *k, const char *arguments, uint32_t blocks, uint32_t threads,
               uint32_t dynamic_lds_bytes) {
     static wave waves[MAX_WAVES];
+    static uint32_t launches;
     const uint32_t lds_bytes = (uint32_t)k->static_lds_bytes + dynamic_lds_bytes;
     const size_t scratch_bytes = (size_t)k->scratch_bytes * LANES;
     /* The ABI pads the arguments to 16 bytes, and scalar loads may read that. */
@@ -153,7 +165,10 @@ void run_grid(const kernel *k, const char *arguments, uint32_t blocks, uint32_t 
     for (int i = 0; i < MAX_WAVES; i++)
         waves[i].scratch = scratch + (size_t)i * scratch_bytes;
     for (uint32_t index = 0; index < blocks; index++)
-        run_traced_block(&(block){k, index, waves, lds, lds_bytes}, threads, segment);
+        run_traced_block(
+            &(block){k, index, waves, lds, lds_bytes, .is_odd = (launches + index) % 2}, threads,
+            segment);
+    launches++;
     free(scratch);
     free(lds);
     release(segment);

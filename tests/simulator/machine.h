@@ -10,8 +10,9 @@
 
 enum { LANES = 64, MAX_WAVES = 16, MAX_OPERANDS = 5 };
 
-/* NaN as fp32, bf16 and fp16, and as an index neither padding nor in range. */
-enum { GARBAGE = 0x7FF57FD3 };
+/* The first is NaN as fp32, bf16 and fp16. A maximum would ignore that, so registers and LDS take
+ * turns with the second, which is huge. As an index, each is neither padding nor in range. */
+enum { NAN_GARBAGE = 0x7FF57FD3, HUGE_GARBAGE = 0x7B7B7B7B };
 
 /* The process ends with one of these: the code is wrong, or the simulator cannot tell. */
 enum { EXIT_FAULT = 70, EXIT_CANNOT_JUDGE = 69 };
@@ -101,7 +102,7 @@ typedef struct kernel {
     char *executed; /* '1' for each instruction that has run, else 0 */
 } kernel;
 
-/* A load that may still be on its way: number `serial` in one of a wave's queues. */
+/* An access that may still be on its way: number `serial` in one of a wave's queues. */
 typedef struct ticket {
     uint32_t serial;
     uint8_t queue, wave;
@@ -113,7 +114,8 @@ typedef struct block {
     wave *waves;
     char *lds;
     uint32_t lds_bytes;
-    ticket *lds_tickets; /* for each word, from the first direct load on */
+    ticket *lds_tickets; /* of the last store or direct load to each word */
+    bool is_odd;         /* it runs its waves backwards, and has the other garbage */
     FILE *trace;
     bool has_multiplied;
 } block;
@@ -125,10 +127,11 @@ struct wave {
     enum { RUNNING, AT_BARRIER, ENDED } state;
     int index, next; /* in the block; of the instructions */
     const instruction *current;
+    uint32_t steps;
     block *block;
     char *scratch; /* each lane's bytes, one lane after another */
     uint32_t issued[QUEUES], waited[QUEUES];
-    uint32_t vm_waited_at_barrier; /* what the other waves may rely on */
+    uint32_t waited_at_barrier[QUEUES]; /* what the other waves may rely on */
     ticket tickets[FIRST_VECTOR + VECTORS];
 };
 
@@ -168,6 +171,6 @@ __attribute__((format(printf, 3, 4))) _Noreturn void stop(int status, const wave
 /* calloc that stops when there is no memory. */
 void *must_allocate(size_t count, size_t size);
 
-void fill_with_garbage(void *memory, size_t bytes);
+void fill_with_garbage(void *memory, size_t bytes, uint32_t garbage);
 
 #endif

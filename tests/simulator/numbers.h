@@ -62,6 +62,13 @@ static inline uint32_t bf16_bits(float x) {
     return f32_bits(isnan(x) ? quieted(x) : (float)rounded(x, 8, -133)) >> 16;
 }
 
+/* Rounded towards zero. */
+static inline uint32_t truncated_f16_bits(float x) {
+    const int unit = MAX(exponent(x) - 126 - 11, -24);
+    const double size = MIN(ldexp(trunc(ldexp(fabsf(x), -unit)), unit), 65504);
+    return f16_bits(isfinite(x) ? copysignf((float)size, x) : x);
+}
+
 /* e4m3, in the chip's encoding. */
 static inline float fp8_value(uint32_t bits) {
     const bool is_fnuz = simulated_chip()->is_fp8_fnuz;

@@ -228,7 +228,7 @@ hipError_t hipLaunchKernel(const void *function, dim3 grid, dim3 block_size, voi
         lds_bytes + (size_t)k->static_lds_bytes > (size_t)simulated_chip()->lds_bytes)
         return hk_emulator_fail(hipErrorInvalidConfiguration, "the launch is past a limit");
     launch l = {k, grid.x, block_size.x, (uint32_t)lds_bytes};
-    fill_with_garbage(l.arguments, sizeof l.arguments);
+    fill_with_garbage(l.arguments, sizeof l.arguments, NAN_GARBAGE);
     for (int i = 0; i < k->num_arguments; i++)
         memcpy(l.arguments + k->arguments[i].offset, arguments[i], (size_t)k->arguments[i].bytes);
     return hk_emulator_submit(stream, run_launch, &l, sizeof l);

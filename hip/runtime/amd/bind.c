@@ -30,14 +30,38 @@ hipError_t hk_hip_explain(hipError_t error, const char *format, ...) {
     return explained_error = error;
 }
 
-static void add_copy(void *library, const char *path, bool is_opened_by_hipkv) {
+static bool is_known(const char *path) {
+    for (const hk_hip_runtime *copy = copies; copy; copy = copy->earlier)
+        if (strcmp(copy->path, path) == 0)
+            return true;
+    return false;
+}
+
+/* The loader has a lock of its own, and a library's constructor may call hipkv under it. So ours is
+ * never held across a call to the loader. */
+static void publish(hk_hip_runtime *copy) {
+    pthread_mutex_lock(&lock);
+    const bool is_new = !is_known(copy->path);
+    if (is_new) {
+        copy->earlier = copies;
+        if (!is_settled && (!current || current->is_opened_by_hipkv))
+            current = copy;
+        copies = copy;
+    }
+    pthread_mutex_unlock(&lock);
+    if (!is_new)
+        free(copy);
+}
+
+/* `passed_over` is null for a copy that the process had loaded. */
+static void add_copy(void *library, const char *path, const char *passed_over) {
     hk_hip_runtime *copy = malloc(sizeof *copy + strlen(path) + 1);
     if (!copy)
         return;
-    *copy = (hk_hip_runtime){.earlier = copies,
-                             .library = library,
+    *copy = (hk_hip_runtime){.library = library,
                              .path = memcpy(copy + 1, path, strlen(path) + 1),
-                             .is_opened_by_hipkv = is_opened_by_hipkv};
+                             .is_opened_by_hipkv = passed_over != NULL};
+    snprintf(copy->passed_over, sizeof copy->passed_over, "%s", passed_over ? passed_over : "");
 #define BIND(name, parameters, arguments) *(void **)&copy->name = dlsym(library, #name);
     HK_HIP_FUNCTIONS(BIND)
     BIND(hipGetErrorString, , )
@@ -46,9 +70,7 @@ static void add_copy(void *library, const char *path, bool is_opened_by_hipkv) {
     copy->is_before_rocm6 = !copy->get_properties;
     if (copy->is_before_rocm6)
         *(void **)&copy->get_properties = dlsym(library, "hipGetDeviceProperties");
-    copies = copy;
-    if (!is_settled && (!current || current->is_opened_by_hipkv))
-        current = copy;
+    publish(copy);
 }
 
 static int count_loads(struct dl_phdr_info *library, size_t size, void *loads) {
@@ -60,11 +82,9 @@ static int count_loads(struct dl_phdr_info *library, size_t size, void *loads) {
 static int note_if_new_copy(struct dl_phdr_info *library, size_t size, void *path) {
     (void)size;
     /* Wheels may add a hash to the name. */
-    if (strncmp(basename(library->dlpi_name), "libamdhip64", strlen("libamdhip64")) != 0)
+    if (strncmp(basename(library->dlpi_name), "libamdhip64", strlen("libamdhip64")) != 0 ||
+        is_known(library->dlpi_name))
         return 0;
-    for (const hk_hip_runtime *copy = copies; copy; copy = copy->earlier)
-        if (strcmp(copy->path, library->dlpi_name) == 0)
-            return 0;
     snprintf(path, PATH_BYTES, "%s", library->dlpi_name);
     return 1;
 }
@@ -74,18 +94,15 @@ const hk_hip_runtime *hk_hip_copies(void) {
     dl_iterate_phdr(count_loads, &loads);
     if (loads == known_loads)
         return copies;
-    pthread_mutex_lock(&lock);
     char path[PATH_BYTES];
-    for (const hk_hip_runtime *last = copies; dl_iterate_phdr(note_if_new_copy, path);
-         last = copies) {
+    while (dl_iterate_phdr(note_if_new_copy, path)) {
         void *library = dlopen(path, RTLD_NOW | RTLD_NOLOAD);
         if (library)
-            add_copy(library, path, false);
-        if (copies == last)
-            break;
+            add_copy(library, path, NULL);
+        if (!is_known(path))
+            return copies;
     }
     known_loads = loads;
-    pthread_mutex_unlock(&lock);
     return copies;
 }
 
@@ -118,19 +135,15 @@ static void open_runtime(void) {
     }
     struct link_map *loaded = NULL;
     if (library && dlinfo(library, RTLD_DI_LINKMAP, (void *)&loaded) == 0)
-        add_copy(library, loaded->l_name, true);
+        add_copy(library, loaded->l_name, why);
     else
         hk_hip_explain(hipErrorInsufficientDriver, "%s",
                        *why ? why : "no HIP runtime: install ROCm, or set ROCM_PATH");
 }
 
 const hk_hip_runtime *hk_hip_current(void) {
-    if (is_settled || hk_hip_copies())
-        return current;
-    pthread_mutex_lock(&lock);
-    if (!copies)
+    if (!is_settled && !hk_hip_copies())
         open_runtime();
-    pthread_mutex_unlock(&lock);
     return current;
 }
 
@@ -156,7 +169,12 @@ const char *hipGetErrorString(hipError_t error) {
     const bool is_explained = error == explained_error && error != hipSuccess;
     explained_error = hipSuccess;
     const hk_hip_runtime *hip = current;
-    return is_explained                    ? explanation
-           : hip && hip->hipGetErrorString ? hip->hipGetErrorString(error)
-                                           : "no HIP runtime";
+    if (is_explained || !hip || !hip->hipGetErrorString)
+        return is_explained ? explanation : "no HIP runtime";
+    if (!*hip->passed_over)
+        return hip->hipGetErrorString(error);
+    /* The runtime that the user meant may well have had no error. */
+    snprintf(explanation, sizeof explanation, "%.100s, from %.200s, since %.440s",
+             hip->hipGetErrorString(error), hip->path, hip->passed_over);
+    return explanation;
 }

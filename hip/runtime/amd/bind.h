@@ -12,6 +12,7 @@ typedef struct hk_hip_runtime {
     void *library;
     const char *path;
     bool is_opened_by_hipkv; /* else the process had loaded it */
+    char passed_over[768];   /* why a runtime that hipkv tried first did not load, if one did not */
 #define HK_DECLARE(name, parameters, arguments) __typeof__(name) *name;
     HK_HIP_FUNCTIONS(HK_DECLARE)
 #undef HK_DECLARE

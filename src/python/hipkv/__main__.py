@@ -15,7 +15,11 @@ def main() -> NoReturn:
     if rocm and rocm.origin:
         os.environ.setdefault("ROCM_PATH", str(Path(rocm.origin).parent))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec would keep that
-    os.execv(Path(__file__).parent / "bin" / "hipkv", ["hipkv", *sys.argv[1:]])
+    # The library beside the command is this build, whatever else is installed.
+    folder = Path(__file__).parent / "bin"
+    paths = [str(folder), os.environ.get("LD_LIBRARY_PATH")]
+    os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
+    os.execv(folder / "hipkv", ["hipkv", *sys.argv[1:]])
 
 
 if __name__ == "__main__":
