@@ -24,6 +24,7 @@ from support import (
     up_to,
     zero_bytes,
 )
+from tracers import TRACERS, traced
 
 
 @pytest.mark.parametrize(
@@ -323,6 +324,12 @@ def test_dimension_checks():
 
 def test_row_offset_passes_int32():
     assert vllm._sparse_kv_row_offset(ints([6554 * 640]), 512).item() == 6554 * 640 * 512
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+def test_row_offset_is_the_product_under_every_tracer(tracer):
+    offsets = traced(tracer, vllm._sparse_kv_row_offset, ints([[-2, 5], [0, 2**30]]), 2**21)
+    assert offsets.tolist() == [[-(2**22), 5 * 2**21], [0, 2**51]]
 
 
 @pytest.mark.parametrize("is_ragged", [False, True])

@@ -1,12 +1,10 @@
 """How vLLM's ROCm backends turn chosen tokens into lists of slots."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache
+from hipkv import BlockTable
 
 from .._shared.rows import count_up, owners
 
@@ -146,15 +144,6 @@ def build_prefill_topk_ragged_indices(
     return build_ragged_indices_from_dense(slots.slots, lengths, num_rows)
 
 
-class _EndlessRows(Cache):
-    """The geometry of the largest cache of such rows, with no memory."""
-
-    @property
-    def _struct(self) -> dict[str, Any]:
-        return {"dtype": "uint8", "page_size": 1, "num_pages": _MOST_SLOTS, "nope_dim": self.data}
-
-
 def _sparse_kv_row_offset(slot: Tensor, stride: int) -> Tensor:
     """slot * stride in 64 bits. Upstream's runs inside Triton kernels; this takes a tensor."""
-    offsets: Tensor = hipkv.row_offsets(_EndlessRows(stride), slot)
-    return offsets
+    return slot.long() * stride
