@@ -255,3 +255,29 @@ def test_clean_logits_in_its_older_place_is_no_width():
     arguments = (keys, scales), randn(1, 4).float(), ints([0]), ints([8])
     with pytest.raises(TypeError, match="clean_logits by keyword"):
         deep_gemm.fp8_fp4_mqa_logits((randn(1, 4, 128, dtype=FP8), None), *arguments, True)
+
+
+@pytest.mark.parametrize("spare", [[0], [0, 0]])
+def test_paged_scores_read_one_length_a_request_from_a_longer_buffer(spare):
+    from hipkv.compat import sglang
+
+    cache = indexer_pages(4, 16, is_shuffled=True)[0][:, :, None]
+    q, weights = randn(2, 2, 4, 128, dtype=DEVICE_FP8), randn(4, 4).float()
+    lengths, table, out = ints([9, 20, *spare]), ints([[0, 1], [2, 3]]), randn(4, 32).float()
+    aiter.deepgemm_fp8_paged_mqa_logits(q, cache, weights, out, lengths, table, 32, True, 16)
+    options = {"preshuffle": True, "kv_block_size": 16, "next_n": 2}
+    for scores in (
+        out,
+        vllm.rocm_fp8_paged_mqa_logits(q, cache, weights, lengths, table, None, 32),
+        sglang.aiter_paged_mqa_logits(
+            q.flatten(0, 1), cache, weights, lengths, table, 32, **options
+        ),
+    ):
+        assert scores.isfinite().sum(1).tolist() == [8, 9, 19, 20]
+
+
+def test_ragged_scores_read_the_start_of_longer_buffers():
+    _, keys, scales = indexer_pages(1, 16)
+    q, weights = randn(2, 4, 128, dtype=DEVICE_FP8), randn(3, 4).float()
+    scores = aiter.fp8_mqa_logits(q, keys[:9], scales, weights, ints([0, 0, 5]), ints([9, 9, 7]))
+    assert_near(scores, indexer_scores(q, weights[:2], keys[:9], scales[:9]))

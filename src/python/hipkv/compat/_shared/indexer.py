@@ -126,11 +126,19 @@ def ragged_scores(
     if data.dtype.itemsize == 1:
         data = data.view(torch_type(encoding))
     # To hipkv, a negative start empties the row.
-    keys = IndexerKeys(data=data, scales=scales.flatten(), starts=starts.clamp(min=0), ends=ends)
+    starts, ends = starts[: q.shape[0]].clamp(min=0), ends[: q.shape[0]]
+    keys = IndexerKeys(
+        data=data, scales=scales.flatten()[: data.shape[0]], starts=starts, ends=ends
+    )
     scores: Tensor = hipkv.indexer_scores(
         *_match_keys(q, weights, encoding), keys, data.shape[0] + spare_columns, fill_rest=fill_rest
     )
     return scores
+
+
+def request_lengths(context_lens: Tensor, q: Tensor) -> Tensor:
+    """AITER reads one for each request. A longer buffer could pass for one for each query."""
+    return context_lens[: q.shape[0]] if context_lens.ndim == 1 else context_lens
 
 
 def paged_scores(

@@ -72,7 +72,8 @@ def deepgemm_fp8_paged_mqa_logits(
     """Writes scores [batch * next_n, max_model_len] of paged keys, and -inf past each row's end."""
     cache = indexer.indexer_cache(kv_cache, "aiter", Preshuffle, page_size=KVBlockSize)
     out = out_logits[: q_fp8.shape[0] * q_fp8.shape[1], :max_model_len]
-    indexer.paged_scores(q_fp8, cache, weights, context_lens, kv_indices, max_model_len, out=out)
+    lengths = indexer.request_lengths(context_lens, q_fp8)
+    indexer.paged_scores(q_fp8, cache, weights, lengths, kv_indices, max_model_len, out=out)
 
 
 def _store_choice(

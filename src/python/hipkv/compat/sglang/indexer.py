@@ -38,7 +38,8 @@ def aiter_paged_mqa_logits(
         kv_cache_fp8 = kv_cache_fp8.unflatten(1, (kv_block_size, -1))
     cache = indexer.indexer_cache(kv_cache_fp8, "sglang", preshuffle, page_size=kv_block_size)
     q = q_fp8.unflatten(0, (q_fp8.shape[0] // next_n, next_n))
-    return indexer.paged_scores(q, cache, weights, seq_lens, block_tables, max_seq_len)
+    lengths = indexer.request_lengths(seq_lens, q)
+    return indexer.paged_scores(q, cache, weights, lengths, block_tables, max_seq_len)
 
 
 def _slots(

@@ -104,6 +104,8 @@ def rocm_fp8_paged_mqa_logits(
     """Scores [batch * next_n, max_model_len] of paged keys, and -inf past each row's end."""
     is_flat = compress_ratio == _FLAT_RATIO or kv_cache_fp8.shape[1] == 1
     cache = _rocm_cache(kv_cache_fp8, "NORMAL" if is_flat else cache_layout)
+    if cache.format == "indexer_shuffled" or kv_cache_fp8.shape[1] == 1:  # upstream calls AITER
+        context_lens = indexer.request_lengths(context_lens, q_fp8)
     return indexer.paged_scores(q_fp8, cache, weights, context_lens, block_tables, max_model_len)
 
 
