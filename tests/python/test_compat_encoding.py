@@ -9,7 +9,8 @@ import torch
 
 import hipkv
 from compat_support import DEVICE_FP8, FNUZ, IS_FNUZ, indexer_pages
-from hipkv.compat import deep_gemm, flash_mla, vllm
+from hipkv.compat import aiter, deep_gemm, flash_mla, vllm
+from hipkv.compat._shared import encoding
 from support import FP8, assert_near, floats, full, indexer_scores, ints, randn, zero_bytes
 
 
@@ -74,6 +75,27 @@ def test_a_query_that_the_keys_encoding_cannot_hold_is_refused():
         deep_gemm.fp8_paged_mqa_logits(
             q, data[:, :, None], randn(1, 4).float(), ints([[16]]), ints([[0]]), None, 16
         )
+
+
+def gather(module, cache_type, key_type):
+    cache, keys = indexer_pages(1, 16)[0].view(cache_type), zero_bytes(2, 128).view(key_type)
+    module.cp_gather_indexer_k_quant_cache(cache, keys, zero_bytes(2, 4), ints([[0]]), ints([0, 2]))
+
+
+@pytest.mark.parametrize("module", [vllm, aiter])
+@pytest.mark.parametrize("types", [(FP8, FNUZ), (FNUZ, FP8), (FP8, torch.float8_e5m2)])
+def test_a_gather_of_bytes_into_another_encoding_is_refused(module, types):
+    with pytest.raises(hipkv.UnsupportedError, match="that of the cache"):
+        gather(module, *types)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_gather_warns_of_bytes_in_another_encoding_than_the_devices(order):
+    encoding._warn_once.cache_clear()
+    with pytest.warns(UserWarning, match="plain bytes") as caught:
+        for dtype in DEVICE_FP8, FP8 if IS_FNUZ else FNUZ:
+            assert not caught
+            gather(aiter, *[torch.uint8, dtype][::order])
 
 
 WARNING_PROGRAM = """

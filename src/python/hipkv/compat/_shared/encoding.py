@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hipkv import DType, UnsupportedError, device_info
 from hipkv._arrays import FRAMEWORK_NAMES, our_name
+from hipkv.errors import UnsupportedTypeError
 
 
 def torch_type(dtype: DType) -> torch.dtype:
@@ -54,3 +55,14 @@ def fp8_encoding(tensor: Tensor, module: str, of_bytes: DType | None = None) -> 
         return typed
     encoding: DType = device_encoding() if of_bytes is None else _fixed_encoding(module, of_bytes)
     return encoding
+
+
+def check_byte_copy(source: Tensor, destination: Tensor, module: str) -> None:
+    """A copy keeps the encoding, so plain bytes on one side hold that of the other."""
+    typed = [each for each in (source, destination) if each.is_floating_point()]
+    if len(typed) == 1:
+        _fixed_encoding(module, fp8_encoding(typed[0], module))
+    elif typed and source.dtype != destination.dtype:
+        raise UnsupportedTypeError(
+            f"the output has type {destination.dtype}; expected that of the cache, {source.dtype}"
+        )

@@ -7,7 +7,7 @@ import hipkv
 from hipkv import BlockTable, Cache, DType, DTypeError, IndexerKeys, UnsupportedError
 from hipkv._arrays import dtype_of
 
-from .encoding import fp8_encoding, torch_type
+from .encoding import check_byte_copy, fp8_encoding, torch_type
 from .rows import copy_where, is_in_sequence, paged
 
 KEY_DIM = 128
@@ -69,12 +69,14 @@ def gather_keys(
     scales: Tensor,
     table: Tensor,
     indptr: Tensor,
+    module: str,
     is_wanted: Tensor | None = None,
 ) -> None:
     """Copies bytes. `scales` is fp32, or four bytes for each key."""
     rows = keys.shape[0]
     if keys.dtype.itemsize != 1 or keys.shape[1:] != (KEY_DIM,):
         raise UnsupportedError(f"the keys are {keys.dtype} {list(keys.shape)}; expected 128 bytes")
+    check_byte_copy(cache.data, keys, module)
     scales = scales[:rows].view(torch.float32)
     if scales.numel() != rows:
         raise UnsupportedError(f"{scales.numel()} scales are wanted; expected one for each key")

@@ -34,7 +34,7 @@ def cp_gather_indexer_k_quant_cache(
 ) -> None:
     """Whole sequences of keys and scales, bit for bit."""
     cache = indexer.indexer_cache(kv_cache, "aiter", preshuffle)
-    indexer.gather_keys(cache, dst_k, dst_scale, block_table, cu_seq_lens)
+    indexer.gather_keys(cache, dst_k, dst_scale, block_table, cu_seq_lens, "aiter")
 
 
 def fp8_mqa_logits(

@@ -26,7 +26,7 @@ def cp_gather_indexer_k_quant_cache(
 ) -> None:
     """Whole sequences of keys and scales from flat pages, bit for bit."""
     cache = indexer.indexer_cache(kv_cache, "vllm")
-    indexer.gather_keys(cache, dst_k, dst_scale, block_table, cu_seq_lens)
+    indexer.gather_keys(cache, dst_k, dst_scale, block_table, cu_seq_lens, "vllm")
 
 
 def indexer_k_cache_is_shuffled(block_size: int) -> bool:
@@ -75,7 +75,7 @@ def cp_gather_indexer_k_quant_cache_triton(
     cache = _rocm_cache(k_cache, cache_layout, (block_tile_size, head_tile_size))
     rows = min(k_fp8.shape[0], token_to_seq.shape[0])
     is_wanted = is_in_sequence(cu_seqlen, rows) & (token_to_seq[:rows] == owners(cu_seqlen, rows))
-    indexer.gather_keys(cache, k_fp8[:rows], k_fp8_scale, block_table, cu_seqlen, is_wanted)
+    indexer.gather_keys(cache, k_fp8[:rows], k_fp8_scale, block_table, cu_seqlen, "vllm", is_wanted)
 
 
 def rocm_fp8_mqa_logits(
