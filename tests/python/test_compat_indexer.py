@@ -281,3 +281,26 @@ def test_ragged_scores_read_the_start_of_longer_buffers():
     q, weights = randn(2, 4, 128, dtype=DEVICE_FP8), randn(3, 4).float()
     scores = aiter.fp8_mqa_logits(q, keys[:9], scales, weights, ints([0, 0, 5]), ints([9, 9, 7]))
     assert_near(scores, indexer_scores(q, weights[:2], keys[:9], scales[:9]))
+
+
+def score_types(query=FP8, keys=FP8, scales=torch.float32):
+    kv = randn(4, 128, dtype=keys), randn(4, dtype=scales)
+    q, weights = randn(1, 4, 128, dtype=query), randn(1, 4).float()
+    deep_gemm.fp8_mqa_logits(q, kv, weights, ints([0]), ints([4]))
+
+
+@pytest.mark.parametrize(
+    "refused",
+    [
+        lambda: score_types(query=torch.bfloat16),
+        lambda: score_types(query=torch.float8_e5m2),
+        lambda: score_types(query=FNUZ),
+        lambda: score_types(keys=torch.float8_e5m2fnuz),
+        lambda: score_types(scales=torch.bfloat16),
+        lambda: vllm.top_k_per_row_decode(randn(1, 4), 1, ints([4]), full((1, 2), 0), 1, 4, 1, 2),
+    ],
+)
+def test_a_type_without_a_kernel_is_both_unsupported_and_a_type_error(refused):
+    with pytest.raises(hipkv.UnsupportedError) as caught:
+        refused()
+    assert isinstance(caught.value, hipkv.DTypeError)

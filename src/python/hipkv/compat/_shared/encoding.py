@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from hipkv import DType, UnsupportedError, device_info
+from hipkv import DType, device_info
 from hipkv._arrays import FRAMEWORK_NAMES, our_name
 from hipkv.errors import UnsupportedTypeError
 
@@ -51,7 +51,7 @@ def fp8_encoding(tensor: Tensor, module: str, of_bytes: DType | None = None) -> 
     if tensor.dtype.itemsize == 1 and tensor.dtype.is_floating_point:
         typed = our_name(tensor.dtype)
         if typed is None:
-            raise UnsupportedError(f"a cache has type {tensor.dtype}; expected e4m3 or e5m2")
+            raise UnsupportedTypeError(f"a cache has type {tensor.dtype}; expected e4m3 or e5m2")
         return typed
     encoding: DType = device_encoding() if of_bytes is None else _fixed_encoding(module, of_bytes)
     return encoding

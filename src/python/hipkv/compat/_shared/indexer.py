@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache, DType, DTypeError, IndexerKeys, UnsupportedError
+from hipkv import BlockTable, Cache, DType, IndexerKeys, UnsupportedError
 from hipkv._arrays import dtype_of
+from hipkv.errors import UnsupportedTypeError
 
 from .encoding import check_byte_copy, fp8_encoding, torch_type
 from .rows import copy_where, is_in_sequence, paged
@@ -93,7 +94,7 @@ def query_encoding(q: Tensor) -> DType:
         raise UnsupportedError(f"q has heads of {q.shape[-1]}; expected {KEY_DIM} fp8 elements")
     encoding = dtype_of(q, "q")
     if encoding not in ("fp8_e4m3", "fp8_e4m3_fnuz"):
-        raise DTypeError(f"q has type {q.dtype}; expected e4m3")
+        raise UnsupportedTypeError(f"q has type {q.dtype}; expected e4m3")
     return encoding
 
 
@@ -103,7 +104,7 @@ def _match_keys(q: Tensor, weights: Tensor, encoding: DType | None) -> tuple[Ten
     if query_encoding(q) == encoding:
         return q, weights
     if encoding != "fp8_e4m3_fnuz":
-        raise UnsupportedError(f"q has type {q.dtype}; expected that of the keys, {encoding}")
+        raise UnsupportedTypeError(f"q has type {q.dtype}; expected that of the keys, {encoding}")
     return (q.float() / 2).to(torch_type(encoding)), weights * 2
 
 
@@ -121,7 +122,7 @@ def ragged_scores(
 ) -> Tensor:
     data, scales = kv
     if scales.dtype != torch.float32 or data.shape[-1] != KEY_DIM:
-        raise UnsupportedError(
+        raise UnsupportedTypeError(
             f"keys of {data.shape[-1]} have {scales.dtype} scales; expected {KEY_DIM} and float32"
         )
     encoding = fp8_encoding(data, module, of_bytes)
