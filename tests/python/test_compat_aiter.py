@@ -185,3 +185,13 @@ def test_fused_rope_and_write(call, dtype, is_neox):
     assert_near(k_pe, expected_k[..., 512:])
     assert_near(decode_q_pe, expected_q[..., 512:])
     assert_same_bits(zeros, full((2, 3, 512), 0, torch.bfloat16))
+
+
+@pytest.mark.parametrize("left_out", ["qo_indptr", "its elements", "works"])
+def test_decode_needs_only_what_the_first_release_read(call, left_out):
+    q, kv, o, lists = randn(3, 4, 576), randn(9, 1, 1, 576), randn(3, 4, 512), key_lists(3, 4, 9)
+    qo_indptr = {"qo_indptr": None, "its elements": ints([]), "works": indptr_of([1] * 3)}[left_out]
+    options = {"work_meta_data": ints([0, 0])} if left_out == "works" else {}
+    keys = indptr_of([4] * 3), lists.flatten(), None
+    call(aiter.mla_decode_fwd, q, kv, o, qo_indptr, *keys, 1, **options)
+    assert_near(o, attention(q, kv.view(-1, 576), lists, SCALE)[0])

@@ -38,7 +38,7 @@ def mla_decode_fwd(
     q: Tensor,
     kv_buffer: Tensor,
     o: Tensor,
-    qo_indptr: Tensor,
+    qo_indptr: Tensor | None,
     kv_indptr: Tensor,
     kv_indices: Tensor,
     kv_last_page_lens: Tensor,
@@ -77,9 +77,16 @@ def mla_decode_fwd(
         raise ArgumentError(f"cp_world_size is {cp_world_size}; expected g_kv_indptr with it")
     check_value_dim(o.shape[-1], "the width of o")
     cache = _cache_of(kv_buffer, page_size, nhead_kv, kv_scale)
-    (rows, heads, _), requests = q.shape, qo_indptr.shape[0] - 1
-    slots, has_schedule = kv_indices.flatten(), work_meta_data is not None
-    if (max_seqlen_q, page_size, cp_world_size, requests) == (1, 1, 1, rows) and not has_schedule:
+    (rows, heads, _), slots = q.shape, kv_indices.flatten()
+    # Programs for hipkv 0.1 may leave out what it did not read: qo_indptr, and the works.
+    has_schedule = work_meta_data is not None and work_info_set is not None
+    is_simple = (max_seqlen_q, page_size, cp_world_size) == (1, 1, 1) and not has_schedule
+    if qo_indptr is None or qo_indptr.numel() == 0:
+        if max_seqlen_q != 1:
+            raise ArgumentError(f"max_seqlen_q is {max_seqlen_q}; expected qo_indptr with it")
+        qo_indptr = count_up(rows + 1, q)
+    requests = qo_indptr.shape[0] - 1
+    if is_simple and requests == rows:
         keys = ragged_keys(cache, slots, kv_indptr, rows)
     elif min(rows, requests, slots.shape[0]) == 0:
         keys = Keys(cache, slots, indptr=kv_indptr.new_zeros(rows + 1))
