@@ -175,6 +175,44 @@ def test_swap_blocks_copies_one_pair_after_the_other():
     assert torch.equal(blocks, expected) and torch.equal(other[1], expected[0])
 
 
+@pytest.mark.parametrize(
+    ("offset", "pairs", "kernels"),
+    [
+        (64, [[0, 0], [1, 1], [2, 2]], 3),
+        (64, [[2, 2], [1, 1], [0, 0]], 3),
+        (96, [[0, 0], [2, 3]], 2),
+        (352, [[0, 0], [1, 1], [2, 2]], 1),
+    ],
+)
+def test_swap_blocks_orders_views_of_one_pool_while_another_thread_compiles(
+    monkeypatch, offset, pairs, kernels
+):
+    pool, calls, copy_pages = randn(640), [], hipkv.copy_pages
+    expected = pool.clone()
+    for source, destination in pairs:
+        expected[offset + 64 * destination :][:64] = expected[64 * source :][:64]
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    # The emulator may run a kernel's blocks in order, so the result alone would not tell.
+    monkeypatch.setattr(hipkv, "copy_pages", lambda *args: calls.append(copy_pages(*args)))
+    vllm.swap_blocks(pool, pool[offset:], 128, torch.tensor(pairs))
+    assert torch.equal(pool, expected) and len(calls) == kernels
+
+
+@pytest.mark.parametrize("tracer", ["dynamic", "export", "make_fx", "symbolic_fx"])
+def test_swap_blocks_can_be_traced(tracer):
+    source, destination = randn(3, 64), randn(2, 64)
+    traced(tracer, vllm.swap_blocks, source, destination, 128, torch.tensor([[2, 0], [0, 1]]))
+    assert torch.equal(destination, source[[2, 0]])
+
+
+def test_swap_blocks_counts_blocks_in_memory():
+    source, destination, pair = randn(3, 2, 8), randn(3, 2, 8), torch.tensor([[2, 0]])
+    vllm.swap_blocks(source.transpose(0, 1), destination.transpose(0, 1), 32, pair)
+    assert torch.equal(destination[0], source[2])
+    with pytest.raises(hipkv.UnsupportedError, match="gaps"):
+        vllm.swap_blocks(source[:, 1], destination[:, 1], 16, pair)
+
+
 LAYOUTS = {
     "dense": lambda make: make(2, 3, 4, 8),
     "permuted": lambda make: make(2, 4, 3, 8).transpose(1, 2),
@@ -313,7 +351,9 @@ def test_route(dtype, head_size, num_decodes, expected):
     assert route is expected
 
 
-def test_dimension_checks():
+@pytest.mark.parametrize("another_thread_compiles", [False, True])
+def test_dimension_checks(monkeypatch, another_thread_compiles):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: another_thread_compiles)
     vllm._validate_sparse_dims(512, 512, 0, "test")
     vllm._validate_dsv4_sparse_dims(512, 448, 64, "test")
     with pytest.raises(AssertionError, match="expected head_dim"):

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import hipkv
 from hipkv import ArgumentError, Cache, DType, Keys
+from hipkv._tracers import is_in_dynamo
 
 from .._shared.attention import attend, check_value_dim, dense_keys, ragged_keys, refuse_given
 from .._shared.rows import mla_cache
@@ -70,10 +71,10 @@ def _use_rocm_sparse_triton(
 
 
 def _assert_dims(check: Callable[[int, int, int], None], op_name: str, *dims: int) -> None:
-    if torch.compiler.is_compiling():  # the checks are native, and no operations
+    if is_in_dynamo():  # the checks are native, and no operations
         return
     try:
-        check(*dims)
+        check(*map(int, dims))
     except hipkv.Error as error:
         raise AssertionError(f"{op_name}: {error}") from None
 

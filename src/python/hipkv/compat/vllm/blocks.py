@@ -1,10 +1,13 @@
 """vLLM's copies of whole blocks."""
 
+import math
+
 import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import Pool
+from hipkv import Pool, UnsupportedError
+from hipkv._tracers import is_in_dynamo
 
 from .._shared.rows import memory_order
 
@@ -24,31 +27,51 @@ def _as_stored(cache: Tensor) -> Tensor:
     return cache.permute(0, *memory_order(cache, first=1))
 
 
-def _independent_runs(pairs: list[list[int]], is_one_pool: bool) -> list[slice]:
-    """Cuts before each pair that depends on an earlier one of its run."""
+def _independent_runs(pairs: list[list[int]], distance: float) -> list[slice]:
+    """Cuts before each pair that depends on an earlier one of its run.
+
+    The destination starts `distance` blocks after the source, so the two may be views of one pool.
+    """
     starts = [0]
     read: set[int] = set()
     written: set[int] = set()
+    destinations: set[int] = set()
     for i, (source, destination) in enumerate(pairs):
-        if destination in written or (is_one_pool and (source in written or destination in read)):
+        covered = {destination + math.floor(distance), destination + math.ceil(distance)}
+        if source in written or covered & read or destination in destinations:
             starts.append(i)
-            read, written = set(), set()
+            read, written, destinations = set(), set(), set()
         read.add(source)
-        written.add(destination)
+        written |= covered
+        destinations.add(destination)
     return [slice(start, end) for start, end in zip(starts, [*starts[1:], None], strict=True)]
+
+
+def _is_traced() -> bool:
+    """In this thread, where torch.compiler.is_compiling holds in all."""
+    if is_in_dynamo():
+        return True
+    modes = torch._C._TorchDispatchModeKey
+    return any(map(torch._C._get_dispatch_mode, (modes.FAKE, modes.PROXY)))
+
+
+def _as_blocks(tensor: Tensor, size: int, name: str) -> Pool:
+    """Upstream counts blocks in memory, whatever the order of the dimensions."""
+    data = tensor.permute(memory_order(tensor))
+    if not data.is_contiguous():
+        raise UnsupportedError(f"{name} has strides {tensor.stride()}; expected no gaps")
+    return Pool(data.view(-1).view(torch.uint8).unfold(0, size, size)[None])
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:
     """Copies blocks between the GPU and pinned host memory, or within the GPU."""
-
-    def blocks(tensor: Tensor) -> Pool:
-        data = _as_stored(tensor).view(-1).view(torch.uint8)
-        return Pool(data.unfold(0, block_size_in_bytes, block_size_in_bytes)[None])
-
+    source = _as_blocks(src, block_size_in_bytes, "src")
+    destination = _as_blocks(dst, block_size_in_bytes, "dst")
     runs = [slice(None)]
     # Upstream takes the pairs on the host only, and copies them one after the other.
-    if block_mapping.is_cpu and not torch.compiler.is_compiling():
-        runs = _independent_runs(block_mapping.tolist(), src.data_ptr() == dst.data_ptr())
+    if block_mapping.is_cpu and not _is_traced():
+        distance = (dst.data_ptr() - src.data_ptr()) / block_size_in_bytes
+        runs = _independent_runs(block_mapping.tolist(), distance)
     pairs = block_mapping.to(dst.device if src.is_cpu else src.device)
     for run in runs:
-        hipkv.copy_pages(blocks(src), pairs[run, 0], blocks(dst), pairs[run, 1])
+        hipkv.copy_pages(source, pairs[run, 0], destination, pairs[run, 1])
