@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache, DType, DTypeError, IndexerKeys, UnsupportedError
+from hipkv import BlockTable, Cache, DType, IndexerKeys, UnsupportedError
 from hipkv._arrays import dtype_of
+from hipkv.errors import UnsupportedTypeError
 
-from .encoding import fp8_encoding, torch_type
+from .encoding import check_byte_copy, fp8_encoding, torch_type
 from .rows import copy_where, is_in_sequence, paged
 
 KEY_DIM = 128
@@ -69,12 +70,14 @@ def gather_keys(
     scales: Tensor,
     table: Tensor,
     indptr: Tensor,
+    module: str,
     is_wanted: Tensor | None = None,
 ) -> None:
     """Copies bytes. `scales` is fp32, or four bytes for each key."""
     rows = keys.shape[0]
     if keys.dtype.itemsize != 1 or keys.shape[1:] != (KEY_DIM,):
         raise UnsupportedError(f"the keys are {keys.dtype} {list(keys.shape)}; expected 128 bytes")
+    check_byte_copy(cache.data, keys, module)
     scales = scales[:rows].view(torch.float32)
     if scales.numel() != rows:
         raise UnsupportedError(f"{scales.numel()} scales are wanted; expected one for each key")
@@ -91,7 +94,7 @@ def query_encoding(q: Tensor) -> DType:
         raise UnsupportedError(f"q has heads of {q.shape[-1]}; expected {KEY_DIM} fp8 elements")
     encoding = dtype_of(q, "q")
     if encoding not in ("fp8_e4m3", "fp8_e4m3_fnuz"):
-        raise DTypeError(f"q has type {q.dtype}; expected e4m3")
+        raise UnsupportedTypeError(f"q has type {q.dtype}; expected e4m3")
     return encoding
 
 
@@ -101,7 +104,7 @@ def _match_keys(q: Tensor, weights: Tensor, encoding: DType | None) -> tuple[Ten
     if query_encoding(q) == encoding:
         return q, weights
     if encoding != "fp8_e4m3_fnuz":
-        raise UnsupportedError(f"q has type {q.dtype}; expected that of the keys, {encoding}")
+        raise UnsupportedTypeError(f"q has type {q.dtype}; expected that of the keys, {encoding}")
     return (q.float() / 2).to(torch_type(encoding)), weights * 2
 
 
@@ -119,18 +122,26 @@ def ragged_scores(
 ) -> Tensor:
     data, scales = kv
     if scales.dtype != torch.float32 or data.shape[-1] != KEY_DIM:
-        raise UnsupportedError(
+        raise UnsupportedTypeError(
             f"keys of {data.shape[-1]} have {scales.dtype} scales; expected {KEY_DIM} and float32"
         )
     encoding = fp8_encoding(data, module, of_bytes)
     if data.dtype.itemsize == 1:
         data = data.view(torch_type(encoding))
     # To hipkv, a negative start empties the row.
-    keys = IndexerKeys(data=data, scales=scales.flatten(), starts=starts.clamp(min=0), ends=ends)
+    starts, ends = starts[: q.shape[0]].clamp(min=0), ends[: q.shape[0]]
+    keys = IndexerKeys(
+        data=data, scales=scales.flatten()[: data.shape[0]], starts=starts, ends=ends
+    )
     scores: Tensor = hipkv.indexer_scores(
         *_match_keys(q, weights, encoding), keys, data.shape[0] + spare_columns, fill_rest=fill_rest
     )
     return scores
+
+
+def request_lengths(context_lens: Tensor, q: Tensor) -> Tensor:
+    """AITER reads one for each request. A longer buffer could pass for one for each query."""
+    return context_lens[: q.shape[0]] if context_lens.ndim == 1 else context_lens
 
 
 def paged_scores(
