@@ -41,7 +41,8 @@ static void check_alike(hk_call *call, const hk_pool *source, const hk_pool *des
     }
     /* A pool with no format may hold whole pages of any. */
     if (moves_rows ? source->scale_bytes != destination->scale_bytes : from->format && to->format)
-        hk_check_field(call, "source", "format", from->format, to->format, to->format);
+        HK_SUPPORT(call, from->format == to->format,
+                   "source.format is %" PRId32 "; expected %" PRId32, from->format, to->format);
 }
 
 static void describe_side(hk_pool_side *side, const hk_pool *checked, bool moves_rows,

@@ -149,7 +149,7 @@ Test(pool_overlap, bad_arguments_are_named) {
 #define REFUSED(change, ...)                                                                       \
     ASSERT_CHANGE_REFUSED(copy_rows, good, (pool = keys, change), __VA_ARGS__)
     REFUSED((void)0, WORKSPACE, "expected 288");
-    REFUSED(pool.format = HIPKV_FORMAT_PLAIN, ARGUMENT, "source.format is 0; expected 3");
+    REFUSED(pool.format = HIPKV_FORMAT_PLAIN, UNSUPPORTED, "source.format is 0; expected 3");
     REFUSED(pool.format = 5, UNSUPPORTED, "source.format is 5");
     REFUSED(pool.row_bytes = 68, UNSUPPORTED, "source.row_bytes is 68; expected 132");
     REFUSED(pool.row_stride = 144, UNSUPPORTED, "source.row_stride is 144; expected 132");
@@ -161,7 +161,7 @@ Test(pool_overlap, bad_arguments_are_named) {
         HIPKV_MAKE(hipkv_copy_pages_args, .source = &pool, .destination = &keys,
                    .source_pages = good.source_slots, .destination_pages = good.destination_slots);
     pool.page_size = 16;
-    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "source.format is 4; expected 3",
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "source.format is 4; expected 3",
                    hipkv_copy_pages(&pages, NULL));
     pool.format = HIPKV_FORMAT_PLAIN;
     ASSERT_AGREES(copy_pages, &pages, NULL);

@@ -81,6 +81,10 @@ def test_pages_of_a_cache_swap_to_plain_bytes_and_back():
         ("scales lie apart", lambda: Pool(layers=[zero_bytes(2, 8448)], page_size=64)),
         ("scales lie apart", lambda: Pool(layers=[zero_bytes(2, 2, 1, 584)], page_size=2)),
         ("16 rows outermost", lambda: Pool(randn(1, 2, 4, 16, 8), page_size=16)),
+        ("scales lie apart", lambda: Pool(zero_bytes(1, 2, 64, 132), page_size=32)),
+        ("scales lie apart", lambda: Pool(zero_bytes(1, 2, 37440), page_size=64)),
+        ("16 rows outermost", lambda: Pool(randn(1, 2, 2, 64, 16), page_size=16)),
+        ("16 rows outermost", lambda: Pool(randn(1, 2, 4, 2, 64, 8), page_size=16)),
         ("expected the cache's, 16", lambda: Pool(new_cache("indexer", 1), page_size=64)),
         ("one format for all", lambda: Pool(layers=[new_cache(each, 1) for each in FORMATS[3:]])),
         ("has a KVCache", lambda: Pool(KVCache(randn(1, 2, 1, 8), randn(1, 2, 1, 8)))),
@@ -90,3 +94,46 @@ def test_rows_that_would_be_torn_are_refused(text, pool):
     with pytest.raises(hipkv.ArgumentError, match=text):
         both = pool()
         hipkv.copy_rows(both, ints([0]), both, ints([1]))
+
+
+@pytest.mark.parametrize("page", [(16, 2, 16), (16, 2, 4, 8), (64, 2, 8), (1, 16, 16)])
+def test_rows_that_are_outermost_move(page):
+    data = randn(1, 2, *page)
+    pool = Pool(data, page_size=16)
+    hipkv.copy_rows(pool, ints([0]), pool, ints([17]))
+    assert_same_bits(data.view(32, -1)[17], data.view(32, -1)[0])
+
+
+def indexer_keys(dtype):
+    return Cache(zero_bytes(1, 2, 132), "indexer", dtype)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("copy", [hipkv.copy_pages, hipkv.copy_rows])
+@pytest.mark.parametrize(
+    "caches",
+    [
+        lambda: (Cache(randn(1, 2, 8)), Cache(randn(1, 2, 8).half())),
+        lambda: (Cache(randn(1, 2, 8)), Cache(randn(1, 4, 4))),
+        lambda: (indexer_keys("fp8_e4m3"), indexer_keys(torch.float8_e4m3fnuz)),
+        lambda: (Cache(zero_bytes(1, 2, 132), dtype=FP8), indexer_keys(FP8)),
+    ],
+)
+def test_bytes_do_not_move_to_a_cache_that_reads_them_otherwise(caches, copy, is_compiled):
+    def move(source, destination):
+        copy(Pool(source), ints([0]), Pool(destination), ints([0]))
+
+    torch.compiler.reset()
+    with pytest.raises(hipkv.UnsupportedError, match="converts nothing"):
+        (torch.compile(move, backend="aot_eager") if is_compiled else move)(*caches())
+
+
+@pytest.mark.parametrize("dtype", ["fp8_e4m3", None])
+def test_fp8_moves_to_the_same_encoding_or_to_bytes(call, dtype):
+    def move(source, destination, pages):
+        pools = Pool(Cache(source, dtype=FP8)), Pool(Cache(destination, dtype=dtype))
+        hipkv.copy_pages(pools[0], pages, pools[1], pages)
+
+    source, destination = randn(1, 2, 8).to(FP8).view(torch.uint8), zero_bytes(1, 2, 8)
+    call(move, source, destination, ints([0]))
+    assert_same_bits(destination, source)

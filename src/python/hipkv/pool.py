@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
-from ._arrays import ANY_TYPE, Array, geometry, shape_of, strides_of
+from ._arrays import ANY_TYPE, Array, dtype_name, geometry, our_name, shape_of, strides_of
 from ._call import Descriptor, flag, run
 from .caches import SCALES_APART, Cache, Format, nested_strides, rows_of
 from .errors import ArgumentError, DTypeError, UnsupportedError
@@ -32,9 +32,11 @@ class Pool(Descriptor):
     page_size: int = 1
     _: KW_ONLY
     format: Format | None = None
+    # What the rows of each cache hold. It is empty for arrays, which are only bytes.
+    _contents: ClassVar[tuple[tuple[str | None, int], ...]] = ()
 
     def __post_init__(self) -> None:
-        """Keeps only the arrays and the format of caches."""
+        """Keeps only the arrays, the format and the contents of caches."""
         given: Any = self.layers if self.data is None else [self.data]
         if (
             not isinstance(given, (list, tuple))
@@ -54,6 +56,11 @@ class Pool(Descriptor):
                     f"a pool has a cache of format {cache.format}; expected one format for all"
                 )
         object.__setattr__(self, "format", given[0].format)
+        contents = [
+            (dtype_name(cache.dtype) or our_name(cache.data.dtype), sum(cache.widths))
+            for cache in given
+        ]
+        object.__setattr__(self, "_contents", tuple(contents))
         object.__setattr__(self, "layers", [cache.data for cache in given])
         object.__setattr__(self, "data", None)
 
@@ -116,6 +123,38 @@ class Pool(Descriptor):
         return layers | self._describe_layer(shape[1:], strides[1:], size)
 
 
+def _check_contents(source: Pool, destination: Pool) -> None:
+    """Refuses caches in which the same bytes mean different values."""
+    given, expected = getattr(source, "_contents", ()), getattr(destination, "_contents", ())
+    if given == expected:
+        return
+    for (dtype, width), (to_dtype, to_width) in zip(given, expected, strict=False):
+        if (dtype, width) != (to_dtype, to_width) and "uint8" not in (dtype, to_dtype):
+            raise UnsupportedError(
+                f"source has rows of {width} {dtype}; expected the destination's {to_width} "
+                f"{to_dtype}, since a copy converts nothing"
+            )
+
+
+def _has_rows_inside(page: tuple[int, ...], rows: int) -> bool:
+    """As in HND, or in ROCm's values: [H, D, P] and [H, P / x, D, x]."""
+    is_inside = (
+        rows in page[1:-1]
+        or (len(page) == 3 and page[2] == rows)
+        or (len(page) == 4 and page[1] * page[3] == rows)
+    )
+    return is_inside and all(math.prod(page[:end]) != rows for end in range(len(page)))
+
+
+def _width_with_scales_apart(page: tuple[int, ...], rows: int) -> int | None:
+    """Of a page of bytes that is shaped as in such a format."""
+    for width in SCALES_APART.values():
+        if math.prod(page) == rows * width or page[-1:] == (width,):
+            return width
+    width = SCALES_APART["deepseek_v4"]
+    return width if page == (-(rows * width // -576) * 576,) else None  # with its padding
+
+
 def _check_whole_rows(pool: Pool, name: str) -> None:
     """Refuses a bare array whose shape shows that a page is not `page_size` rows in a row."""
     if not isinstance(pool, Pool) or pool.format is not None or pool.page_size == 1:
@@ -124,11 +163,11 @@ def _check_whole_rows(pool: Pool, name: str) -> None:
         return
     array, rows = pool.layers[0] if pool.data is None else pool.data, pool.page_size
     page = tuple(shape_of(array, "pool"))[1 if pool.data is None else 2 :]
-    if rows in page[1:-1] and all(math.prod(page[:end]) != rows for end in range(len(page))):
+    if _has_rows_inside(page, rows):
         raise UnsupportedError(
             f"{name} has pages of shape {list(page)}; expected its {rows} rows outermost"
         )
-    if array.dtype.itemsize == 1 and (width := math.prod(page) // rows) in SCALES_APART.values():
+    if array.dtype.itemsize == 1 and (width := _width_with_scales_apart(page, rows)):
         raise ArgumentError(
             f"{name} has rows of {width} bytes, as in a format whose scales lie apart from them; "
             "expected a Pool of Caches, or with a format"
@@ -150,6 +189,7 @@ def copy_pages(
     The pools may be the same one. Pairs move in no order, so none may read a page that another
     writes, unless `overlapping` is set. Every pair then reads what its source held before the call.
     """
+    _check_contents(source, destination)
     run(
         "copy_pages",
         launch,
@@ -176,6 +216,7 @@ def copy_rows(
     _check_whole_rows(source, "source")
     if destination is not source:
         _check_whole_rows(destination, "destination")
+        _check_contents(source, destination)
     run(
         "copy_rows",
         launch,
