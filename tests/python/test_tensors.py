@@ -122,6 +122,26 @@ def test_a_tensor_whose_values_are_elsewhere_is_refused(change, text, offset):
         write_sixes(change(floats([3, 3])[offset : offset + 1]))
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+@pytest.mark.parametrize(
+    "change",
+    [
+        Opaque,
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda tensor: torch.nested.nested_tensor(list(tensor), layout=torch.jagged),
+    ],
+)
+def test_such_a_tensor_is_refused_as_a_cache_and_as_the_model_of_an_output(change):
+    tensor = change(floats([[1, 2], [3, 4]]))
+    with pytest.raises(hipkv.UnsupportedError):
+        hipkv.topk(tensor, 1)
+    with pytest.raises(hipkv.UnsupportedError):
+        hipkv.mla_get(Cache(tensor), ints([0]))
+    with pytest.raises(hipkv.UnsupportedError):
+        hipkv.mla_set(Cache(tensor), ints([0]), floats([[5, 6]]))
+
+
 @pytest.mark.usefixtures("_either_interface")
 @pytest.mark.parametrize("is_compiled", [False, True])
 def test_a_negated_view_is_never_read_or_written_as_it_lies(is_compiled):

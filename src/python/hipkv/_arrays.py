@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._native import constants
-from ._tracers import SYMBOLIC_TRACE
+from ._tracers import SYMBOLIC_TRACE, is_watched
 from ._writes import is_written
 from .errors import ArgumentError, DTypeError, UnsupportedError, UnsupportedTypeError
 
@@ -40,6 +40,7 @@ DISGUISES = {"bf16": "int16", "fp8_e4m3": "uint8", "fp8_e4m3_fnuz": "uint8", "fp
 
 
 NEGATED = "is a lazily negated view; expected its resolve_neg()"
+_NESTED = "has no one shape, as a nested tensor"
 ANY_TYPE = -1
 
 
@@ -98,11 +99,13 @@ def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
     try:
         shape: tuple[int, ...] | None = getattr(array, "shape", None)
     except RuntimeError as error:
-        raise UnsupportedError(f"{name} has no one shape, as a nested tensor") from error
+        raise UnsupportedError(f"{name} {_NESTED}") from error
     if not isinstance(shape, tuple):
         if hasattr(array, "tracer"):
             raise UnsupportedError(SYMBOLIC_TRACE)
         raise DTypeError(f"{name} is a {type(array).__name__}; expected an array")
+    if getattr(array, "is_nested", False):  # a jagged one has a symbol in its shape
+        raise UnsupportedError(f"{name} {_NESTED}")
     if ranks and len(shape) not in ranks:
         expected = " or ".join(map(str, ranks))
         raise ArgumentError(f"{name} has {len(shape)} dimensions; expected {expected}")
@@ -114,7 +117,10 @@ def strides_of(array: Array, name: str) -> tuple[int, ...]:
     if is_torch(array):
         if array.is_neg():
             raise UnsupportedError(f"{name} {NEGATED}")
-        return tuple(array.stride())
+        try:
+            return tuple(array.stride())
+        except RuntimeError as error:
+            raise UnsupportedError(f"{name} has no strided memory: {error}") from error
     if isinstance(array, Blank):
         return array.strides
     if any(stride % array.itemsize for stride in array.strides):
@@ -144,7 +150,13 @@ def empty(like: Array, shape: Sequence[int], dtype: AnyDType = None) -> Array:
     if is_torch(like):
         import torch
 
-        return like.new_empty(shape, dtype=dtype and getattr(torch, FRAMEWORK_NAMES[dtype]))
+        try:
+            return like.new_empty(shape, dtype=dtype and getattr(torch, FRAMEWORK_NAMES[dtype]))
+        except (RuntimeError, TypeError) as error:
+            is_plain = kind_of(like.__class__) == 2 and like.layout == torch.strided
+            if is_plain or is_watched() or isinstance(error, torch.cuda.OutOfMemoryError):
+                raise
+            raise UnsupportedError(f"a tensor's type refused to make an output: {error}") from error
     if dtype in DISGUISES:
         import ml_dtypes  # noqa: F401 - it gives NumPy these names
     their_dtype = FRAMEWORK_NAMES[dtype] if dtype else like.dtype
