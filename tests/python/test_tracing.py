@@ -217,6 +217,15 @@ def test_a_thread_calls_while_another_traces(tracer):
     assert_same_bits(data[1:], rows)
 
 
+def test_dynamo_does_not_read_the_loaded_modules():
+    """It fails if an import changes them meanwhile."""
+    data, slots = zeros(2, 8), ints([1])
+    write = torch._dynamo.explain(lambda rows: hipkv.mla_set(Cache(data), slots, rows))
+    guards = [guard.name for guard in write(randn(1, 8)).out_guards]
+    assert guards
+    assert not [name for name in guards if "sys.modules" in name]
+
+
 def test_tracers_need_no_import():
     code = f"""
 import hipkv, torch

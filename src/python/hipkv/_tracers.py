@@ -16,11 +16,23 @@ SYMBOLIC_TRACE = (
 )
 
 
+_compiler: Any = None  # torch.compiler, once it is loaded and can tell whether Dynamo traces
+
+
+def _finds_compiler() -> bool:
+    global _compiler
+    if _compiler is None and "torch" in sys.modules:
+        compiler = getattr(sys.modules["torch"], "compiler", None)
+        _compiler = compiler if hasattr(compiler, "is_dynamo_compiling") else None
+    return _compiler is not None
+
+
+# As torch.compiler.assume_constant_result. Dynamo would walk sys.modules, which imports change.
+_finds_compiler._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_in_dynamo() -> bool:
-    try:
-        return sys.modules.get("torch").compiler.is_dynamo_compiling()  # type: ignore[union-attr, no-any-return]
-    except AttributeError:  # PyTorch is not loaded, or is older than that function
-        return False
+    return _finds_compiler() and _compiler.is_dynamo_compiling()
 
 
 def hints() -> tuple[Callable[[], Any], ...] | None:
