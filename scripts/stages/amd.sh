@@ -3,6 +3,7 @@
 source scripts/lib/stage.sh
 
 # build_amd [OPTION...]
+# shellcheck disable=SC2120 # other files pass options
 build_amd() {
     optional "a compiler for AMD" have_amd_compiler
     need_amd_compiler

@@ -173,9 +173,10 @@ static bool read_text(const kernel *k, char *text, instruction *in) {
         const int source = in->num_operands - op->results;
         const type t = source >= 0 && source < 3 ? op->sources[source] : T_none;
         if (is_operand ? in->num_operands == MAX_OPERANDS ||
-                             !read_operand(k, words[i], t, &in->operands[in->num_operands++])
+                             !read_operand(k, words[i], t, &in->operands[in->num_operands])
                        : !read_modifier(words[i], in))
             return false;
+        in->num_operands += is_operand;
         is_operand = has_comma;
     }
     for (operand *o = in->operands; o < in->operands + in->num_operands; o++)

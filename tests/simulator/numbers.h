@@ -146,7 +146,8 @@ static inline float div_scale(float x, float denominator, float numerator, uint3
 }
 
 static inline float div_fmas(float a, float b, float c, bool is_scaled) {
-    return is_scaled ? (float)ldexp(fma(a, b, c), exponent(c) > 127 ? 64 : -64) : fmaf(a, b, c);
+    return is_scaled ? (float)ldexp(fma((double)a, b, c), exponent(c) > 127 ? 64 : -64)
+                     : fmaf(a, b, c);
 }
 
 static inline float div_fixup(float quotient, float denominator, float numerator) {

@@ -48,11 +48,12 @@ static const uint32_t *read_source(wave *w, const operation *op, const operand *
 
     const int shift = bits == 16 && takes_high ? 16 : from->select_shift;
     const bool negates = from->neg != (half ? from->neg_hi : from->neg_lo);
-    if (!shift && from->select_bits == 32 && !negates && !from->abs && !widens)
+    /* The table's 64-bit sources are integers, which take no modifiers. */
+    if (bits == 64 || (!shift && from->select_bits == 32 && !negates && !from->abs && !widens))
         return source;
     const uint32_t sign = 1U << (bits - 1), cleared = from->abs ? sign : 0;
     const uint32_t flipped = negates ? sign : 0, field = (uint32_t)low_bits(from->select_bits);
-    const uint32_t extended = from->sext ? 1U << (from->select_bits - 1) : 0;
+    const uint32_t extended = from->sext ? field ^ field >> 1 : 0;
     FOR_LANES (lane)
         spare[lane] =
             ((((source[lane] >> shift & field) ^ extended) - extended) & ~cleared) ^ flipped;
@@ -193,7 +194,8 @@ static void move_halves(wave *w, const instruction *in) {
     words result, spare;
     for (int half = 0; half < 2; half++) {
         const operand *from = &in->operands[1 + half];
-        memcpy(result + half * LANES, fetch(w, from, from->op_sel, false, spare), sizeof spare / 2);
+        const int word = from->op_sel;
+        memcpy(result + half * LANES, fetch(w, from, word, false, spare), sizeof spare / 2);
     }
     write_result(w, in->operation, &in->operands[0], result);
 }
