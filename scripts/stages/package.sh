@@ -55,6 +55,7 @@ stage_package() {
 
     export PKG_CONFIG_PATH=$usr/lib/pkgconfig
     read -ra shared < <(pkg-config --cflags --libs hipkv)
+    PKG_CONFIG_PATH=$usr/lib/$(dpkg-architecture -qDEB_HOST_MULTIARCH)/pkgconfig
     read -ra static < <(pkg-config --cflags --libs --static hipkv | sed 's/-lhipkv/-l:libhipkv.a/')
     [[ $1 != nvidia ]] || static+=("-L$(cuda_folder)/lib64")
     cc -std=c99 "${strict[@]}" "$examples/decode.c" -o shared "${shared[@]}" "-Wl,-rpath,$usr/lib"
