@@ -1,6 +1,7 @@
 #include <math.h>
 
 #include "indexer_check.h"
+#include "reference/probe.h"
 
 TestSuite(indexer_scores, .fini = twin_free_all);
 
@@ -63,13 +64,17 @@ Test(indexer_scores, every_head_count_in_every_kernel) {
 
 /* Key i is code i in one element, and each head picks one element with either sign. */
 Test(indexer_scores, every_code_has_its_value) {
+    const bool is_mixed = sums_mixed_signs_exactly();
     FOR_EACH_E4M3 (dtype) {
         indexer_sample sample;
         make_queries(&sample, dtype, LAYOUT_DENSE, 1, 2);
         make_ragged_keys(&sample, LAYOUT_DENSE, 256);
         fill_value(sample.keys.data, 0);
         for (int code = 0; code < 256; code++) {
-            *(uint8_t *)host_element(&sample.keys.data, code, code % DIM, 0) = (uint8_t)code;
+            /* A zero has a sign too, so where signs must agree the code fills its row. */
+            for (int d = 0; d < DIM; d++)
+                if (d == code % DIM || !is_mixed)
+                    *(uint8_t *)host_element(&sample.keys.data, code, d, 0) = (uint8_t)code;
             set_value(&sample.query, 0, code / DIM, code % DIM, code < DIM ? 1 : -1);
             set_value(&sample.weights, 0, code / DIM, 0, code < DIM ? 1 : -1);
         }
