@@ -50,7 +50,10 @@ def attend(
         sinks = sinks[: q.shape[1]].float()
     if out is not None and out.shape[-1] > VALUE_DIM:
         raise UnsupportedError(f"the output has {out.shape[-1]} columns; expected {VALUE_DIM}")
-    types = (torch.bfloat16, torch.float16) if q.dtype.itemsize == 1 else (q.dtype,)
+    is_fp8 = q.dtype.itemsize == 1
+    if not is_fp8:  # vLLM passes its scales whatever the types are
+        options.pop("q_scale", None)
+    types = (torch.bfloat16, torch.float16) if is_fp8 else (q.dtype,)
     if out is None or (out.shape[-1] == VALUE_DIM and out.dtype in types):
         return sparse_mla(q, keys, scale, sinks=sinks, out=out, **options)
     if out.shape[:-1] != q.shape[:-1] or not out.dtype.is_floating_point:

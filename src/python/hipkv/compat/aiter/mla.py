@@ -111,6 +111,4 @@ def mla_decode_fwd(
         most_keys = slots.shape[0] * max(max_seqlen_q, -(-rows // requests))
         keys = _listed_keys(cache, slots, starts, ends.where(is_live, 0), most_keys)
     scale = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
-    # vLLM passes its scales whatever the types are.
-    q_scale = q_scale if q.dtype.itemsize == 1 else None
     return o, attend(q, keys, scale, o, q_scale=q_scale, lse=return_lse).lse

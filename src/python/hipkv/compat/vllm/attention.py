@@ -246,7 +246,6 @@ def triton_sparse_mla_fwd(
     if extra_kv_buffer is not None:
         ragged = extra_kv_indices, extra_kv_indptr
         extra_keys = _keys(_extra_cache(extra_kv_buffer, kv_scale), rows, (None, None), ragged)
-    q_scale = q_scale if q.dtype.itemsize == 1 else None
     return attend(
         q, keys, sm_scale, o, attn_sink, q_scale=q_scale, extra_keys=extra_keys, lse=return_lse
     ).lse
