@@ -7,12 +7,14 @@
 namespace hipkv {
 
 template <int COLUMNS>
-HK_DEVICE packet<float, COLUMNS> as_floats(hipkv_dtype, const packet<float, COLUMNS> &sums) {
+HK_DEVICE packet<float, COLUMNS> as_floats(const packet<float, COLUMNS> &sums) {
     return sums;
 }
 
-HK_DEVICE piece as_floats(hipkv_dtype dtype, const packet<uint16_t, PIECE_WIDTH> &sums) {
-    return decode_wide(dtype, bits_as<bytes16>(sums));
+HK_DEVICE piece as_floats(const packet<uint16_t, PIECE_WIDTH> &sums) {
+    const auto halves = bits_as<packet<bytes8, 2>>(sums);
+    return bits_as<piece>(
+        packet<packet<float, 4>, 2>{{widen_columns(halves.at[0]), widen_columns(halves.at[1])}});
 }
 
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
@@ -60,8 +62,6 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         whole.sum += weights[i] * mine[i].sum;
         whole.exact_sum += weights[i] * mine[i].exact_sum;
         whole.top = float_max(whole.top, mine[i].top);
-        if (sizeof(Element) == 2)
-            weights[i] *= mine[i].sum;
     }
     whole = join_lanes<LANES>(whole);
 
@@ -74,7 +74,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         for (int i = 0; i < DEPTH; i++) {
             const float weight =
                 wave_shuffle(split < LANES ? weights[0] : weights[1], (split + i) % LANES);
-            const auto values = as_floats(p.out.dtype, held[i]);
+            const auto values = as_floats(held[i]);
             UNROLL
             for (int c = 0; c < COLUMNS; c++)
                 sums.at[c] = fused_multiply_add(weight, values.at[c], sums.at[c]);

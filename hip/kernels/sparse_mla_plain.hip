@@ -80,7 +80,7 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     UNROLL
     for (int i = 0; i < PLAIN_PIECES - 1; i++)
         store_sums(p, dtype, span, head, plain_column(i), state.sums[i],
-                   span_factor(span, state.softmax, sink));
+                   output_factor(state.softmax, sink));
 }
 
 } // namespace hipkv

@@ -33,7 +33,7 @@ enum {
  *   lse = ln(sum(exp(s[j]))),  max_logit = max(s[j])
  *
  * Each head's L2 error is under 5e-3 of that result's norm, with fp8 read as code times scale.
- * With an fp16 or fp8 cache, that may not hold where a key of zeros takes almost all the weight.
+ * docs/attention.md has the limits of that: results that cancel, or that fp16 cannot hold.
  * A row with no keys gives out 0, and lse and max_logit -inf. Rows are independent, so one call
  * serves prefill, decode, speculative rows or any mix. The call needs a workspace. */
 typedef struct hipkv_sparse_mla_args {

@@ -164,9 +164,7 @@ static choice choose(hk_call *call, const hk_device *device, const hipkv_sparse_
  * results outweigh the keys, so they are halved. */
 static void choose_invariant_spans(const choice *c, hk_attention_params *p) {
     const bool is_fp8 = p->lists[0].cache.fp8_width > 0;
-    /* One span's mean of scaled keys may lie past fp16, where the row's does not. */
-    p->has_narrow_partials =
-        hk_max(c->variant->heads, p->heads) > 32 && !(is_fp8 && p->out.dtype == HIPKV_FP16);
+    p->has_narrow_partials = hk_max(c->variant->heads, p->heads) > 32;
     const int keys = !p->has_narrow_partials ? 192 : !is_fp8 ? 384 : p->heads > 64 ? 320 : 256;
     p->schedule.least_tiles = keys / c->kernel->tile_keys;
     p->schedule.divisor = hk_divisor_of(p->has_narrow_partials ? 16 : 8);

@@ -157,3 +157,53 @@ Test(sparse_mla_accuracy, zero_and_negative_scales_and_two_caches_with_scales_of
             assert_accurate(&sample);
         }
 }
+
+/* Key 0 is zeros with the others' scale, and scores `gap` above them, so they alone make the
+ * result. Their first element sets their score. */
+static void hide_keys_behind_zeros(attention_sample *sample, int keys, double scale, double gap) {
+    const int width = sample->cache.nope_dim + sample->cache.rope_dim;
+    for (int slot = 0; slot < keys; slot++) {
+        if (sample->cache.dtype != HIPKV_FP16)
+            fill_row(&sample->cache, slot, scale);
+        for (int column = 0; column < width; column++)
+            set_element(&sample->cache, slot, column, slot ? 128 * (column ? scale : 1) : 0);
+    }
+    fill_value(sample->args.q, 0);
+    for (int head = 0; head < sample->args.q.shape[1]; head++)
+        set_value(&sample->args.q, 0, head, 0, -1);
+    sample->args.softmax_scale = (float)(gap / 128);
+}
+
+Test(sparse_mla_accuracy, faint_keys_count_beside_a_key_of_zeros) {
+    FOR_EACH_FP8_SHAPE (shape)
+        FOR_EACH (double, gap, 18, 25, 30) {
+            attention_sample sample;
+            make_sample(&sample, shape, HIPKV_BF16, 70);
+            hide_keys_behind_zeros(&sample, 70, 1, gap);
+            assert_accurate(&sample);
+        }
+    attention_sample sample;
+    make_sample(&sample, (attention_shape){.rope_dim = 64}, HIPKV_FP16, 2);
+    hide_keys_behind_zeros(&sample, 2, 64, 17.5);
+    assert_accurate(&sample);
+}
+
+/* One channel makes the norm, so a second rounding to bf16 would show. Its mean over any long run
+ * of keys is just past the midpoint of two bf16 numbers. */
+Test(sparse_mla_accuracy, batch_invariant_partial_results_add_no_rounding_of_their_own) {
+    attention_sample sample;
+    make_attention_sample(&sample, (attention_shape){.rows = 1, .heads = 33, .keys = 768});
+    sample.cache.num_pages = 768 / sample.cache.page_size + 1;
+    allocate_cache(&sample.cache, false);
+    for (int slot = 0; slot < 768; slot++) {
+        set_index(&sample.keys.slots, 0, slot, slot);
+        /* The halves' means are 129.52 and 128.52. Rounded first, they would give 130, not 129. */
+        const double channel = (slot < 384 ? 129 : 128) + (slot % 48 < 25);
+        for (int column = 0; column < sample.cache.nope_dim + sample.cache.rope_dim; column++)
+            set_element(&sample.cache, slot, column, column ? 0 : channel);
+    }
+    fill_value(sample.args.q, 0);
+    sample.args.sinks = (hipkv_tensor){0};
+    sample.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
+    ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+}

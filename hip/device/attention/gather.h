@@ -99,6 +99,9 @@ struct key_gather {
                     multipliers_of<PASSES>(cache, held.scale_word, held.wide, to_scales, 0);
             with_fp8_dtype(cache.fp8_dtype,
                            [&](auto dtype) { decode_rows(dtype, held, to, steps); });
+            if constexpr (IS_SCALED)
+                if (steps.has(0))
+                    discount_zero_rows(index, held, to_scales);
         } else {
             for_each<PASSES>([&](int pass) {
                 for_each_step(steps, [&](int step) {
@@ -184,6 +187,8 @@ struct key_gather {
             const uint32_t word = slot < 0 ? 0 : load_scale_word(cache, slot, filler::piece());
             const uint32_t multiplier =
                 multipliers_of<1>(cache, &word, &wide, to_scales, pass).at[0];
+            if constexpr (IS_SCALED)
+                discount_zero_row(cache, row, to_scales, filler::row(pass));
             NO_UNROLL
             for (int step = steps.first; step < lesser(STEPS, steps.end) && filler::has(step);
                  step++)
@@ -267,6 +272,21 @@ struct key_gather {
                     bits_as<uint32_t>(decode_scale(format, words[i], filler::piece()));
             });
         return multipliers;
+    }
+
+    // Such rows are rare, so each row's owner looks at one piece, and only then are rows read
+    // again.
+    HK_DEVICE void discount_zero_rows(unsigned index, const in_flight &held, scales &to) const {
+        bool may_be_zero = false;
+        for_each<PASSES>([&](int pass) {
+            may_be_zero |= (filler::piece() == (int)(index % BATCH) * PASSES + pass) &
+                           are_zeros(held.pieces[pass][0]);
+        });
+        if (__builtin_expect(!wave_any(may_be_zero & own.is_key), 1))
+            return;
+        NO_UNROLL
+        for (int pass = 0; pass < PASSES; pass++)
+            discount_zero_row(format, of_row(own.row, index, pass), to, filler::row(pass));
     }
 
     static HK_DEVICE bytes16 decode(hipkv_dtype fp8_dtype, const bytes8 &codes,

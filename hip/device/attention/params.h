@@ -71,7 +71,7 @@ typedef struct hk_attention_params {
     void *partial_sums;            /* [partials, heads, HK_VALUE_WIDTH] fp32, not yet divided */
     hk_softmax *partial_softmaxes; /* [partials, heads] */
     float empty_lse;               /* of a row with no keys */
-    int32_t has_narrow_partials;   /* partial_sums are divided, and of out's type */
+    int32_t has_narrow_partials;   /* partial_sums are as narrow_partials.h says */
 } hk_attention_params;
 
 #endif

@@ -2,6 +2,7 @@
 #ifndef HK_DEVICE_ATTENTION_RESULTS_H
 #define HK_DEVICE_ATTENTION_RESULTS_H
 
+#include "device/attention/narrow_partials.h"
 #include "device/attention/softmax.h"
 #include "device/pieces.h"
 
@@ -27,12 +28,7 @@ HK_DEVICE void store_statistics(const hk_attention_params &p, int32_t row, int h
         store(element_at(p.max_logit, row, head), softmax.top * LN_2);
 }
 
-// The factor to pass to store_sums. The sink enters a split row in the merge.
-HK_DEVICE float span_factor(const hk_span &span, const hk_softmax &softmax, float sink) {
-    return output_factor(softmax, span.partial < 0 ? sink : -FLOAT_INFINITY);
-}
-
-// One thread of each head calls this. Returns span_factor.
+// One thread of each head calls this. Returns the factor that store_sums gives a whole row.
 HK_DEVICE float finish_head(const hk_attention_params &p, const hk_span &span, int head,
                             const hk_softmax &softmax, float sink) {
     if (head >= p.heads)
@@ -41,7 +37,7 @@ HK_DEVICE float finish_head(const hk_attention_params &p, const hk_span &span, i
         p.partial_softmaxes[partial_index(p, span.partial, head)] = softmax;
     else
         store_statistics(p, span.row, head, softmax);
-    return span_factor(span, softmax, sink);
+    return output_factor(softmax, sink);
 }
 
 template <int COUNT>
@@ -69,7 +65,10 @@ HK_DEVICE void store_sums(const hk_attention_params &p, hipkv_dtype dtype, const
     if (span.partial < 0)
         store_output(p, dtype, span.row, head, column, sums, factor);
     else if (p.has_narrow_partials)
-        store(partial_sums_at<uint16_t>(p, index, column), scale_and_pack(dtype, sums, factor));
+        for_each<COUNT / 4>([&](int i) {
+            store(partial_sums_at<uint16_t>(p, index, column + 4 * i),
+                  narrow_columns(bits_as<packet<packet<float, 4>, COUNT / 4>>(sums).at[i]));
+        });
     else
         store(partial_sums_at<float>(p, index, column), sums);
 }
@@ -100,7 +99,10 @@ HK_DEVICE void store_staged(const hk_attention_params &p, hipkv_dtype dtype, con
         return;
     }
     bytes8 bits[HEADS];
-    for_each<HEADS>([&](int i) { bits[i] = scale_and_pack(dtype, held[i], factors[i]); });
+    if (span.partial < 0)
+        for_each<HEADS>([&](int i) { bits[i] = scale_and_pack(dtype, held[i], factors[i]); });
+    else
+        for_each<HEADS>([&](int i) { bits[i] = narrow_columns(held[i]); });
     char *to = span.partial < 0 ? element_at(p.out, span.row, first_head) + 2 * column
                                 : (char *)partial_sums_at<uint16_t>(p, index, column);
     const int64_t stride = span.partial < 0 ? p.out.strides[1] : 2 * HK_VALUE_WIDTH;

@@ -20,6 +20,8 @@ namespace hipkv {
 
 constexpr int GROUP_WIDTH = 128, GROUP_SLABS = GROUP_WIDTH / SLAB_WIDTH;
 constexpr int SCALE_GROUPS = HK_VALUE_WIDTH / GROUP_WIDTH;
+// Of a row's factor. Within these, sums of weights over factors stay finite.
+constexpr int LEAST_EXPONENT = 127 - 80, MOST_EXPONENT = 127 + 120;
 
 // For other codecs it is empty.
 template <int KEYS, int WIDTH, bool IS_SCALED>
@@ -77,6 +79,10 @@ HK_DEVICE bytes16 bf16_as_fp16(const bytes16 &bf16, power_of_two divisor) {
     return fp16;
 }
 
+HK_DEVICE bool are_zeros(const bytes8 &codes) {
+    return ((codes.at[0] | codes.at[1]) & 0x7F7F7F7F) == 0;
+}
+
 // A row's eight lanes call this, for ROWS rows at once so that their chains of instructions
 // overlap. Each has one slab's scale, and one piece of the row's bf16 part. It gets a word for each
 // row. The low half is what its slab's fp8_as_fp16 must be multiplied by, in fp16, and the high
@@ -85,8 +91,6 @@ template <int ROWS, typename Scales>
 HK_DEVICE packet<uint32_t, ROWS>
 split_scales(const hk_cache_view &cache, int width, const uint32_t *scale_words,
              const packet<bytes8, 2> *wides, Scales &to, int first_row, int row_step) {
-    // Within these, sums of weights over factors stay finite.
-    constexpr int LEAST_EXPONENT = 127 - 80, MOST_EXPONENT = 127 + 120;
     const int slab = (int)((unsigned)thread_index() % SLAB_PIECES);
     const bool has_wide = cache.fp8_width < width, has_codes = slab * SLAB_WIDTH < cache.fp8_width;
     const bool has_groups = cache.scale_kind == HK_SCALE_FP32_PER_128;
@@ -136,6 +140,26 @@ split_scales(const hk_cache_view &cache, int width, const uint32_t *scale_words,
         multipliers.at[i] = pack_fp16_quickly(multiplier, 0) | (uint32_t)exponents[i] << 16;
     });
     return multipliers;
+}
+
+// A row of zeros adds nothing to the output, whatever its scale says. With the least factor its
+// weight no longer sets the range of the others, which fp16 would then lose. The row's eight lanes
+// call this after split_scales.
+template <typename Scales>
+HK_DEVICE void discount_zero_row(const hk_cache_view &cache, const char *bytes, Scales &to,
+                                 int row) {
+    const int lane = (int)((unsigned)thread_index() % SLAB_PIECES);
+    const int value_bytes = HK_VALUE_WIDTH + greater(HK_VALUE_WIDTH - cache.fp8_width, 0);
+    bool has_values = false;
+    NO_UNROLL
+    for (int offset = 8 * lane; offset < value_bytes; offset += 8 * SLAB_PIECES)
+        has_values |= !are_zeros(load_anywhere<bytes8>(bytes + offset, cache.is_aligned));
+    if (wave_greatest<SLAB_PIECES>((int)has_values))
+        return;
+    if (lane == Scales::LOG2_LINE)
+        to.lines[lane][row] = LEAST_EXPONENT - 127;
+    if (lane == Scales::RECIPROCAL_LINE)
+        to.lines[lane][row] = power_of_two{LEAST_EXPONENT}.reciprocal();
 }
 
 } // namespace hipkv

@@ -17,7 +17,7 @@ HK_DEVICE constexpr hipkv_dtype operand_dtype(hipkv_dtype dtype, hk_codec codec)
 }
 
 // For fp16 weights the reference stays this far below the scores, so that faint keys still count.
-constexpr float FP16_RAISE = FLUSHES_SUBNORMAL_OPERANDS ? 11 : 7;
+constexpr float FP16_RAISE = 12;
 constexpr float LEAST_NORMAL_FP16 = 0x1p-14F;
 
 // The reference starts finite, so that a tile of padding gives weights of 0 and not NaN.
