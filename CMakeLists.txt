@@ -37,7 +37,8 @@ set(public_headers $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
     $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 add_library(hipkv_static STATIC)
 add_library(hipkv::static ALIAS hipkv_static)
-file(GLOB library_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c hip/kernels/*.hip)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/core/*.c src/ops/*.c hip/kernels/*.hip)
+list(FILTER library_sources EXCLUDE REGEX "\\.sm_90a\\.hip$")
 hipkv_add_sources(hipkv_static ${library_sources} ${hipkv_hopper_sources}
     ${hipkv_runtime_sources} ${hipkv_emulator_sources})
 target_include_directories(hipkv_static PUBLIC ${public_headers})
@@ -58,7 +59,7 @@ set_target_properties(hipkv PROPERTIES
 if(HIPKV_BUILD_TOOL OR HIPKV_BUILD_TESTS)
     # The reference, and kernels that probe or time the device. They use the public library.
     add_library(hipkv_reference STATIC)
-    file(GLOB reference_sources CONFIGURE_DEPENDS src/reference/*.c hip/probes/*.hip)
+    file(GLOB reference_sources CONFIGURE_DEPENDS src/reference/*.c src/harness/*.c hip/probes/*.hip)
     hipkv_add_sources(hipkv_reference ${reference_sources} ${hipkv_runtime_sources})
     target_link_libraries(hipkv_reference PUBLIC hipkv)
 endif()

@@ -2,7 +2,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(criterion REQUIRED IMPORTED_TARGET criterion)
 
 add_executable(hipkv_tests)
-file(GLOB test_sources CONFIGURE_DEPENDS *.c core/*.c ops/*.c runtime/*.c target/*.c)
+file(GLOB test_sources CONFIGURE_DEPENDS *.c core/*.c ops/*/*.c runtime/*.c target/*.c)
 hipkv_add_sources(hipkv_tests ${test_sources})
 if(HIPKV_BUILD_TOOL)
     hipkv_add_sources(hipkv_tests tool/command.c)

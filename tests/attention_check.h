@@ -5,7 +5,7 @@
 #include <math.h>
 
 #include "check.h"
-#include "reference/attention_samples.h"
+#include "harness/attention_samples.h"
 
 #define FOR_EACH_VARIANT(name)                                                                     \
     for (const char *name = hipkv_sparse_mla_variant(0); name; name = next_variant(name))

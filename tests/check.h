@@ -6,8 +6,8 @@
 #include <criterion/criterion.h>
 #include <string.h>
 
+#include "harness/samples.h"
 #include "reference/reference.h"
-#include "reference/samples.h"
 
 #define FOR_EACH(type, name, ...)                                                                  \
     for (__typeof__(type) name##_values[] = {__VA_ARGS__}, *name##_at = name##_values, name;       \

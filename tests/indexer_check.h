@@ -2,9 +2,9 @@
 #ifndef HK_TESTS_INDEXER_CHECK_H
 #define HK_TESTS_INDEXER_CHECK_H
 
+#include "harness/draws.h"
+#include "harness/indexer_samples.h"
 #include "index_check.h"
-#include "reference/draws.h"
-#include "reference/indexer_samples.h"
 
 enum { DIM = HIPKV_INDEXER_DIM };
 

@@ -4,7 +4,7 @@
 #define HK_DEVICE_BLOCK_TABLE_H
 
 #include "device/indices.h"
-#include "device/table_view.h"
+#include "params/block_table.h"
 
 namespace hipkv {
 

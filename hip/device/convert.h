@@ -5,9 +5,9 @@
 #ifndef HK_DEVICE_CONVERT_H
 #define HK_DEVICE_CONVERT_H
 
-#include "device/convert_plan.h"
 #include "device/pieces.h"
 #include "device/quantize.h"
+#include "params/convert.h"
 
 namespace hipkv {
 

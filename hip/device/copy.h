@@ -2,7 +2,7 @@
 #ifndef HK_DEVICE_COPY_H
 #define HK_DEVICE_COPY_H
 
-#include "device/copy_plan.h"
+#include "params/copy.h"
 #include "target/target.h"
 
 namespace hipkv {

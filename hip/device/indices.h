@@ -2,7 +2,7 @@
 #ifndef HK_DEVICE_INDICES_H
 #define HK_DEVICE_INDICES_H
 
-#include "device/views.h"
+#include "params/views.h"
 #include "target/target.h"
 
 namespace hipkv {

@@ -3,7 +3,7 @@
 #define HK_DEVICE_PIECES_H
 
 #include "device/numbers.h"
-#include "device/views.h"
+#include "params/views.h"
 
 namespace hipkv {
 

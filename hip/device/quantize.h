@@ -5,7 +5,7 @@
 #include <hipkv/cache.h>
 
 #include "device/numbers.h"
-#include "device/views.h"
+#include "params/views.h"
 
 namespace hipkv {
 

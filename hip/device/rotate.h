@@ -2,9 +2,9 @@
 #ifndef HK_DEVICE_ROTATE_H
 #define HK_DEVICE_ROTATE_H
 
-#include "device/angles_view.h"
 #include "device/convert.h"
 #include "device/indices.h"
+#include "params/angles.h"
 
 namespace hipkv {
 

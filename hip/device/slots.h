@@ -4,7 +4,7 @@
 #define HK_DEVICE_SLOTS_H
 
 #include "device/block_table.h"
-#include "device/convert_plan.h"
+#include "params/convert.h"
 
 namespace hipkv {
 

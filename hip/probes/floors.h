@@ -1,8 +1,8 @@
 #ifndef HK_PROBES_FLOORS_H
 #define HK_PROBES_FLOORS_H
 
-#include "device/divisor.h"
-#include "device/views.h"
+#include "params/divisor.h"
+#include "params/views.h"
 
 enum {
     HK_FLOOR_THREADS = 256,

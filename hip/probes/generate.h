@@ -1,7 +1,7 @@
 #ifndef HK_PROBES_GENERATE_H
 #define HK_PROBES_GENERATE_H
 
-#include "device/views.h"
+#include "params/views.h"
 
 enum { HK_GENERATE_THREADS = 256, HK_GENERATE_RUN = 8 /* elements that a thread makes */ };
 

@@ -1,7 +1,7 @@
 #ifndef HK_PROBES_MODEL_H
 #define HK_PROBES_MODEL_H
 
-#include "device/views.h"
+#include "params/views.h"
 
 enum { HK_MODEL_THREADS = 256, HK_MODEL_RUN = 8 /* activations that a thread makes */ };
 

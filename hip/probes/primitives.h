@@ -2,7 +2,7 @@
 #ifndef HK_PROBES_PRIMITIVES_H
 #define HK_PROBES_PRIMITIVES_H
 
-#include "device/views.h"
+#include "params/views.h"
 
 enum { HK_PROBE_THREADS = 256 };
 

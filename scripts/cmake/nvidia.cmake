@@ -24,7 +24,8 @@ endforeach()
 
 option(HIPKV_HOPPER "Add the kernels that only sm_90a can run" ON)
 if(HIPKV_HOPPER AND sm_90a IN_LIST hipkv_architectures)
-    file(GLOB hipkv_hopper_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/hip/kernels/hopper/*.hip)
+    file(GLOB_RECURSE hipkv_hopper_sources CONFIGURE_DEPENDS
+        ${PROJECT_SOURCE_DIR}/hip/kernels/*.sm_90a.hip)
     target_compile_definitions(hipkv_private INTERFACE HK_HOPPER_KERNELS)
 endif()
 

@@ -41,7 +41,7 @@ stage_nvidia_code() {
     printf '%s\0' "${ptx[@]}" | xargs -0 -P"$(nproc)" -I{} ptxas -O1 -arch=sm_120 {} -o {}.cubin
     note "${#ptx[@]} PTX files assemble for sm_120"
     scripts/build nvidia --into build/nvidia-sm120 -DHIPKV_ARCHITECTURES=sm_120 \
-        --target hipkv_static.kernels/hip/kernels/mla_copy.hip.o
+        --target hipkv_static.kernels/hip/kernels/cache/mla_copy.hip.o
 }
 
 stage_hip_names() {

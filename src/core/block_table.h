@@ -5,7 +5,7 @@
 #include <hipkv/block_table.h>
 
 #include "core/tensor.h"
-#include "device/table_view.h"
+#include "params/block_table.h"
 
 /* A table of `requests` rows or more. All zeros if it was refused. */
 hk_table_view hk_check_block_table(hk_call *call, const char *name, const hipkv_block_table *table,

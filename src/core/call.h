@@ -7,7 +7,7 @@
 
 #include <hipkv/launch.h>
 
-#include "device/views.h"
+#include "params/views.h"
 #include "runtime/platform.h"
 
 typedef struct hk_call {

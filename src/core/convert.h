@@ -6,8 +6,8 @@
 
 #include "core/block_table.h"
 #include "core/cache.h"
-#include "device/angles_view.h"
-#include "device/convert_plan.h"
+#include "params/angles.h"
+#include "params/convert.h"
 
 enum {
     HK_REAL_TYPES = HK_WIDE_TYPES | HK_TYPE(HIPKV_FP32),

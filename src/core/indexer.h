@@ -6,7 +6,7 @@
 
 #include "core/convert.h"
 #include "core/ranges.h"
-#include "device/indexer/views.h"
+#include "params/select/indexer.h"
 
 /* Of a cache that hk_check_indexer_cache has checked. */
 hk_key_view hk_key_view_of(const hk_cache *cache);

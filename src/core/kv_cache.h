@@ -5,7 +5,7 @@
 #include <hipkv/kv_cache.h>
 
 #include "core/tensor.h"
-#include "device/kv_view.h"
+#include "params/cache/kv_layout.h"
 
 /* All zeros if it was refused. */
 typedef struct hk_kv_cache {

@@ -3,7 +3,7 @@
 #define HK_CORE_RANGES_H
 
 #include "core/tensor.h"
-#include "device/ranges_view.h"
+#include "params/select/ranges.h"
 
 /* Whole rows, until the caller sets `starts` or `ends`, each of hk_count_requests entries. */
 hk_ranges hk_check_ranges(hk_call *call, int64_t rows, int64_t rows_per_request,

@@ -3,8 +3,8 @@
 #ifndef HK_REFERENCE_ACCESS_H
 #define HK_REFERENCE_ACCESS_H
 
+#include "harness/mirror.h"
 #include "reference/numbers.h"
-#include "reference/twin.h"
 
 int64_t stride_of(const hipkv_tensor *tensor, int dimension);
 char *device_element(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k);

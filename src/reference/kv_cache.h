@@ -2,7 +2,7 @@
 #ifndef HK_REFERENCE_KV_CACHE_H
 #define HK_REFERENCE_KV_CACHE_H
 
-#include "reference/samples.h"
+#include "harness/samples.h"
 
 typedef enum { KV_KEYS, KV_VALUES, KV_HALVES } kv_half;
 typedef enum { KV_NO_SCALES, KV_ONE_SCALE, KV_HEAD_SCALES, KV_TOKEN_SCALES } kv_scale_kind;

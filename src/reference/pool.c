@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "harness/samples.h"
 #include "reference/reference.h"
-#include "reference/samples.h"
 
 static int32_t layers_of(const hipkv_pool *pool) {
     return pool->num_layers ? pool->num_layers : 1;

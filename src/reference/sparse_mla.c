@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "reference/samples.h"
+#include "harness/samples.h"
 
 enum { MAX_WIDTH = 576 };
 

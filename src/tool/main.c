@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "reference/samples.h"
+#include "harness/samples.h"
 #include "tool/tool.h"
 
 static const struct {

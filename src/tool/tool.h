@@ -2,7 +2,7 @@
 #ifndef HK_TOOL_TOOL_H
 #define HK_TOOL_TOOL_H
 
-#include "reference/probe.h"
+#include "harness/probe.h"
 
 enum { EXIT_USAGE = 2 };
 

@@ -13,8 +13,8 @@
 #include <sys/sendfile.h>
 #include <unistd.h>
 
-#include "device/attention/params.h"
 #include "mock_runtime.h"
+#include "params/attention/attention.h"
 
 #define ASSERT_ERROR(call, status, text)                                                           \
     do {                                                                                           \

@@ -5,8 +5,8 @@
 #include <unistd.h>
 
 #include "check.h"
+#include "harness/probe.h"
 #include "planted.h"
-#include "reference/probe.h"
 
 enum { EXIT_FAULT = 70, EXIT_CANNOT_JUDGE = 69 };
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "check.h"
-#include "reference/graph.h"
-#include "reference/probe.h"
+#include "harness/graph.h"
+#include "harness/probe.h"
 
 TestSuite(call, .fini = twin_free_all);
 

@@ -3,7 +3,7 @@
 #include <stdio.h>
 
 #include "check.h"
-#include "reference/graph.h"
+#include "harness/graph.h"
 
 TestSuite(limits, .fini = twin_free_all);
 

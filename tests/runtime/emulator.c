@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "check.h"
+#include "harness/graph.h"
 #include "machine.h"
-#include "reference/graph.h"
 
 enum { WAVE = EMULATED_WAVE_SIZE };
 

@@ -1,7 +1,7 @@
 /* Operations that follow a kernel which lets them start early, and only then writes their inputs.
  */
 #include "attention_check.h"
-#include "reference/primitives.h"
+#include "harness/primitives.h"
 
 TestSuite(pdl, .fini = twin_free_all);
 

@@ -1,5 +1,5 @@
 /* The selftest's probes of hip/target. */
-#include "reference/primitives.h"
+#include "harness/primitives.h"
 
 #include "check.h"
 

@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "check.h"
-#include "reference/probe.h"
+#include "harness/probe.h"
 
 static char output[1 << 16], errors[1 << 16];
 static bool is_disk_full;

@@ -6,7 +6,7 @@
 
 #include <setjmp.h>
 
-#include "reference/generate.h"
+#include "harness/generate.h"
 #include "reference/reference.h"
 #include "tool/tool.h"
 

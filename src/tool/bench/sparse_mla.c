@@ -7,7 +7,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "reference/attention_samples.h"
+#include "harness/attention_samples.h"
 #include "tool/bench/bench.h"
 
 enum { MAX_HEADS = 128, SAMPLES = 3, PREFILL_ROWS = 4096, RUN_ROWS = 32768, WINDOW_KEYS = 128 };

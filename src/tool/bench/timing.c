@@ -1,8 +1,8 @@
 #include <math.h>
 #include <time.h>
 
+#include "harness/graph.h"
 #include "probes/floors.h"
-#include "reference/graph.h"
 #include "tool/bench/bench.h"
 
 enum { REPLAYS = 9, REPLAY_BYTES = 400 * 1000 * 1000, LEAST_CALLS = 8 };

@@ -3,7 +3,7 @@
 #ifndef HK_TOOL_DEMO_H
 #define HK_TOOL_DEMO_H
 
-#include "reference/attention_samples.h"
+#include "harness/attention_samples.h"
 #include "tool/tool.h"
 
 enum { DEMO_MAX_SEQUENCES = 256 };

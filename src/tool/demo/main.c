@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "harness/graph.h"
 #include "probes/model.h"
-#include "reference/graph.h"
 #include "tool/demo/demo.h"
 
 enum { CHECKED_SEQUENCES = 4 };

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "reference/graph.h"
+#include "harness/graph.h"
 #include "tool/demo/demo.h"
 
 enum { CHECKED_STEPS = 16 };

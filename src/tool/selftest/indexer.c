@@ -1,4 +1,4 @@
-#include "reference/indexer_samples.h"
+#include "harness/indexer_samples.h"
 #include "tool/selftest/selftest.h"
 
 enum { DIM = HIPKV_INDEXER_DIM };

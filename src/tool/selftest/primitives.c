@@ -1,4 +1,4 @@
-#include "reference/primitives.h"
+#include "harness/primitives.h"
 
 #include "tool/selftest/selftest.h"
 

@@ -5,8 +5,8 @@
 #ifndef HK_TOOL_SELFTEST_H
 #define HK_TOOL_SELFTEST_H
 
+#include "harness/samples.h"
 #include "reference/reference.h"
-#include "reference/samples.h"
 
 #define SELFTEST(name) const char *selftest_##name(void);
 #include "tool/selftest/list.h"

@@ -1,7 +1,7 @@
 /* Every variant of attention in each of its instantiations, and every schedule. */
 #include <stdio.h>
 
-#include "reference/attention_samples.h"
+#include "harness/attention_samples.h"
 #include "tool/selftest/selftest.h"
 
 /* Long enough that a loop reuses each of its tile buffers. */

@@ -1,4 +1,4 @@
-#include "reference/step_samples.h"
+#include "harness/step_samples.h"
 #include "tool/selftest/selftest.h"
 
 static const char *check_samples(const char *(*sample)(void)) {

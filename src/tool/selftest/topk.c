@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "reference/probe.h"
+#include "harness/probe.h"
 #include "tool/selftest/selftest.h"
 
 /* More rows than the device has compute units. */

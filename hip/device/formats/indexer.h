@@ -1,0 +1,111 @@
+// Locating, making and storing the indexer's fp8 rows.
+#ifndef HK_DEVICE_FORMATS_INDEXER_H
+#define HK_DEVICE_FORMATS_INDEXER_H
+
+#include <hipkv/indexer.h>
+
+#include "device/convert.h"
+#include "device/indices.h"
+#include "device/wave.h"
+#include "params/select/indexer.h"
+
+namespace hipkv {
+
+// A key is eight chunks of 16 bytes. The shuffled format keeps a chunk of 16 rows together.
+constexpr int KEY_CHUNK = 16, SHUFFLED_ROWS = 16;
+
+HK_DEVICE char *key_at(const hk_key_view &keys, int32_t slot) {
+    const int in_tile = keys.is_shuffled ? slot & (SHUFFLED_ROWS - 1) : 0;
+    return keys.data +
+           (hipkv_row_offset(keys.rows, slot) - in_tile * (HIPKV_INDEXER_DIM - KEY_CHUNK));
+}
+
+HK_DEVICE int64_t key_chunk_stride(const hk_key_view &keys) {
+    return KEY_CHUNK * (keys.is_shuffled ? SHUFFLED_ROWS : keys.element_stride);
+}
+
+HK_DEVICE char *key_scale_at(const hk_key_view &keys, int32_t slot) {
+    return keys.scales + hipkv_row_offset(keys.scale_rows, slot);
+}
+
+// From here on, a group of lanes has a row, and each lane a piece of it. All lanes of a wave must
+// rotate and quantise together, whether or not they have a row.
+constexpr int ROW_LANES = HIPKV_INDEXER_DIM / PIECE_WIDTH;
+
+template <int THREADS>
+HK_DEVICE int64_t row_of_lanes(int64_t block) {
+    return block * (THREADS / ROW_LANES) + thread_index() / ROW_LANES;
+}
+
+HK_DEVICE int own_column() {
+    return thread_index() % ROW_LANES * PIECE_WIDTH;
+}
+
+// In the row at [i] of a matrix, or at [i, j] of a tensor of three dimensions.
+HK_DEVICE piece_place own_piece(const hk_view &view, int64_t i) {
+    return place_in_row(view, 1, i * view.strides[0], own_column(), PIECE_WIDTH);
+}
+
+HK_DEVICE piece_place own_piece(const hk_view &view, int64_t i, int64_t j) {
+    return place_in_row(view, 2, i * view.strides[0] + j * view.strides[1], own_column(),
+                        PIECE_WIDTH);
+}
+
+HK_DEVICE piece load_real(const piece_place &from) {
+    return decode_real<false>(from.dtype, load_raw<false>(from));
+}
+
+HK_DEVICE piece round_to(hipkv_dtype dtype, const piece &values) {
+    return decode_real<false>(dtype, encode_real<false>(dtype, values));
+}
+
+HK_DEVICE piece hadamard(hipkv_dtype dtype, piece values) {
+    constexpr float NORMALISER = 0.08838834764831845F; // 128^-0.5
+    UNROLL
+    for (int distance = 1; distance < HIPKV_INDEXER_DIM; distance *= 2) {
+        const piece before = values;
+        UNROLL
+        for (int i = 0; i < PIECE_WIDTH; i++) {
+            const float other =
+                distance < PIECE_WIDTH
+                    ? before.at[i ^ distance % PIECE_WIDTH]
+                    : wave_shuffle(before.at[i], lane_index() ^ distance / PIECE_WIDTH);
+            values.at[i] = other + ((own_column() | i) & distance ? -before.at[i] : before.at[i]);
+        }
+    } UNROLL
+    for (float &value : values.at)
+        value *= NORMALISER;
+    return round_to(dtype, values);
+}
+
+struct quantized_piece {
+    bytes8 codes;
+    float scale;
+};
+
+HK_DEVICE quantized_piece quantize_row(hipkv_dtype dtype, const hipkv_scaling &scaling,
+                                       const piece &values) {
+    const float scale = make_scale(scaling, wave_max<ROW_LANES>(largest_finite_magnitude(values)));
+    return {quantize(dtype, values, fp8_divisor_of(scale)), scale};
+}
+
+HK_DEVICE char *own_codes(const hk_key_view &cache, int32_t slot) {
+    return key_at(cache, slot) + own_column() / KEY_CHUNK * key_chunk_stride(cache) +
+           own_column() % KEY_CHUNK;
+}
+
+// Stores nothing for slot -1.
+HK_DEVICE void store_key(const hk_key_view &cache, const hipkv_scaling &scaling, int32_t slot,
+                         const piece &values) {
+    const quantized_piece key = quantize_row(cache.dtype, scaling, values);
+    if (slot < 0)
+        return;
+    store_elements<uint8_t>(own_codes(cache, slot), 1, cache.is_aligned, key.codes);
+    if (own_column() == 0)
+        store_elements<uint8_t>(key_scale_at(cache, slot), 1, cache.is_aligned,
+                                bits_as<packet<uint32_t, 1>>(key.scale));
+}
+
+} // namespace hipkv
+
+#endif

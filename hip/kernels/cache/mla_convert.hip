@@ -1,0 +1,256 @@
+// MLA rows between tensors and caches, or two caches, wherever more than a copy is needed.
+#include "params/cache/mla_convert.h"
+
+#include "device/convert.h"
+#include "device/copy.h"
+#include "device/entry.h"
+#include "device/formats/row.h"
+#include "device/rotate.h"
+#include "device/slots.h"
+#include "device/wave.h"
+
+namespace hipkv {
+
+using mla_params = hk_mla_convert_params;
+
+// The jobs that mla_convert.h lists.
+enum mla_job { WRITE, QUANTIZE, ROTATE, GATHER, CONVERT, ANY };
+
+HK_DEVICE void assume_wide_tensors(hk_mla_side &side) {
+    side.slots.kind = HK_SLOT_IS_ROW;
+    side.cache = {};
+    assume_wide(side.parts[HK_NOPE], 1);
+    assume_wide(side.parts[HK_ROPE], 1);
+}
+
+HK_DEVICE void assume_aligned_cache(hk_mla_side &side) {
+    side.parts[HK_NOPE].strides[0] = side.parts[HK_ROPE].strides[0] = 0;
+    side.cache.is_aligned = true;
+}
+
+// Restates as constants what the job says of the parameters, so that other jobs' code folds away.
+// That halves the instructions of a row, which would otherwise take longer than its bytes.
+template <mla_job JOB>
+HK_DEVICE mla_params specialize(mla_params p) {
+    if (JOB == WRITE || JOB == QUANTIZE || JOB == ROTATE) {
+        assume_wide_tensors(p.from);
+        assume_aligned_cache(p.to);
+        p.to.slots.kind = HK_SLOT_LISTED;
+        p.conversions[HK_NOPE].is_from_scaled = p.conversions[HK_ROPE].is_from_scaled = false;
+    }
+    if (JOB == GATHER) {
+        assume_aligned_cache(p.from);
+        assume_wide_tensors(p.to);
+        p.conversions[HK_NOPE].sanitized_infinity = p.conversions[HK_ROPE].sanitized_infinity = 0;
+    }
+    if (JOB == WRITE || JOB == QUANTIZE || JOB == GATHER)
+        p.makes_scales = JOB == QUANTIZE;
+    if (JOB == QUANTIZE) {
+        p.log2_lanes = HK_MLA_SCALING_LOG2_LANES;
+        p.conversions[HK_ROPE].is_to_scaled = false;
+        p.widths[HK_ROPE] = SLAB_WIDTH;
+        p.to.parts[HK_ROPE].dtype = HIPKV_BF16;
+        p.to.parts[HK_ROPE].strides[1] = 2;
+    }
+    if (JOB == ROTATE)
+        p.widths[HK_ROPE] = 0;
+    else if (JOB != ANY)
+        p.rotation.angles.pairs = 0;
+    return p;
+}
+
+HK_DEVICE piece_place place_in_part(const hk_mla_side &side, int part, int32_t slot, int column,
+                                    int count) {
+    const int32_t row = greater(slot, 0);
+    const int64_t offset =
+        row * side.parts[part].strides[0] + hipkv_row_offset(side.cache.rows, row);
+    return place_in_row(side.parts[part], 1, offset, column, slot < 0 ? 0 : count);
+}
+
+struct loaded_piece {
+    raw_piece raw;
+    uint32_t scale_word;
+    int column;
+};
+
+template <bool IS_USUAL>
+HK_DEVICE loaded_piece load_piece(const mla_params &p, int part, int32_t slot, int column) {
+    const piece_place place = place_in_part(p.from, part, slot, column, p.widths[part] - column);
+    loaded_piece loaded = {load_raw<IS_USUAL>(place), 0, column};
+    if (p.conversions[part].is_from_scaled && place.count > 0)
+        loaded.scale_word = load_scale_word(p.from.cache, slot, column / SLAB_WIDTH);
+    return loaded;
+}
+
+HK_DEVICE float scale_of(const mla_params &p, int part, const loaded_piece &loaded) {
+    return p.conversions[part].is_from_scaled
+               ? decode_scale(p.from.cache, loaded.scale_word, loaded.column / SLAB_WIDTH)
+               : 1;
+}
+
+// That of a plain cache.
+HK_DEVICE float load_given_scale(const mla_params &p) {
+    return p.to.cache.scale_kind == HK_SCALE_TENSOR ? load<float>(p.to.cache.scales) : 1;
+}
+
+template <bool IS_USUAL>
+HK_DEVICE void store_piece(const mla_params &p, int part, int32_t slot, const loaded_piece &loaded,
+                           int width, float given_scale) {
+    const piece_place place = place_in_part(p.to, part, slot, loaded.column, width - loaded.column);
+    if (place.count > 0)
+        store_raw<IS_USUAL>(
+            place, convert_piece<IS_USUAL>(p.conversions[part], p.from.parts[part].dtype,
+                                           place.dtype, loaded.raw, scale_of(p, part, loaded),
+                                           p.conversions[part].is_to_scaled ? given_scale : 1));
+}
+
+// A 656-byte row shares a 32-byte sector with one neighbour. Memory writes whole sectors, and is
+// slower if it has to fetch the other half only when it evicts this one.
+HK_DEVICE void prefetch_shared_sector(const hk_cache_view &cache, int32_t slot) {
+    const char *row = row_at(cache, slot);
+    prefetch_line((uintptr_t)row % 32 ? row : row + column_offset(cache, cache.width - 1));
+}
+
+// The lane's two pieces are neighbours. Every lane of the wave comes here.
+template <bool IS_USUAL>
+HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
+                                    const loaded_piece (&loaded)[2]) {
+    constexpr int SLAB_LANES = SLAB_WIDTH / HK_MLA_LANE_COLUMNS;
+    const hk_cache_view &cache = p.to.cache;
+    if (cache.scale_kind == HK_SCALE_FP32_PER_128 && slot >= 0 && loaded[0].column == 0)
+        prefetch_shared_sector(cache, slot);
+    piece values[2];
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        values[i] = decode_piece<IS_USUAL>(p.conversions[HK_NOPE], p.from.parts[HK_NOPE].dtype,
+                                           loaded[i].raw, scale_of(p, HK_NOPE, loaded[0]));
+    float amax = wave_max<SLAB_LANES>(
+        float_max(largest_finite_magnitude(values[0]), largest_finite_magnitude(values[1])));
+    if (cache.scale_kind == HK_SCALE_FP32_PER_128)
+        amax = float_max(amax, wave_shuffle(amax, lane_index() ^ SLAB_LANES));
+    if (slot < 0)
+        return;
+
+    const float scale = make_scale(p.scaling, amax);
+    const int column = loaded[0].column;
+    if (column % SLAB_WIDTH == 0)
+        store_scale(cache, slot, column / SLAB_WIDTH, scale);
+    if (column >= cache.fp8_width)
+        return;
+    const fp8_divisor divisor = fp8_divisor_of(scale);
+    const bytes8 codes[2] = {quantize(cache.fp8_dtype, values[0], divisor),
+                             quantize(cache.fp8_dtype, values[1], divisor)};
+    store_elements<uint8_t>(row_at(cache, slot) + column_offset(cache, column), 1,
+                            IS_USUAL || cache.is_aligned, bits_as<bytes16>(codes),
+                            HK_MLA_LANE_COLUMNS);
+}
+
+template <bool IS_USUAL>
+HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
+    const bool makes_scales = p.makes_scales;
+    const bool is_live = group.row < live_rows(p.rows);
+    const int32_t from = slot_to_read(p.from.slots, p.sequences, p.rows, group.row, is_live);
+    NO_UNROLL
+    for (int first = 0; first < greater(p.widths[HK_NOPE], 2 * p.widths[HK_ROPE]);
+         first += group.lanes * HK_MLA_LANE_COLUMNS) {
+        const int column = first + group.lane * (makes_scales ? HK_MLA_LANE_COLUMNS : PIECE_WIDTH);
+        const int step = makes_scales ? PIECE_WIDTH : group.lanes * PIECE_WIDTH;
+        const loaded_piece nope[2] = {load_piece<IS_USUAL>(p, HK_NOPE, from, column),
+                                      load_piece<IS_USUAL>(p, HK_NOPE, from, column + step)};
+        const loaded_piece rope =
+            load_piece<IS_USUAL>(p, HK_ROPE, from, first / 2 + group.lane * PIECE_WIDTH);
+
+        // These loads come second, so that they overlap with those of the row.
+        const float given_scale = makes_scales ? 1 : load_given_scale(p);
+        int32_t to = slot_to_write(p.to.slots, p.rows, group.row, is_live);
+        if (p.rotation.angles.pairs &&
+            position_of(p.rotation.angles, p.rows, group.row, is_live) < 0)
+            to = -1;
+
+        if (makes_scales) {
+            store_with_new_scale<IS_USUAL>(p, to, nope);
+        } else {
+            store_piece<IS_USUAL>(p, HK_NOPE, to, nope[0], p.widths[HK_NOPE], given_scale);
+            store_piece<IS_USUAL>(p, HK_NOPE, to, nope[1], p.widths[HK_NOPE], given_scale);
+        }
+        store_piece<IS_USUAL>(p, HK_ROPE, to, rope, p.widths[HK_ROPE], given_scale);
+        if (IS_USUAL)
+            break;
+    }
+}
+
+// Head 0 is the key.
+HK_DEVICE piece_place place_in_head(const hk_view &key, const hk_view &query, int64_t row, int head,
+                                    column_run run) {
+    if (head == 0)
+        return place_in_row(key, 1, row * key.strides[0], run.column, key.data ? run.count : 0);
+    return place_in_row(query, 2, row * query.strides[0] + (head - 1) * query.strides[1],
+                        run.column, run.count);
+}
+
+template <bool IS_USUAL>
+HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
+    const hk_mla_rotation &r = p.rotation;
+    const hk_division rows =
+        hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), r.threads_a_row);
+    const int32_t row = rows.quotient;
+    if (row >= p.rows.count)
+        return;
+    const hk_division heads = hk_divide(rows.remainder, r.threads_a_head);
+    const int head = heads.quotient, first_pair = heads.remainder * PIECE_WIDTH;
+    const bool is_live = row < live_rows(p.rows);
+    const hipkv_dtype dtype = head ? r.query.dtype : p.from.parts[HK_ROPE].dtype;
+
+    column_run runs[2];
+    raw_piece raws[2], angles[2];
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        runs[i] = paired_piece(r.angles.is_adjacent, r.angles.pairs, first_pair, i);
+        raws[i] = load_raw<IS_USUAL>(place_in_head(p.from.parts[HK_ROPE], r.query, row, head,
+                                                   {runs[i].column, is_live ? runs[i].count : 0}));
+    }
+    const int32_t position = position_of(p.rotation.angles, p.rows, row, is_live);
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        angles[i] = load_angles(r.angles, position, first_pair, i);
+    const int32_t slot = head ? -1 : slot_to_write(p.to.slots, p.rows, row, is_live);
+    const float given_scale = load_given_scale(p);
+
+    piece values[2] = {decode_real<IS_USUAL>(dtype, raws[0]),
+                       decode_real<IS_USUAL>(dtype, raws[1])};
+    rotate_pieces(r.angles.is_adjacent, values,
+                  decode_real<false>(r.angles.cos_sin.dtype, angles[0]),
+                  decode_real<false>(r.angles.cos_sin.dtype, angles[1]));
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        const raw_piece raw = position < 0 ? raw_piece{} : encode_real<IS_USUAL>(dtype, values[i]);
+        store_raw<IS_USUAL>(place_in_head(r.rope_out, r.query_out, row, head, runs[i]), raw);
+        if (slot >= 0 && position >= 0)
+            store_piece<IS_USUAL>(p, HK_ROPE, slot, {raw, 0, runs[i].column},
+                                  runs[i].column + runs[i].count, given_scale);
+    }
+}
+
+template <mla_job JOB>
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                        ? 1
+                                                  : JOB == ROTATE || JOB == CONVERT ? 8
+                                                                                    : 12)
+    mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
+    const mla_params p = specialize<JOB>(given);
+    const int64_t block = begin_block(given, first_block);
+    if (p.rotation.angles.pairs && block >= p.rotation.first_block)
+        rotate_pairs<JOB != ANY>(p, (block - p.rotation.first_block) * HK_COPY_THREADS +
+                                        thread_index());
+    else
+        convert_row<JOB != ANY>(p, lane_group_of(block, p.log2_lanes));
+}
+
+} // namespace hipkv
+
+#define MLA_KERNEL(name, job) HK_KERNEL(name, HK_COPY_THREADS, 0, hipkv::mla_convert<hipkv::job>)
+hk_kernel hk_mla_write_kernel = MLA_KERNEL("mla_write", WRITE);
+hk_kernel hk_mla_quantize_kernel = MLA_KERNEL("mla_quantize", QUANTIZE);
+hk_kernel hk_mla_rotate_kernel = MLA_KERNEL("mla_rotate", ROTATE);
+hk_kernel hk_mla_gather_kernel = MLA_KERNEL("mla_gather", GATHER);
+hk_kernel hk_mla_convert_kernel = MLA_KERNEL("mla_convert", CONVERT);
+hk_kernel hk_mla_convert_any_kernel = MLA_KERNEL("mla_convert_any", ANY);

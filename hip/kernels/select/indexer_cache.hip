@@ -1,0 +1,117 @@
+// Quantising the indexer's keys and queries, and reading keys back.
+#include "params/select/indexer_cache.h"
+
+#include "device/entry.h"
+#include "device/formats/indexer.h"
+#include "device/rotate.h"
+#include "device/slots.h"
+
+namespace hipkv {
+namespace {
+
+constexpr int THREADS = HK_INDEXER_BLOCK_ROWS * ROW_LANES;
+
+HK_DEVICE float load_weight(const hk_view &weights, int64_t row, int64_t head) {
+    if (!weights.data)
+        return 1;
+    const char *at = element_at(weights, row, head);
+    return weights.dtype == HIPKV_FP32 ? load<float>(at)
+                                       : wide_to_float(weights.dtype, load<uint16_t>(at), 0);
+}
+
+// The lane's piece after RoPE. Its partners are in another lane of the row, so all lanes take part.
+HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype dtype,
+                        const piece &own) {
+    const int column = own_column();
+    const bool turns = column < 2 * angles.pairs;
+    const int distance = angles.is_adjacent ? PIECE_WIDTH : angles.pairs;
+    const bool is_second = angles.is_adjacent ? column & PIECE_WIDTH : column >= angles.pairs;
+    const int first_column = is_second ? column - distance : column;
+    const int first_pair = angles.is_adjacent ? first_column / 2 : first_column;
+    const int first_lane = lane_index() + (turns ? first_column - column : 0) / PIECE_WIDTH;
+
+    piece both[2], cos_sin[2];
+    UNROLL
+    for (int which = 0; which < 2; which++) {
+        cos_sin[which] = decode_real<false>(
+            angles.cos_sin.dtype, load_angles(angles, turns ? position : -1, first_pair, which));
+        const int lane = first_lane + (turns ? which * distance : 0) / PIECE_WIDTH;
+        UNROLL
+        for (int i = 0; i < PIECE_WIDTH; i++)
+            both[which].at[i] = wave_shuffle(own.at[i], lane);
+    }
+    rotate_pieces(angles.is_adjacent, both, cos_sin[0], cos_sin[1]);
+    piece result;
+    UNROLL
+    for (int i = 0; i < PIECE_WIDTH; i++)
+        result.at[i] = position < 0 ? 0
+                       : !turns     ? own.at[i]
+                       : is_second  ? both[1].at[i]
+                                    : both[0].at[i];
+    return round_to(dtype, result);
+}
+
+} // namespace
+
+template <bool HAS_ROPE>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
+    const bool is_live = row < live_rows(p.rows);
+    const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
+    int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
+    piece values = decode_real<false>(p.keys.dtype, raw);
+    if (HAS_ROPE) {
+        const int32_t position = position_of(p.angles, p.rows, row, is_live);
+        values = rotated(p.angles, position, p.keys.dtype, values);
+        slot = position < 0 ? -1 : slot;
+    }
+    store_key(p.cache, p.scaling, slot, p.has_hadamard ? hadamard(p.keys.dtype, values) : values);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_get(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
+    if (row >= p.rows.count)
+        return;
+    const int32_t slot = slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
+    bytes8 codes = {};
+    uint32_t scale = 0;
+    if (slot >= 0) {
+        codes = load_anywhere<bytes8>(own_codes(p.cache, slot), p.cache.is_aligned);
+        scale = load_anywhere<uint32_t>(key_scale_at(p.cache, slot), p.cache.is_aligned);
+    }
+    store_raw<false>(own_piece(p.keys, row), resized<raw_piece>(codes));
+    if (own_column() == 0)
+        store(element_at(p.scales, row), scale);
+}
+
+template <bool HAS_ROPE>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_quantize(HK_KERNEL_ARGUMENT hk_indexer_quantize_params p, int64_t first_block) {
+    const int64_t index = row_of_lanes<THREADS>(begin_block(p, first_block));
+    const bool is_live = index < live_rows(p.rows) * p.heads.value;
+    const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
+    const float weight = is_live ? load_weight(p.weights, row, head) : 0;
+    piece values = is_live ? load_real(own_piece(p.query, row, head)) : piece{};
+    if (HAS_ROPE)
+        values =
+            rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);
+    const quantized_piece query = quantize_row(
+        p.out.dtype, p.scaling, p.has_hadamard ? hadamard(p.query.dtype, values) : values);
+    if (!is_live)
+        return;
+    store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
+    if (own_column() == 0)
+        store(element_at(p.out_weights, row, head), query.scale * weight * p.weight_factor);
+}
+
+} // namespace hipkv
+
+#define ROW_KERNEL(name, ...) HK_KERNEL(name, hipkv::THREADS, 0, hipkv::__VA_ARGS__)
+hk_kernel hk_indexer_get_kernel = ROW_KERNEL("indexer_get", indexer_get);
+hk_kernel hk_indexer_set_kernels[] = {ROW_KERNEL("indexer_set", indexer_set<false>),
+                                      ROW_KERNEL("indexer_set_rope", indexer_set<true>)};
+hk_kernel hk_indexer_quantize_kernels[] = {
+    ROW_KERNEL("indexer_quantize", indexer_quantize<false>),
+    ROW_KERNEL("indexer_quantize_rope", indexer_quantize<true>)};

@@ -1,0 +1,274 @@
+// The indexer's scores. A run's queries stay in shared memory, and keys go from global memory
+// straight to registers, so waves need no barrier while they score.
+#include "params/select/indexer_scores.h"
+
+#include "device/entry.h"
+#include "kernels/select/products.h"
+#include "kernels/select/runs.h"
+
+namespace hipkv {
+
+constexpr int WAVES = HK_SCORES_BATCH / WAVE_SIZE, WAVE_KEYS = dots::LANE_KEYS * dots::TILE;
+static_assert(WAVES * WAVE_KEYS == HK_SCORES_STEP);
+
+// Those of a unit's heads whose sums a lane gets.
+using lane_weights = packet<float, UNIT_TILES * TILE_SUMS>;
+using key_sums = packet<float, dots::LANE_KEYS>;
+
+template <typename Products>
+struct scores_memory {
+    alignas(128) char heads[Products::UNITS * Products::UNIT_BYTES];
+    lane_weights weights[Products::UNITS][dots::PARTS];
+    batch_plan plan;
+};
+
+// Of the keys that a lane helps to multiply, it finds and scales one. It stores that key's score
+// for one row of two.
+static_assert(dots::PARTS == 2 * dots::LANE_KEYS);
+
+HK_DEVICE int own_key() {
+    return dots::part() % dots::LANE_KEYS;
+}
+
+HK_DEVICE int own_row() {
+    return dots::part() / dots::LANE_KEYS;
+}
+
+// Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
+HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
+    const int other = lane_index() ^ parts_apart * dots::PART_DISTANCE;
+    return (keeps_second ? second : first) + wave_shuffle(keeps_second ? first : second, other);
+}
+
+HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
+    const auto of_own_key = [](const key_sums &sums) {
+        return dots::LANE_KEYS == 1
+                   ? sums.at[0]
+                   : trade_sums(sums.at[0], sums.at[dots::LANE_KEYS - 1], own_key(), 1);
+    };
+    const float first = of_own_key(rows[0]), second = of_own_key(rows[1]);
+    return trade_sums(first, second, own_row(), dots::LANE_KEYS);
+}
+
+template <typename Products>
+struct run_scorer {
+    using tile = typename Products::tile;
+
+    const hk_scores_params &p;
+    scores_memory<Products> &memory;
+    const run part;
+    const int32_t first_row; // of the run, in the call
+
+    // What is on its way from memory: nothing touches it before the next step.
+    struct {
+        pending_index page;
+        row_share keys[dots::LANE_KEYS];
+        uint32_t scale;
+    } ahead;
+
+    HK_DEVICE int units() const { return part.rows << log2_units_a_row(p); }
+    HK_DEVICE tile *tiles() const { return reinterpret_cast<tile *>(memory.heads); }
+
+    HK_DEVICE void stage_queries() const {
+        const int log2_units = log2_units_a_row(p);
+        for (int t = wave_index(); t < units() * UNIT_TILES; t += WAVES) {
+            const int unit = t / UNIT_TILES, row = first_row + (unit >> log2_units);
+            const int first_head = (t & ((UNIT_TILES << log2_units) - 1)) * dots::TILE;
+            packet<float, TILE_SUMS> weights = {};
+            UNROLL
+            for (int i = 0; i < TILE_SUMS; i++)
+                if (first_head + dots::head_of(i) < p.heads)
+                    weights.at[i] =
+                        load<float>(element_at(p.weights, row, first_head + dots::head_of(i)));
+            row_share share = {};
+            if (first_head + dots::tile_row() < p.heads)
+                share = load_share(element_at(p.query, row, first_head + dots::tile_row()),
+                                   KEY_CHUNK * p.query.strides[2], p.query.strides[2],
+                                   p.query.is_packed);
+
+            const auto operands = Products::prepare(p.query.dtype, share);
+            UNROLL
+            for (int i = 0; i < Products::OPERANDS; i++)
+                if (lane_index() < SHARING_LANES)
+                    tiles()[t].at[i].at[lane_index()] = operands.at[i];
+            UNROLL
+            for (int i = 0; i < TILE_SUMS; i++)
+                if (dots::tile_row() == 0)
+                    memory.weights[unit][dots::part()].at[t % UNIT_TILES * TILE_SUMS + i] =
+                        weights.at[i];
+        }
+        Products::publish();
+    }
+
+    HK_DEVICE void fetch_page(const hk_view &pages, int32_t column) {
+        ahead.page = fetch_index(p.visible.is_paged && column < part.keys.end, -1, pages, 0,
+                                 hk_divide(column, p.visible.table.page_size).quotient);
+    }
+
+    HK_DEVICE void report_page(int32_t column) const {
+        NO_UNROLL
+        for (int row = 0; row < part.rows; row++) {
+            const column_range range = memory.plan.ranges[part.first + row];
+            if (column < range.end)
+                report_fault(p.rows, HIPKV_FAULT_PAGE, first_row + row, column);
+        }
+    }
+
+    // From the page that was fetched for this column; or -1.
+    HK_DEVICE int32_t slot_of(int32_t column) const {
+        const hk_table_view &table = p.visible.table;
+        if (column >= part.keys.end)
+            return -1;
+        if (!p.visible.is_paged)
+            return column;
+        const int64_t page = read_index(table.pages, ahead.page);
+        if ((uint64_t)page < (uint32_t)table.num_pages)
+            return (int32_t)page * table.slots_per_page +
+                   hk_divide(column, table.page_size).remainder;
+        if (page >= 0)
+            report_page(column);
+        return -1;
+    }
+
+    // Where there is no key, the old codes stay, and the scale is NaN.
+    HK_DEVICE void fetch_keys(int32_t column) {
+        const hk_key_view &keys = p.visible.keys;
+        const bool is_aligned = Products::NEEDS_ALIGNED_KEYS || keys.is_aligned;
+        const int32_t own_slot = slot_of(column);
+        ahead.scale = bits_as<uint32_t>(__builtin_nanf(""));
+        if (own_slot >= 0)
+            ahead.scale = load_anywhere<uint32_t>(key_scale_at(keys, own_slot), is_aligned);
+        UNROLL
+        for (int i = 0; i < dots::LANE_KEYS; i++) {
+            const int32_t slot =
+                dots::LANE_KEYS == 1
+                    ? own_slot
+                    : wave_shuffle(own_slot, lane_index() + (i - own_key()) * dots::PART_DISTANCE);
+            if (slot >= 0)
+                ahead.keys[i] = load_share(key_at(keys, slot), key_chunk_stride(keys),
+                                           keys.element_stride, is_aligned);
+        }
+    }
+
+    HK_DEVICE typename Products::keys take_keys() const {
+        typename Products::keys keys;
+        UNROLL
+        for (int i = 0; i < dots::LANE_KEYS; i++) {
+            const auto operands = Products::prepare(p.visible.keys.dtype, ahead.keys[i]);
+            UNROLL
+            for (int j = 0; j < Products::OPERANDS; j++)
+                keys.at[j].at[i] = operands.at[j];
+        }
+        return keys;
+    }
+
+    // Adds the products of a panel to the sums of its row, or rows.
+    template <int PANEL_ROWS>
+    HK_DEVICE void add_panel(const typename Products::keys &keys, int unit, key_sums *sums) const {
+        constexpr int UNIT_SUMS = UNIT_TILES * TILE_SUMS;
+        typename Products::sums products;
+        lane_weights weights[Products::PANEL_UNITS];
+        UNROLL
+        for (int i = 0; i < Products::PANEL_UNITS; i++)
+            weights[i] = memory.weights[unit + i][dots::part()];
+        Products::multiply(products, keys, tiles() + unit * UNIT_TILES);
+        for_each<Products::PANEL_UNITS * UNIT_SUMS, dots::LANE_KEYS>([&](int i, int key) {
+            float &sum = sums[i / UNIT_SUMS % PANEL_ROWS].at[key];
+            const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
+            sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
+                                     float_max(product, 0), sum);
+        });
+    }
+
+    // Two rows at a time, since exchanges between lanes are slow while products are being made.
+    template <int PANEL_ROWS>
+    HK_DEVICE void score_keys(const typename Products::keys &keys, float scale,
+                              int32_t column) const {
+        constexpr int PANEL = Products::PANEL_UNITS;
+        const int row_units = PANEL == 1 ? 1 << log2_units_a_row(p) : PANEL / PANEL_ROWS;
+        char *to = element_at(p.scores, first_row - p.first_row + own_row(), column);
+        const int stored_rows = column < part.keys.end ? part.rows - own_row() : 0;
+        NO_UNROLL
+        for (int row = 0; row < part.rows; row += 2, to += 2 * p.scores.strides[0]) {
+            const column_range range = row < stored_rows
+                                           ? memory.plan.ranges[part.first + row + own_row()]
+                                           : column_range{};
+            key_sums sums[2] = {};
+            UNROLL
+            for (int i = 0; i < 2; i += PANEL_ROWS) {
+                if (i > 0 && row + i == part.rows)
+                    break;
+                NO_UNROLL
+                for (int unit = 0; unit < row_units; unit += PANEL)
+                    add_panel<PANEL_ROWS>(keys, (row + i) * row_units + unit, sums + i);
+            }
+            const float score = own_sum(sums) * scale;
+            if (column >= range.start && column < range.end)
+                store(to, score);
+        }
+    }
+
+    HK_DEVICE void score() {
+        hk_view pages = p.visible.table.pages;
+        pages.data = element_at(pages, memory.plan.requests[part.first]);
+        const int own = wave_index() * WAVE_KEYS + own_key() * dots::TILE + dots::tile_row();
+        fetch_page(pages, part.keys.start + own);
+        stage_queries();
+        fetch_keys(part.keys.start + own);
+        fetch_page(pages, part.keys.start + own + HK_SCORES_STEP);
+        block_barrier();
+        NO_UNROLL
+        for (int32_t first = part.keys.start; first < part.keys.end; first += HK_SCORES_STEP) {
+            const typename Products::keys keys = take_keys();
+            const float scale = bits_as<float>(ahead.scale);
+            fetch_keys(first + own + HK_SCORES_STEP);
+            fetch_page(pages, first + own + 2 * HK_SCORES_STEP);
+            if (Products::PANEL_UNITS == 1 || log2_units_a_row(p))
+                score_keys<1>(keys, scale, first + own);
+            else
+                score_keys<Products::PANEL_UNITS>(keys, scale, first + own);
+        }
+    }
+};
+
+template <typename Products>
+__global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
+    indexer_scores(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
+    if constexpr (Products::IS_AVAILABLE) {
+        auto &memory = shared_memory<scores_memory<Products>>();
+        const auto [batch, share] = hk_divide((int32_t)begin_block(p, first_block), p.blocks);
+        const int32_t first_row = p.first_row + batch * HK_SCORES_BATCH;
+        const int runs = wave_uniform(plan_batch(p, memory.plan, first_row, share));
+        NO_UNROLL
+        for (int i = 0; i < runs; i++) {
+            block_barrier();
+            const run part = as_uniform(memory.plan.runs[i]);
+            run_scorer<Products>{p, memory, part, first_row + part.first, {}}.score();
+        }
+    }
+}
+
+__global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
+    indexer_scores_fill(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
+    const int64_t block = begin_block(p, first_block);
+    const int32_t row = (int32_t)(block / p.blocks.value);
+    const int32_t first = (int32_t)(block % p.blocks.value) * HK_FILL_COLUMNS;
+    const hk_extent seen = extent_of(p.visible, p.rows, row);
+    for (int32_t column = first + thread_index(); column < lesser(first + HK_FILL_COLUMNS, p.width);
+         column += HK_SCORES_BATCH)
+        if (column < seen.start || column >= seen.end)
+            store(element_at(p.scores, row, column), -FLOAT_INFINITY);
+}
+
+} // namespace hipkv
+
+#define SCORES_VARIANT(name, products)                                                             \
+    {HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),               \
+               hipkv::indexer_scores<hipkv::products>),                                            \
+     hipkv::products::UNITS}
+
+hk_scores_variant hk_scores_fp16 = SCORES_VARIANT("indexer_scores_fp16", wave_products<false>);
+hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>);
+hk_scores_variant hk_scores_hopper = SCORES_VARIANT("indexer_scores_hopper", hopper_products);
+hk_kernel hk_scores_fill_kernel =
+    HK_KERNEL("indexer_scores_fill", HK_SCORES_BATCH, 0, hipkv::indexer_scores_fill);

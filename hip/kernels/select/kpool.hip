@@ -1,0 +1,153 @@
+// Pooling keys as their pools complete, and expanding chosen pools to tokens and slots.
+#include "params/select/kpool.h"
+
+#include "device/block_table.h"
+#include "device/entry.h"
+#include "device/formats/indexer.h"
+#include "kernels/select/ranges.h"
+
+namespace hipkv {
+namespace {
+
+constexpr int THREADS = HK_INDEXER_BLOCK_ROWS * ROW_LANES;
+
+struct new_token {
+    int32_t request, position;
+    int32_t state; // -1 for padding
+};
+
+HK_DEVICE new_token token_of(const hk_kpool_set_params &p, int64_t row) {
+    if (row >= live_rows(p.rows))
+        return {-1, -1, -1};
+    const pending_index given = fetch_index(true, 0, p.positions, (uint32_t)row);
+    const int32_t request = request_of(p.table, p.requests, p.rows, row);
+    const int32_t position = checked_index(request < 0 ? -1 : read_index(p.positions, given),
+                                           INT32_MAX, p.rows, HIPKV_FAULT_POSITION, row);
+    const int64_t state = position < 0    ? -1
+                          : p.states.data ? load_index(p.states, request)
+                                          : request;
+    return {request, position,
+            checked_index(state, p.num_states, p.rows, HIPKV_FAULT_REQUEST, row)};
+}
+
+// Whether the token that is `distance` from this one is that far from its row.
+HK_DEVICE bool has_neighbour(const hk_kpool_set_params &p, int64_t row, const new_token &token,
+                             int64_t distance) {
+    const int64_t other = row + distance;
+    if (distance == 0 || !p.requests.data || other < 0 || other >= live_rows(p.rows))
+        return distance == 0;
+    const pending_index request = fetch_index(true, 0, p.requests, (uint32_t)other);
+    const int64_t position = load_index(p.positions, other);
+    return read_index(p.requests, request) == token.request &&
+           position == token.position + distance && position < INT32_MAX;
+}
+
+// Of the pool that ends with this token, by an online softmax.
+HK_DEVICE piece pool_piece(const hk_kpool_set_params &p, int64_t row, const new_token &last) {
+    constexpr float LOG2_E = 1.4426950408889634F;
+    piece greatest, weights = {}, sums = {};
+    UNROLL
+    for (float &gate : greatest.at)
+        gate = -hk_largest_value(HIPKV_FP32);
+    NO_UNROLL
+    for (int i = 0; i < p.pool_size; i++) {
+        const int distance = i + 1 - p.pool_size;
+        const bool is_new = has_neighbour(p, row, last, distance);
+        const int32_t entry = hk_divide(last.position + distance, p.ring_size).remainder;
+        const raw_piece raw_keys = load_raw<false>(
+            is_new ? own_piece(p.keys, row + distance) : own_piece(p.key_rings, last.state, entry));
+        const raw_piece raw_gates =
+            load_raw<false>(is_new ? own_piece(p.gates, row + distance)
+                                   : own_piece(p.gate_rings, last.state, entry));
+        const piece bias = load_real(own_piece(p.gate_bias, i));
+        const piece keys = decode_real<false>(p.keys.dtype, raw_keys);
+        const piece gates = decode_real<false>(p.keys.dtype, raw_gates);
+        UNROLL
+        for (int d = 0; d < PIECE_WIDTH; d++) {
+            const float gate = gates.at[d] + bias.at[d], top = float_max(greatest.at[d], gate);
+            const float fading = fast_exp2((greatest.at[d] - top) * LOG2_E);
+            const float weight = fast_exp2((gate - top) * LOG2_E);
+            greatest.at[d] = top;
+            weights.at[d] = fused_multiply_add(weights.at[d], fading, weight);
+            sums.at[d] = fused_multiply_add(sums.at[d], fading, weight * keys.at[d]);
+        }
+    } UNROLL
+    for (int d = 0; d < PIECE_WIDTH; d++)
+        sums.at[d] /= weights.at[d];
+    return round_to(p.keys.dtype, sums);
+}
+
+HK_DEVICE int32_t global_position(const hk_table_view &table, int32_t owned) {
+    return owned / table.interleave * table.round.value + table.first_owned +
+           owned % table.interleave;
+}
+
+} // namespace
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    kpool_pool(HK_KERNEL_ARGUMENT hk_kpool_set_params p, int64_t first_block) {
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
+    const new_token token = token_of(p, row);
+    const bool completes = token.state >= 0 && ((token.position + 1) & (p.pool_size - 1)) == 0;
+    if (!wave_any(completes))
+        return;
+    const int32_t slot = lookup_slot(p.table, completes ? token.request : -1,
+                                     token.position >> p.log2_pool_size, p.rows, row);
+    store_key(p.cache, p.scaling, slot,
+              hadamard(p.keys.dtype, completes ? pool_piece(p, row, token) : piece{}));
+}
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    kpool_ring(HK_KERNEL_ARGUMENT hk_kpool_set_params p, int64_t first_block) {
+    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
+    const new_token token = token_of(p, row);
+    if (token.state < 0 || has_neighbour(p, row, token, p.ring_size.value))
+        return;
+    const int32_t entry = hk_divide(token.position, p.ring_size).remainder;
+    const raw_piece keys = load_raw<false>(own_piece(p.keys, row));
+    const raw_piece gates = load_raw<false>(own_piece(p.gates, row));
+    store_raw<false>(own_piece(p.key_rings, token.state, entry), keys);
+    store_raw<false>(own_piece(p.gate_rings, token.state, entry), gates);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(HK_EXPAND_COLUMNS, 1)
+    kpool_expand(HK_KERNEL_ARGUMENT hk_expand_params p, int64_t first_block) {
+    const auto [pools_row, block] = hk_divide((int32_t)begin_block(p, first_block), p.blocks);
+    const int32_t row = p.first_row + pools_row,
+                  column = block * HK_EXPAND_COLUMNS + thread_index();
+    const int log2_pool = p.ranges.log2_pool_size, in_pool = (1 << log2_pool) - 1;
+    const bool is_live = row < live_rows(p.rows);
+    const int32_t rank = column >> log2_pool;
+    const pending_index chosen = fetch_index(is_live && rank < p.k, -1, p.pools, pools_row, rank);
+    const pending_index given_request = fetch_index(p.slots.data, -1, p.requests, row);
+    const int32_t length = is_live ? unchecked_range(p.ranges, row).end : 0;
+
+    const int32_t whole_pools = length >> log2_pool, history = lesser(whole_pools, p.k)
+                                                               << log2_pool;
+    const int32_t count = history + (length & in_pool);
+    const int32_t pool = column >= count ? -1
+                         : column >= history
+                             ? whole_pools
+                             : checked_index(read_index(p.pools, chosen), whole_pools, p.rows,
+                                             HIPKV_FAULT_POSITION, row, column);
+    const int32_t token = pool < 0 ? -1 : pool << log2_pool | (column & in_pool);
+    if (p.slots.data && column < p.width) {
+        const int32_t request =
+            checked_index(read_index(p.requests, given_request), p.table.num_requests, p.rows,
+                          HIPKV_FAULT_REQUEST, row);
+        store_index(p.slots, row, column,
+                    lookup_slot(p.table, request, token, p.rows, row, column));
+    }
+    if (p.tokens.data && column < p.width)
+        store_index(p.tokens, row, column,
+                    p.makes_global && token >= 0 ? global_position(p.table, token) : token);
+    if (p.counts.data && column == 0)
+        store_index(p.counts, row, 0, count);
+}
+
+} // namespace hipkv
+
+hk_kernel hk_kpool_pool_kernel = HK_KERNEL("kpool_pool", hipkv::THREADS, 0, hipkv::kpool_pool);
+hk_kernel hk_kpool_ring_kernel = HK_KERNEL("kpool_ring", hipkv::THREADS, 0, hipkv::kpool_ring);
+hk_kernel hk_kpool_expand_kernel =
+    HK_KERNEL("kpool_expand", HK_EXPAND_COLUMNS, 0, hipkv::kpool_expand);

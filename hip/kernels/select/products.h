@@ -1,0 +1,113 @@
+// Three ways to multiply a wave's keys by a panel of heads. Shared memory holds a tile of heads as
+// operands[operand of a lane's share][lane], so that reading it has no bank conflicts.
+#ifndef HK_KERNELS_SELECT_PRODUCTS_H
+#define HK_KERNELS_SELECT_PRODUCTS_H
+
+#include "device/formats/indexer.h"
+#include "params/select/indexer_scores.h"
+#include "target/dots.h"
+
+namespace hipkv {
+
+constexpr int UNIT_TILES = HK_SCORES_UNIT / dots::TILE, TILE_SUMS = dots::TILE / dots::PARTS;
+constexpr int SHARING_LANES = dots::TILE * dots::SHARES;
+
+// A lane's share of a row's codes.
+constexpr int SHARE_CHUNKS = HIPKV_INDEXER_DIM / KEY_CHUNK / dots::SHARES;
+using row_share = packet<bytes16, SHARE_CHUNKS>;
+
+HK_DEVICE row_share load_share(const char *row, int64_t chunk_stride, int64_t element_stride,
+                               bool is_aligned) {
+    row += dots::part() % dots::SHARES * chunk_stride;
+    chunk_stride *= dots::SHARES;
+    row_share share = {};
+    if (is_aligned || (!LOADS_NEED_ALIGNMENT && element_stride == 1)) {
+        UNROLL
+        for (int i = 0; i < SHARE_CHUNKS; i++)
+            share.at[i] = load_anywhere<bytes16>(row + i * chunk_stride, true);
+        return share;
+    }
+    // Words are shifted in, so that the loop stays rolled and takes few registers.
+    NO_UNROLL
+    for (int word = 0; word < 4; word++, row += 4 * element_stride) {
+        UNROLL
+        for (int i = 0; i < SHARE_CHUNKS; i++) {
+            const uint32_t *old = share.at[i].at;
+            const bytes8 next =
+                load_elements<uint8_t>(row + i * chunk_stride, element_stride, false, 4);
+            share.at[i] = {{old[1], old[2], old[3], next.at[0]}};
+        }
+    }
+    return share;
+}
+
+// Bytes 1 and 3 as fp16. None stays subnormal, which gfx90a's matrix instruction would take for 0.
+HK_DEVICE uint32_t widen_pair(hipkv_dtype dtype, uint32_t codes) {
+    constexpr uint32_t BOTH_256 = 0x5C005C00, BOTH_128 = 0x58005800;
+    return multiply_fp16_pairs(e4m3_pair_as_fp16(dtype, codes),
+                               dtype == HIPKV_FP8_E4M3 ? BOTH_256 : BOTH_128);
+}
+
+template <typename Operand, bool IS_FP8>
+struct operands_of {
+    static constexpr int ELEMENT_BYTES = IS_FP8 ? 1 : 2;
+    static constexpr int OPERANDS = sizeof(row_share) * ELEMENT_BYTES / sizeof(Operand);
+    static constexpr int UNIT_BYTES = HK_SCORES_UNIT * HIPKV_INDEXER_DIM * ELEMENT_BYTES;
+    static constexpr bool NEEDS_ALIGNED_KEYS = IS_FP8;
+    using row = packet<Operand, OPERANDS>;
+    using tile = packet<packet<Operand, SHARING_LANES>, OPERANDS>;
+    using keys = packet<packet<Operand, dots::LANE_KEYS>, OPERANDS>;
+
+    static HK_DEVICE row prepare(hipkv_dtype dtype, const row_share &share) {
+        if constexpr (IS_FP8) {
+            return bits_as<row>(share);
+        } else {
+            packet<bytes16, 2 * SHARE_CHUNKS> pairs;
+            const auto widen = [&](hipkv_dtype known) {
+                for_each<2 * SHARE_CHUNKS, 4>([&](int i, int word) {
+                    pairs.at[i].at[word] = widen_pair(known, share.at[i / 2].at[word] << i % 2 * 8);
+                });
+            };
+            dtype == HIPKV_FP8_E4M3 ? widen(HIPKV_FP8_E4M3) : widen(HIPKV_FP8_E4M3_FNUZ);
+            return bits_as<row>(pairs);
+        }
+    }
+};
+
+template <bool IS_FP8>
+struct wave_products : operands_of<dots::operand, IS_FP8> {
+    using operands = operands_of<dots::operand, IS_FP8>;
+    static constexpr bool IS_AVAILABLE = TARGET != 0 && (!IS_FP8 || dots::HAS_FP8);
+    static constexpr int PANEL_UNITS = 1, UNITS = 48 * 1024 / operands::UNIT_BYTES;
+    using sums = packet<dots::sums, UNIT_TILES>;
+
+    static HK_DEVICE void publish() {}
+
+    static HK_DEVICE void multiply(sums &total, const typename operands::keys &keys,
+                                   const typename operands::tile *panel) {
+        total = {};
+        for_each<operands::OPERANDS, UNIT_TILES>([&](int i, int tile) {
+            const dots::operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
+            if constexpr (IS_FP8)
+                dots::add_fp8(total.at[tile], keys.at[i], heads);
+            else
+                dots::add_fp16(total.at[tile], keys.at[i], heads);
+        });
+    }
+};
+
+struct hopper_products : operands_of<uint32_t, true> {
+    static constexpr bool IS_AVAILABLE = TARGET == HK_SM90A;
+    static constexpr int PANEL_UNITS = 2, UNITS = 32;
+    using sums = packet<dots::sums, PANEL_UNITS * UNIT_TILES>;
+
+    static HK_DEVICE void publish() { dots::publish_panels(); }
+
+    static HK_DEVICE void multiply(sums &total, const keys &own, const tile *panel) {
+        dots::multiply_panel(total, own, reinterpret_cast<const char *>(panel));
+    }
+};
+
+} // namespace hipkv
+
+#endif

@@ -1,0 +1,55 @@
+#ifndef HK_PARAMS_CACHE_MLA_CONVERT_H
+#define HK_PARAMS_CACHE_MLA_CONVERT_H
+
+#include <hipkv/cache.h>
+
+#include "params/angles.h"
+#include "params/convert.h"
+#include "params/copy.h"
+
+enum { HK_NOPE, HK_ROPE, HK_PARTS };
+
+/* A lane converts two pieces of nope and one of rope at a time. 32 lanes hold a whole row of any
+ * format whose scales the writer makes. */
+enum { HK_MLA_LANE_COLUMNS = 16, HK_MLA_SCALING_LOG2_LANES = 5 };
+
+/* Two tensors, or a cache. A part's row is at slot * strides[0] + the cache's row offset: one of
+ * the two is zero. */
+typedef struct hk_mla_side {
+    hk_slots slots;
+    hk_view parts[HK_PARTS];
+    hk_cache_view cache;
+} hk_mla_side;
+
+/* Blocks from first_block on rotate, eight pairs of one head a thread. The key is head 0. */
+typedef struct hk_mla_rotation {
+    int64_t first_block;
+    hk_divisor threads_a_row, threads_a_head;
+    hk_angles angles;
+    hk_view rope_out, query, query_out;
+} hk_mla_rotation;
+
+typedef struct hk_mla_convert_params {
+    hk_rows rows;
+    int32_t widths[HK_PARTS]; /* rope's is 0 if it is rotated instead */
+    int32_t log2_lanes;
+    int32_t makes_scales;
+    hk_conversion conversions[HK_PARTS];
+    hipkv_scaling scaling;
+    hk_mla_side from, to;
+    hk_sequences sequences;
+    hk_mla_rotation rotation;
+} hk_mla_convert_params;
+
+/* These need usual pieces (see convert.h), and a row that its lanes cover in one round. All but the
+ * last need 16-bit tensors. */
+HK_EXTERN hk_kernel hk_mla_write_kernel;    /* to a plain cache */
+HK_EXTERN hk_kernel hk_mla_quantize_kernel; /* to a cache with scales of its own */
+HK_EXTERN hk_kernel hk_mla_rotate_kernel;   /* to either, with RoPE */
+HK_EXTERN hk_kernel hk_mla_gather_kernel;   /* from either */
+HK_EXTERN hk_kernel hk_mla_convert_kernel;  /* between any two sides, without RoPE */
+
+/* Does every job, and needs nothing. */
+HK_EXTERN hk_kernel hk_mla_convert_any_kernel;
+
+#endif

@@ -1,0 +1,33 @@
+/* The indexer's keys, and which of them each row sees, as the host hands them to kernels. */
+#ifndef HK_PARAMS_SELECT_INDEXER_H
+#define HK_PARAMS_SELECT_INDEXER_H
+
+#include "params/block_table.h"
+#include "params/select/ranges.h"
+
+/* An indexer cache; or a tensor of keys and one of scales, in which the slot is the row. */
+typedef struct hk_key_view {
+    char *data, *scales;
+    hipkv_addressing rows, scale_rows;
+    int64_t element_stride;
+    hipkv_dtype dtype;
+    int32_t is_shuffled;
+    int32_t is_aligned; /* keys are dense and start on 16 bytes, and scales on 4 */
+} hk_key_view;
+
+typedef struct hk_visible_keys {
+    hk_key_view keys;
+    hk_ranges ranges;
+    hk_view requests;
+    hk_table_view table; /* if paged */
+    int32_t is_paged;
+} hk_visible_keys;
+
+/* What a row sees, after every check. */
+typedef struct hk_extent {
+    int32_t start, end; /* in keys */
+    int32_t tokens;     /* those of its keys, and the tail */
+    int32_t request;    /* or -1 */
+} hk_extent;
+
+#endif

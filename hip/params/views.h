@@ -1,0 +1,72 @@
+/* Checked arguments, as the host hands them to kernels. Strides and offsets are in bytes. */
+#ifndef HK_PARAMS_VIEWS_H
+#define HK_PARAMS_VIEWS_H
+
+#include <hipkv/address.h>
+#include <hipkv/launch.h>
+#include <hipkv/tensor.h>
+
+#include "runtime/kernel.h"
+
+/* A tensor of up to three dimensions. An absent one is all zeros. */
+typedef struct hk_view {
+    char *data;
+    int64_t strides[3];
+    hipkv_dtype dtype;
+    int32_t is_packed; /* the last dimension is dense, and starts on 16 bytes everywhere */
+} hk_view;
+
+typedef int32_t hk_scale_kind;
+enum { HK_SCALE_NONE, HK_SCALE_TENSOR, HK_SCALE_FP32_PER_128, HK_SCALE_E8M0_PER_64 };
+
+/* A row of any format is `fp8_width` fp8 elements with their scales, then 16-bit elements. */
+typedef struct hk_cache_view {
+    char *data;
+    hipkv_addressing rows;
+    int32_t num_slots;
+    int32_t is_aligned; /* rows start on 16 bytes, and their scales on 4 */
+    int32_t width;
+    int32_t fp8_width;
+    hipkv_dtype fp8_dtype;
+    hipkv_dtype wide_dtype;
+    int32_t wide_offset; /* of the first 16-bit element in its row */
+    hk_scale_kind scale_kind;
+    char *scales;
+    hipkv_addressing scale_rows;
+} hk_cache_view;
+
+/* The rows of a call, and where to report a bad one. */
+typedef struct hk_rows {
+    int64_t count;
+    const int32_t *live_count;
+    hipkv_fault *fault;
+} hk_rows;
+
+/* A fault holds the complement of (row, column) above its kind, so that the greatest word is the
+ * lowest position and zero is none. */
+enum { HK_FAULT_KIND_BITS = 8, HK_FAULT_COLUMN_BITS = 25 };
+
+HIPKV_INLINE int hk_dtype_bytes(hipkv_dtype dtype) {
+    switch (dtype) {
+    case HIPKV_INT64: return 8;
+    case HIPKV_FP32:
+    case HIPKV_INT32: return 4;
+    case HIPKV_BF16:
+    case HIPKV_FP16: return 2;
+    default: return 1;
+    }
+}
+
+/* The largest finite value of a floating-point type. */
+HIPKV_INLINE float hk_largest_value(hipkv_dtype dtype) {
+    switch (dtype) {
+    case HIPKV_FP8_E4M3: return 448;
+    case HIPKV_FP8_E4M3_FNUZ: return 240;
+    case HIPKV_FP8_E5M2: return 57344;
+    case HIPKV_FP16: return 65504;
+    case HIPKV_BF16: return 0x1.FEp127F;
+    default: return 0x1.FFFFFEp127F;
+    }
+}
+
+#endif

@@ -1,0 +1,194 @@
+#include "harness/attention_samples.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "harness/generate.h"
+
+static void set_scales(const hipkv_cache *cache, int64_t slot, bool is_random) {
+    if (cache->format == HIPKV_FORMAT_PLAIN)
+        return;
+    uint8_t *scales = twin_host(cache_row_scales(cache, slot));
+    for (size_t i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V32 && i < 4; i++)
+        write_number(HIPKV_FP32, scales + 4 * i,
+                     is_random ? (double)(100 + random_below(200)) / 6400 : 1);
+    for (int i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V4 && i < 8; i++)
+        scales[i] = i == 7 ? 0 : (uint8_t)(is_random ? 121 + random_below(2) : 127);
+}
+
+void fill_cache_row(const hipkv_cache *cache, int64_t slot) {
+    set_scales(cache, slot, true);
+    const double fp8_deviation =
+        cache->format == HIPKV_FORMAT_PLAIN ? 1 / get_scale(cache->scale) : 32;
+    for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++) {
+        const hipkv_dtype dtype = cache_element_dtype(cache, column);
+        write_number(dtype, twin_host(cache_element(cache, slot, column)),
+                     random_normal() * (hipkv_dtype_size(dtype) == 1 ? fp8_deviation : 1));
+    }
+}
+
+void set_cache_row(const hipkv_cache *cache, int64_t slot, double value) {
+    set_scales(cache, slot, false);
+    for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++)
+        write_number(cache_element_dtype(cache, column),
+                     twin_host(cache_element(cache, slot, column)), value);
+}
+
+static attention_shape with_defaults(attention_shape shape) {
+    const bool is_plain = shape.format == HIPKV_FORMAT_PLAIN;
+    shape.dtype = shape.dtype ? shape.dtype : HIPKV_BF16;
+    if (!shape.cache_dtype)
+        shape.cache_dtype = is_plain ? shape.dtype : HIPKV_FP8_E4M3;
+    shape.q_dtype = shape.q_dtype ? shape.q_dtype : shape.dtype;
+    shape.index_dtype = shape.index_dtype ? shape.index_dtype : HIPKV_INT32;
+    if (!shape.nope_dim)
+        shape.nope_dim = shape.format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512;
+    shape.rope_dim = is_plain ? shape.rope_dim : 64;
+    shape.score_deviation = shape.score_deviation != 0 ? shape.score_deviation : 1;
+    return shape;
+}
+
+/* Only even slots hold keys. Long rows repeat them, which keeps the cache small. */
+static void make_cache(hipkv_cache *cache, const attention_shape *shape) {
+    *cache = HIPKV_MAKE(hipkv_cache, .format = shape->format, .dtype = shape->cache_dtype,
+                        .page_size = 13 + (int32_t)random_below(8), .nope_dim = shape->nope_dim,
+                        .rope_dim = shape->rope_dim);
+    cache->num_pages = 1 + (shape->keys < 200 ? shape->keys : 200) / cache->page_size;
+    if (shape->layout != LAYOUT_DENSE)
+        cache->page_stride = cache->page_size * 672 + (shape->layout == LAYOUT_MISALIGNED);
+    if (shape->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
+        cache->scale = new_scale(0.0123F + 0.001F * (float)random_below(20));
+    allocate_cache(cache, shape->layout == LAYOUT_MISALIGNED);
+    for (int64_t slot = 0; slot < cache_slots(cache); slot++)
+        if (slot % 2)
+            set_cache_row(cache, slot, NAN);
+        else
+            fill_cache_row(cache, slot);
+}
+
+static void add_bounds(hipkv_keys *keys, const attention_shape *shape) {
+    if (shape->form == KEYS_RAGGED) {
+        keys->indptr = NEW_TENSOR(shape->index_dtype, shape->layout, shape->rows + 1);
+        set_index(&keys->indptr, 0, 0, 0);
+    } else if (shape->form == KEYS_WITH_LENGTHS) {
+        keys->lengths = NEW_TENSOR(shape->index_dtype, shape->layout, shape->rows);
+    }
+}
+
+void set_key_count(const hipkv_keys *keys, int64_t row, int64_t count) {
+    if (keys->indptr.dtype)
+        set_index(&keys->indptr, row + 1, 0, get_index(&keys->indptr, row, 0) + count);
+    else if (keys->lengths.dtype)
+        set_index(&keys->lengths, row, 0, count);
+}
+
+static void make_keys(hipkv_keys *keys, const hipkv_cache *cache, const attention_shape *shape) {
+    const bool is_ragged = shape->form == KEYS_RAGGED;
+    const hipkv_dtype dtype = shape->index_dtype;
+    *keys = HIPKV_MAKE(hipkv_keys, .cache = cache);
+    keys->slots = is_ragged ? NEW_TENSOR(dtype, shape->layout, (int64_t)shape->rows * shape->keys)
+                            : NEW_TENSOR(dtype, shape->layout, shape->rows, shape->keys);
+    add_bounds(keys, shape);
+    for (int64_t row = 0, start = 0; row < shape->rows; row++) {
+        const bool is_full = shape->form == KEYS_DENSE || row == 0;
+        const int64_t length = is_full ? shape->keys : random_below(shape->keys + 1);
+        for (int64_t i = 0; i < length; i++) {
+            const int64_t slot = random_below(100) < shape->padding_percent
+                                     ? -1 - random_below(3)
+                                     : random_below(cache_slots(cache)) / 2 * 2;
+            set_index(&keys->slots, is_ragged ? start + i : row, i, slot);
+        }
+        start += length;
+        set_key_count(keys, row, length);
+    }
+}
+
+void make_attention_sample(attention_sample *sample, attention_shape shape) {
+    shape = with_defaults(shape);
+    make_cache(&sample->cache, &shape);
+    make_keys(&sample->keys, &sample->cache, &shape);
+
+    const int rows = shape.rows, heads = shape.heads, width = shape.nope_dim + shape.rope_dim;
+    const tensor_layout layout = shape.layout;
+    const float q_scale = shape.q_dtype == shape.dtype ? 1 : 0.07F;
+    hipkv_sparse_mla_args *args = &sample->args;
+    *args = HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &sample->keys,
+                       .softmax_scale = (float)(shape.score_deviation / sqrt(width)));
+    args->q = fill_normal(
+        NEW_TENSOR(shape.q_dtype, layout, rows, heads, shape.splits_q ? shape.nope_dim : width),
+        1 / q_scale);
+    if (shape.splits_q)
+        args->q_rope = fill_normal(NEW_TENSOR(shape.q_dtype, layout, rows, heads, shape.rope_dim),
+                                   1 / q_scale);
+    args->q_scale = shape.q_dtype == shape.dtype ? NULL : new_scale(q_scale);
+    args->sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, heads), 1);
+    args->out = NEW_TENSOR(shape.dtype, layout, rows, heads, VALUE_WIDTH);
+    args->lse = NEW_TENSOR(HIPKV_FP32, layout, rows, heads);
+    args->max_logit = NEW_TENSOR(HIPKV_FP32, layout, rows, heads);
+    sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+}
+
+void generate_attention_sample(attention_sample *sample, attention_shape shape) {
+    enum { PAGE_SIZE = 64 };
+    shape = with_defaults(shape);
+    const int64_t rows = shape.rows, heads = shape.heads, width = shape.nope_dim + shape.rope_dim;
+    hipkv_cache *cache = &sample->cache;
+    *cache = HIPKV_MAKE(hipkv_cache, .format = shape.format, .dtype = shape.cache_dtype,
+                        .page_size = PAGE_SIZE, .num_pages = 2 + shape.keys / PAGE_SIZE,
+                        .nope_dim = shape.nope_dim, .rope_dim = shape.rope_dim);
+    cache->data = twin_alloc_unwatched(cache_bytes(cache));
+    generate_cache(cache);
+
+    hipkv_keys *keys = &sample->keys;
+    *keys = HIPKV_MAKE(hipkv_keys, .cache = cache);
+    keys->slots = generate_distinct(
+        allocate_unwatched(hipkv_tensor_2d(NULL, shape.index_dtype, rows, shape.keys)),
+        cache_slots(cache), 1);
+    if (shape.form == KEYS_RAGGED)
+        keys->slots = hipkv_tensor_1d(keys->slots.data, shape.index_dtype, rows * shape.keys);
+    add_bounds(keys, &shape);
+    for (int64_t row = 0; row < rows; row++)
+        set_key_count(keys, row, shape.keys);
+
+    sample->args = HIPKV_MAKE(
+        hipkv_sparse_mla_args, .keys = keys,
+        .q = generate_normal(
+            allocate_unwatched(hipkv_tensor_3d(NULL, shape.q_dtype, rows, heads, width)), 0, 1),
+        .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, heads), 1),
+        .out = allocate_unwatched(hipkv_tensor_3d(NULL, shape.dtype, rows, heads, VALUE_WIDTH)),
+        .lse = allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, heads)),
+        .softmax_scale = (float)(shape.score_deviation / sqrt((double)width)));
+    sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+}
+
+static void slice_tensor(hipkv_tensor *tensor, int64_t first, int64_t rows) {
+    if (!tensor->dtype)
+        return;
+    tensor->data = device_element(tensor, first, 0, 0);
+    tensor->shape[0] = rows;
+}
+
+static const hipkv_keys *slice_keys(hipkv_keys *slice, const hipkv_keys *whole, int64_t first,
+                                    int64_t rows) {
+    if (!whole)
+        return NULL;
+    *slice = *whole;
+    if (!whole->indptr.dtype)
+        slice_tensor(&slice->slots, first, rows);
+    slice_tensor(&slice->lengths, first, rows);
+    slice_tensor(&slice->indptr, first, rows + 1);
+    return slice;
+}
+
+hipkv_sparse_mla_args *slice_attention(attention_slice *slice, const hipkv_sparse_mla_args *whole,
+                                       int64_t first, int64_t rows) {
+    hipkv_sparse_mla_args *args = &slice->args;
+    *args = *whole;
+    hipkv_tensor *const tensors[] = {&args->q, &args->q_rope, &args->out, &args->lse,
+                                     &args->max_logit};
+    for (int i = 0; i < COUNT_OF(tensors); i++)
+        slice_tensor(tensors[i], first, rows);
+    args->keys = slice_keys(&slice->keys, whole->keys, first, rows);
+    args->extra_keys = slice_keys(&slice->extra_keys, whole->extra_keys, first, rows);
+    return args;
+}

@@ -1,0 +1,120 @@
+#include "harness/indexer_samples.h"
+
+#include "harness/probe.h"
+
+enum { DIM = HIPKV_INDEXER_DIM, MOST = 3 };
+
+hipkv_tensor fill_whole(hipkv_tensor tensor, int most) {
+    for (int64_t i = 0; i < tensor.shape[0]; i++)
+        for (int64_t j = 0; j < (tensor.rank > 1 ? tensor.shape[1] : 1); j++)
+            for (int64_t k = 0; k < (tensor.rank > 2 ? tensor.shape[2] : 1); k++)
+                set_value(&tensor, i, j, k, (double)(random_below(2 * most + 1) - most));
+    return tensor;
+}
+
+/* One key, or one head of a query. Where mixed signs would not sum exactly, its elements share a
+ * sign and none is zero: a product of two rows is then exact, or negative and so cut to zero. */
+static void draw_row(double row[DIM]) {
+    const bool is_mixed = sums_mixed_signs_exactly();
+    const int sign = is_mixed || random_below(2) ? 1 : -1;
+    for (int d = 0; d < DIM; d++)
+        row[d] = (double)(is_mixed ? random_below(2 * MOST + 1) - MOST
+                                   : sign * (1 + random_below(MOST)));
+}
+
+static hipkv_tensor fill_rows(hipkv_tensor rows) {
+    double row[DIM];
+    for (int64_t i = 0; i < rows.shape[0]; i++)
+        for (int64_t head = 0; head < (rows.rank > 2 ? rows.shape[1] : 1); head++) {
+            draw_row(row);
+            for (int d = 0; d < DIM; d++)
+                set_value(&rows, i, rows.rank > 2 ? head : d, rows.rank > 2 ? d : 0, row[d]);
+        }
+    return rows;
+}
+
+hipkv_cache new_indexer_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
+                              int64_t num_pages) {
+    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype,
+                                   .page_size = page_size, .num_pages = num_pages, .nope_dim = DIM);
+    allocate_cache(&cache, 0);
+    return cache;
+}
+
+static double draw_scale(void) {
+    return 0.3 * (double)(1 + random_below(3));
+}
+
+void fill_indexer_key(const hipkv_cache *cache, int64_t slot) {
+    double row[DIM];
+    draw_row(row);
+    for (int d = 0; d < DIM; d++)
+        write_number(cache->dtype, twin_host(cache_element(cache, slot, d)), row[d]);
+    write_number(HIPKV_FP32, twin_host(cache_row_scales(cache, slot)), draw_scale());
+}
+
+hipkv_block_table new_shuffled_table(int32_t page_size, int64_t requests, int64_t columns) {
+    const int64_t total = requests * columns;
+    const hipkv_tensor pages = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, total), total);
+    return HIPKV_MAKE(hipkv_block_table, .page_size = page_size,
+                      .pages = hipkv_tensor_2d(pages.data, HIPKV_INT32, requests, columns));
+}
+
+void make_queries(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout, int64_t rows,
+                  int64_t heads) {
+    sample->query = fill_rows(NEW_TENSOR(dtype, layout, rows, heads, DIM));
+    sample->weights = fill_whole(NEW_TENSOR(HIPKV_FP32, layout, rows, heads), MOST);
+}
+
+void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_size,
+                     int64_t requests, int64_t keys_each) {
+    const int64_t columns = (keys_each + page_size - 1) / page_size;
+    sample->cache = new_indexer_cache(format, sample->query.dtype, page_size, requests * columns);
+    for (int64_t slot = 0; slot < cache_slots(&sample->cache); slot++)
+        fill_indexer_key(&sample->cache, slot);
+    sample->table = new_shuffled_table(page_size, requests, columns);
+    sample->keys = HIPKV_MAKE(hipkv_indexer_keys, .cache = &sample->cache, .table = &sample->table);
+}
+
+void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t count) {
+    sample->keys = HIPKV_MAKE(
+        hipkv_indexer_keys, .data = fill_rows(NEW_TENSOR(sample->query.dtype, layout, count, DIM)),
+        .scales = NEW_TENSOR(HIPKV_FP32, layout, count));
+    for (int64_t i = 0; i < count; i++)
+        set_value(&sample->keys.scales, i, 0, 0, draw_scale());
+}
+
+hipkv_indexer_scores_args scores_args_for(const indexer_sample *sample, tensor_layout layout,
+                                          int64_t width) {
+    return HIPKV_MAKE(hipkv_indexer_scores_args, .query = sample->query, .weights = sample->weights,
+                      .keys = &sample->keys,
+                      .scores = NEW_TENSOR(HIPKV_FP32, layout, sample->query.shape[0], width));
+}
+
+hipkv_select_args select_args_for(const indexer_sample *sample, int32_t k, int64_t width) {
+    return HIPKV_MAKE(hipkv_select_args, .query = sample->query, .weights = sample->weights,
+                      .keys = &sample->keys, .k = k,
+                      .tokens =
+                          NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, sample->query.shape[0], width));
+}
+
+static hipkv_tensor new_gates(hipkv_dtype dtype, tensor_layout layout, int64_t rows) {
+    const hipkv_tensor gates = NEW_TENSOR(dtype, layout, rows, DIM);
+    for (int64_t i = 0; i < rows * DIM; i++)
+        set_value(&gates, i / DIM, i % DIM, 0, random_below(3) ? 0 : -1024);
+    return gates;
+}
+
+hipkv_kpool_set_args new_kpool_set(const hipkv_cache *cache, const hipkv_block_table *table,
+                                   hipkv_dtype dtype, tensor_layout layout, hipkv_tensor requests,
+                                   hipkv_tensor positions, int64_t pool_size, int64_t ring_size) {
+    const int64_t rows = positions.shape[0], states = table->pages.shape[0];
+    return HIPKV_MAKE(hipkv_kpool_set_args, .cache = cache, .table = table,
+                      .keys = fill_whole(NEW_TENSOR(dtype, layout, rows, DIM), MOST),
+                      .gates = new_gates(dtype, layout, rows),
+                      .gate_bias = new_gates(HIPKV_FP32, layout, pool_size), .positions = positions,
+                      .requests = requests,
+                      .key_rings = fill_value(NEW_TENSOR(dtype, layout, states, ring_size, DIM), 0),
+                      .gate_rings =
+                          fill_value(NEW_TENSOR(dtype, layout, states, ring_size, DIM), 0));
+}

@@ -1,0 +1,84 @@
+#include "core/kv_cache.h"
+
+#include "core/convert.h"
+#include "params/cache/kv_move.h"
+
+static hk_kv_half check_half(hk_call *call, const char *name, const hipkv_tensor *tensor,
+                             const hk_kv_cache *cache, const hk_kv_view *view, int64_t rows,
+                             uint32_t usage) {
+    const uint32_t allowed =
+        hk_row_types(view->dtype, cache->has_shared_scales, cache->has_token_scales) | usage;
+    const hk_shape shape = HK_SHAPE(HK_AT_LEAST(rows), cache->given.num_heads, view->width);
+    return (hk_kv_half){.tensor = hk_check_tensor(call, name, tensor, allowed, shape).view,
+                        .cache = *view};
+}
+
+/* Rows of the cache's own type are already under its scales. */
+static bool is_rescaled(const hk_kv_half *half) {
+    return half->cache.scales.dtype && half->tensor.dtype != half->cache.dtype;
+}
+
+static void launch_move(hk_call *call, hk_kernel *usual_kernel, hk_kernel *any_kernel,
+                        hk_kernel *fp32_kernel, int64_t heads, hk_kv_move_params *p) {
+    hk_check_size(call, "the number of rows", p->rows.count, 0, INT32_MAX / hk_max(heads, 1));
+    const bool is_fp32 = p->halves[HK_KEYS].cache.dtype == HIPKV_FP32;
+    const int columns = is_fp32 ? HK_KV_FP32_COLUMNS : 8;
+    bool is_usual = true;
+    for (int i = 0; i < HK_HALVES; i++) {
+        const hk_kv_half *half = &p->halves[i];
+        is_usual &= half->cache.is_packed &&
+                    hk_has_usual_pieces(&half->tensor, half->cache.width) &&
+                    hk_dtype_bytes(half->tensor.dtype) == 2 &&
+                    half->cache.width <= 8 << HK_KV_MOST_LOG2_LANES;
+        while (p->log2_lanes < HK_KV_MOST_LOG2_LANES &&
+               columns << p->log2_lanes < half->cache.width)
+            p->log2_lanes++;
+    }
+    p->heads = hk_divisor_of(heads);
+    hk_launch(call,
+              is_fp32    ? fp32_kernel
+              : is_usual ? usual_kernel
+                         : any_kernel,
+              hk_copy_blocks(p->rows.count * heads, p->log2_lanes), p);
+}
+
+hipkv_status hipkv_kv_set(const hipkv_kv_set_args *given, const hipkv_launch *launch) {
+    hipkv_kv_set_args args;
+    hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS, launch);
+    const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
+    const hk_kv_cache cache = hk_check_kv_cache(&call, args.cache, rows > 0, true);
+    const int64_t reserved = hk_check_reserved_slot(&call, args.flags, args.reserved_slot);
+    hk_kv_move_params p = {.rows = hk_check_rows(&call, rows, args.live_count),
+                           .makes_scales = cache.has_token_scales};
+    p.slots = hk_check_slots(&call, "slots", &args.slots, HK_ANY,
+                             (int32_t)(cache.given.num_pages * cache.given.page_size), reserved);
+    p.halves[HK_KEYS] = check_half(&call, "keys", &args.keys, &cache, &cache.keys, rows, 0);
+    p.halves[HK_VALUES] = check_half(&call, "values", &args.values, &cache, &cache.values, rows, 0);
+    p.scaling =
+        hk_check_optional_scaling(&call, args.scaling, p.makes_scales, cache.given.dtype, 0);
+    for (hk_kv_half *half = p.halves; half < p.halves + HK_HALVES; half++)
+        half->conversion = hk_plan_conversion(half->tensor.dtype, false, half->cache.dtype,
+                                              is_rescaled(half), args.flags);
+    launch_move(&call, &hk_kv_set_kernel, &hk_kv_set_any_kernel, &hk_kv_set_fp32_kernel,
+                cache.given.num_heads, &p);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_kv_get(const hipkv_kv_get_args *given, const hipkv_launch *launch) {
+    hipkv_kv_get_args args;
+    hk_call call = HK_BEGIN(args, given, 0, launch);
+    const int64_t rows = hk_count_rows(&args.slots, args.sequences, &args.keys);
+    const hk_kv_cache cache = hk_check_kv_cache(&call, args.cache, rows > 0, false);
+    hk_kv_move_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
+    p.slots = hk_check_gathered_slots(&call, &args.slots, args.sequences, cache.given.page_size,
+                                      cache.given.num_pages, &p.sequences);
+    p.halves[HK_KEYS] = check_half(&call, "keys", &args.keys, &cache, &cache.keys, rows, HK_OUTPUT);
+    p.halves[HK_VALUES] =
+        check_half(&call, "values", &args.values, &cache, &cache.values, rows, HK_OUTPUT);
+    for (hk_kv_half *half = p.halves; half < p.halves + HK_HALVES; half++)
+        half->conversion =
+            hk_plan_conversion(half->cache.dtype, is_rescaled(half), half->tensor.dtype, false, 0);
+    launch_move(&call, &hk_kv_get_kernel, &hk_kv_get_any_kernel, &hk_kv_get_fp32_kernel,
+                cache.given.num_heads, &p);
+    return hk_end(&call);
+}

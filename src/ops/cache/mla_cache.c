@@ -1,0 +1,264 @@
+#include <hipkv/mla_cache.h>
+
+#include "core/convert.h"
+#include "params/cache/mla_convert.h"
+#include "params/cache/mla_copy.h"
+
+static bool has_own_scales(const hk_cache *cache) {
+    return cache->given.format != HIPKV_FORMAT_PLAIN;
+}
+
+static hk_mla_side side_of_cache(const hk_cache *cache, hk_slots slots) {
+    const hk_cache_view *view = &cache->view;
+    const hipkv_dtype dtype = cache->given.dtype;
+    const hipkv_dtype rope_dtype = has_own_scales(cache) ? view->wide_dtype : dtype;
+    const int rope_size = hk_dtype_bytes(rope_dtype);
+    const int32_t rope_offset = cache->row_bytes - cache->given.rope_dim * rope_size;
+    return (hk_mla_side){
+        .slots = slots,
+        .parts = {{view->data, {0, hk_dtype_bytes(dtype)}, dtype, view->is_aligned},
+                  {view->data ? view->data + rope_offset : NULL,
+                   {0, rope_size},
+                   rope_dtype,
+                   view->is_aligned && rope_offset % 16 == 0}},
+        .cache = *view};
+}
+
+/* `usage` says whether the tensors are outputs. */
+static hk_mla_side check_tensors(hk_call *call, const hk_cache *cache, const hipkv_tensor *nope,
+                                 const hipkv_tensor *rope, int64_t rows, uint32_t usage) {
+    const hipkv_cache *given = &cache->given;
+    const uint32_t allowed =
+        hk_row_types(given->dtype, given->scale, has_own_scales(cache)) | usage;
+    hk_mla_side side = {.slots.kind = HK_SLOT_IS_ROW};
+    side.parts[HK_NOPE] =
+        hk_check_tensor(call, "nope", nope, allowed, HK_SHAPE(HK_AT_LEAST(rows), given->nope_dim))
+            .view;
+    side.parts[HK_ROPE] =
+        hk_check_tensor(call, "rope", rope, allowed | (given->rope_dim ? 0 : HK_OPTIONAL),
+                        HK_SHAPE(HK_AT_LEAST(rows), given->rope_dim))
+            .view;
+    return side;
+}
+
+/* Needs p->rows and p->from. */
+static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *args,
+                                      const hk_mla_convert_params *p, int32_t rope_dim) {
+    if (!args->rotation) {
+        HK_REQUIRE(call,
+                   !hk_is_given(&args->rope_out) && !hk_is_given(&args->query) &&
+                       !hk_is_given(&args->query_out),
+                   "rope_out, query or query_out is set; expected a rotation with them");
+        return (hk_mla_rotation){0};
+    }
+    hipkv_rotation given;
+    hk_read_struct(call, "rotation", &given, sizeof given, args->rotation);
+    HK_REQUIRE(call, rope_dim > 0 && rope_dim % 2 == 0,
+               "cache.rope_dim is %d; expected one pair or more, and whole pairs, with a rotation",
+               rope_dim);
+    const int64_t rows = HK_AT_LEAST(p->rows.count);
+    const hipkv_dtype key_dtype = p->from.parts[HK_ROPE].dtype;
+    hk_check_dtype(call, "rope", key_dtype, HK_REAL_TYPES);
+    const hk_angles angles = hk_check_angles(call, &given, p->rows.count, rope_dim);
+    const hk_tensor rope_out = hk_check_tensor(call, "rope_out", &args->rope_out,
+                                               HK_SAME_TYPE(key_dtype) | HK_OUTPUT | HK_OPTIONAL,
+                                               HK_SHAPE(rows, rope_dim));
+    const hk_tensor query =
+        hk_check_tensor(call, "query", &args->query,
+                        HK_REAL_TYPES | (hk_is_given(&args->query_out) ? 0 : HK_OPTIONAL),
+                        HK_SHAPE(rows, HK_ANY, rope_dim));
+    const int64_t heads = query.shape[1];
+    const hk_tensor query_out = hk_check_tensor(call, "query_out", &args->query_out,
+                                                HK_SAME_TYPE(query.view.dtype) | HK_OUTPUT |
+                                                    (query.view.dtype ? 0 : HK_OPTIONAL),
+                                                HK_SHAPE(rows, heads, rope_dim));
+    const int64_t threads_a_head = hk_max(hk_ceil_div(rope_dim, 16), 1);
+    const int64_t threads_a_row = hk_min((heads + 1) * threads_a_head, INT32_MAX);
+    hk_check_size(call, "the number of heads in query", heads, 0,
+                  INT32_MAX / threads_a_head / hk_max(p->rows.count, 1) - 1);
+    return (hk_mla_rotation){.threads_a_row = hk_divisor_of(threads_a_row),
+                             .threads_a_head = hk_divisor_of(threads_a_head),
+                             .angles = angles,
+                             .rope_out = rope_out.view,
+                             .query = query.view,
+                             .query_out = query_out.view};
+}
+
+static void check_scaling(hk_call *call, hipkv_scaling given, const hk_cache *cache,
+                          hk_mla_convert_params *p) {
+    const bool is_e8m0 = cache->view.scale_kind == HK_SCALE_E8M0_PER_64;
+    p->makes_scales = has_own_scales(cache);
+    p->scaling = hk_check_optional_scaling(call, given, p->makes_scales, cache->given.dtype,
+                                           is_e8m0 ? 1e-4F : 0);
+    p->scaling.is_power_of_two |= is_e8m0;
+}
+
+static bool is_scaled(const hk_mla_side *side, int part) {
+    return side->cache.scale_kind == HK_SCALE_TENSOR ||
+           (side->cache.scale_kind != HK_SCALE_NONE && part == HK_NOPE);
+}
+
+/* Codes under a plain cache's scale need no conversion while they stay under it. */
+static bool keeps_codes(const hk_mla_side *cache, const hk_mla_side *other, int part) {
+    return cache->cache.scale_kind == HK_SCALE_TENSOR &&
+           cache->parts[part].dtype == other->parts[part].dtype &&
+           (other->slots.kind == HK_SLOT_IS_ROW || (other->cache.scale_kind == HK_SCALE_TENSOR &&
+                                                    other->cache.scales == cache->cache.scales));
+}
+
+static void plan_conversions(hk_mla_convert_params *p, const hk_cache *cache, uint32_t flags) {
+    p->widths[HK_NOPE] = cache->given.nope_dim;
+    p->widths[HK_ROPE] = cache->given.rope_dim;
+    for (int part = 0; part < HK_PARTS; part++) {
+        const bool rescales =
+            !keeps_codes(&p->from, &p->to, part) && !keeps_codes(&p->to, &p->from, part);
+        p->conversions[part] =
+            hk_plan_conversion(p->from.parts[part].dtype, rescales && is_scaled(&p->from, part),
+                               p->to.parts[part].dtype, rescales && is_scaled(&p->to, part), flags);
+    }
+}
+
+static bool is_copy(const hk_mla_convert_params *p) {
+    return p->conversions[HK_NOPE].is_copy &&
+           (p->conversions[HK_ROPE].is_copy || !p->widths[HK_ROPE]) && !p->rotation.angles.pairs;
+}
+
+static bool has_usual_pieces(const hk_mla_convert_params *p) {
+    const hk_mla_rotation *r = &p->rotation;
+    const hk_view *rotated[] = {&r->rope_out, &r->query, &r->query_out};
+    bool is_usual = r->angles.pairs % 8 == 0;
+    for (int i = 0; i < 3; i++)
+        is_usual &= !rotated[i]->dtype || hk_has_usual_pieces(rotated[i], r->angles.pairs);
+    for (int part = 0; part < HK_PARTS; part++)
+        is_usual &= hk_has_usual_pieces(&p->from.parts[part], p->widths[part]) &&
+                    hk_has_usual_pieces(&p->to.parts[part], p->widths[part]);
+    return is_usual;
+}
+
+static bool has_wide_tensors(const hk_mla_convert_params *p, const hk_mla_side *side) {
+    return side->slots.kind == HK_SLOT_IS_ROW && hk_dtype_bytes(side->parts[HK_NOPE].dtype) == 2 &&
+           (!p->widths[HK_ROPE] || hk_dtype_bytes(side->parts[HK_ROPE].dtype) == 2);
+}
+
+static hk_kernel *usual_kernel(const hk_mla_convert_params *p) {
+    if (p->rotation.angles.pairs)
+        return has_wide_tensors(p, &p->from) ? &hk_mla_rotate_kernel : &hk_mla_convert_any_kernel;
+    if (has_wide_tensors(p, &p->from))
+        return p->makes_scales ? &hk_mla_quantize_kernel : &hk_mla_write_kernel;
+    return has_wide_tensors(p, &p->to) ? &hk_mla_gather_kernel : &hk_mla_convert_kernel;
+}
+
+static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
+    const int64_t columns = hk_max(p->widths[HK_NOPE], INT64_C(2) * p->widths[HK_ROPE]);
+    while (1 << p->log2_lanes < HK_COPY_THREADS && HK_MLA_LANE_COLUMNS << p->log2_lanes < columns)
+        p->log2_lanes++;
+    hk_kernel *kernel = has_usual_pieces(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes
+                            ? usual_kernel(p)
+                            : &hk_mla_convert_any_kernel;
+    if (p->rotation.angles.pairs)
+        p->widths[HK_ROPE] = 0;
+    p->rotation.first_block = hk_copy_blocks(p->rows.count, p->log2_lanes);
+    hk_launch(call, kernel,
+              p->rotation.first_block +
+                  hk_copy_blocks(p->rows.count * p->rotation.threads_a_row.value, 0),
+              p);
+}
+
+static void launch_copy(hk_call *call, hk_kernel *kernel, hk_rows rows, const hk_cache *cache,
+                        const hk_slots *slots, const hk_view *parts) {
+    const int element_bytes = hk_dtype_bytes(cache->given.dtype);
+    const int32_t nope_bytes = cache->given.nope_dim * element_bytes;
+    const hk_mla_copy_params params = {
+        .rows = rows,
+        .slots = slots->listed,
+        .nope = parts[HK_NOPE],
+        /* The kernel works out addresses that it does not use, so this is never null. */
+        .rope = parts[cache->given.rope_dim ? HK_ROPE : HK_NOPE],
+        .cache = cache->view.data,
+        .cache_rows = cache->view.rows,
+        .num_slots = cache->view.num_slots,
+        .log2_lanes = hk_copy_log2_lanes(cache->row_bytes),
+        .nope_bytes = nope_bytes,
+        .row_bytes = cache->row_bytes,
+        .element_bytes = element_bytes,
+        .is_packed = cache->view.is_aligned && parts[HK_NOPE].is_packed &&
+                     (!cache->given.rope_dim || parts[HK_ROPE].is_packed) &&
+                     (nope_bytes | cache->row_bytes) % 16 == 0,
+        .reserved_slot = slots->reserved,
+    };
+    hk_launch(call, kernel, hk_copy_blocks(rows.count, params.log2_lanes), &params);
+}
+
+hipkv_status hipkv_mla_set(const hipkv_mla_set_args *given, const hipkv_launch *launch) {
+    hipkv_mla_set_args args;
+    hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS, launch);
+    const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
+    const bool needs_numbers = args.rotation || (args.flags & HIPKV_WRITE_SANITIZE);
+    const hk_cache cache = hk_check_cache(&call, "cache", args.cache,
+                                          needs_numbers ? HK_FLOAT_TYPES : HK_ALL_TYPES, rows > 0);
+    const int64_t reserved = hk_check_reserved_slot(&call, args.flags, args.reserved_slot);
+    hk_mla_convert_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
+    p.to = side_of_cache(&cache, hk_check_slots(&call, "slots", &args.slots, HK_ANY,
+                                                cache.view.num_slots, reserved));
+    p.from = check_tensors(&call, &cache, &args.nope, &args.rope, rows, 0);
+    p.rotation = check_rotation(&call, &args, &p, cache.given.rope_dim);
+    check_scaling(&call, args.scaling, &cache, &p);
+    if (call.status)
+        return hk_end(&call);
+
+    plan_conversions(&p, &cache, args.flags);
+    if (is_copy(&p))
+        launch_copy(&call, &hk_mla_set_kernel, p.rows, &cache, &p.to.slots, p.from.parts);
+    else
+        launch_conversion(&call, &p);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_mla_get(const hipkv_mla_get_args *given, const hipkv_launch *launch) {
+    hipkv_mla_get_args args;
+    hk_call call = HK_BEGIN(args, given, 0, launch);
+    const int64_t rows = hk_count_rows(&args.slots, args.sequences, &args.nope);
+    const hk_cache cache = hk_check_cache(&call, "cache", args.cache, HK_ALL_TYPES, rows > 0);
+    HK_SUPPORT(&call, !args.sequences || !(HK_TYPE(cache.given.dtype) & HK_INDEX_TYPES),
+               "cache has type %s; expected a floating-point type or uint8 with sequences",
+               hipkv_dtype_name(cache.given.dtype));
+    hk_mla_convert_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
+    p.from = side_of_cache(&cache, hk_check_gathered_slots(&call, &args.slots, args.sequences,
+                                                           cache.given.page_size,
+                                                           cache.given.num_pages, &p.sequences));
+    p.to = check_tensors(&call, &cache, &args.nope, &args.rope, rows, HK_OUTPUT);
+    if (call.status)
+        return hk_end(&call);
+
+    plan_conversions(&p, &cache, 0);
+    if (is_copy(&p) && !args.sequences)
+        launch_copy(&call, &hk_mla_get_kernel, p.rows, &cache, &p.from.slots, p.to.parts);
+    else
+        launch_conversion(&call, &p);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_mla_convert(const hipkv_mla_convert_args *given, const hipkv_launch *launch) {
+    hipkv_mla_convert_args args;
+    hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS, launch);
+    const int64_t rows = hk_count_rows(&args.source_slots, NULL, NULL);
+    const hk_cache from = hk_check_cache(&call, "source", args.source, HK_FLOAT_TYPES, rows > 0);
+    const hk_cache to =
+        hk_check_cache(&call, "destination", args.destination, HK_FLOAT_TYPES, rows > 0);
+    const int32_t nope_dim = from.given.nope_dim, rope_dim = from.given.rope_dim;
+    hk_check_field(&call, "destination", "nope_dim", to.given.nope_dim, nope_dim, nope_dim);
+    hk_check_field(&call, "destination", "rope_dim", to.given.rope_dim, rope_dim, rope_dim);
+    const int64_t reserved = hk_check_reserved_slot(&call, args.flags, args.reserved_slot);
+    hk_mla_convert_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
+    p.from = side_of_cache(&from, hk_check_slots(&call, "source_slots", &args.source_slots, HK_ANY,
+                                                 from.view.num_slots, -1));
+    p.to = side_of_cache(&to, hk_check_slots(&call, "destination_slots", &args.destination_slots,
+                                             rows, to.view.num_slots, reserved));
+    check_scaling(&call, args.scaling, &to, &p);
+    if (call.status)
+        return hk_end(&call);
+
+    plan_conversions(&p, &to, args.flags);
+    launch_conversion(&call, &p);
+    return hk_end(&call);
+}

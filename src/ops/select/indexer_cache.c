@@ -1,0 +1,97 @@
+#include "params/select/indexer_cache.h"
+
+#include <float.h>
+#include <math.h>
+
+#include "core/indexer.h"
+
+static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows) {
+    if (!rotation)
+        return (hk_angles){0};
+    hipkv_rotation given;
+    hk_read_struct(call, "rotation", &given, sizeof given, rotation);
+    const hk_angles angles = hk_check_angles(call, &given, rows, HK_ANY);
+    const int64_t width = given.cos_sin.shape[1];
+    const bool is_meaningful = width > 0 && width <= HIPKV_INDEXER_DIM && width % 2 == 0;
+    if (!is_meaningful || width % 16)
+        hk_fail(call, is_meaningful ? HIPKV_ERROR_UNSUPPORTED : HIPKV_ERROR_ARGUMENT,
+                "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
+                (long long)width, HIPKV_INDEXER_DIM);
+    return angles;
+}
+
+hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_launch *launch) {
+    hipkv_indexer_set_args args;
+    hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS | HIPKV_INDEXER_HADAMARD, launch);
+    HK_SUPPORT(&call, !(args.flags & HIPKV_WRITE_SANITIZE),
+               "args.flags has HIPKV_WRITE_SANITIZE; expected it only in MLA and K/V writes");
+    const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
+    const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
+    hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
+                                      .cache = hk_key_view_of(&cache),
+                                      .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
+    params.slots = hk_check_slots(&call, "slots", &args.slots, HK_ANY, cache.view.num_slots,
+                                  hk_check_reserved_slot(&call, args.flags, args.reserved_slot));
+    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_REAL_TYPES,
+                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+                      .view;
+    params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
+    params.angles = check_rotation(&call, args.rotation, rows);
+    hk_launch(&call, &hk_indexer_set_kernels[params.angles.pairs > 0],
+              hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_launch *launch) {
+    hipkv_indexer_get_args args;
+    hk_call call = HK_BEGIN(args, given, 0, launch);
+    const int64_t rows = hk_count_rows(&args.slots, args.sequences, &args.keys);
+    const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
+    hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
+                                      .cache = hk_key_view_of(&cache)};
+    params.slots =
+        hk_check_gathered_slots(&call, &args.slots, args.sequences, cache.given.page_size,
+                                cache.given.num_pages, &params.sequences);
+    params.keys =
+        hk_check_tensor(&call, "keys", &args.keys, HK_SAME_TYPE(cache.given.dtype) | HK_OUTPUT,
+                        HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+            .view;
+    params.scales = hk_check_tensor(&call, "scales", &args.scales, HK_TYPE(HIPKV_FP32) | HK_OUTPUT,
+                                    HK_SHAPE(HK_AT_LEAST(rows)))
+                        .view;
+    hk_launch(&call, &hk_indexer_get_kernel, hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    return hk_end(&call);
+}
+
+hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
+                                    const hipkv_launch *launch) {
+    hipkv_indexer_quantize_args args;
+    hk_call call = HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD, launch);
+    hk_check_width(&call, "query", &args.query, 3, HIPKV_INDEXER_DIM);
+    const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_REAL_TYPES,
+                                            HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
+    const int64_t rows = query.shape[0], heads = query.shape[1];
+    hk_check_size(&call, "rows * heads", rows * heads, 0, INT32_MAX);
+    HK_REQUIRE(&call, fabs(args.weight_factor) <= FLT_MAX,
+               "weight_factor is %g; expected a number that is finite in fp32", args.weight_factor);
+    hk_indexer_quantize_params params = {
+        .rows = hk_check_rows(&call, rows, args.live_count),
+        .query = query.view,
+        .heads = hk_divisor_of(heads),
+        .weight_factor = args.weight_factor == 0 ? 1 : (float)args.weight_factor,
+        .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
+    params.weights = hk_check_tensor(&call, "weights", &args.weights, HK_REAL_TYPES | HK_OPTIONAL,
+                                     HK_SHAPE(rows, heads))
+                         .view;
+    params.out = hk_check_tensor(&call, "out", &args.out, HK_E4M3_TYPES | HK_OUTPUT,
+                                 HK_SHAPE(rows, heads, HIPKV_INDEXER_DIM))
+                     .view;
+    params.out_weights = hk_check_tensor(&call, "out_weights", &args.out_weights,
+                                         HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))
+                             .view;
+    params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
+    params.angles = check_rotation(&call, args.rotation, rows);
+    hk_launch(&call, &hk_indexer_quantize_kernels[params.angles.pairs > 0],
+              hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS), &params);
+    return hk_end(&call);
+}

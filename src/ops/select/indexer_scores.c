@@ -1,0 +1,73 @@
+#include "ops/select/indexer_scores.h"
+
+hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
+                                  const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
+                                  const int32_t *live_count, int64_t most_keys) {
+    hk_check_width(call, "query", query, 3, HIPKV_INDEXER_DIM);
+    const hk_tensor checked = hk_check_tensor(call, "query", query, HK_E4M3_TYPES,
+                                              HK_SHAPE(HK_ANY, HK_ANY, HIPKV_INDEXER_DIM));
+    const int64_t rows = checked.shape[0], heads = checked.shape[1];
+    hk_check_size(call, "the number of rows", rows, 0, HIPKV_MAX_INDEXER_ROWS);
+    hk_check_size(call, "the number of heads", heads, 1, HIPKV_MAX_INDEXER_HEADS);
+    hk_scores_params params = {.rows = hk_check_rows(call, rows, live_count),
+                               .end_row = (int32_t)rows,
+                               .query = checked.view,
+                               .heads = (int32_t)heads};
+    params.weights =
+        hk_check_tensor(call, "weights", weights, HK_TYPE(HIPKV_FP32), HK_SHAPE(rows, heads)).view;
+    params.visible = hk_check_visible_keys(call, keys, rows, most_keys);
+    hk_check_dtype(call, "query", query->dtype, HK_SAME_TYPE(params.visible.keys.dtype));
+    return params;
+}
+
+static hk_scores_variant *choose_variant(uint32_t target, const hk_key_view *keys, uint32_t flags) {
+    const bool is_fnuz = keys->dtype == HIPKV_FP8_E4M3_FNUZ;
+    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !keys->is_aligned)
+        return &hk_scores_fp16;
+    if (target & (is_fnuz ? HK_GFX942 : HK_GFX950 | HK_GFX1201))
+        return &hk_scores_fp8;
+    return target == HK_SM90A && !is_fnuz ? &hk_scores_hopper : &hk_scores_fp16;
+}
+
+void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {
+    /* Batches differ in their work. With this many blocks for each compute unit, that evens out. */
+    enum { ROUNDS = 8 };
+    const hk_device *device = hk_current_device(call);
+    const int64_t rows = params.end_row - params.first_row;
+    if (!device || rows == 0)
+        return;
+    hk_scores_variant *variant = choose_variant(device->target, &params.visible.keys, flags);
+    const int32_t fitting = variant->units / (int32_t)hk_ceil_div(params.heads, HK_SCORES_UNIT);
+    const int32_t together = params.visible.ranges.rows_per_request.value;
+    params.run_rows = hk_divisor_of(together < fitting ? fitting / together * together : fitting);
+
+    const int64_t batches = hk_ceil_div(rows, HK_SCORES_BATCH);
+    const int64_t steps = rows * hk_ceil_div(params.visible.ranges.columns, HK_SCORES_STEP);
+    params.blocks = hk_divisor_of(
+        hk_min(hk_min(device->compute_units, steps), device->compute_units * ROUNDS / batches));
+    hk_launch(call, &variant->kernel, batches * params.blocks.value, &params);
+}
+
+hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
+                                  const hipkv_launch *launch) {
+    hipkv_indexer_scores_args args;
+    hk_call call =
+        HK_BEGIN(args, given, HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_FILL_REST, launch);
+    const hk_tensor scores = hk_check_tensor(
+        &call, "scores", &args.scores, HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(HK_ANY, HK_ANY));
+    const int64_t width = scores.shape[1];
+    hk_check_size(&call, "the width of scores", width, 0, HIPKV_MAX_SCORES);
+    hk_scores_params params =
+        hk_check_scoring(&call, &args.query, &args.weights, args.keys, args.live_count, width);
+    hk_check_range(&call, "the number of rows in scores", scores.shape[0], params.rows.count,
+                   params.rows.count);
+    params.scores = scores.view;
+    params.width = (int32_t)width;
+    hk_launch_scores(&call, params, args.flags);
+    if (args.flags & HIPKV_INDEXER_FILL_REST) {
+        const int64_t blocks = hk_ceil_div(width, HK_FILL_COLUMNS);
+        params.blocks = hk_divisor_of(blocks);
+        hk_launch(&call, &hk_scores_fill_kernel, params.rows.count * blocks, &params);
+    }
+    return hk_end(&call);
+}

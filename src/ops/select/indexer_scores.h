@@ -1,0 +1,16 @@
+/* The indexer's scores as a step of other operations. */
+#ifndef HK_OPS_SELECT_INDEXER_SCORES_H
+#define HK_OPS_SELECT_INDEXER_SCORES_H
+
+#include "core/indexer.h"
+#include "params/select/indexer_scores.h"
+
+/* Everything but the scores, for all rows. */
+hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
+                                  const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
+                                  const int32_t *live_count, int64_t most_keys);
+
+/* Chooses the kernel, by HIPKV_INDEXER_* flags, and sets blocks and run_rows. */
+void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags);
+
+#endif

@@ -1,0 +1,143 @@
+#include "ops/select/indexer_scores.h"
+#include "ops/select/kpool.h"
+#include "ops/select/topk.h"
+
+/* Rows take turns in this much workspace, unless one alone needs more. */
+enum { TURN_BYTES = 224 << 20 };
+
+typedef struct selection {
+    hk_scores_params scoring;
+    hk_topk_params topk;
+    hk_expand_params expansion;
+    hk_candidates top;
+    bool expands_pools;
+} selection;
+
+static void check_outputs(hk_call *call, const hipkv_select_args *args, selection *s) {
+    const hk_visible_keys *visible = &s->scoring.visible;
+    const int64_t rows = s->scoring.rows.count, k = call->status ? 1 : args->k;
+    const uint32_t usage = HK_OUTPUT | HK_OPTIONAL;
+    s->top.ids = hk_check_tensor(call, "top_keys", &args->top_keys, HK_INDEX_TYPES | usage,
+                                 HK_SHAPE(rows, k))
+                     .view;
+    s->top.scores = hk_check_tensor(call, "top_scores", &args->top_scores,
+                                    HK_TYPE(HIPKV_FP32) | usage, HK_SHAPE(rows, k))
+                        .view;
+
+    hk_expand_params *expansion = &s->expansion;
+    const int32_t log2_pool_size = s->expands_pools ? visible->ranges.log2_pool_size : 0;
+    const int64_t least_width = HK_AT_LEAST(((k + 1) << log2_pool_size) - 1);
+    const hk_tensor slots = hk_check_tensor(call, "slots", &args->slots, HK_INDEX_TYPES | usage,
+                                            HK_SHAPE(rows, least_width));
+    const bool has_slots = hk_is_given(&args->slots);
+    const hk_tensor tokens =
+        hk_check_tensor(call, "tokens", &args->tokens, HK_INDEX_TYPES | usage,
+                        HK_SHAPE(rows, has_slots ? slots.shape[1] : least_width));
+    expansion->ranges.log2_pool_size = log2_pool_size;
+    hk_plan_expansion(call, expansion, rows, hk_max(slots.shape[1], tokens.shape[1]));
+    expansion->slots = slots.view;
+    expansion->tokens = tokens.view;
+    expansion->counts = hk_check_index_vector(call, "lengths", &args->lengths, usage, rows);
+    HK_REQUIRE(call, has_slots || !args->kv_table, "kv_table is set; expected slots with it");
+    if (has_slots)
+        expansion->table = hk_check_block_table(
+            call, "kv_table", args->kv_table,
+            visible->requests.dtype ? 0 : hk_count_requests(&visible->ranges, rows));
+
+    const bool has_tokens = has_slots || tokens.view.dtype || expansion->counts.dtype;
+    HK_REQUIRE(call, has_tokens || s->top.ids.dtype || s->top.scores.dtype,
+               "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
+    if (visible->table.round.value == visible->table.interleave)
+        return;
+    HK_SUPPORT(call, !has_tokens,
+               "keys.table is one rank's share; expected only top_keys and top_scores with it");
+    s->expands_pools = false;
+    *expansion =
+        (hk_expand_params){.tokens = s->top.ids, .table = visible->table, .makes_global = true};
+    hk_plan_expansion(call, expansion, rows, k);
+}
+
+static hk_view int32_column(char *records, size_t offset) {
+    return (hk_view){records ? records + offset : NULL, {sizeof(hk_extent)}, HIPKV_INT32, false};
+}
+
+/* The scores kernel checks each row's range once, and later kernels read what it found. */
+static void use_extents(selection *s, char *extents) {
+    const bool counts_keys = s->scoring.visible.is_paged && !s->expands_pools;
+    const hk_view ends = int32_column(extents, offsetof(hk_extent, end));
+    s->scoring.extents = (hk_extent *)extents;
+    s->topk.ranges = (hk_ranges){.starts = int32_column(extents, offsetof(hk_extent, start)),
+                                 .ends = ends,
+                                 .rows_per_request = hk_divisor_of(1),
+                                 .columns = s->scoring.visible.ranges.columns};
+    s->expansion.ranges.rows_per_request = hk_divisor_of(1);
+    s->expansion.ranges.ends =
+        counts_keys ? ends : int32_column(extents, offsetof(hk_extent, tokens));
+    s->expansion.requests = int32_column(extents, offsetof(hk_extent, request));
+}
+
+static void launch_turn(hk_call *call, selection s, uint32_t flags, int64_t first, int64_t rows,
+                        char *workspace) {
+    s.scoring.first_row = s.topk.first_row = s.expansion.first_row = (int32_t)first;
+    s.scoring.end_row = (int32_t)(first + rows);
+    s.scoring.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, s.topk.ranges.columns);
+    hk_launch_scores(call, s.scoring, flags);
+
+    const hk_view unreturned_ids = hk_take_rows(&workspace, HIPKV_INT32, rows, s.topk.k);
+    s.topk.given.scores = s.scoring.scores;
+    s.topk.chosen =
+        (hk_candidates){hk_skip_rows(s.top.scores, first),
+                        s.top.ids.dtype ? hk_skip_rows(s.top.ids, first) : unreturned_ids};
+    hk_launch_topk(call, s.topk, rows, workspace);
+
+    if (!s.expansion.slots.dtype && !s.expansion.tokens.dtype && !s.expansion.counts.dtype)
+        return;
+    s.expansion.pools = s.topk.chosen.ids;
+    hk_launch(call, &hk_kpool_expand_kernel, rows * s.expansion.blocks.value, &s.expansion);
+}
+
+/* Whole batches if one fits, or else whole runs. */
+static int64_t rows_in_turn(int64_t fitting, int64_t rows) {
+    enum { LONGEST_USUAL_RUN = 16 };
+    const int64_t unit = fitting >= HK_SCORES_BATCH     ? HK_SCORES_BATCH
+                         : fitting >= LONGEST_USUAL_RUN ? LONGEST_USUAL_RUN
+                                                        : 1;
+    return fitting == rows ? rows : fitting / unit * unit;
+}
+
+hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *launch) {
+    hipkv_select_args args;
+    hk_call call = HK_BEGIN(
+        args, given, HIPKV_TOPK_BY_SCORE | HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_KEEP_POOLS,
+        launch);
+    hk_check_size(&call, "k", args.k, 1, HIPKV_MAX_TOPK);
+    hk_check_size(&call, "max_keys", args.max_keys, 0, HIPKV_MAX_SCORES);
+    selection s = {.scoring =
+                       hk_check_scoring(&call, &args.query, &args.weights, args.keys,
+                                        args.live_count, args.max_keys ? args.max_keys : INT64_MAX),
+                   .expands_pools = !(args.flags & HIPKV_INDEXER_KEEP_POOLS)};
+    /* Scores lie at their keys' own columns, so the cut could not count from a row's start. */
+    if (args.max_keys && s.scoring.visible.ranges.starts.dtype)
+        hk_fail(&call, HIPKV_ERROR_UNSUPPORTED, "max_keys is %d; expected 0 with keys.starts",
+                args.max_keys);
+    check_outputs(&call, &args, &s);
+    if (call.status)
+        return hk_end(&call);
+    s.topk.rows = s.expansion.rows = s.scoring.rows;
+    s.topk.k = s.expansion.k = args.k;
+    s.topk.is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0;
+    s.topk.lists_short_rows = !s.topk.is_by_score && !s.top.scores.dtype;
+    s.scoring.unscored = s.topk.lists_short_rows ? args.k : 0;
+
+    const int64_t rows = s.scoring.rows.count, columns = s.scoring.visible.ranges.columns;
+    const int64_t row_bytes = hk_workspace_row_bytes(columns) + hk_workspace_row_bytes(args.k) +
+                              hk_topk_row_bytes(columns, args.k);
+    const int64_t turn_bytes = hk_min(rows * row_bytes, hk_max(TURN_BYTES, row_bytes));
+    char *workspace = hk_claim_workspace(&call, (size_t)turn_bytes + rows * sizeof(hk_extent));
+    use_extents(&s, workspace ? workspace + turn_bytes : NULL);
+    const int64_t turn = rows_in_turn(turn_bytes / row_bytes, rows);
+    hk_check_turns(&call, rows, turn);
+    for (int64_t first = 0; first < rows && !call.status; first += turn)
+        launch_turn(&call, s, args.flags, first, hk_min(turn, rows - first), workspace);
+    return hk_end(&call);
+}

@@ -1,0 +1,164 @@
+/* What attention answers from shapes alone: variants, kernels and workspace. */
+#include <stdlib.h>
+
+#include "attention_check.h"
+#include "harness/graph.h"
+#include "harness/probe.h"
+
+TestSuite(sparse_mla_plan, .fini = twin_free_all);
+
+/* A call with null data pointers. */
+static void describe(attention_sample *sample, int64_t rows, int heads, int keys, key_form form) {
+    sample->cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 64,
+                               .num_pages = 1 << 16, .nope_dim = 512, .rope_dim = 64);
+    sample->keys = HIPKV_MAKE(hipkv_keys, .cache = &sample->cache,
+                              .slots = hipkv_tensor_2d(NULL, HIPKV_INT32, rows, keys));
+    if (form == KEYS_WITH_LENGTHS)
+        sample->keys.lengths = hipkv_tensor_1d(NULL, HIPKV_INT32, rows);
+    if (form == KEYS_RAGGED) {
+        sample->keys.slots = hipkv_tensor_1d(NULL, HIPKV_INT32, rows * keys);
+        sample->keys.indptr = hipkv_tensor_1d(NULL, HIPKV_INT32, rows ? rows + 1 : 0);
+    }
+    sample->args = HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &sample->keys, .softmax_scale = 1,
+                              .q = hipkv_tensor_3d(NULL, HIPKV_BF16, rows, heads, 576),
+                              .out = hipkv_tensor_3d(NULL, HIPKV_BF16, rows, heads, VALUE_WIDTH));
+}
+
+static hipkv_plan plan_of(const hipkv_sparse_mla_args *args) {
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)) != HIPKV_SUCCESS)
+        cr_assert_fail("%s", hipkv_last_error());
+    return plan;
+}
+
+/* Variants sum in different orders, and a short row alone has narrower slots than in a batch. */
+Test(sparse_mla_plan, the_invariant_variant_is_the_same_for_any_batch_and_width) {
+    attention_sample sample;
+    FOR_EACH (int, heads, 1, 8, 16, 32, 64, 128) {
+        const char *first = NULL;
+        FOR_EACH (int64_t, rows, 1, 7, 4096)
+            FOR_EACH (int, keys, 2051, 1, 20, 64, 100)
+                FOR_EACH (key_form, form, KEYS_DENSE, KEYS_RAGGED) {
+                    describe(&sample, rows, heads, keys, form);
+                    sample.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
+                    const char *kernel = plan_of(&sample.args).kernel;
+                    first = first ? first : kernel;
+                    cr_assert_str_eq(kernel, first, "%d heads, %d keys", heads, keys);
+                }
+    }
+}
+
+Test(sparse_mla_plan, each_listed_variant_can_be_forced) {
+    attention_sample sample;
+    describe(&sample, 8, 16, 2048, KEYS_DENSE);
+    int plain = 0, others = 0;
+    FOR_EACH_VARIANT (variant) {
+        sample.args.variant = variant;
+        cr_assert_str_eq(plan_of(&sample.args).kernel, variant);
+        cr_assert_not_null(strstr(variant, "sparse_mla"));
+        ++*(strcmp(variant, "sparse_mla_plain") == 0 ? &plain : &others);
+    }
+    cr_assert(plain == 1 && others > 0);
+    cr_assert_null(hipkv_sparse_mla_variant(-1));
+    cr_assert_null(hipkv_sparse_mla_variant(INT32_MAX));
+}
+
+Test(sparse_mla_plan, the_default_uses_matrix_instructions) {
+    attention_sample sample;
+    for (int heads = 1; heads <= 128; heads++)
+        FOR_EACH (int, rows, 1, 4096) {
+            describe(&sample, rows, heads, 2048, KEYS_DENSE);
+            cr_assert_str_neq(plan_of(&sample.args).kernel, "sparse_mla_plain");
+        }
+}
+
+/* As sm_86, sm_89 and sm_120 have. A kernel that does not fit would be refused. */
+Test(sparse_mla_plan, every_call_has_a_kernel_in_99_kib_of_shared_memory) {
+    setenv("HIPKV_TEST_SHARED_KIB", "99", true);
+    cr_assert_leq(current_device().shared_memory_bytes, 99 * 1024);
+    attention_sample sample;
+    for (int heads = 1; heads <= 128; heads++)
+        FOR_EACH (int, rows, 1, 64, 4096)
+            for (int kind = 0; kind < 8; kind++) {
+                describe(&sample, rows, heads, 2048, KEYS_WITH_LENGTHS);
+                sample.cache.dtype = kind & 1 ? HIPKV_FP8_E4M3 : HIPKV_BF16;
+                sample.cache.rope_dim = kind & 2 ? 64 : 0;
+                sample.args.q.shape[2] = 512 + sample.cache.rope_dim;
+                sample.args.flags = kind & 4 ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0;
+                if (strcmp(plan_of(&sample.args).kernel, "sparse_mla_plain") == 0)
+                    cr_assert_fail("%d heads fall back on the plain kernel", heads);
+            }
+    FOR_EACH (attention_shape, shape, {.heads = 8}, {.heads = 40, .rope_dim = 64}) {
+        shape.rows = 1;
+        shape.keys = 100;
+        make_attention_sample(&sample, shape);
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    }
+}
+
+Test(sparse_mla_plan, a_device_with_too_little_shared_memory_is_refused) {
+    setenv("HIPKV_TEST_SHARED_KIB", "16", true);
+    MAKE_SAMPLE(sample, .rows = 1, .heads = 1, .keys = 1);
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "too little shared memory",
+                   hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
+}
+
+/* The most over all options. */
+static size_t workspace_for(int64_t rows, int heads, int keys, key_form form) {
+    attention_sample sample;
+    describe(&sample, rows, heads, keys, form);
+    size_t most = 0;
+    FOR_EACH (uint32_t, flags, 0, HIPKV_SPARSE_MLA_BATCH_INVARIANT)
+        FOR_EACH (int, splits, 0, 1, 64) {
+            sample.args.flags = flags;
+            sample.args.splits = splits;
+            const size_t bytes = plan_of(&sample.args).workspace_bytes;
+            most = bytes > most ? bytes : most;
+        }
+    return most;
+}
+
+Test(sparse_mla_plan, the_workspace_never_shrinks_and_stays_under_64_mb) {
+    for (key_form form = 0; form < KEY_FORM_COUNT; form++)
+        for (int rows = 4096; rows > 0; rows = rows * 2 / 3)
+            for (int heads = 128; heads > 1; heads = heads * 2 / 3)
+                for (int keys = 1 << 17; keys > 0; keys /= 7) {
+                    const size_t bytes = workspace_for(rows, heads, keys, form);
+                    if (bytes >= 64000000 ||
+                        bytes < workspace_for(rows * 2 / 3, heads, keys, form) ||
+                        bytes < workspace_for(rows, heads * 2 / 3, keys, form) ||
+                        bytes < workspace_for(rows, heads, keys / 7, form))
+                        cr_assert_fail("%zu bytes for %d rows, %d heads, %d keys", bytes, rows,
+                                       heads, keys);
+                }
+}
+
+Test(sparse_mla_plan, the_largest_shape_s_workspace_serves_smaller_ones) {
+    MAKE_SAMPLE(sample, .rows = 6, .heads = 4, .keys = 300, .form = KEYS_WITH_LENGTHS);
+    ASSERT_NONE(add_sparse_mla_workspace(&sample.args, &sample.launch));
+    const void *workspace = sample.launch.workspace;
+    FOR_EACH (int, rows, 6, 1, 3) {
+        attention_slice slice;
+        ASSERT_NONE(
+            twin_run_sparse_mla(slice_attention(&slice, &sample.args, 0, rows), &sample.launch));
+        cr_assert_eq(sample.launch.workspace, workspace);
+    }
+}
+
+Test(sparse_mla_plan, no_rows_need_no_memory_eagerly_or_in_a_capture) {
+    hipStream_t stream = NULL;
+    HIP_MUST(hipStreamCreate(&stream));
+    for (key_form form = 0; form < KEY_FORM_COUNT; form++) {
+        attention_sample sample;
+        describe(&sample, 0, 16, 2048, form);
+        const hipkv_plan plan = plan_of(&sample.args);
+        cr_assert(plan.num_kernels == 0 && plan.workspace_bytes == 0 && !*plan.kernel);
+        ASSERT_SUCCESS(hipkv_sparse_mla(&sample.args, NULL));
+        begin_capture(stream);
+        ASSERT_SUCCESS(hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .stream = stream)));
+        HIP_MUST(hipGraphExecDestroy(end_capture(stream)));
+    }
+    cr_assert_eq(hipGetLastError(), hipSuccess);
+    HIP_MUST(hipStreamDestroy(stream));
+}
