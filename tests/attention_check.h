@@ -24,7 +24,7 @@ static inline const char *variant_of(const hipkv_sparse_mla_args *args) {
 #define ASSERT_ATTENDS(sample)                                                                     \
     do {                                                                                           \
         const hipkv_sparse_mla_args *tried = &(sample)->args;                                      \
-        const char *problem = twin_run_sparse_mla(tried, &(sample)->launch);                       \
+        const char *problem = mirror_run_sparse_mla(tried, &(sample)->launch);                     \
         cr_assert_null(problem, "%s, %d splits, %d heads: %s", variant_of(tried), tried->splits,   \
                        (int)tried->out.shape[1], problem);                                         \
     } while (0)
@@ -51,7 +51,7 @@ static inline size_t bytes_of(const hipkv_tensor *tensor) {
 /* For generated samples: spoils out and lse on the device, and runs the call. */
 static inline void run_attention(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
     ASSERT_NONE(add_sparse_mla_workspace(args, launch));
-    twin_upload();
+    mirror_upload();
     HIP_MUST(hipMemsetAsync(args->out.data, 0xFF, bytes_of(&args->out), NULL));
     HIP_MUST(hipMemsetAsync(args->lse.data, 0xFF, bytes_of(&args->lse), NULL));
     ASSERT_SUCCESS(hipkv_sparse_mla(args, launch));
@@ -69,7 +69,7 @@ static inline void assert_row_attended(const hipkv_sparse_mla_args *args, int64_
 }
 
 static inline uint64_t add_to_digest(uint64_t digest, const void *device, size_t bytes) {
-    const uint8_t *bits = twin_download(device, bytes);
+    const uint8_t *bits = mirror_download(device, bytes);
     for (size_t i = 0; i < bytes; i++)
         digest = (digest ^ bits[i]) * 0x100000001B3U;
     return digest;

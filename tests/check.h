@@ -1,5 +1,5 @@
 /* What the tests share. Criterion starts a process, and so a GPU context, for each test: a test
- * loops over its cases, and calls twin_free_all between them. */
+ * loops over its cases, and calls mirror_free_all between them. */
 #ifndef HK_TESTS_CHECK_H
 #define HK_TESTS_CHECK_H
 
@@ -23,17 +23,17 @@
 
 #define ASSERT_SUCCESS(call) ASSERT_NONE((call) == HIPKV_SUCCESS ? NULL : hipkv_last_error())
 
-/* The operation leaves every byte of every buffer as its reference does. The twins then hold the
+/* The operation leaves every byte of every buffer as its reference does. The mirrors then hold the
  * result, for comparing with values worked out on paper. */
-#define ASSERT_AGREES(operation, args, launch) ASSERT_NONE(TWIN_RUN(operation, args, launch))
+#define ASSERT_AGREES(operation, args, launch) ASSERT_NONE(MIRROR_RUN(operation, args, launch))
 
 /* The call fails with this status and text, and changes no byte. */
 #define ASSERT_REFUSED(status, fragment, call)                                                     \
     do {                                                                                           \
-        twin_upload();                                                                             \
+        mirror_upload();                                                                           \
         cr_assert_str_eq(hipkv_status_name(call), hipkv_status_name(status));                      \
         cr_assert_not_null(strstr(hipkv_last_error(), fragment), "%s", hipkv_last_error());        \
-        ASSERT_NONE(twin_difference());                                                            \
+        ASSERT_NONE(mirror_difference());                                                          \
     } while (0)
 
 /* With `change` made to its copy `bad`, the call `good` is refused. */
@@ -47,7 +47,7 @@
 #define ASSERT_FAULT(launch, fault_kind, fault_row, fault_column)                                  \
     do {                                                                                           \
         const hipkv_fault_info info = hipkv_decode_fault(                                          \
-            *(hipkv_fault *)twin_download((launch)->fault, sizeof(hipkv_fault)));                  \
+            *(hipkv_fault *)mirror_download((launch)->fault, sizeof(hipkv_fault)));                \
         cr_assert(info.kind == (fault_kind) && info.row == (fault_row) &&                          \
                       info.column == (fault_column),                                               \
                   "fault of kind %d at (%d, %d)", info.kind, info.row, info.column);               \
@@ -60,9 +60,9 @@ static inline hipkv_tensor spread(hipkv_tensor near) {
     const size_t stride = ((size_t)4 << 30) / gaps / 1024 * 1024 + 1024;
     hipkv_tensor far = near;
     far.strides[0] = (int64_t)(stride / size);
-    far.data = twin_alloc_unwatched(gaps * stride + row_bytes);
+    far.data = mirror_alloc_unwatched(gaps * stride + row_bytes);
     for (int64_t row = 0; row < near.shape[0]; row++) {
-        twin_watch(device_element(&far, row, 0, 0), row_bytes);
+        mirror_watch(device_element(&far, row, 0, 0), row_bytes);
         memcpy(host_element(&far, row, 0, 0), host_element(&near, row, 0, 0), row_bytes);
     }
     return far;

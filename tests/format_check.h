@@ -42,7 +42,7 @@ static inline hipkv_mla_get_args blank_get(const hipkv_cache *cache, hipkv_dtype
                       .rope = NEW_TENSOR(dtype, LAYOUT_DENSE, rows, cache->rope_dim));
 }
 
-/* Each works on a matrix's twin, from (row, column) on. */
+/* Each works on a matrix's mirror, from (row, column) on. */
 #define PUT_VALUES(tensor, row, column, ...)                                                       \
     do {                                                                                           \
         const double given[] = {__VA_ARGS__};                                                      \
@@ -61,6 +61,6 @@ static inline hipkv_mla_get_args blank_get(const hipkv_cache *cache, hipkv_dtype
 
 #define BYTES(...) (const uint8_t[]){__VA_ARGS__}, sizeof((const uint8_t[]){__VA_ARGS__})
 
-#define ASSERT_BYTES(device, ...) cr_assert(!memcmp(twin_host(device), BYTES(__VA_ARGS__)))
+#define ASSERT_BYTES(device, ...) cr_assert(!memcmp(mirror_host(device), BYTES(__VA_ARGS__)))
 
 #endif

@@ -7,7 +7,7 @@
 #include "check.h"
 
 /* An int32 that nothing has written. */
-enum { UNTOUCHED = TWIN_SENTINEL * 0x01010101 };
+enum { UNTOUCHED = MIRROR_SENTINEL * 0x01010101 };
 
 #define INTS(...) NEW_INDICES(HIPKV_INT32, __VA_ARGS__)
 #define INT_ROWS(rows, ...) in_rows(rows, INTS(__VA_ARGS__))
@@ -19,7 +19,7 @@ static inline hipkv_tensor in_rows(int64_t rows, hipkv_tensor vector) {
     return hipkv_tensor_2d(vector.data, vector.dtype, rows, vector.shape[0] / rows);
 }
 
-/* The twin of a vector or matrix holds exactly these values, row after row. */
+/* The mirror of a vector or matrix holds exactly these values, row after row. */
 #define ASSERT_HOLDS(tensor, ...)                                                                  \
     do {                                                                                           \
         const int64_t expected[] = {__VA_ARGS__};                                                  \

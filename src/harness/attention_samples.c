@@ -8,7 +8,7 @@
 static void set_scales(const hipkv_cache *cache, int64_t slot, bool is_random) {
     if (cache->format == HIPKV_FORMAT_PLAIN)
         return;
-    uint8_t *scales = twin_host(cache_row_scales(cache, slot));
+    uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
     for (size_t i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V32 && i < 4; i++)
         write_number(HIPKV_FP32, scales + 4 * i,
                      is_random ? (double)(100 + random_below(200)) / 6400 : 1);
@@ -22,7 +22,7 @@ void fill_cache_row(const hipkv_cache *cache, int64_t slot) {
         cache->format == HIPKV_FORMAT_PLAIN ? 1 / get_scale(cache->scale) : 32;
     for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++) {
         const hipkv_dtype dtype = cache_element_dtype(cache, column);
-        write_number(dtype, twin_host(cache_element(cache, slot, column)),
+        write_number(dtype, mirror_host(cache_element(cache, slot, column)),
                      random_normal() * (hipkv_dtype_size(dtype) == 1 ? fp8_deviation : 1));
     }
 }
@@ -31,7 +31,7 @@ void set_cache_row(const hipkv_cache *cache, int64_t slot, double value) {
     set_scales(cache, slot, false);
     for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++)
         write_number(cache_element_dtype(cache, column),
-                     twin_host(cache_element(cache, slot, column)), value);
+                     mirror_host(cache_element(cache, slot, column)), value);
 }
 
 static attention_shape with_defaults(attention_shape shape) {
@@ -136,7 +136,7 @@ void generate_attention_sample(attention_sample *sample, attention_shape shape) 
     *cache = HIPKV_MAKE(hipkv_cache, .format = shape.format, .dtype = shape.cache_dtype,
                         .page_size = PAGE_SIZE, .num_pages = 2 + shape.keys / PAGE_SIZE,
                         .nope_dim = shape.nope_dim, .rope_dim = shape.rope_dim);
-    cache->data = twin_alloc_unwatched(cache_bytes(cache));
+    cache->data = mirror_alloc_unwatched(cache_bytes(cache));
     generate_cache(cache);
 
     hipkv_keys *keys = &sample->keys;

@@ -1,5 +1,6 @@
 /* Seeded inputs that kernels make, for buffers too large for samples.h. Each function queues its
- * work on the default stream and leaves the twins alone: twin_download fetches what is needed. */
+ * work on the default stream and leaves the mirrors alone: mirror_download fetches what is needed.
+ */
 #ifndef HK_HARNESS_GENERATE_H
 #define HK_HARNESS_GENERATE_H
 

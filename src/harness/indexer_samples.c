@@ -49,8 +49,8 @@ void fill_indexer_key(const hipkv_cache *cache, int64_t slot) {
     double row[DIM];
     draw_row(row);
     for (int d = 0; d < DIM; d++)
-        write_number(cache->dtype, twin_host(cache_element(cache, slot, d)), row[d]);
-    write_number(HIPKV_FP32, twin_host(cache_row_scales(cache, slot)), draw_scale());
+        write_number(cache->dtype, mirror_host(cache_element(cache, slot, d)), row[d]);
+    write_number(HIPKV_FP32, mirror_host(cache_row_scales(cache, slot)), draw_scale());
 }
 
 hipkv_block_table new_shuffled_table(int32_t page_size, int64_t requests, int64_t columns) {

@@ -1,4 +1,4 @@
-/* Seeded inputs for the indexer, in twins. Their elements are small whole numbers, so every order
+/* Seeded inputs for the indexer, in mirrors. Their elements are small whole numbers, so every order
  * of summing gives the same bits, and many scores tie. */
 #ifndef HK_HARNESS_INDEXER_SAMPLES_H
 #define HK_HARNESS_INDEXER_SAMPLES_H

@@ -56,22 +56,22 @@ static buffer *owner_of(const void *device, size_t bytes) {
         if (offset < b->bytes && bytes <= b->bytes - offset)
             return b;
     }
-    give_up("twin", "an address lies outside every buffer");
+    give_up("mirror", "an address lies outside every buffer");
 }
 
-void *twin_host(const void *device) {
+void *mirror_host(const void *device) {
     if (!device)
         return NULL;
     const buffer *owner = owner_of(device, 0);
     return owner->host + ((const char *)device - owner->device);
 }
 
-void twin_watch(const void *device, size_t bytes) {
+void mirror_watch(const void *device, size_t bytes) {
     buffer *owner = owner_of(device, bytes);
     range *watched = must_calloc(1, sizeof *watched);
     *watched = (range){owner->watched, (size_t)((const char *)device - owner->device), bytes};
     owner->watched = watched;
-    memset(owner->host + watched->offset, TWIN_SENTINEL, bytes);
+    memset(owner->host + watched->offset, MIRROR_SENTINEL, bytes);
 }
 
 static char *allocate(size_t bytes, bool is_pinned) {
@@ -89,28 +89,28 @@ static char *allocate(size_t bytes, bool is_pinned) {
                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (b->host == MAP_FAILED)
         give_up("mmap", "out of memory");
-    twin_watch(b->device, GUARD_BYTES);
-    twin_watch(b->device + GUARD_BYTES + bytes, GUARD_BYTES);
+    mirror_watch(b->device, GUARD_BYTES);
+    mirror_watch(b->device + GUARD_BYTES + bytes, GUARD_BYTES);
     return b->device + GUARD_BYTES;
 }
 
-void *twin_alloc_unwatched(size_t bytes) {
+void *mirror_alloc_unwatched(size_t bytes) {
     return allocate(bytes, false);
 }
 
-void *twin_alloc(size_t bytes) {
+void *mirror_alloc(size_t bytes) {
     char *device = allocate(bytes, false);
-    twin_watch(device, bytes);
+    mirror_watch(device, bytes);
     return device;
 }
 
-void *twin_alloc_pinned(size_t bytes) {
+void *mirror_alloc_pinned(size_t bytes) {
     char *device = allocate(bytes, true);
-    twin_watch(device, bytes);
+    mirror_watch(device, bytes);
     return device;
 }
 
-void twin_free_all(void) {
+void mirror_free_all(void) {
     while (buffers) {
         buffer *b = buffers;
         buffers = b->next;
@@ -124,7 +124,7 @@ void twin_free_all(void) {
     }
 }
 
-void twin_upload(void) {
+void mirror_upload(void) {
     for (const buffer *b = buffers; b; b = b->next)
         for (const range *r = b->watched; r; r = r->next)
             HIP_MUST(
@@ -132,7 +132,7 @@ void twin_upload(void) {
     HIP_MUST(hipDeviceSynchronize());
 }
 
-void *twin_download(const void *device, size_t bytes) {
+void *mirror_download(const void *device, size_t bytes) {
     const buffer *owner = owner_of(device, bytes);
     char *host = owner->host + ((const char *)device - owner->device);
     HIP_MUST(hipDeviceSynchronize());
@@ -140,7 +140,7 @@ void *twin_download(const void *device, size_t bytes) {
     return host;
 }
 
-void twin_download_ranges(const twin_range *ranges, int64_t count) {
+void mirror_download_ranges(const mirror_range *ranges, int64_t count) {
     size_t total = 1;
     for (int64_t i = 0; i < count; i++)
         total += ranges[i].bytes;
@@ -152,7 +152,7 @@ void twin_download_ranges(const twin_range *ranges, int64_t count) {
             hipMemcpyAsync(pinned + at, ranges[i].device, ranges[i].bytes, hipMemcpyDefault, NULL));
     HIP_MUST(hipDeviceSynchronize());
     for (size_t i = 0, at = 0; i < (size_t)count; at += ranges[i++].bytes)
-        memcpy(twin_host(ranges[i].device), pinned + at, ranges[i].bytes);
+        memcpy(mirror_host(ranges[i].device), pinned + at, ranges[i].bytes);
     HIP_MUST(hipHostFree(pinned));
 }
 
@@ -174,7 +174,7 @@ static const char *difference_in(const buffer *b, const range *r, char *fetched)
     return NULL;
 }
 
-const char *twin_difference(void) {
+const char *mirror_difference(void) {
     HIP_MUST(hipDeviceSynchronize());
     char *fetched = must_calloc(COMPARE_BYTES, 1);
     const char *difference = NULL;

@@ -1,7 +1,7 @@
-/* Device buffers with a twin in host memory.
+/* Device buffers with a mirror in host memory.
  *
  * An operation and its reference take the same arguments, which point to the device. The reference
- * works on the twins, and afterwards every byte of every buffer must agree: outputs, inputs, the
+ * works on the mirrors, and afterwards every byte of every buffer must agree: outputs, inputs, the
  * gaps between rows, and the guards on both sides. Buffers belong to the thread that made them. */
 #ifndef HK_HARNESS_MIRROR_H
 #define HK_HARNESS_MIRROR_H
@@ -16,7 +16,7 @@
 bool has_small_sizes(void);
 
 /* New bytes hold this: -1 as an integer would pass for padding, and 0 for a result. */
-enum { TWIN_SENTINEL = 0x7F };
+enum { MIRROR_SENTINEL = 0x7F };
 
 /* The command and the tests cannot go on after a runtime error: this prints it and exits. */
 #define HIP_MUST(call) hip_must(call, #call)
@@ -26,33 +26,33 @@ void hip_must(hipError_t error, const char *call);
 void *must_calloc(size_t count, size_t size);
 
 /* Each returns a device pointer that is aligned to 256 bytes. */
-void *twin_alloc(size_t bytes);
-void *twin_alloc_pinned(size_t bytes);
-/* For huge pools and for workspaces: only the ranges given to twin_watch are kept in step. */
-void *twin_alloc_unwatched(size_t bytes);
-void twin_watch(const void *device, size_t bytes);
-void twin_free_all(void);
+void *mirror_alloc(size_t bytes);
+void *mirror_alloc_pinned(size_t bytes);
+/* For huge pools and for workspaces: only the ranges given to mirror_watch are kept in step. */
+void *mirror_alloc_unwatched(size_t bytes);
+void mirror_watch(const void *device, size_t bytes);
+void mirror_free_all(void);
 
-/* The twin of a device address. Null stays null. */
-void *twin_host(const void *device);
+/* The mirror of a device address. Null stays null. */
+void *mirror_host(const void *device);
 
 /* Copies every watched range to the device. */
-void twin_upload(void);
-/* Copies one range to its twin, watched or not, once the device is idle. Returns the twin. */
-void *twin_download(const void *device, size_t bytes);
+void mirror_upload(void);
+/* Copies one range to its mirror, watched or not, once the device is idle. Returns the mirror. */
+void *mirror_download(const void *device, size_t bytes);
 /* The same for many small ranges, with one wait for all of them. */
-typedef struct twin_range {
+typedef struct mirror_range {
     const void *device;
     size_t bytes;
-} twin_range;
-void twin_download_ranges(const twin_range *ranges, int64_t count);
-/* Null if the device equals the twins, else where they first differ. */
-const char *twin_difference(void);
+} mirror_range;
+void mirror_download_ranges(const mirror_range *ranges, int64_t count);
+/* Null if the device equals the mirrors, else where they first differ. */
+const char *mirror_difference(void);
 
 /* Runs an operation and its reference. Null if they agree, else what went wrong. */
-#define TWIN_RUN(operation, args, launch)                                                          \
-    (twin_upload(), hipkv_##operation(args, launch) != HIPKV_SUCCESS                               \
-                        ? hipkv_last_error()                                                       \
-                        : (reference_##operation(args, launch), twin_difference()))
+#define MIRROR_RUN(operation, args, launch)                                                        \
+    (mirror_upload(), hipkv_##operation(args, launch) != HIPKV_SUCCESS                             \
+                          ? hipkv_last_error()                                                     \
+                          : (reference_##operation(args, launch), mirror_difference()))
 
 #endif

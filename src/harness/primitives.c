@@ -27,11 +27,11 @@ static bool is_near(double found, double expected, double tolerance) {
     } while (0)
 #define EXPECT(at, found, expected) EXPECT_NEAR(at, found, expected, 0)
 
-/* The records' twins then hold what the kernel wrote. */
+/* The records' mirrors then hold what the kernel wrote. */
 static void run_probe(hk_kernel *kernel, int64_t blocks, void *records, size_t bytes) {
-    twin_upload();
+    mirror_upload();
     HIP_MUST(probe_launch(kernel, blocks, &(hk_probe_params){records, (int64_t)bytes / 4}, NULL));
-    twin_download(records, bytes);
+    mirror_download(records, bytes);
 }
 
 static const char *check_thread(const hk_thread_record *records, int i, int wave_size) {
@@ -58,8 +58,8 @@ static const char *check_thread(const hk_thread_record *records, int i, int wave
 const char *check_threads_and_waves(void) {
     enum { BLOCKS = 3, THREADS = BLOCKS * HK_PROBE_THREADS };
     const size_t bytes = THREADS * sizeof(hk_thread_record);
-    void *device = twin_alloc(bytes);
-    hk_thread_record *records = twin_host(device);
+    void *device = mirror_alloc(bytes);
+    hk_thread_record *records = mirror_host(device);
     random_bytes(records, bytes);
     records->largest = 0;
     run_probe(&hk_probe_threads_kernel, BLOCKS, device, bytes);
@@ -79,8 +79,8 @@ const char *check_threads_and_waves(void) {
 const char *check_shared_memory(void) {
     const int words =
         (hk_probe_shared_kernel.shared_bytes = current_device().shared_memory_bytes) / 4;
-    void *device = twin_alloc((size_t)words * sizeof(int32_t));
-    int32_t *reversed = twin_host(device);
+    void *device = mirror_alloc((size_t)words * sizeof(int32_t));
+    int32_t *reversed = mirror_host(device);
     for (int i = 0; i < words; i++)
         reversed[i] = i;
     run_probe(&hk_probe_shared_kernel, 1, device, (size_t)words * sizeof(int32_t));
@@ -90,8 +90,8 @@ const char *check_shared_memory(void) {
 }
 
 const char *check_loads(void) {
-    void *device = twin_alloc(sizeof(hk_memory_record));
-    hk_memory_record *r = twin_host(device);
+    void *device = mirror_alloc(sizeof(hk_memory_record));
+    hk_memory_record *r = mirror_host(device);
     random_bytes(r, sizeof *r);
     run_probe(&hk_probe_memory_kernel, 1, device, sizeof *r);
     for (int thread = 0; thread < HK_PROBE_THREADS; thread++)
@@ -136,8 +136,8 @@ const char *check_arithmetic(void) {
                                 {0x1p-140F, 3, 0},
                                 {0x1p-120F, 0x1p20F, -200}};
     const size_t bytes = THREADS * sizeof(hk_arithmetic_record);
-    void *device = twin_alloc(bytes);
-    hk_arithmetic_record *records = twin_host(device);
+    void *device = mirror_alloc(bytes);
+    hk_arithmetic_record *records = mirror_host(device);
     for (int i = 0; i < THREADS; i++) {
         hk_arithmetic_record *r = &records[i];
         r->a = (float)random_normal();
@@ -187,8 +187,8 @@ const char *check_conversions(void) {
     enum { THREADS = 1 << 16 };
     const uint32_t low_halves[8] = {0, 1, 0xFFFF, 0x8000, 0x7FFF, 0x8001, 0x1000, 0x3000};
     const size_t bytes = THREADS * sizeof(hk_conversion_record);
-    void *device = twin_alloc(bytes);
-    hk_conversion_record *records = twin_host(device);
+    void *device = mirror_alloc(bytes);
+    hk_conversion_record *records = mirror_host(device);
     for (uint32_t i = 0; i < THREADS; i++) {
         records[i].codes = i | (i * 40503) << 16;
         for (uint32_t j = 0; j < 8; j++) {
@@ -210,8 +210,8 @@ static double sum_tolerance(void) {
 
 /* Small integers, so that every order of summing gives the same. */
 static const char *check_product(hk_kernel *kernel, hipkv_dtype dtype) {
-    void *device = twin_alloc(sizeof(hk_matrix_record));
-    hk_matrix_record *r = twin_host(device);
+    void *device = mirror_alloc(sizeof(hk_matrix_record));
+    hk_matrix_record *r = mirror_host(device);
     hk_matrix_operands *in = &r->operands;
     for (int k = 0; k < HK_PROBE_DEPTH; k++)
         for (int i = 0; i < HK_PROBE_ROWS; i++) {
@@ -242,8 +242,8 @@ const char *check_matrix(void) {
 
 /* Integers so small that even Hopper's short fp8 sums are exact. */
 const char *check_dots(void) {
-    void *device = twin_alloc(sizeof(hk_dots_record));
-    hk_dots_record *r = twin_host(device);
+    void *device = mirror_alloc(sizeof(hk_dots_record));
+    hk_dots_record *r = mirror_host(device);
     for (int row = 0; row < HK_PROBE_KEYS + HK_PROBE_HEADS; row++)
         for (int d = 0; d < HK_PROBE_KEY_WIDTH; d++) {
             const double value = (double)random_below(9) - 4;
@@ -270,7 +270,7 @@ static void queue_copy(void *to, const void *from, size_t bytes, bool idles,
                        const hipkv_launch *launch) {
     const hk_late_copy_params params = {to, from, (int32_t)(bytes / 4), idles};
     HIP_MUST(probe_launch(&hk_late_copy_kernel, 1, &params, launch));
-    memcpy(twin_host(to), twin_host(from), bytes);
+    memcpy(mirror_host(to), mirror_host(from), bytes);
 }
 
 void copy_late(void *to, const void *from, size_t bytes, const hipkv_launch *launch) {
@@ -279,11 +279,11 @@ void copy_late(void *to, const void *from, size_t bytes, const hipkv_launch *lau
 
 const char *check_pdl(void) {
     enum { BYTES = 4096 };
-    void *first = twin_alloc(BYTES), *second = twin_alloc(BYTES), *third = twin_alloc(BYTES);
-    random_bytes(twin_host(first), BYTES);
+    void *first = mirror_alloc(BYTES), *second = mirror_alloc(BYTES), *third = mirror_alloc(BYTES);
+    random_bytes(mirror_host(first), BYTES);
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .flags = HIPKV_LAUNCH_PDL);
-    twin_upload();
+    mirror_upload();
     copy_late(second, first, BYTES, &launch);
     queue_copy(third, second, BYTES, false, &launch);
-    return twin_difference();
+    return mirror_difference();
 }

@@ -13,7 +13,7 @@ FOR_EACH_PRIMITIVE(DECLARE_CHECK)
 #undef DECLARE_CHECK
 
 /* Queues a copy of whole words that lets the next kernel start well before it writes. A kernel that
- * follows with PDL and does not wait sees the old bytes. The twins are copied at once. */
+ * follows with PDL and does not wait sees the old bytes. The mirrors are copied at once. */
 void copy_late(void *to, const void *from, size_t bytes, const hipkv_launch *launch);
 
 #endif

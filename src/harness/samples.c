@@ -62,14 +62,14 @@ hipkv_tensor new_tensor(hipkv_dtype dtype, tensor_layout layout, int rank, const
             stride = (stride + 2) | 1;
     }
     const size_t size = hipkv_dtype_size(dtype);
-    char *start = twin_alloc((size_t)stride * size);
+    char *start = mirror_alloc((size_t)stride * size);
     tensor.data = layout == LAYOUT_MISALIGNED ? start + size : start;
     return tensor;
 }
 
 hipkv_tensor allocate_unwatched(hipkv_tensor tensor) {
-    tensor.data = twin_alloc_unwatched((size_t)(tensor.shape[0] * tensor.strides[0]) *
-                                       hipkv_dtype_size(tensor.dtype));
+    tensor.data = mirror_alloc_unwatched((size_t)(tensor.shape[0] * tensor.strides[0]) *
+                                         hipkv_dtype_size(tensor.dtype));
     return tensor;
 }
 
@@ -129,8 +129,8 @@ hipkv_tensor fill_distinct(hipkv_tensor indices, int64_t bound) {
 }
 
 static void *new_copy(const void *value, size_t bytes) {
-    void *device = twin_alloc(bytes);
-    memcpy(twin_host(device), value, bytes);
+    void *device = mirror_alloc(bytes);
+    memcpy(mirror_host(device), value, bytes);
     return device;
 }
 
@@ -147,21 +147,21 @@ hipkv_fault *new_fault(void) {
 }
 
 hipkv_launch new_launch(size_t workspace_bytes) {
-    void *workspace = twin_alloc_unwatched(workspace_bytes);
+    void *workspace = mirror_alloc_unwatched(workspace_bytes);
     if (workspace_bytes)
-        HIP_MUST(hipMemsetAsync(workspace, TWIN_SENTINEL, workspace_bytes, NULL));
+        HIP_MUST(hipMemsetAsync(workspace, MIRROR_SENTINEL, workspace_bytes, NULL));
     return HIPKV_MAKE(hipkv_launch, .workspace = workspace, .workspace_bytes = workspace_bytes,
                       .fault = new_fault());
 }
 
 void allocate_cache(hipkv_cache *cache, int misalignment) {
     const size_t offset = (size_t)misalignment * hipkv_dtype_size(cache->dtype);
-    cache->data = (char *)twin_alloc(offset + cache_bytes(cache)) + offset;
+    cache->data = (char *)mirror_alloc(offset + cache_bytes(cache)) + offset;
 }
 
 void watch_cache_row(const hipkv_cache *cache, int64_t slot) {
     enum { MARGIN = 64, V4_SCALE_BYTES = 8 };
-    twin_watch(cache_row(cache, slot) - MARGIN, MARGIN + cache_row_bytes(cache) + MARGIN);
+    mirror_watch(cache_row(cache, slot) - MARGIN, MARGIN + cache_row_bytes(cache) + MARGIN);
     if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-        twin_watch(cache_row_scales(cache, slot) - MARGIN, MARGIN + V4_SCALE_BYTES + MARGIN);
+        mirror_watch(cache_row_scales(cache, slot) - MARGIN, MARGIN + V4_SCALE_BYTES + MARGIN);
 }

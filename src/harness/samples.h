@@ -1,4 +1,4 @@
-/* Seeded inputs, in twin buffers. Call twin_upload before the device reads them. */
+/* Seeded inputs, in mirror buffers. Call mirror_upload before the device reads them. */
 #ifndef HK_HARNESS_SAMPLES_H
 #define HK_HARNESS_SAMPLES_H
 

@@ -70,7 +70,7 @@ const char *sample_advance_step(void) {
         .seq_lens = filled(&d, any_vector(requests), d.positions), .tokens = any_vector(requests),
         .positions = any_vector(requests), .slots = any_vector(requests),
         .live_count = any_live_count(queries));
-    return TWIN_RUN(advance_step, &args, &d.launch);
+    return MIRROR_RUN(advance_step, &args, &d.launch);
 }
 
 static bool has_bad_range(const hipkv_tensor *indptr, int64_t requests, int64_t tokens) {
@@ -82,12 +82,12 @@ static bool has_bad_range(const hipkv_tensor *indptr, int64_t requests, int64_t 
     return false;
 }
 
-/* Where the device gave a token to no request, the twins take that answer too. */
+/* Where the device gave a token to no request, the mirrors take that answer too. */
 static void accept_padding(const hipkv_slot_mapping_args *args) {
     for (int64_t token = 0; token < args->slots.shape[0]; token++) {
         const int64_t expected = get_index(&args->requests, token, 0);
-        twin_download(device_element(&args->requests, token, 0, 0),
-                      hipkv_dtype_size(args->requests.dtype));
+        mirror_download(device_element(&args->requests, token, 0, 0),
+                        hipkv_dtype_size(args->requests.dtype));
         if (get_index(&args->requests, token, 0) != -1) {
             set_index(&args->requests, token, 0, expected);
             continue;
@@ -115,19 +115,19 @@ const char *sample_slot_mapping(void) {
     args.positions = optional(any_vector(tokens));
     args.requests = optional(any_vector(tokens));
     if (!has_bad_range(&args.query_indptr, count_live(args.live_count, requests), tokens))
-        return TWIN_RUN(slot_mapping, &args, &d.launch);
+        return MIRROR_RUN(slot_mapping, &args, &d.launch);
 
     /* Tokens may now be left out, so no fault may depend on one: one page holds them all. */
     d.table =
         HIPKV_MAKE(hipkv_block_table, .page_size = INT32_MAX,
                    .pages = filled(&(draw){.garbage_gap = INT64_MAX}, any_matrix(requests, 1), 1));
     args.requests = any_vector(tokens);
-    twin_upload();
+    mirror_upload();
     if (hipkv_slot_mapping(&args, &d.launch) != HIPKV_SUCCESS)
         return hipkv_last_error();
     reference_slot_mapping(&args, &d.launch);
     accept_padding(&args);
-    return twin_difference();
+    return mirror_difference();
 }
 
 const char *sample_slice_table(void) {
@@ -142,7 +142,7 @@ const char *sample_slice_table(void) {
         if (previous >= -1 && previous < INT32_MAX && !one_in(run))
             set_index(&args.slots, i, 0, previous + 1);
     }
-    return TWIN_RUN(slice_table, &args, &d.launch);
+    return MIRROR_RUN(slice_table, &args, &d.launch);
 }
 
 /* Draws the table too. */
@@ -166,7 +166,7 @@ const char *sample_index_to_slot(void) {
         args.indptr = any_indptr(&d, rows, width + width / 4 + 1, &end);
         args.slots = any_vector(ONE_OF(end, end + 5, end / 2));
     }
-    return TWIN_RUN(index_to_slot, &args, &d.launch);
+    return MIRROR_RUN(index_to_slot, &args, &d.launch);
 }
 
 const char *sample_window_slots(void) {
@@ -178,7 +178,7 @@ const char *sample_window_slots(void) {
                    .slots = any_matrix(rows, any_size(3000)), .counts = optional(any_vector(rows)),
                    .compression = compression, .live_count = any_live_count(rows));
     args.positions = filled(&d, any_vector(rows), d.positions * (compression ? compression : 1));
-    return TWIN_RUN(window_slots, &args, &d.launch);
+    return MIRROR_RUN(window_slots, &args, &d.launch);
 }
 
 const char *sample_pack_indices(void) {
@@ -190,7 +190,7 @@ const char *sample_pack_indices(void) {
         .lengths = filled(&d, any_vector(rows), width + 1),
         .packed = any_vector(rows * width / ONE_OF(1, 1, 3)), .indptr = any_vector(rows + 1),
         .num_slots = ONE_OF(0, 5000), .live_count = any_live_count(rows));
-    return TWIN_RUN(pack_indices, &args, &d.launch);
+    return MIRROR_RUN(pack_indices, &args, &d.launch);
 }
 
 const char *sample_kpool_fit(void) {
@@ -204,7 +204,7 @@ const char *sample_kpool_fit(void) {
     args.out.shape[1] = topk;
     if (args.indices.shape[1] > topk && !one_in(3))
         args.out = any_tensor(args.indices.dtype, 2, args.out.shape);
-    return TWIN_RUN(kpool_fit, &args, &d.launch);
+    return MIRROR_RUN(kpool_fit, &args, &d.launch);
 }
 
 const char *sample_row_offsets(void) {
@@ -219,7 +219,7 @@ const char *sample_row_offsets(void) {
         hipkv_row_offsets_args, .cache = &cache,
         .slots = filled(&d, any_vector(rows), cache_slots(&cache)),
         .offsets = any_tensor(HIPKV_INT64, 1, &rows), .live_count = any_live_count(rows));
-    return TWIN_RUN(row_offsets, &args, &d.launch);
+    return MIRROR_RUN(row_offsets, &args, &d.launch);
 }
 
 const char *sample_list_pages(void) {
@@ -232,7 +232,7 @@ const char *sample_list_pages(void) {
                    .pages = any_vector(rows * d.table.pages.shape[1] / ONE_OF(1, 1, 3)),
                    .indptr = any_vector(rows + 1), .last_page_lens = optional(any_vector(rows)),
                    .live_count = any_live_count(rows));
-    return TWIN_RUN(list_pages, &args, &d.launch);
+    return MIRROR_RUN(list_pages, &args, &d.launch);
 }
 
 const char *sample_split_pages(void) {
@@ -242,7 +242,7 @@ const char *sample_split_pages(void) {
         hipkv_split_pages_args, .pages = filled(&d, any_matrix(rows, columns), INT32_MAX / factor),
         .out = any_matrix(rows, columns * factor), .factor = factor,
         .live_count = any_live_count(rows));
-    return TWIN_RUN(split_pages, &args, &d.launch);
+    return MIRROR_RUN(split_pages, &args, &d.launch);
 }
 
 const char *sample_block_table_transform(void) {
@@ -256,5 +256,5 @@ const char *sample_block_table_transform(void) {
             any_tensor(HIPKV_INT32, 3, (int64_t[]){entries / 128, 128, (tiles + 127) / 128 * 128}),
         .num_heads = (int32_t)heads, .head = (int32_t)random_below(heads), .factor = factor,
         .live_count = any_live_count(tiles));
-    return TWIN_RUN(block_table_transform, &args, &d.launch);
+    return MIRROR_RUN(block_table_transform, &args, &d.launch);
 }

@@ -2,7 +2,7 @@
  *
  * Each draws shapes, layouts, index types, options and ranks, puts garbage among its indices,
  * lengths and pages, and runs the operation beside its reference. It returns null, or what went
- * wrong. The caller frees the twins. */
+ * wrong. The caller frees the mirrors. */
 #ifndef HK_HARNESS_STEP_SAMPLES_H
 #define HK_HARNESS_STEP_SAMPLES_H
 

@@ -24,7 +24,7 @@ char *device_element(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k
 }
 
 void *host_element(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k) {
-    return twin_host(device_element(tensor, i, j, k));
+    return mirror_host(device_element(tensor, i, j, k));
 }
 
 int64_t get_index(const hipkv_tensor *tensor, int64_t i, int64_t j) {
@@ -59,11 +59,11 @@ void accept_row(const hipkv_tensor *tensor, int64_t row) {
     char *fetched = must_calloc(bytes, 1);
     HIP_MUST(hipDeviceSynchronize());
     HIP_MUST(hipMemcpy(fetched, start, bytes, hipMemcpyDefault));
-    char *twin = twin_host(start);
+    char *mirror = mirror_host(start);
     for (int64_t head = 0; head < heads; head++)
         for (int64_t column = 0; column < columns; column++) {
             const ptrdiff_t offset = device_element(tensor, row, head, column) - start;
-            memcpy(twin + offset, fetched + offset, size);
+            memcpy(mirror + offset, fetched + offset, size);
         }
     free(fetched);
 }
@@ -75,11 +75,11 @@ double distance(double got, double expected) {
 }
 
 float get_scale(const float *scale) {
-    return scale ? *(const float *)twin_host(scale) : 1;
+    return scale ? *(const float *)mirror_host(scale) : 1;
 }
 
 int64_t count_live(const int32_t *live_count, int64_t rows) {
-    const int64_t count = live_count ? *(const int32_t *)twin_host(live_count) : rows;
+    const int64_t count = live_count ? *(const int32_t *)mirror_host(live_count) : rows;
     return count < 0 ? 0 : count > rows ? rows : count;
 }
 
@@ -89,7 +89,7 @@ void note_fault(const hipkv_launch *launch, hipkv_fault_kind kind, int64_t row, 
     const int64_t columns = INT64_C(1) << 25;
     const int64_t position = row * columns + (column < columns ? column : columns - 1);
     const hipkv_fault fault = ((UINT64_C(1) << 56) - 1 - (uint64_t)position) * 256 + (uint64_t)kind;
-    hipkv_fault *record = twin_host(launch->fault);
+    hipkv_fault *record = mirror_host(launch->fault);
     if (fault > *record)
         *record = fault;
 }

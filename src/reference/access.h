@@ -1,4 +1,4 @@
-/* How the reference reads and writes its arguments: through their twins, an element at a time.
+/* How the reference reads and writes its arguments: through their mirrors, an element at a time.
  * Indices past a tensor's rank are 0. */
 #ifndef HK_REFERENCE_ACCESS_H
 #define HK_REFERENCE_ACCESS_H
@@ -18,8 +18,8 @@ void set_index(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t value);
 double get_value(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k);
 void set_value(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k, double value);
 
-/* For results that need not be exact. Brings a row's elements from the device to the twin, but not
- * the gaps between them: those are still checked. */
+/* For results that need not be exact. Brings a row's elements from the device to the mirror, but
+ * not the gaps between them: those are still checked. */
 void accept_row(const hipkv_tensor *tensor, int64_t row);
 
 /* 0 between two NaNs or equal infinities, and infinite between NaN and a number. */

@@ -72,14 +72,14 @@ float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column) {
         return get_scale(cache->scale);
     if (column >= cache->nope_dim)
         return 1;
-    const uint8_t *scales = twin_host(cache_row_scales(cache, slot));
+    const uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
     if (cache->format != HIPKV_FORMAT_DEEPSEEK_V4)
         return (float)read_number(HIPKV_FP32, scales + column / 128 * sizeof(float));
     return scales[column / 64] == 255 ? NAN : ldexpf(1, scales[column / 64] - 127);
 }
 
 float cache_value(const hipkv_cache *cache, int64_t slot, int column) {
-    const void *element = twin_host(cache_element(cache, slot, column));
+    const void *element = mirror_host(cache_element(cache, slot, column));
     return (float)read_number(cache_element_dtype(cache, column), element) *
            cache_element_scale(cache, slot, column);
 }

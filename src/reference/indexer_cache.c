@@ -30,9 +30,9 @@ static float scale_for_row(const float *values, hipkv_dtype dtype, hipkv_scaling
 void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
                        hipkv_scaling scaling) {
     const float scale = scale_for_row(values, cache->dtype, scaling);
-    write_number(HIPKV_FP32, twin_host(cache_row_scales(cache, slot)), scale);
+    write_number(HIPKV_FP32, mirror_host(cache_row_scales(cache, slot)), scale);
     for (int d = 0; d < DIM; d++)
-        write_number(cache->dtype, twin_host(cache_element(cache, slot, d)), values[d] / scale);
+        write_number(cache->dtype, mirror_host(cache_element(cache, slot, d)), values[d] / scale);
 }
 
 /* A key, or a head of a query, ready to be quantised. False and zeros if its position is padding.
@@ -77,9 +77,9 @@ REFERENCE(indexer_get) {
                                  : -1;
         for (int d = 0; d < DIM; d++)
             memcpy(host_element(&args->keys, row, d, 0),
-                   slot < 0 ? &zero : twin_host(cache_element(cache, slot, d)), 1);
+                   slot < 0 ? &zero : mirror_host(cache_element(cache, slot, d)), 1);
         memcpy(host_element(&args->scales, row, 0, 0),
-               slot < 0 ? &zero : twin_host(cache_row_scales(cache, slot)), sizeof(float));
+               slot < 0 ? &zero : mirror_host(cache_row_scales(cache, slot)), sizeof(float));
     }
 }
 

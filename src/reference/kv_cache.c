@@ -76,9 +76,9 @@ static hipkv_tensor new_scales(const hipkv_kv_cache *cache, kv_scale_kind kind) 
 
 void allocate_kv_cache(hipkv_kv_cache *cache, kv_scale_kind scales, int misalignment) {
     const size_t offset = (size_t)misalignment * hipkv_dtype_size(cache->dtype);
-    cache->keys = (char *)twin_alloc(offset + kv_bytes(cache, KV_KEYS)) + offset;
+    cache->keys = (char *)mirror_alloc(offset + kv_bytes(cache, KV_KEYS)) + offset;
     if (cache->layout != HIPKV_KV_COMBINED)
-        cache->values = (char *)twin_alloc(offset + kv_bytes(cache, KV_VALUES)) + offset;
+        cache->values = (char *)mirror_alloc(offset + kv_bytes(cache, KV_VALUES)) + offset;
     cache->key_scales = new_scales(cache, scales);
     cache->value_scales = new_scales(cache, scales);
 }
@@ -89,7 +89,7 @@ static stored_number cache_number(const hipkv_kv_cache *cache, kv_half half, int
     stored_number number = {.dtype = cache->dtype,
                             .is_scaled = cache->key_scales.rank && row_dtype != cache->dtype};
     if (slot >= 0) {
-        number.host = twin_host(kv_element(cache, half, slot, head, column));
+        number.host = mirror_host(kv_element(cache, half, slot, head, column));
         number.scale = get_scale((const float *)kv_scale(cache, half, slot, head));
     }
     return number;
@@ -104,7 +104,7 @@ static void write_head(const hipkv_kv_set_args *args, kv_half half, int64_t row,
     for (int column = 0; column < width; column++)
         numbers[column] = tensor_number(tensor, row, head, column);
     if (cache->key_scales.rank == 3)
-        write_number(HIPKV_FP32, twin_host(kv_scale(cache, half, slot, head)),
+        write_number(HIPKV_FP32, mirror_host(kv_scale(cache, half, slot, head)),
                      scale_for_numbers(numbers, width, cache->dtype, args->scaling));
     for (int column = 0; column < width; column++)
         convert_number(numbers[column],

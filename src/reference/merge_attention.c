@@ -83,12 +83,12 @@ static const char *row_difference(const hipkv_merge_attention_args *args, int64_
     return problem;
 }
 
-const char *twin_run_merge_attention(const hipkv_merge_attention_args *args) {
-    twin_upload();
+const char *mirror_run_merge_attention(const hipkv_merge_attention_args *args) {
+    mirror_upload();
     if (hipkv_merge_attention(args, NULL) != HIPKV_SUCCESS)
         return hipkv_last_error();
     const char *problem = NULL;
     for (int64_t row = 0; row < args->out.shape[0] && !problem; row++)
         problem = row_difference(args, row);
-    return problem ? problem : twin_difference();
+    return problem ? problem : mirror_difference();
 }

@@ -3,8 +3,8 @@
 
 #include "reference/access.h"
 
-/* As TWIN_RUN, but outputs may be off by one rounding and a little fp32 error. Afterwards the twins
- * hold the device's outputs. */
-const char *twin_run_merge_attention(const hipkv_merge_attention_args *args);
+/* As MIRROR_RUN, but outputs may be off by one rounding and a little fp32 error. Afterwards the
+ * mirrors hold the device's outputs. */
+const char *mirror_run_merge_attention(const hipkv_merge_attention_args *args);
 
 #endif

@@ -23,7 +23,7 @@ static stored_number cache_number(const hipkv_cache *cache, int64_t slot, int co
                                              ? cache->scale && cache->dtype != kept
                                              : column < cache->nope_dim};
     if (slot >= 0) {
-        number.host = twin_host(cache_element(cache, slot, column));
+        number.host = mirror_host(cache_element(cache, slot, column));
         number.scale = cache_element_scale(cache, slot, column);
     }
     return number;
@@ -31,7 +31,7 @@ static stored_number cache_number(const hipkv_cache *cache, int64_t slot, int co
 
 static void write_scales(const hipkv_cache *cache, int64_t slot, const stored_number *row,
                          hipkv_scaling scaling) {
-    uint8_t *scales = twin_host(cache_row_scales(cache, slot));
+    uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
     if (cache->format == HIPKV_FORMAT_DEEPSEEK_V32) {
         for (size_t i = 0; i < 4; i++)
             write_number(HIPKV_FP32, scales + 4 * i,

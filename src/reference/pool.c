@@ -49,15 +49,15 @@ static char *row_byte(const hipkv_pool *pool, int32_t layer, int64_t slot, int64
 void allocate_pool(hipkv_pool *pool, pool_layout layout, int64_t gap, bool is_pinned) {
     const int64_t page = gap + usual_page_stride(pool), layer = pool->num_pages * page;
     const size_t bytes = (size_t)(pool->num_layers * layer);
-    char *start = is_pinned ? twin_alloc_pinned(bytes) : twin_alloc(bytes);
-    random_bytes(twin_host(start), bytes);
+    char *start = is_pinned ? mirror_alloc_pinned(bytes) : mirror_alloc(bytes);
+    random_bytes(mirror_host(start), bytes);
     pool->page_stride = layout == POOL_PAGE_FIRST ? pool->num_layers * page : gap ? page : 0;
     pool->layer_stride = layout == POOL_PAGE_FIRST ? page : 0;
     if (layout != POOL_LISTED) {
         pool->data = start + gap;
         return;
     }
-    void **layers = twin_host(twin_alloc_unwatched((size_t)pool->num_layers * sizeof *layers));
+    void **layers = mirror_host(mirror_alloc_unwatched((size_t)pool->num_layers * sizeof *layers));
     for (int32_t i = 0; i < pool->num_layers; i++)
         layers[i] = start + gap + (pool->num_layers - 1 - i) * layer;
     pool->layers = layers;
@@ -70,8 +70,8 @@ static void transfer(const hipkv_pool *pool, bool is_page, int64_t index, char *
     const int64_t run = is_page || !pool->format ? bytes : 4;
     for (int32_t layer = 0; layer < layers_of(pool); layer++)
         for (int64_t i = 0; i < bytes; i += run, held += run) {
-            char *stored = twin_host(is_page ? pool_row(pool, layer, index * page_size_of(pool))
-                                             : row_byte(pool, layer, index, i));
+            char *stored = mirror_host(is_page ? pool_row(pool, layer, index * page_size_of(pool))
+                                               : row_byte(pool, layer, index, i));
             memcpy(is_write ? stored : held, is_write ? held : stored, (size_t)run);
         }
 }
@@ -113,7 +113,7 @@ REFERENCE(zero_pages) {
         const int64_t page = get_index(&args->pages, i, 0);
         if (is_in_range(page, pool->num_pages, launch, HIPKV_FAULT_PAGE, i, 0))
             for (int32_t layer = 0; layer < layers_of(pool); layer++)
-                memset(twin_host(pool_row(pool, layer, page * page_size_of(pool))), 0,
+                memset(mirror_host(pool_row(pool, layer, page * page_size_of(pool))), 0,
                        (size_t)(page_size_of(pool) * pool->row_bytes));
     }
 }

@@ -1,5 +1,5 @@
 /* Each operation as the plainest loop. It takes the operation's own arguments, which must be valid,
- * and works on their twins: see twin.h. It shares no arithmetic with the kernels. */
+ * and works on their mirrors: see mirror.h. It shares no arithmetic with the kernels. */
 #ifndef HK_REFERENCE_REFERENCE_H
 #define HK_REFERENCE_REFERENCE_H
 

@@ -57,7 +57,7 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
     if (slot < 0)
         return NAN;
     for (int d = 0; d < DIM; d++)
-        values[d] = read_number(cache->dtype, twin_host(cache_element(cache, slot, d)));
+        values[d] = read_number(cache->dtype, mirror_host(cache_element(cache, slot, d)));
     return cache_element_scale(cache, slot, 0);
 }
 

@@ -17,7 +17,7 @@ REFERENCE(slice_update) {
         else
             for (int64_t i = 0; i < length; i++)
                 for (int column = 0; column < args->source.shape[1]; column++)
-                    memcpy(twin_host(cache_element(cache, slot + i, column)),
+                    memcpy(mirror_host(cache_element(cache, slot + i, column)),
                            host_element(&args->source, row + i, column, 0),
                            hipkv_dtype_size(cache->dtype));
     }

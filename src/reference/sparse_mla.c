@@ -110,7 +110,7 @@ static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head
 static void read_key(key k, double *values) {
     enum { RUN = 64 };
     for (int first = 0; first < k.cache->nope_dim + k.cache->rope_dim; first += RUN) {
-        const char *element = twin_host(cache_element(k.cache, k.slot, first));
+        const char *element = mirror_host(cache_element(k.cache, k.slot, first));
         const hipkv_dtype dtype = cache_element_dtype(k.cache, first);
         const double scale = cache_element_scale(k.cache, k.slot, first);
         const size_t size = hipkv_dtype_size(dtype);
@@ -138,7 +138,7 @@ static void download_rows(const hipkv_tensor *tensor, int64_t first, int64_t end
         return;
     const char *start = device_element(tensor, first, 0, 0);
     const char *last = device_element(tensor, end - 1, tensor->shape[1] - 1, tensor->shape[2] - 1);
-    twin_download(start, (size_t)(last - start) + hipkv_dtype_size(tensor->dtype));
+    mirror_download(start, (size_t)(last - start) + hipkv_dtype_size(tensor->dtype));
 }
 
 static void download_slots(const hipkv_keys *keys, int64_t row) {
@@ -148,7 +148,7 @@ static void download_slots(const hipkv_keys *keys, int64_t row) {
         keys->indptr.dtype ? entries_of(keys, NULL, row) : (entry_range){row, row + 1};
     download_rows(&keys->slots, range.start, range.end);
     if (keys->cache->scale)
-        twin_download(keys->cache->scale, sizeof(float));
+        mirror_download(keys->cache->scale, sizeof(float));
 }
 
 void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row) {
@@ -156,22 +156,22 @@ void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row) 
     download_rows(&args->q_rope, row, row + 1);
     download_rows(&args->sinks, 0, args->out.shape[1]);
     if (args->q_scale)
-        twin_download(args->q_scale, sizeof(float));
+        mirror_download(args->q_scale, sizeof(float));
     if (args->live_count)
-        twin_download(args->live_count, sizeof(int32_t));
+        mirror_download(args->live_count, sizeof(int32_t));
     download_slots(args->keys, row);
     if (args->extra_keys)
         download_slots(args->extra_keys, row);
     key *keys = NULL;
     const int64_t count = keys_of(args, NULL, row, &keys);
-    twin_range *ranges = must_calloc(2 * (size_t)count, sizeof *ranges), *end = ranges;
+    mirror_range *ranges = must_calloc(2 * (size_t)count, sizeof *ranges), *end = ranges;
     for (int64_t j = 0; j < count; j++) {
         const hipkv_cache *cache = keys[j].cache;
-        *end++ = (twin_range){cache_row(cache, keys[j].slot), cache_row_bytes(cache)};
+        *end++ = (mirror_range){cache_row(cache, keys[j].slot), cache_row_bytes(cache)};
         if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-            *end++ = (twin_range){cache_row_scales(cache, keys[j].slot), 8};
+            *end++ = (mirror_range){cache_row_scales(cache, keys[j].slot), 8};
     }
-    twin_download_ranges(ranges, end - ranges);
+    mirror_download_ranges(ranges, end - ranges);
     free(ranges);
     free(keys);
 }
@@ -221,7 +221,7 @@ const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv
                  (long long)row, error.worst_head, error.worst_statistic);
         return text;
     }
-    return twin_difference();
+    return mirror_difference();
 }
 
 const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
@@ -229,14 +229,14 @@ const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_la
     if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)) != HIPKV_SUCCESS)
         return hipkv_last_error();
     if (plan.workspace_bytes > launch->workspace_bytes) {
-        launch->workspace = twin_alloc_unwatched(plan.workspace_bytes);
+        launch->workspace = mirror_alloc_unwatched(plan.workspace_bytes);
         launch->workspace_bytes = plan.workspace_bytes;
         HIP_MUST(hipMemsetAsync(launch->workspace, 0xFF, plan.workspace_bytes, NULL));
     }
     return NULL;
 }
 
-const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
+const char *mirror_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
     const char *refusal = add_sparse_mla_workspace(args, launch);
     if (refusal)
         return refusal;
@@ -245,7 +245,7 @@ const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch 
         fill_value(args->lse, NAN);
     if (args->max_logit.data)
         fill_value(args->max_logit, NAN);
-    twin_upload();
+    mirror_upload();
     if (hipkv_sparse_mla(args, launch) != HIPKV_SUCCESS)
         return hipkv_last_error();
     return sparse_mla_difference(args, launch);

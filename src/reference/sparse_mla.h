@@ -1,5 +1,5 @@
 /* Attention in fp64, and a device's result held against it. Attention is not exact, so unlike the
- * other references this one works a row at a time, and leaves the output twins alone. */
+ * other references this one works a row at a time, and leaves the output mirrors alone. */
 #ifndef HK_REFERENCE_SPARSE_MLA_H
 #define HK_REFERENCE_SPARSE_MLA_H
 
@@ -17,12 +17,12 @@ typedef struct head_result {
     double lse, max_logit;
 } head_result;
 
-/* Fills results[heads] from the twins of the inputs, and notes the row's faults. A key is its codes
- * times their scales, and nothing is rounded. */
+/* Fills results[heads] from the mirrors of the inputs, and notes the row's faults. A key is its
+ * codes times their scales, and nothing is rounded. */
 void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
                               int64_t row, head_result *results);
 
-/* For inputs that were made on the device: brings all that a row reads to the twins. */
+/* For inputs that were made on the device: brings all that a row reads to the mirrors. */
 void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row);
 
 /* Sums over the rows that were measured. A NaN on one side only counts as infinite. */
@@ -32,7 +32,7 @@ typedef struct attention_error {
     double worst_statistic;
 } attention_error;
 
-/* Brings a row's outputs to their twins, and adds their error against the reference. */
+/* Brings a row's outputs to their mirrors, and adds their error against the reference. */
 void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
                             int64_t row, attention_error *error);
 
@@ -44,8 +44,8 @@ const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv
  * the call is refused. */
 const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
 
-/* TWIN_RUN for attention, which adds the workspace. The outputs start as NaN, so that an earlier
+/* MIRROR_RUN for attention, which adds the workspace. The outputs start as NaN, so that an earlier
  * run cannot pass for this one. */
-const char *twin_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
+const char *mirror_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
 
 #endif

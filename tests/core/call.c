@@ -7,7 +7,7 @@
 #include "harness/graph.h"
 #include "harness/probe.h"
 
-TestSuite(call, .fini = twin_free_all);
+TestSuite(call, .fini = mirror_free_all);
 
 enum { WIDTH = 64, ROWS = 40 };
 
@@ -21,7 +21,7 @@ static void make_gather(gather *g, int64_t rows) {
     g->cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 16,
                           .num_pages = rows / 16 + 1, .nope_dim = WIDTH);
     allocate_cache(&g->cache, 0);
-    random_bytes(twin_host(g->cache.data), cache_bytes(&g->cache));
+    random_bytes(mirror_host(g->cache.data), cache_bytes(&g->cache));
     g->args = HIPKV_MAKE(hipkv_mla_get_args, .cache = &g->cache,
                          .slots = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows), rows),
                          .nope = NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, WIDTH));
@@ -33,10 +33,10 @@ Test(call, a_struct_from_an_older_header_gets_defaults_for_the_rest) {
     hipkv_mla_get_args older = g.args;
     older.struct_size = offsetof(hipkv_mla_get_args, live_count);
     memset((char *)&older + older.struct_size, 0xFF, sizeof older - older.struct_size);
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_mla_get(&older, NULL));
     reference_mla_get(&g.args, NULL);
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
 }
 
 Test(call, a_struct_from_a_newer_header_passes_only_with_its_new_fields_zero) {
@@ -57,9 +57,9 @@ Test(call, an_answer_stays_within_the_caller_s_struct) {
     gather g;
     make_gather(&g, ROWS);
     hipkv_plan plan = {.struct_size = offsetof(hipkv_plan, kernel), .kernel = "untouched"};
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_mla_get(&g.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
     cr_assert(plan.struct_size == offsetof(hipkv_plan, kernel) && plan.num_kernels == 1);
     cr_assert_str_eq(plan.kernel, "untouched");
 }
@@ -117,18 +117,18 @@ Test(call, the_first_call_of_a_process_can_be_captured) {
     make_gather(&g, SLOTS);
     for (int64_t i = 3; i < SLOTS; i++)
         set_index(&g.args.slots, i, 0, -1);
-    twin_upload();
+    mirror_upload();
     hipStream_t stream = NULL;
     HIP_MUST(hipStreamCreate(&stream));
     begin_capture(stream);
     ASSERT_SUCCESS(hipkv_mla_get(&g.args, &HIPKV_MAKE(hipkv_launch, .stream = stream)));
     hipGraphExec_t replay = end_capture(stream);
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
     fill_distinct(g.args.slots, SLOTS);
-    twin_upload();
+    mirror_upload();
     HIP_MUST(hipGraphLaunch(replay, stream));
     reference_mla_get(&g.args, NULL);
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
     HIP_MUST(hipGraphExecDestroy(replay));
     HIP_MUST(hipStreamDestroy(stream));
 }
@@ -152,7 +152,8 @@ static void *call_from_thread(void *number) {
     gather g;
     make_gather(&g, ROWS + index);
     pthread_barrier_wait(&start);
-    bool is_right = !TWIN_RUN(mla_get, &g.args, NULL) && current_device().index == index % devices;
+    bool is_right =
+        !MIRROR_RUN(mla_get, &g.args, NULL) && current_device().index == index % devices;
 
     g.args.slots.rank = 10 + index;
     is_right &= hipkv_mla_get(&g.args, NULL) == HIPKV_ERROR_ARGUMENT;
@@ -160,7 +161,7 @@ static void *call_from_thread(void *number) {
     char own[64];
     snprintf(own, sizeof own, "slots has %d dimensions", 10 + index);
     is_right &= strstr(hipkv_last_error(), own) != NULL;
-    twin_free_all();
+    mirror_free_all();
     return is_right ? NULL : number;
 }
 

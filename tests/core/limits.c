@@ -5,7 +5,7 @@
 #include "check.h"
 #include "harness/graph.h"
 
-TestSuite(limits, .fini = twin_free_all);
+TestSuite(limits, .fini = mirror_free_all);
 
 enum { DIM = HIPKV_INDEXER_DIM };
 

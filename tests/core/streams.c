@@ -32,8 +32,8 @@ static void *run_steps(void *argument) {
     sample.launch.flags = HIPKV_LAUNCH_PDL;
     self->has_failed = add_sparse_mla_workspace(&sample.args, &sample.launch) != NULL;
     const size_t bytes = bytes_of(&sample.args.out), rounds = has_small_sizes() ? 2 : 200;
-    uint8_t *results = twin_alloc_unwatched(rounds * bytes);
-    twin_upload();
+    uint8_t *results = mirror_alloc_unwatched(rounds * bytes);
+    mirror_upload();
 
     if (self->start)
         pthread_barrier_wait(self->start);
@@ -45,11 +45,11 @@ static void *run_steps(void *argument) {
                                 hipMemcpyDefault, stream));
     }
     self->digest = add_to_digest(0, results, rounds * bytes);
-    twin_download(sample.cache.data, cache_bytes(&sample.cache));
-    twin_download(select.indices.data, bytes_of(&select.indices));
+    mirror_download(sample.cache.data, cache_bytes(&sample.cache));
+    mirror_download(select.indices.data, bytes_of(&select.indices));
     self->has_failed |= sparse_mla_difference(&sample.args, &sample.launch) != NULL;
     HIP_MUST(hipStreamDestroy(stream));
-    twin_free_all();
+    mirror_free_all();
     return NULL;
 }
 

@@ -1,7 +1,7 @@
 /* Models that no kernel serves get the status on which a caller falls back. */
 #include "check.h"
 
-TestSuite(unsupported, .fini = twin_free_all);
+TestSuite(unsupported, .fini = mirror_free_all);
 
 enum { ROWS = 2, KEYS = 64, LATER_DTYPE = HIPKV_UINT8 + 1 };
 

@@ -227,7 +227,7 @@ int LLVMFuzzerInitialize(int * /* argc */, char *** /* argv */) {
 #define SELFTEST(name)                                                                             \
     random_seed(0);                                                                                \
     require(!selftest_##name(), "selftest " #name " failed");                                      \
-    twin_free_all();
+    mirror_free_all();
 #include "tool/selftest/list.h"
     is_recording = false;
     for (const hk::operation &operation : hk::operations)

@@ -3,16 +3,16 @@
 #include "attention_check.h"
 #include "harness/primitives.h"
 
-TestSuite(pdl, .fini = twin_free_all);
+TestSuite(pdl, .fini = mirror_free_all);
 
 /* The first launch of a kernel loads it, which takes longer than the producer idles. */
-/* Uploads the twins, but with these bytes all ones on the device until a late kernel mends them.
+/* Uploads the mirrors, but with these bytes all ones on the device until a late kernel mends them.
  * Ones are NaN or padding. */
 static void upload_late(void *input, size_t bytes, const hipkv_launch *launch) {
-    void *right = twin_alloc(bytes);
-    memcpy(twin_host(right), twin_host(input), bytes);
-    memset(twin_host(input), 0xFF, bytes);
-    twin_upload();
+    void *right = mirror_alloc(bytes);
+    memcpy(mirror_host(right), mirror_host(input), bytes);
+    memset(mirror_host(input), 0xFF, bytes);
+    mirror_upload();
     copy_late(input, right, bytes, launch);
 }
 
@@ -30,9 +30,9 @@ Test(pdl, a_write_waits_for_its_slots_and_its_source) {
             upload_late(late->data, bytes_of(late), &launch);
             ASSERT_SUCCESS(hipkv_mla_set(&set, &launch));
             reference_mla_set(&set, &launch);
-            ASSERT_NONE(twin_difference());
+            ASSERT_NONE(mirror_difference());
             cr_assert_eq(cache_value(&cache, 9, 511), 1);
-            twin_free_all();
+            mirror_free_all();
         }
 }
 

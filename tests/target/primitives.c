@@ -3,7 +3,7 @@
 
 #include "check.h"
 
-TestSuite(primitives, .fini = twin_free_all);
+TestSuite(primitives, .fini = mirror_free_all);
 
 #define DEFINE_TEST(name)                                                                          \
     Test(primitives, name) {                                                                       \

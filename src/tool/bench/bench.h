@@ -79,7 +79,7 @@ static inline int64_t bench_shrink(const bench_case *bench, int64_t size, int64_
     return bench->is_shrunken && size > most ? most : size;
 }
 
-/* Unwatched twin memory that holds garbage, and lasts until the case ends. */
+/* Unwatched mirror memory that holds garbage, and lasts until the case ends. */
 void *bench_alloc(bench_case *bench, size_t bytes);
 void bench_release_all(void);
 
@@ -97,7 +97,7 @@ void bench_fill_cache(bench_case *bench, hipkv_cache *cache);
 /* `count` entries of the tensor's first dimension, from `first`. */
 hipkv_tensor bench_rows(hipkv_tensor tensor, int64_t first, int64_t count);
 
-/* Copy from the twin to the device, and back. Each returns the tensor. */
+/* Copy from the mirror to the device, and back. Each returns the tensor. */
 hipkv_tensor bench_upload(hipkv_tensor tensor);
 hipkv_tensor bench_download(hipkv_tensor tensor);
 /* With its scales. */
@@ -136,7 +136,7 @@ void bench_gather_floor(bench_case *bench, const hipkv_keys *keys, const hipkv_k
 bool bench_sample(const bench_case *bench, int64_t sample, int64_t samples, int64_t rows,
                   int64_t *row);
 
-/* Each adds to the case's error. The twins hold what is expected, and get what the device has.
+/* Each adds to the case's error. The mirrors hold what is expected, and get what the device has.
  * Integers, and bytes, must be equal. */
 void bench_compare(bench_case *bench, hipkv_tensor tensor);
 void bench_compare_cache_row(bench_case *bench, const hipkv_cache *cache, int64_t slot);

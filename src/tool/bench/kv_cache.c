@@ -63,16 +63,17 @@ static void download_slot(const hipkv_kv_cache *cache, int64_t slot) {
     for (kv_half half = 0; half < KV_HALVES; half++) {
         const char *first = kv_element(cache, half, slot, 0, 0);
         const char *last = kv_element(cache, half, slot, HEADS - 1, HEAD_DIM - 1);
-        twin_download(first, (size_t)(last - first) + hipkv_dtype_size(cache->dtype));
+        mirror_download(first, (size_t)(last - first) + hipkv_dtype_size(cache->dtype));
         for (int head = 0; head < HEADS && cache->key_scales.data; head++)
-            twin_download(kv_scale(cache, half, slot, head), sizeof(float));
+            mirror_download(kv_scale(cache, half, slot, head), sizeof(float));
     }
 }
 
 static double stored_value(const hipkv_kv_cache *cache, int64_t slot, int i) {
     const kv_half half = (kv_half)(i / HEAD_DIM / HEADS);
     const int head = i / HEAD_DIM % HEADS;
-    return read_number(cache->dtype, twin_host(kv_element(cache, half, slot, head, i % HEAD_DIM))) *
+    return read_number(cache->dtype,
+                       mirror_host(kv_element(cache, half, slot, head, i % HEAD_DIM))) *
            get_scale((const float *)kv_scale(cache, half, slot, head));
 }
 

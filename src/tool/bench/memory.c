@@ -22,8 +22,8 @@ static void add_chunk(bench_case *bench, int index, size_t least) {
                    available >> 20);
     const size_t roomy = CHUNK_BYTES < available / 2 ? CHUNK_BYTES : available / 2;
     chunks[index].bytes = least > roomy ? least : roomy;
-    /* A twin starts just past its guard, and an engine's tensors start on more than that. */
-    char *start = twin_alloc_unwatched(chunks[index].bytes + ALIGNMENT);
+    /* A mirror starts just past its guard, and an engine's tensors start on more than that. */
+    char *start = mirror_alloc_unwatched(chunks[index].bytes + ALIGNMENT);
     chunks[index].start = start + -(uintptr_t)start % ALIGNMENT;
 }
 
@@ -68,23 +68,23 @@ static size_t span_of(const hipkv_tensor *tensor) {
 }
 
 hipkv_tensor bench_upload(hipkv_tensor tensor) {
-    HIP_MUST(hipMemcpy(tensor.data, twin_host(tensor.data), span_of(&tensor), hipMemcpyDefault));
+    HIP_MUST(hipMemcpy(tensor.data, mirror_host(tensor.data), span_of(&tensor), hipMemcpyDefault));
     return tensor;
 }
 
 hipkv_tensor bench_download(hipkv_tensor tensor) {
     if (span_of(&tensor))
-        twin_download(tensor.data, span_of(&tensor));
+        mirror_download(tensor.data, span_of(&tensor));
     return tensor;
 }
 
 void bench_download_cache_row(const hipkv_cache *cache, int64_t slot) {
     enum { V4_SCALE_BYTES = 8 };
-    twin_download(cache_row(cache, slot), cache_row_bytes(cache));
+    mirror_download(cache_row(cache, slot), cache_row_bytes(cache));
     if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-        twin_download(cache_row_scales(cache, slot), V4_SCALE_BYTES);
+        mirror_download(cache_row_scales(cache, slot), V4_SCALE_BYTES);
     if (cache->scale)
-        twin_download(cache->scale, sizeof *cache->scale);
+        mirror_download(cache->scale, sizeof *cache->scale);
 }
 
 /* In the order of BENCH_FORMATS. */

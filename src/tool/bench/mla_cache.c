@@ -24,7 +24,7 @@ static workload new_workload(bench_case *bench, hipkv_cache cache, hipkv_dtype d
         ((total > bench_pool_rows() ? total : bench_pool_rows()) + PAGE_SIZE - 1) / PAGE_SIZE;
     bench_fill_cache(bench, &w.cache);
     if (w.cache.scale)
-        twin_download(w.cache.scale, sizeof *w.cache.scale);
+        mirror_download(w.cache.scale, sizeof *w.cache.scale);
     w.slots = generate_distinct(BENCH_TENSOR(bench, HIPKV_INT64, total), cache_slots(&w.cache), 1);
     w.nope = generate_normal(BENCH_TENSOR(bench, dtype, total, cache.nope_dim), 0, 1);
     if (cache.rope_dim)

@@ -51,7 +51,7 @@ static void check_row(bench_case *bench, const hipkv_select_args *args, int64_t 
                   page_bytes = (int64_t)cache_bytes(cache) / cache->num_pages;
     const hipkv_tensor pages = bench_download(bench_rows(args->kv_table->pages, seen.request, 1));
     for (int64_t i = 0; i < pages.shape[1]; i++)
-        twin_download(cache_row(cache, get_index(&pages, 0, i) * PAGE_SIZE), (size_t)page_bytes);
+        mirror_download(cache_row(cache, get_index(&pages, 0, i) * PAGE_SIZE), (size_t)page_bytes);
 
     candidate *all = must_calloc((size_t)(length + args->k), sizeof *all), *chosen = all + length;
     score_row(&args->query, &args->weights, args->keys, row, seen, NULL, all);

@@ -20,7 +20,7 @@ static hipkv_tensor new_matrix(bench_case *bench, int64_t rows, int64_t columns,
                              1);
 }
 
-/* From `least` to half the context more. The twin keeps them. */
+/* From `least` to half the context more. The mirror keeps them. */
 static hipkv_tensor new_lengths(bench_case *bench, int64_t requests, int64_t least) {
     const hipkv_tensor lengths = new_vector(bench, HIPKV_INT32, requests);
     for (int64_t i = 0; i < lengths.shape[0]; i++)

@@ -12,7 +12,7 @@ typedef struct remade_keys {
     hipkv_keys keys;
 } remade_keys;
 
-/* The first `parts` rows of these tokens' activations, in twins. */
+/* The first `parts` rows of these tokens' activations, in mirrors. */
 static hipkv_tensor remake(const demo_layer *layer, int request, const int32_t *positions,
                            int count, int parts) {
     const demo_model *model = &layer->job->model;
@@ -24,11 +24,12 @@ static hipkv_tensor remake(const demo_layer *layer, int request, const int32_t *
     for (int i = 0; i < count; i++)
         set_index(&pass.requests, i, 0, request);
     const size_t bytes = (size_t)count * sizeof *positions;
-    HIP_MUST(hipMemcpy(pass.requests.data, twin_host(pass.requests.data), bytes, hipMemcpyDefault));
+    HIP_MUST(
+        hipMemcpy(pass.requests.data, mirror_host(pass.requests.data), bytes, hipMemcpyDefault));
     HIP_MUST(hipMemcpy(pass.positions.data, positions, bytes, hipMemcpyDefault));
     run_model(layer, &pass);
-    twin_download(pass.activations.data,
-                  (size_t)(count * pass.activations.strides[0]) * hipkv_dtype_size(layer->dtype));
+    mirror_download(pass.activations.data,
+                    (size_t)(count * pass.activations.strides[0]) * hipkv_dtype_size(layer->dtype));
     return pass.activations;
 }
 
@@ -48,8 +49,8 @@ static const hipkv_keys *remake_keys(remade_keys *remade, const demo_layer *laye
 }
 
 static const int32_t *download_choices(const demo_pass *pass, int64_t row) {
-    return twin_download(device_element(&pass->choices, row, 0, 0),
-                         (size_t)pass->choices.shape[1] * sizeof(int32_t));
+    return mirror_download(device_element(&pass->choices, row, 0, 0),
+                           (size_t)pass->choices.shape[1] * sizeof(int32_t));
 }
 
 bool has_planted_token(const demo_layer *layer, const demo_pass *pass, int64_t row) {

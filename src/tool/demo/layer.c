@@ -39,7 +39,7 @@ void allocate_pages(paged_cache *paged) {
     hipkv_cache *cache = &paged->cache;
     cache->page_size = paged->table.page_size;
     cache->num_pages = paged->table.num_pages;
-    cache->data = twin_alloc_unwatched(cache_bytes(cache));
+    cache->data = mirror_alloc_unwatched(cache_bytes(cache));
     HIP_MUST(hipMemsetAsync(cache->data, 0xFF, cache_bytes(cache), NULL));
 }
 
@@ -96,7 +96,7 @@ hipkv_tensor queries_of(hipkv_tensor activations) {
 static void grow_workspace(hipkv_launch *launch, const hipkv_plan *plan) {
     if (plan->workspace_bytes <= launch->workspace_bytes)
         return;
-    launch->workspace = twin_alloc_unwatched(plan->workspace_bytes);
+    launch->workspace = mirror_alloc_unwatched(plan->workspace_bytes);
     launch->workspace_bytes = plan->workspace_bytes;
 }
 

@@ -171,8 +171,8 @@ static bool finds_planted_token(const demo_layer *layer, const demo_pass *step) 
 }
 
 static bool print_verdict(const demo_layer *layer, const attention_error *error) {
-    const hipkv_fault_info fault =
-        hipkv_decode_fault(*(hipkv_fault *)twin_download(layer->launch.fault, sizeof(hipkv_fault)));
+    const hipkv_fault_info fault = hipkv_decode_fault(
+        *(hipkv_fault *)mirror_download(layer->launch.fault, sizeof(hipkv_fault)));
     if (fault.kind)
         printf("fault    of kind %d in row %d, column %d\n", fault.kind, fault.row, fault.column);
     const bool is_right = error->worst_head < ATTENTION_TOLERANCE && !fault.kind;
@@ -195,7 +195,7 @@ int demo_main(int argc, char **argv) {
     demo_pass prompts, step;
     make_pass(&prompts, &layer, get_index(&indptr, job.sequences, 0));
     make_pass(&step, &layer, job.sequences);
-    twin_upload();
+    mirror_upload();
 
     attention_error error = {0};
     prefill(&layer, &prompts, indptr, &error);
@@ -204,6 +204,6 @@ int demo_main(int argc, char **argv) {
     const bool endures = !job.replays || soak(&layer, &prompts, indptr, &step, &error);
     const bool is_right = print_verdict(&layer, &error) && is_found && endures;
     HIP_MUST(hipStreamDestroy(layer.launch.stream));
-    twin_free_all();
+    mirror_free_all();
     return is_right ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -55,7 +55,7 @@ bool soak(const demo_layer *layer, const demo_pass *prompts, hipkv_tensor indptr
     start_over(&plain, prompts, indptr, step);
     for (int i = 0, checked = 0; i < job->steps; i++) {
         run_decode_step(&plain, step);
-        memcpy(expected + (size_t)i * bytes, twin_download(out->data, bytes), bytes);
+        memcpy(expected + (size_t)i * bytes, mirror_download(out->data, bytes), bytes);
         if (i % (1 + job->steps / CHECKED_STEPS) == 0) {
             const int sequence = checked++ % job->sequences;
             check_row(layer, step, sequence, sequence, job->prompt_lengths[sequence] + i, error);

@@ -24,7 +24,7 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
         HIPKV_MAKE(hipkv_mla_set_args, .cache = cache, .slots = new_slots(),
                    .nope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, cache->nope_dim), 1),
                    .rope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, 64), 1));
-    RETURN_PROBLEM(TWIN_RUN(mla_set, &set, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(mla_set, &set, &launch));
 
     set.rope_out = set.rope;
     set.query = set.query_out = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, HEADS, 64), 1);
@@ -34,11 +34,11 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
     set.rotation = &rotation;
     for (rotation.pairing = HIPKV_PAIRING_HALVES; rotation.pairing <= HIPKV_PAIRING_ADJACENT;
          rotation.pairing++)
-        RETURN_PROBLEM(TWIN_RUN(mla_set, &set, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(mla_set, &set, &launch));
 
     hipkv_mla_get_args get = HIPKV_MAKE(hipkv_mla_get_args, .cache = cache, .slots = set.slots,
                                         .nope = set.nope, .rope = set.rope);
-    RETURN_PROBLEM(TWIN_RUN(mla_get, &get, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(mla_get, &get, &launch));
 
     const hipkv_tensor pages = NEW_INDICES(HIPKV_INT32, 2, 0, 0, 1);
     const hipkv_block_table table =
@@ -48,13 +48,13 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
                    .starts = NEW_INDICES(HIPKV_INT32, 15, 14));
     get.slots = (hipkv_tensor){0};
     get.sequences = &sequences;
-    RETURN_PROBLEM(TWIN_RUN(mla_get, &get, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(mla_get, &get, &launch));
 
     const hipkv_cache plain = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, cache->nope_dim);
     const hipkv_mla_convert_args convert = HIPKV_MAKE(
         hipkv_mla_convert_args, .source = cache, .destination = &plain, .source_slots = set.slots,
         .destination_slots = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3, 4, 5));
-    return TWIN_RUN(mla_convert, &convert, &launch);
+    return MIRROR_RUN(mla_convert, &convert, &launch);
 }
 
 const char *selftest_mla_formats(void) {
@@ -64,7 +64,7 @@ const char *selftest_mla_formats(void) {
                 new_cache(format, dtype, format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512);
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_DENSE));
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_MISALIGNED));
-            twin_free_all();
+            mirror_free_all();
         }
     return NULL;
 }
@@ -80,10 +80,10 @@ static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,
         hipkv_kv_set_args, .cache = &cache, .slots = new_slots(),
         .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, ROWS, HEADS, 48), 1),
         .values = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_PADDED, ROWS, HEADS, 48), 1));
-    RETURN_PROBLEM(TWIN_RUN(kv_set, &set, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(kv_set, &set, &launch));
     const hipkv_kv_get_args get = HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = set.slots,
                                              .keys = set.values, .values = set.keys);
-    return TWIN_RUN(kv_get, &get, &launch);
+    return MIRROR_RUN(kv_get, &get, &launch);
 }
 
 const char *selftest_kv_layouts(void) {
@@ -92,7 +92,7 @@ const char *selftest_kv_layouts(void) {
         RETURN_PROBLEM(check_kv_layout(layout, HIPKV_FP32, KV_NO_SCALES));
         for (kv_scale_kind scales = KV_NO_SCALES; scales <= KV_TOKEN_SCALES; scales++) {
             RETURN_PROBLEM(check_kv_layout(layout, dtypes[scales], scales));
-            twin_free_all();
+            mirror_free_all();
         }
     }
     return NULL;

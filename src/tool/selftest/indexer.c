@@ -23,12 +23,12 @@ const char *selftest_indexer_cache(void) {
                        .rotation = i ? &rotation : NULL, .cache = &cache,
                        .slots = NEW_INDICES(HIPKV_INT64, 63, -1, 17),
                        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, DIM), 1));
-        RETURN_PROBLEM(TWIN_RUN(indexer_set, &set, NULL));
+        RETURN_PROBLEM(MIRROR_RUN(indexer_set, &set, NULL));
         const hipkv_indexer_get_args get =
             HIPKV_MAKE(hipkv_indexer_get_args, .cache = &cache, .slots = set.slots,
                        .keys = NEW_TENSOR(dtype, LAYOUT_DENSE, 3, DIM),
                        .scales = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3));
-        RETURN_PROBLEM(TWIN_RUN(indexer_get, &get, NULL));
+        RETURN_PROBLEM(MIRROR_RUN(indexer_get, &get, NULL));
         const hipkv_indexer_quantize_args quantize =
             HIPKV_MAKE(hipkv_indexer_quantize_args, .flags = set.flags,
                        .query = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9, DIM), 1),
@@ -36,7 +36,7 @@ const char *selftest_indexer_cache(void) {
                        .out = NEW_TENSOR(dtype, LAYOUT_DENSE, 2, 9, DIM),
                        .out_weights = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 9),
                        .scaling.is_power_of_two = i, .rotation = set.rotation);
-        RETURN_PROBLEM(TWIN_RUN(indexer_quantize, &quantize, NULL));
+        RETURN_PROBLEM(MIRROR_RUN(indexer_quantize, &quantize, NULL));
     }
     return NULL;
 }
@@ -50,7 +50,7 @@ const char *selftest_indexer_scores(void) {
         sample.keys.ends = NEW_INDICES(HIPKV_INT32, 280, 281, 300);
         hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 300);
         args.flags = HIPKV_INDEXER_FILL_REST;
-        RETURN_PROBLEM(TWIN_RUN(indexer_scores, &args, NULL));
+        RETURN_PROBLEM(MIRROR_RUN(indexer_scores, &args, NULL));
     }
     return NULL;
 }
@@ -71,7 +71,7 @@ const char *selftest_select(void) {
         args.slots = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4, WIDTH);
         args.lengths = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4);
         const hipkv_launch launch = NEW_LAUNCH(select, &args);
-        RETURN_PROBLEM(TWIN_RUN(select, &args, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(select, &args, &launch));
     }
     return NULL;
 }
@@ -84,11 +84,11 @@ const char *selftest_kpool(void) {
                       NEW_INDICES(HIPKV_INT32, 1, 1, 1, 1, 1, 1, 1, -1, 0),
                       NEW_INDICES(HIPKV_INT32, 14, 15, 16, 17, 18, 19, 20, 0, 3), 4, 4);
     fill_whole(set.key_rings, 3);
-    RETURN_PROBLEM(TWIN_RUN(kpool_set, &set, NULL));
+    RETURN_PROBLEM(MIRROR_RUN(kpool_set, &set, NULL));
     const hipkv_kpool_expand_args expand =
         HIPKV_MAKE(hipkv_kpool_expand_args,
                    .pools = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 3), 3),
                    .ends = NEW_INDICES(HIPKV_INT32, 15, 100), .pool_size = 4,
                    .tokens = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 16));
-    return TWIN_RUN(kpool_expand, &expand, NULL);
+    return MIRROR_RUN(kpool_expand, &expand, NULL);
 }

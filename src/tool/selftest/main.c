@@ -19,7 +19,7 @@ static bool run_check(int index) {
     random_seed(0);
     const char *problem = checks[index].run();
     printf("%s%s\n", problem ? "FAILED: " : "ok", problem ? problem : "");
-    twin_free_all();
+    mirror_free_all();
     return !problem;
 }
 

@@ -6,7 +6,7 @@ static hipkv_cache new_cache(void) {
     hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = PAGE_SIZE,
                                    .num_pages = PAGES, .nope_dim = NOPE_DIM, .rope_dim = ROPE_DIM);
     allocate_cache(&cache, 0);
-    random_bytes(twin_host(cache.data), cache_bytes(&cache));
+    random_bytes(mirror_host(cache.data), cache_bytes(&cache));
     return cache;
 }
 
@@ -23,7 +23,7 @@ const char *selftest_mla_set(void) {
             HIPKV_MAKE(hipkv_mla_set_args, .cache = &cache, .slots = new_slots(),
                        .nope = fill_bits(NEW_TENSOR(cache.dtype, layout, ROWS, NOPE_DIM)),
                        .rope = fill_bits(NEW_TENSOR(cache.dtype, layout, ROWS, ROPE_DIM)));
-        RETURN_PROBLEM(TWIN_RUN(mla_set, &args, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(mla_set, &args, &launch));
     }
     return NULL;
 }
@@ -36,7 +36,7 @@ const char *selftest_mla_get(void) {
             HIPKV_MAKE(hipkv_mla_get_args, .cache = &cache, .slots = new_slots(),
                        .nope = NEW_TENSOR(cache.dtype, layout, ROWS, NOPE_DIM),
                        .rope = NEW_TENSOR(cache.dtype, layout, ROWS, ROPE_DIM));
-        RETURN_PROBLEM(TWIN_RUN(mla_get, &args, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(mla_get, &args, &launch));
     }
     return NULL;
 }

@@ -15,7 +15,7 @@ const char *selftest_slice_update(void) {
             HIPKV_MAKE(hipkv_slice_update_args, .cache = &cache, .live_count = new_count(4),
                        .source = fill_bits(NEW_TENSOR(cache.dtype, layout, 8, cache.nope_dim)),
                        .slices = hipkv_tensor_2d(table.data, table.dtype, 3, 5));
-        RETURN_PROBLEM(TWIN_RUN(slice_update, &args, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(slice_update, &args, &launch));
     }
     return NULL;
 }
@@ -30,13 +30,13 @@ static const char *check_overlapping_moves(hipkv_format format, int64_t row_byte
         .destination = &pool, .source_slots = NEW_INDICES(HIPKV_INT32, 19, 18, 16, -1, 15, 13),
         .destination_slots = NEW_INDICES(HIPKV_INT64, 17, 16, 15, 18, 14, 13));
     hipkv_launch launch = NEW_LAUNCH(copy_rows, &rows);
-    RETURN_PROBLEM(TWIN_RUN(copy_rows, &rows, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(copy_rows, &rows, &launch));
     const hipkv_copy_pages_args pages =
         HIPKV_MAKE(hipkv_copy_pages_args, .flags = HIPKV_COPY_OVERLAPPING, .source = &pool,
                    .destination = &pool, .source_pages = NEW_INDICES(HIPKV_INT32, 0, 1, 2),
                    .destination_pages = NEW_INDICES(HIPKV_INT32, 1, 2, 0));
     launch = NEW_LAUNCH(copy_pages, &pages);
-    return TWIN_RUN(copy_pages, &pages, &launch);
+    return MIRROR_RUN(copy_pages, &pages, &launch);
 }
 
 /* Pages go to the pinned host pool, rows come back, and a page is zeroed. */
@@ -53,14 +53,14 @@ const char *selftest_pool_moves(void) {
         const hipkv_copy_pages_args pages =
             HIPKV_MAKE(hipkv_copy_pages_args, .source = &device, .destination = &host,
                        .source_pages = from, .destination_pages = to);
-        RETURN_PROBLEM(TWIN_RUN(copy_pages, &pages, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(copy_pages, &pages, &launch));
         const hipkv_copy_rows_args rows =
             HIPKV_MAKE(hipkv_copy_rows_args, .source = &host, .destination = &device,
                        .source_slots = from, .destination_slots = to);
-        RETURN_PROBLEM(TWIN_RUN(copy_rows, &rows, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(copy_rows, &rows, &launch));
         const hipkv_zero_pages_args zero =
             HIPKV_MAKE(hipkv_zero_pages_args, .pool = &device, .pages = from);
-        RETURN_PROBLEM(TWIN_RUN(zero_pages, &zero, &launch));
+        RETURN_PROBLEM(MIRROR_RUN(zero_pages, &zero, &launch));
     }
     RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_PLAIN, 1152));
     RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_DEEPSEEK_V4, 584));
@@ -73,11 +73,11 @@ const char *selftest_head_padding(void) {
         const hipkv_pad_heads_args pad = HIPKV_MAKE(
             hipkv_pad_heads_args, .source = fill_bits(NEW_TENSOR(HIPKV_BF16, layout, 2, heads, 64)),
             .out = NEW_TENSOR(HIPKV_BF16, layout, 2, hipkv_padded_heads(heads), 64));
-        RETURN_PROBLEM(TWIN_RUN(pad_heads, &pad, NULL));
+        RETURN_PROBLEM(MIRROR_RUN(pad_heads, &pad, NULL));
         const hipkv_unpad_heads_args unpad =
             HIPKV_MAKE(hipkv_unpad_heads_args, .source = pad.out,
                        .out = NEW_TENSOR(HIPKV_BF16, layout, 2, heads, 64));
-        RETURN_PROBLEM(TWIN_RUN(unpad_heads, &unpad, NULL));
+        RETURN_PROBLEM(MIRROR_RUN(unpad_heads, &unpad, NULL));
     }
     return NULL;
 }
@@ -93,7 +93,7 @@ const char *selftest_merge_attention(void) {
             lses[i] = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, ROWS, HEADS), 2);
         }
         for (int parts = 2; parts <= PARTS; parts++)
-            RETURN_PROBLEM(twin_run_merge_attention(
+            RETURN_PROBLEM(mirror_run_merge_attention(
                 &HIPKV_MAKE(hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses,
                             .num_parts = parts, .out = outs[0], .lse = lses[0],
                             .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, HEADS), 2))));

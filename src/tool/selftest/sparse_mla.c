@@ -12,7 +12,7 @@ static const char *check_variants(attention_sample *sample) {
     hipkv_sparse_mla_args *args = &sample->args;
     const hipkv_cache *cache = &sample->cache;
     for (int i = 0; (args->variant = hipkv_sparse_mla_variant(i)); i++) {
-        const char *problem = twin_run_sparse_mla(args, &sample->launch);
+        const char *problem = mirror_run_sparse_mla(args, &sample->launch);
         if (!problem)
             continue;
         snprintf(text, sizeof text, "%s, %s out, %s cache of format %d, %d + %d, splits %d: %s",
@@ -20,7 +20,7 @@ static const char *check_variants(attention_sample *sample) {
                  cache->format, cache->nope_dim, cache->rope_dim, args->splits, problem);
         return text;
     }
-    twin_free_all();
+    mirror_free_all();
     return NULL;
 }
 

@@ -5,7 +5,7 @@ static const char *check_samples(const char *(*sample)(void)) {
     enum { SAMPLES = 8 };
     for (int i = 0; i < SAMPLES; i++) {
         RETURN_PROBLEM(sample());
-        twin_free_all();
+        mirror_free_all();
     }
     return NULL;
 }

@@ -9,14 +9,14 @@ static const char *check_short_rows(void) {
     const hipkv_topk_args args = HIPKV_MAKE(
         hipkv_topk_args, .scores = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, rows, 300), 1),
         .indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows, 20), .live_count = new_count(2));
-    return TWIN_RUN(topk, &args, NULL);
+    return MIRROR_RUN(topk, &args, NULL);
 }
 
 /* A row of two segments, a short one and an empty one; with many ties, and some NaN. */
 const char *selftest_topk(void) {
     enum { ROWS = 3, WIDTH = 33000, K = 300 };
     const hipkv_tensor scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ROWS, WIDTH);
-    float *host = twin_host(scores.data);
+    float *host = mirror_host(scores.data);
     for (int i = 0; i < ROWS * WIDTH; i++)
         host[i] = i % 97 ? (float)(random_below(999) - 500) : NAN;
     hipkv_topk_args args =
@@ -25,9 +25,9 @@ const char *selftest_topk(void) {
                    .indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, K),
                    .top_scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ROWS, K));
     const hipkv_launch launch = NEW_LAUNCH(topk, &args);
-    RETURN_PROBLEM(TWIN_RUN(topk, &args, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(topk, &args, &launch));
     args.flags = HIPKV_TOPK_BY_SCORE;
     args.ids = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, WIDTH), WIDTH);
-    RETURN_PROBLEM(TWIN_RUN(topk, &args, &launch));
+    RETURN_PROBLEM(MIRROR_RUN(topk, &args, &launch));
     return check_short_rows();
 }

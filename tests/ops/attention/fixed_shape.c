@@ -1,7 +1,7 @@
 #include "check.h"
 #include "harness/draws.h"
 
-TestSuite(fixed_shape, .fini = twin_free_all);
+TestSuite(fixed_shape, .fini = mirror_free_all);
 
 /* vLLM's table. Its counts of decode tokens and query lengths play no part in the rule. */
 Test(fixed_shape, the_routing_rule) {
@@ -87,23 +87,24 @@ Test(fixed_shape, seeded_shapes_and_strides) {
         ASSERT_AGREES(pad_heads, &pad, NULL);
         fill_bits(pad.out);
         ASSERT_AGREES(unpad_heads, &unpad, NULL);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
 Test(fixed_shape, rows_past_4_gib_are_reached) {
     const size_t stride = (size_t)1 << 32;
-    hipkv_tensor far = hipkv_tensor_3d(twin_alloc_unwatched(stride + 2048), HIPKV_BF16, 2, 16, 64);
+    hipkv_tensor far =
+        hipkv_tensor_3d(mirror_alloc_unwatched(stride + 2048), HIPKV_BF16, 2, 16, 64);
     far.strides[0] = (int64_t)stride / 2;
     for (int64_t row = 0; row < 2; row++)
-        twin_watch(device_element(&far, row, 0, 0), 2048);
+        mirror_watch(device_element(&far, row, 0, 0), 2048);
     const hipkv_pad_heads_args pad =
         args_of(fill_bits(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 4, 64)), far);
     const hipkv_unpad_heads_args unpad =
         args_of(far, NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 4, 64));
     ASSERT_AGREES(pad_heads, &pad, NULL);
     ASSERT_AGREES(unpad_heads, &unpad, NULL);
-    cr_assert_arr_eq(twin_host(unpad.out.data), twin_host(pad.source.data), 1024);
+    cr_assert_arr_eq(mirror_host(unpad.out.data), mirror_host(pad.source.data), 1024);
 }
 
 Test(fixed_shape, no_rows_succeed_and_bad_arguments_are_named) {

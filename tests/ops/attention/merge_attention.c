@@ -3,7 +3,7 @@
 #include "attention_check.h"
 #include "harness/draws.h"
 
-TestSuite(merge_attention, .fini = twin_free_all);
+TestSuite(merge_attention, .fini = mirror_free_all);
 
 /* It points into itself, so it cannot be copied. */
 typedef struct merge {
@@ -43,7 +43,7 @@ Test(merge_attention, sinks_enter_once_and_stay_out_of_the_lse) {
         for (int head = 0; head < 12; head++)
             set_value(&m.args.sinks, head, 0, 0,
                       (double[]){0, M_LN2, -INFINITY, INFINITY}[head % 4]);
-        ASSERT_NONE(twin_run_merge_attention(&m.args));
+        ASSERT_NONE(mirror_run_merge_attention(&m.args));
         for (int head = 0; head < 12; head++)
             assert_head(&m, head, (double[]){2, 1.5, 3, 0}[head % 4], M_LN2);
     }
@@ -55,7 +55,7 @@ Test(merge_attention, the_lse_is_a_natural_log_at_any_magnitude) {
         make_merge(&m, HIPKV_BF16, 2, 1, 1, 8);
         set_part(&m, 0, 8, offset + log(6));
         set_part(&m, 1, 16, offset + log(2));
-        ASSERT_NONE(twin_run_merge_attention(&m.args));
+        ASSERT_NONE(mirror_run_merge_attention(&m.args));
         assert_head(&m, 0, 10, offset + log(8));
     }
 }
@@ -67,12 +67,12 @@ Test(merge_attention, empty_parts_never_affect_the_result) {
         set_part(&m, i, NAN, i % 2 ? INFINITY : -INFINITY);
     FOR_EACH (double, sink, 1.5, -INFINITY, INFINITY) {
         m.args.sinks = fill_value(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2), sink);
-        ASSERT_NONE(twin_run_merge_attention(&m.args));
+        ASSERT_NONE(mirror_run_merge_attention(&m.args));
         assert_head(&m, 1, 0, -INFINITY);
     }
     m.args.sinks = (hipkv_tensor){0};
     set_part(&m, 9, 7, 0);
-    ASSERT_NONE(twin_run_merge_attention(&m.args));
+    ASSERT_NONE(mirror_run_merge_attention(&m.args));
     assert_head(&m, 1, 7, 0);
 }
 
@@ -97,12 +97,12 @@ Test(merge_attention, attention_in_parts_equals_attention_in_one) {
         part.sinks = (hipkv_tensor){0};
         part.out = m.outs[i];
         part.lse = m.lses[i];
-        ASSERT_NONE(twin_run_sparse_mla(&part, &whole.launch));
+        ASSERT_NONE(mirror_run_sparse_mla(&part, &whole.launch));
     }
     m.args.sinks = whole.args.sinks;
     m.args.out = whole.args.out;
     m.args.lse = whole.args.lse;
-    ASSERT_NONE(twin_run_merge_attention(&m.args));
+    ASSERT_NONE(mirror_run_merge_attention(&m.args));
     ASSERT_NONE(sparse_mla_difference(&whole.args, &whole.launch));
 }
 
@@ -111,19 +111,19 @@ Test(merge_attention, an_lse_with_heads_first_is_a_view) {
     make_merge(&m, HIPKV_BF16, 2, 3, 5, 128);
     m.lses[1].strides[0] = 1;
     m.lses[1].strides[1] = 3;
-    ASSERT_NONE(twin_run_merge_attention(&m.args));
+    ASSERT_NONE(mirror_run_merge_attention(&m.args));
 }
 
 Test(merge_attention, rows_past_4_gib_are_reached) {
     const size_t stride = (size_t)1 << 32;
     merge m;
     make_merge(&m, HIPKV_BF16, 2, 2, 2, 64);
-    m.outs[0].data = twin_alloc_unwatched(stride + 256);
+    m.outs[0].data = mirror_alloc_unwatched(stride + 256);
     m.outs[0].strides[0] = (int64_t)stride / 2;
     for (int64_t row = 0; row < 2; row++)
-        twin_watch(device_element(&m.outs[0], row, 0, 0), 256);
+        mirror_watch(device_element(&m.outs[0], row, 0, 0), 256);
     m.args.out = fill_normal(m.outs[0], 1);
-    ASSERT_NONE(twin_run_merge_attention(&m.args));
+    ASSERT_NONE(mirror_run_merge_attention(&m.args));
 }
 
 static hipkv_dtype any_type(void) {
@@ -156,13 +156,13 @@ Test(merge_attention, seeded_shapes_strides_and_special_values) {
             lses[i] = any_logits(2, shape);
         }
         const bool is_in_place = one_in(3);
-        const char *problem = twin_run_merge_attention(&HIPKV_MAKE(
+        const char *problem = mirror_run_merge_attention(&HIPKV_MAKE(
             hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses, .num_parts = parts,
             .sinks = optional(any_logits(1, &shape[1])), .live_count = any_live_count(shape[0]),
             .out = is_in_place ? outs[parts - 1] : any_tensor(any_type(), 3, shape),
             .lse = optional(is_in_place ? lses[parts - 1] : any_tensor(HIPKV_FP32, 2, shape))));
         cr_assert_null(problem, "seed %d: %s", seed, problem);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

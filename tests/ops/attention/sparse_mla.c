@@ -1,13 +1,13 @@
 /* Attention on random inputs, in every variant. */
 #include "attention_check.h"
 
-TestSuite(sparse_mla, .fini = twin_free_all);
+TestSuite(sparse_mla, .fini = mirror_free_all);
 
 static void check_shape(attention_shape shape) {
     attention_sample sample;
     make_attention_sample(&sample, shape);
     ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-    twin_free_all();
+    mirror_free_all();
 }
 #define CHECK_SHAPE(...) check_shape((attention_shape){__VA_ARGS__})
 
@@ -69,7 +69,7 @@ Test(sparse_mla, flat_and_peaked_scores) {
                         .score_deviation = deviation);
             sample.args.splits = deviation == 6 ? 2 : 1;
             ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -82,7 +82,7 @@ Test(sparse_mla, many_heads_in_batch_invariant_mode) {
                         .score_deviation = deviation);
             sample.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
             ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -104,7 +104,7 @@ Test(sparse_mla, many_draws_of_a_few_heavy_keys) {
                     .score_deviation = deviation);
         sample.args.splits = 1;
         ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -150,7 +150,7 @@ Test(sparse_mla, any_page_size_and_row_stride) {
         for (int i = 0; i < 40; i++)
             fill_cache_row(cache, get_index(&sample.keys.slots, 0, i));
         ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -207,7 +207,7 @@ Test(sparse_mla, two_caches_share_one_softmax) {
             window.args.splits = splits;
             ASSERT_EVERY_VARIANT_ATTENDS(&window);
         }
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -2,7 +2,7 @@
 #include "attention_check.h"
 #include "harness/draws.h"
 
-TestSuite(sparse_mla_accuracy, .fini = twin_free_all);
+TestSuite(sparse_mla_accuracy, .fini = mirror_free_all);
 
 #define FOR_EACH_FP8_SHAPE(name)                                                                   \
     FOR_EACH (attention_shape, name, {.cache_dtype = HIPKV_FP8_E4M3, .rope_dim = 64},              \
@@ -29,8 +29,8 @@ static void make_sample(attention_sample *sample, attention_shape shape, hipkv_d
 }
 
 static void set_element(const hipkv_cache *cache, int64_t slot, int column, double value) {
-    write_number(cache_element_dtype(cache, column), twin_host(cache_element(cache, slot, column)),
-                 value);
+    write_number(cache_element_dtype(cache, column),
+                 mirror_host(cache_element(cache, slot, column)), value);
 }
 
 /* Codes are 27 times normal. Each scale is within a factor of two of `scale`, as its format allows,
@@ -41,8 +41,8 @@ static void fill_row(const hipkv_cache *cache, int64_t slot, double scale) {
         set_element(cache, slot, column, 27 * random_normal() * (is_code ? 1 : scale));
     }
     if (cache->format == HIPKV_FORMAT_PLAIN)
-        return write_number(HIPKV_FP32, twin_host(cache->scale), scale);
-    uint8_t *scales = twin_host(cache_row_scales(cache, slot));
+        return write_number(HIPKV_FP32, mirror_host(cache->scale), scale);
+    uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
     for (size_t i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V32 && i < 4; i++)
         write_number(HIPKV_FP32, scales + 4 * i, scale * (double)(700 + random_below(700)) / 1000);
     for (int i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V4 && i < 8; i++)
@@ -54,7 +54,7 @@ static void assert_accurate(attention_sample *sample) {
         sample->args.splits = splits;
         ASSERT_EVERY_VARIANT_ATTENDS(sample);
     }
-    twin_free_all();
+    mirror_free_all();
 }
 
 Test(sparse_mla_accuracy, sharp_scores_on_keys_whose_scale_is_no_power_of_two) {

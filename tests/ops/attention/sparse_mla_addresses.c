@@ -2,7 +2,7 @@
  */
 #include "attention_check.h"
 
-TestSuite(sparse_mla_addresses, .fini = twin_free_all);
+TestSuite(sparse_mla_addresses, .fini = mirror_free_all);
 
 enum { KEYS = 3 };
 static const int64_t GIB = INT64_C(1) << 30;
@@ -55,17 +55,17 @@ Test(sparse_mla_addresses, far_rows_give_the_bits_of_near_ones) {
         cache->page_size = pools[i].page_size;
         cache->page_stride = pools[i].page_stride;
         cache->num_pages = pools[i].slots[KEYS - 1] / cache->page_size + 1;
-        cache->data = twin_alloc_unwatched(cache_bytes(cache));
+        cache->data = mirror_alloc_unwatched(cache_bytes(cache));
         use_slots(&sample, pools[i].slots);
         cr_assert_eq(attend(&sample), near, "pool %d", i);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
 Test(sparse_mla_addresses, a_pool_s_size_and_place_change_no_bit) {
     MAKE_SAMPLE(sample, .rows = 1, .heads = 3, .keys = KEYS, .rope_dim = 64);
     hipkv_cache *cache = &sample.cache;
-    char *memory = twin_alloc_unwatched((size_t)(8 * GIB + (1 << 20)));
+    char *memory = mirror_alloc_unwatched((size_t)(8 * GIB + (1 << 20)));
     char *boundary = memory + 4 * GIB + -(uintptr_t)memory % (uintptr_t)(4 * GIB);
     cache->page_size = 64;
     const int64_t page_bytes = 64 * (int64_t)cache_row_bytes(cache);
@@ -94,7 +94,7 @@ Test(sparse_mla_addresses, queries_slots_and_results_with_huge_strides) {
             args->splits = splits;
             ASSERT_EVERY_VARIANT_ATTENDS(&sample);
         }
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -4,7 +4,7 @@
 #include "attention_check.h"
 #include "harness/graph.h"
 
-TestSuite(sparse_mla_batches, .fini = twin_free_all);
+TestSuite(sparse_mla_batches, .fini = mirror_free_all);
 
 #define LONGEST (has_small_sizes() ? 531 : 2051)
 
@@ -57,10 +57,10 @@ static void check_batch(attention_sample *sample, int splits) {
         run_attention(args, &sample->launch);
         assert_near(args, out, lse);
     }
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
     free(out);
     free(lse);
-    twin_free_all();
+    mirror_free_all();
 }
 
 typedef enum { ANY_LENGTH, FEW_LONG, LAST_LONG, ALL_EMPTY } length_mix;
@@ -207,7 +207,7 @@ Test(sparse_mla_batches, an_invariant_row_has_the_same_bits_in_any_batch) {
             if (shape.heads == 2)
                 assert_invariant(&sample);
         }
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -229,10 +229,10 @@ Test(sparse_mla_batches, a_graph_follows_lengths_and_live_rows_on_the_device) {
         ASSERT_SUCCESS(hipkv_sparse_mla(args, &sample.launch));
         hipGraphExec_t replay = end_capture(stream);
         FOR_EACH (int, live, 3, -1, ROWS + 1) {
-            *(int32_t *)twin_host(args->live_count) = live;
+            *(int32_t *)mirror_host(args->live_count) = live;
             set_key_count(&sample.keys, 1, live == 3 ? width : 3);
             fill_value(args->out, NAN);
-            twin_upload();
+            mirror_upload();
             HIP_MUST(hipGraphLaunch(replay, stream));
             ASSERT_NONE(sparse_mla_difference(args, &sample.launch));
             for (int row = 0; row < ROWS; row++)
@@ -253,7 +253,7 @@ Test(sparse_mla_batches, pdl_changes_no_bit_of_a_chain_of_calls) {
                     .keys = has_small_sizes() ? 70 : 2048, .form = KEYS_WITH_LENGTHS,
                     .score_deviation = 8);
     ASSERT_NONE(add_sparse_mla_workspace(&sample.args, &sample.launch));
-    twin_upload();
+    mirror_upload();
     FOR_EACH (int, splits, 0, 1, 32)
         FOR_EACH_VARIANT (variant) {
             uint64_t digests[2] = {0};

@@ -1,14 +1,14 @@
 /* Attention on indices that are out of range, and on arguments that are refused. */
 #include "attention_check.h"
 
-TestSuite(sparse_mla_faults, .fini = twin_free_all);
+TestSuite(sparse_mla_faults, .fini = mirror_free_all);
 
 static void assert_noted(attention_sample *sample, hipkv_fault_kind kind, int row, int column) {
     FOR_EACH (int, splits, 0, 1, 3)
         FOR_EACH_VARIANT (variant) {
             sample->args.splits = splits;
             sample->args.variant = variant;
-            *(hipkv_fault *)twin_host(sample->launch.fault) = 0;
+            *(hipkv_fault *)mirror_host(sample->launch.fault) = 0;
             ASSERT_ATTENDS(sample);
             ASSERT_FAULT(&sample->launch, kind, row, column);
         }

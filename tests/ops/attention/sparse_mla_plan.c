@@ -5,7 +5,7 @@
 #include "harness/graph.h"
 #include "harness/probe.h"
 
-TestSuite(sparse_mla_plan, .fini = twin_free_all);
+TestSuite(sparse_mla_plan, .fini = mirror_free_all);
 
 /* A call with null data pointers. */
 static void describe(attention_sample *sample, int64_t rows, int heads, int keys, key_form form) {
@@ -141,7 +141,7 @@ Test(sparse_mla_plan, the_largest_shape_s_workspace_serves_smaller_ones) {
     FOR_EACH (int, rows, 6, 1, 3) {
         attention_slice slice;
         ASSERT_NONE(
-            twin_run_sparse_mla(slice_attention(&slice, &sample.args, 0, rows), &sample.launch));
+            mirror_run_sparse_mla(slice_attention(&slice, &sample.args, 0, rows), &sample.launch));
         cr_assert_eq(sample.launch.workspace, workspace);
     }
 }

@@ -3,7 +3,7 @@
 #include "attention_check.h"
 #include "harness/draws.h"
 
-TestSuite(sparse_mla_properties, .fini = twin_free_all);
+TestSuite(sparse_mla_properties, .fini = mirror_free_all);
 
 static hipkv_dtype any_fp8(hipkv_format format) {
     return (hipkv_dtype)ONE_OF(HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ,
@@ -122,12 +122,12 @@ static void check_drawn_call(int seed, int64_t rows, int64_t heads, int64_t widt
         args.flags = one_in(5) ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0;
         args.flags |= one_in(5) ? HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE : 0;
         launch.flags = one_in(2) ? HIPKV_LAUNCH_PDL : 0;
-        *(hipkv_fault *)twin_host(launch.fault) = (hipkv_fault){0};
-        const char *problem = twin_run_sparse_mla(&args, &launch);
+        *(hipkv_fault *)mirror_host(launch.fault) = (hipkv_fault){0};
+        const char *problem = mirror_run_sparse_mla(&args, &launch);
         cr_assert_null(problem, "seed %d, %s, %d splits, flags %u: %s", seed, variant, args.splits,
                        args.flags, problem);
     }
-    twin_free_all();
+    mirror_free_all();
 }
 
 /* The sizes are the most that each draw can have. */

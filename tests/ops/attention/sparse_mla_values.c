@@ -3,13 +3,13 @@
 #include "attention_check.h"
 #include "harness/probe.h"
 
-TestSuite(sparse_mla_values, .fini = twin_free_all);
+TestSuite(sparse_mla_values, .fini = mirror_free_all);
 
 /* No sinks, every slot padding, and every cache row NaN. */
 static void flatten(attention_sample *sample) {
     fill_value(sample->args.q, 0);
     sample->args.sinks = (hipkv_tensor){0};
-    memset(twin_host(sample->keys.slots.data), 0xFF, bytes_of(&sample->keys.slots));
+    memset(mirror_host(sample->keys.slots.data), 0xFF, bytes_of(&sample->keys.slots));
     for (int64_t slot = 0; slot < cache_slots(&sample->cache); slot++)
         set_cache_row(&sample->cache, slot, NAN);
 }
@@ -111,7 +111,7 @@ Test(sparse_mla_values, faint_keys_keep_their_weight_in_fp16) {
     FOR_EACH (int, lead, 10, 13, 16)
         FOR_EACH (int, hot, 1, -1) {
             set_cache_row(&sample.cache, 0, hot);
-            write_number(HIPKV_FP16, twin_host(cache_element(&sample.cache, 0, VALUE_WIDTH)),
+            write_number(HIPKV_FP16, mirror_host(cache_element(&sample.cache, 0, VALUE_WIDTH)),
                          1 + lead);
             const double faint = (KEYS - 1) * exp(-lead), expected = (hot + faint) / (1 + faint);
             FOR_EACH (int, splits, 1, 8)
@@ -136,7 +136,7 @@ Test(sparse_mla_values, huge_scores_leave_fp16_weights_finite) {
         sample.args.softmax_scale = (float)ldexp(M_LN2, power);
         for (int key = 0; key < 2; key++) {
             set_key(&sample, 128 * key, key, 3);
-            void *rope = twin_host(cache_element(&sample.cache, key, VALUE_WIDTH));
+            void *rope = mirror_host(cache_element(&sample.cache, key, VALUE_WIDTH));
             write_number(HIPKV_FP16, rope, 2048);
             write_number(HIPKV_FP16, (uint16_t *)rope + 1, 0.5 + key / 2.0);
         }
@@ -182,7 +182,7 @@ Test(sparse_mla_values, the_encoding_belongs_to_the_cache) {
     FOR_EACH (attention_sample *, sample, &ocp, &fnuz) {
         sample->cache.scale = NULL;
         set_index(&sample->keys.slots, 0, 0, 1);
-        memset(twin_host(sample->cache.data), 0x38, cache_bytes(&sample->cache));
+        memset(mirror_host(sample->cache.data), 0x38, cache_bytes(&sample->cache));
     }
     ASSERT_FIRST_ROW(&ocp, 0, 1);
     ASSERT_FIRST_ROW(&fnuz, 0, 0.5);
@@ -206,7 +206,7 @@ Test(sparse_mla_values, one_key_comes_out_exactly_in_every_finite_fp8_code) {
             sample.cache.scale = NULL;
             const int64_t last = cache_slots(&sample.cache) - 1;
             set_index(&sample.keys.slots, 0, 0, last);
-            uint8_t *codes = twin_host(cache_row(&sample.cache, last));
+            uint8_t *codes = mirror_host(cache_row(&sample.cache, last));
             for (int d = 0; d < VALUE_WIDTH; d++) {
                 const uint8_t code = (uint8_t)(d + d / 256);
                 codes[d] = isfinite(decode_number(encoding, code)) ? code : 0;
@@ -220,7 +220,7 @@ Test(sparse_mla_values, one_key_comes_out_exactly_in_every_finite_fp8_code) {
                         cr_assert_fail("%s: code 0x%02x of %s", variant, codes[d],
                                        hipkv_dtype_name(encoding));
             }
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -235,8 +235,8 @@ Test(sparse_mla_values, scores_that_climb_or_fall_far_from_zero) {
         sample.args.softmax_scale = 1;
         for (int j = 0; j < KEYS; j++) {
             fill_cache_row(&sample.cache, j);
-            write_number(dtype, twin_host(cache_element(&sample.cache, j, 512)), j);
-            write_number(dtype, twin_host(cache_element(&sample.cache, j, 513)), 1);
+            write_number(dtype, mirror_host(cache_element(&sample.cache, j, 512)), j);
+            write_number(dtype, mirror_host(cache_element(&sample.cache, j, 513)), 1);
             for (int row = 0; row < 3; row++)
                 set_index(&sample.keys.slots, row, j, j);
         }
@@ -263,7 +263,7 @@ Test(sparse_mla_values, nan_stays_in_its_own_row_or_head) {
             args->variant = variant;
             args->splits = splits;
             run_attention(args, &sample.launch);
-            twin_download(args->out.data, bytes_of(&args->out));
+            mirror_download(args->out.data, bytes_of(&args->out));
             for (int head = 0; head < HEADS; head++) {
                 int wrong = 0;
                 for (int d = 0; d < VALUE_WIDTH; d++)

@@ -132,7 +132,7 @@ static hipkv_cache any_mla_cache(const hipkv_cache *like) {
         cache.page_stride = cache.page_size * (cache.row_stride + 16) + any_gap();
     }
     allocate_cache(&cache, !is_tidy && one_in(3));
-    random_bytes(twin_host(cache.data), cache_bytes(&cache));
+    random_bytes(mirror_host(cache.data), cache_bytes(&cache));
     return cache;
 }
 
@@ -171,7 +171,7 @@ static const char *draw_mla_set(void) {
         args.rotation = &rotation;
     }
     const hipkv_launch launch = any_launch();
-    return TWIN_RUN(mla_set, &args, &launch);
+    return MIRROR_RUN(mla_set, &args, &launch);
 }
 
 static const char *draw_mla_get(void) {
@@ -184,7 +184,7 @@ static const char *draw_mla_get(void) {
     args.rope = any_part(&cache, s.rows + random_below(2), cache.rope_dim);
     args.live_count = any_live_count(s.rows);
     const hipkv_launch launch = any_launch();
-    return TWIN_RUN(mla_get, &args, &launch);
+    return MIRROR_RUN(mla_get, &args, &launch);
 }
 
 static const char *draw_mla_convert(void) {
@@ -201,7 +201,7 @@ static const char *draw_mla_convert(void) {
     args.live_count = any_live_count(args.destination_slots.shape[0]);
     args.scaling = any_scaling(to.format);
     const hipkv_launch launch = any_launch();
-    return TWIN_RUN(mla_convert, &args, &launch);
+    return MIRROR_RUN(mla_convert, &args, &launch);
 }
 
 static void draw_kv_strides(hipkv_kv_cache *cache) {
@@ -234,9 +234,9 @@ static hipkv_kv_cache any_kv_cache(void) {
         draw_kv_strides(&cache);
     allocate_kv_cache(&cache, hipkv_dtype_size(cache.dtype) == 1 ? ONE_OF(0, 1, 2, 3, 3) : 0,
                       !is_tidy && one_in(3));
-    random_bytes(twin_host(cache.keys), kv_bytes(&cache, KV_KEYS));
+    random_bytes(mirror_host(cache.keys), kv_bytes(&cache, KV_KEYS));
     if (cache.values)
-        random_bytes(twin_host(cache.values), kv_bytes(&cache, KV_VALUES));
+        random_bytes(mirror_host(cache.values), kv_bytes(&cache, KV_VALUES));
     return cache;
 }
 
@@ -257,7 +257,7 @@ static const char *draw_kv_set(void) {
     args.live_count = any_live_count(args.slots.shape[0]);
     args.scaling = any_scaling(cache.key_scales.rank == 3);
     const hipkv_launch launch = any_launch();
-    return TWIN_RUN(kv_set, &args, &launch);
+    return MIRROR_RUN(kv_set, &args, &launch);
 }
 
 static const char *draw_kv_get(void) {
@@ -270,7 +270,7 @@ static const char *draw_kv_get(void) {
     args.values = any_heads(&cache, KV_VALUES, s.rows + random_below(2));
     args.live_count = any_live_count(s.rows);
     const hipkv_launch launch = any_launch();
-    return TWIN_RUN(kv_get, &args, &launch);
+    return MIRROR_RUN(kv_get, &args, &launch);
 }
 
 /* An indptr that does not ascend has no one meaning. Each row must still be a row of the cache, or
@@ -284,15 +284,15 @@ static const char *draw_garbage_indptr(void) {
     hipkv_mla_get_args args = blank_get(&cache, HIPKV_FP16, (hipkv_tensor){0}, ROWS);
     args.sequences = &HIPKV_MAKE(hipkv_sequences, .table = &table,
                                  .indptr = any_indices(any_vector(COUNT + 1), ROWS));
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_mla_get(&args, NULL));
     for (int row = 0; row < ROWS; row++) {
         char *nope = device_element(&args.nope, row, 0, 0);
-        const bool is_real = read_number(HIPKV_FP16, twin_download(nope, 2)) != 0;
+        const bool is_real = read_number(HIPKV_FP16, mirror_download(nope, 2)) != 0;
         fill_value(hipkv_tensor_1d(nope, HIPKV_FP16, 512), is_real);
         fill_value(hipkv_tensor_1d(device_element(&args.rope, row, 0, 0), HIPKV_FP16, 64), is_real);
     }
-    return twin_difference();
+    return mirror_difference();
 }
 
 #define PROPERTY(name, seeds)                                                                      \
@@ -302,7 +302,7 @@ static const char *draw_garbage_indptr(void) {
             is_tidy = seed % 2;                                                                    \
             const char *problem = draw_##name();                                                   \
             cr_assert_null(problem, "seed %d: %s", seed, problem);                                 \
-            twin_free_all();                                                                       \
+            mirror_free_all();                                                                     \
         }                                                                                          \
     }
 

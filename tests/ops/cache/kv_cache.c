@@ -5,7 +5,7 @@
 
 #include "format_check.h"
 
-TestSuite(kv_cache, .fini = twin_free_all);
+TestSuite(kv_cache, .fini = mirror_free_all);
 
 #define FOR_EACH_LAYOUT(name)                                                                      \
     for (hipkv_kv_layout name = HIPKV_KV_NHD; name <= HIPKV_KV_COMBINED; name++)
@@ -37,8 +37,8 @@ static void assert_round_trip(const hipkv_kv_set_args *set) {
     const hipkv_kv_get_args get = new_get(set->cache, set->slots);
     ASSERT_AGREES(kv_get, &get, NULL);
     const size_t bytes = (size_t)(get.keys.shape[0] * get.keys.strides[0]) * 2;
-    cr_assert_arr_eq(twin_host(get.keys.data), twin_host(set->keys.data), bytes);
-    cr_assert_arr_eq(twin_host(get.values.data), twin_host(set->values.data), bytes);
+    cr_assert_arr_eq(mirror_host(get.keys.data), mirror_host(set->keys.data), bytes);
+    cr_assert_arr_eq(mirror_host(get.values.data), mirror_host(set->values.data), bytes);
 }
 
 /* The offsets, in elements, are worked out from the shapes in docs/formats.md. */
@@ -79,8 +79,8 @@ Test(kv_cache, golden_bytes) {
             assert_round_trip(&set);
             const size_t size = hipkv_dtype_size(cache.dtype);
             const size_t *offsets = cases[i].offsets[layout - HIPKV_KV_NHD];
-            const char *keys = twin_host(cache.keys);
-            const char *values = cache.values ? twin_host(cache.values) : keys;
+            const char *keys = mirror_host(cache.keys);
+            const char *values = cache.values ? mirror_host(cache.values) : keys;
             cr_assert_arr_eq(keys + offsets[KV_KEYS] * size, cases[i].one, size);
             cr_assert_arr_eq(values + offsets[KV_VALUES] * size, cases[i].minus_two, size);
         }
@@ -135,16 +135,16 @@ Test(kv_cache, pages_past_4_gib_are_reached) {
         hipkv_kv_cache cache = square_cache(layout, HIPKV_BF16, 16);
         cache.num_pages = 4098;
         cache.page_stride = STRIDE_BYTES / 2;
-        char *pool = cache.keys = twin_alloc_unwatched(kv_bytes(&cache, KV_KEYS));
+        char *pool = cache.keys = mirror_alloc_unwatched(kv_bytes(&cache, KV_KEYS));
         cache.values = layout == HIPKV_KV_COMBINED ? NULL : pool + HALF_BYTES;
         FOR_EACH (int64_t, page, 0, 1, 2047, 2048, 4096, 4097)
-            twin_watch(pool + page * STRIDE_BYTES, (size_t)3 * HALF_BYTES);
+            mirror_watch(pool + page * STRIDE_BYTES, (size_t)3 * HALF_BYTES);
         const hipkv_kv_set_args set =
             new_set(&cache, INTS(0, 2047 * 16 + 15, 2048 * 16L, 4096 * 16L, 4097 * 16 + 9));
         fill_bits(set.keys);
         fill_bits(set.values);
         assert_round_trip(&set);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

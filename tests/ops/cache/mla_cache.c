@@ -1,7 +1,7 @@
 /* MLA set and get where no element changes type. */
 #include "check.h"
 
-TestSuite(mla_cache, .fini = twin_free_all);
+TestSuite(mla_cache, .fini = mirror_free_all);
 
 enum { NOPE = 512, ROPE = 64 };
 
@@ -35,20 +35,21 @@ static size_t row_bytes(const hipkv_tensor *dense) {
 }
 
 static bool have_same_rows(const hipkv_tensor *a, const hipkv_tensor *b, int64_t rows) {
-    return !a->data || !memcmp(twin_host(a->data), twin_host(b->data), (size_t)rows * row_bytes(a));
+    return !a->data ||
+           !memcmp(mirror_host(a->data), mirror_host(b->data), (size_t)rows * row_bytes(a));
 }
 
 static bool holds_only(const void *device, size_t bytes, int value) {
-    const uint8_t *host = twin_host(device);
+    const uint8_t *host = mirror_host(device);
     return host[0] == value && !memcmp(host, host + 1, bytes - 1);
 }
 
 static bool is_untouched(const hipkv_cache *cache, int64_t slot) {
-    return holds_only(cache_row(cache, slot), cache_row_bytes(cache), TWIN_SENTINEL);
+    return holds_only(cache_row(cache, slot), cache_row_bytes(cache), MIRROR_SENTINEL);
 }
 
 static bool holds_row(const hipkv_mla_set_args *set, int64_t slot, int64_t row) {
-    return !memcmp(twin_host(cache_row(set->cache, slot)), host_element(&set->nope, row, 0, 0),
+    return !memcmp(mirror_host(cache_row(set->cache, slot)), host_element(&set->nope, row, 0, 0),
                    row_bytes(&set->nope));
 }
 
@@ -67,7 +68,7 @@ Test(mla_cache, every_size_and_pattern_is_bit_exact_with_pdl_on_or_off) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16, HIPKV_FP8_E4M3) {
         hipkv_cache cache = plain_cache(dtype, 1, POOL_ROWS);
         allocate_cache(&cache, 0);
-        random_bytes(twin_host(cache.data), cache_bytes(&cache));
+        random_bytes(mirror_host(cache.data), cache_bytes(&cache));
         hipkv_tensor slots = NEW_TENSOR(HIPKV_INT64, LAYOUT_DENSE, MOST);
         const hipkv_mla_get_args sources = new_get(&cache, slots, LAYOUT_DENSE);
         hipkv_mla_get_args get = new_get(&cache, slots, LAYOUT_DENSE);
@@ -80,8 +81,10 @@ Test(mla_cache, every_size_and_pattern_is_bit_exact_with_pdl_on_or_off) {
                 fill_distinct(slots, POOL_ROWS);
                 for (int64_t i = 0; i < rows && pattern == SEQUENTIAL; i++)
                     set_index(&slots, i, 0, i);
-                random_bytes(twin_host(sources.nope.data), (size_t)rows * row_bytes(&sources.nope));
-                random_bytes(twin_host(sources.rope.data), (size_t)rows * row_bytes(&sources.rope));
+                random_bytes(mirror_host(sources.nope.data),
+                             (size_t)rows * row_bytes(&sources.nope));
+                random_bytes(mirror_host(sources.rope.data),
+                             (size_t)rows * row_bytes(&sources.rope));
                 const hipkv_mla_set_args set =
                     HIPKV_MAKE(hipkv_mla_set_args, .cache = &cache, .slots = slots,
                                .nope = sources.nope, .rope = sources.rope);
@@ -89,7 +92,7 @@ Test(mla_cache, every_size_and_pattern_is_bit_exact_with_pdl_on_or_off) {
                 assert_round_trip(
                     &set, &get, &HIPKV_MAKE(hipkv_launch, .flags = has_pdl ? HIPKV_LAUNCH_PDL : 0));
             }
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -112,7 +115,7 @@ Test(mla_cache, any_width_layout_and_alignment_works) {
                     ASSERT_FAULT(&launch, HIPKV_FAULT_SLOT, 3, 0);
                     const hipkv_mla_get_args get = new_get(&cache, slots, layout);
                     ASSERT_AGREES(mla_get, &get, &launch);
-                    twin_free_all();
+                    mirror_free_all();
                 }
 }
 
@@ -134,20 +137,20 @@ Test(mla_cache, page_and_row_strides_are_the_callers) {
     hipkv_cache cache = plain_cache(HIPKV_BF16, 16, 2);
     cache.page_stride = INT64_C(2) * 16 * 576;
     allocate_cache(&cache, 0);
-    uint16_t *elements = twin_host(cache.data);
+    uint16_t *elements = mirror_host(cache.data);
     elements[19008] = 0x1234;
     hipkv_mla_get_args get = new_get(&cache, NEW_INDICES(HIPKV_INT32, 17), LAYOUT_DENSE);
     ASSERT_AGREES(mla_get, &get, NULL);
-    cr_assert_eq(*(uint16_t *)twin_host(get.nope.data), 0x1234);
+    cr_assert_eq(*(uint16_t *)mirror_host(get.nope.data), 0x1234);
 
     FOR_EACH (int32_t, stride, 132, 584) {
         cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_UINT8, .page_size = 4, .num_pages = 1,
                            .nope_dim = stride);
         allocate_cache(&cache, 0);
-        random_bytes(twin_host(cache.data), cache_bytes(&cache));
+        random_bytes(mirror_host(cache.data), cache_bytes(&cache));
         get = new_get(&cache, NEW_INDICES(HIPKV_INT32, 1, 2, 3), LAYOUT_DENSE);
         ASSERT_AGREES(mla_get, &get, NULL);
-        cr_assert_arr_eq(twin_host(get.nope.data), (char *)twin_host(cache.data) + stride,
+        cr_assert_arr_eq(mirror_host(get.nope.data), (char *)mirror_host(cache.data) + stride,
                          (size_t)3 * stride);
     }
 }
@@ -162,25 +165,25 @@ static void assert_far_rows_round_trip(const hipkv_cache *cache, hipkv_tensor sl
         const hipkv_mla_get_args get = new_get(&shifted, slots, LAYOUT_DENSE);
         assert_round_trip(&set, &get, NULL);
     }
-    twin_free_all();
+    mirror_free_all();
 }
 
 Test(mla_cache, rows_past_32_bit_offsets_are_reached) {
     hipkv_cache cache = plain_cache(HIPKV_FP8_E4M3, 1, 3728272);
-    cache.data = twin_alloc_unwatched(cache_bytes(&cache));
+    cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
     cr_assert_eq(cache_row(&cache, 3728271) - (char *)cache.data, INT64_C(2147484096));
     assert_far_rows_round_trip(&cache, NEW_INDICES(HIPKV_INT32, 0, 3728270, 3728271));
 
     /* Past 2^31 elements, which is 4 GiB, and past 2^32 elements. */
     cache = plain_cache(HIPKV_BF16, 64, 116510);
-    cache.data = twin_alloc_unwatched(cache_bytes(&cache));
+    cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
     assert_far_rows_round_trip(
         &cache, NEW_INDICES(HIPKV_INT32, 0, 1, 3728270, 3728271, 7456540, 7456541, 7456639));
 
     FOR_EACH (int64_t, page_stride, 1 << 20, 1002240) {
         cache = plain_cache(HIPKV_FP8_E4M3, 1, 4287);
         cache.page_stride = page_stride;
-        cache.data = twin_alloc_unwatched(cache_bytes(&cache));
+        cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
         assert_far_rows_round_trip(&cache,
                                    NEW_INDICES(HIPKV_INT64, 0, 2047, 2048, 4096, 2142, 2143, 4286));
     }
@@ -188,7 +191,7 @@ Test(mla_cache, rows_past_32_bit_offsets_are_reached) {
     /* A small pool, whose middle row lies across a 4 GiB address boundary. */
     const uint64_t four_gib = UINT64_C(1) << 32, margin = 1 << 20;
     cache = plain_cache(HIPKV_BF16, 1, 910);
-    char *start = (char *)twin_alloc_unwatched(four_gib + 2 * margin) + margin;
+    char *start = (char *)mirror_alloc_unwatched(four_gib + 2 * margin) + margin;
     cache.data = start + -(uintptr_t)start % four_gib - (455 * 1152 + 576);
     assert_far_rows_round_trip(&cache, NEW_INDICES(HIPKV_INT32, 0, 454, 455, 456, 909));
 }
@@ -198,11 +201,11 @@ Test(mla_cache, tensors_past_32_bit_offsets_are_reached) {
     hipkv_cache cache = plain_cache(HIPKV_BF16, 4, 1);
     cache.rope_dim = 0;
     allocate_cache(&cache, 0);
-    hipkv_tensor far =
-        hipkv_tensor_2d(twin_alloc_unwatched((size_t)(2 * stride + NOPE) * 2), HIPKV_BF16, 3, NOPE);
+    hipkv_tensor far = hipkv_tensor_2d(mirror_alloc_unwatched((size_t)(2 * stride + NOPE) * 2),
+                                       HIPKV_BF16, 3, NOPE);
     far.strides[0] = stride;
     for (int64_t row = 0; row < 3; row++)
-        twin_watch(device_element(&far, row, 0, 0), row_bytes(&far));
+        mirror_watch(device_element(&far, row, 0, 0), row_bytes(&far));
     const hipkv_mla_set_args set =
         HIPKV_MAKE(hipkv_mla_set_args, .cache = &cache, .slots = NEW_INDICES(HIPKV_INT32, 3, 0, 1),
                    .nope = fill_bits(far));
@@ -235,7 +238,7 @@ Test(mla_cache, padding_is_skipped_or_zeroed) {
     ASSERT_AGREES(mla_set, &set, &launch);
     ASSERT_FAULT(&launch, HIPKV_FAULT_SLOT, 3, 0);
     cr_assert(holds_row(&set, 7, 2));
-    cr_assert(holds_only(cache.data, 7 * cache_row_bytes(&cache), TWIN_SENTINEL));
+    cr_assert(holds_only(cache.data, 7 * cache_row_bytes(&cache), MIRROR_SENTINEL));
 
     const hipkv_launch reading = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     const hipkv_mla_get_args get = new_get(&cache, slots, LAYOUT_DENSE);
@@ -299,9 +302,9 @@ Test(mla_cache, pdl_waits_for_slots_and_sources) {
                 to = from;
     allocate_cache(&from, 0);
     allocate_cache(&to, 0);
-    *(int32_t *)twin_host(from.data) = 9;
+    *(int32_t *)mirror_host(from.data) = 9;
     const hipkv_tensor zeros = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS);
-    memset(twin_host(zeros.data), 0, ROWS * sizeof(int32_t));
+    memset(mirror_host(zeros.data), 0, ROWS * sizeof(int32_t));
     const hipkv_mla_get_args get = new_get(&from, zeros, LAYOUT_STRIDED);
     set_index(&get.nope, ROWS - 1, 0, 3);
     hipkv_tensor last = get.nope;
@@ -311,12 +314,12 @@ Test(mla_cache, pdl_waits_for_slots_and_sources) {
         HIPKV_MAKE(hipkv_mla_set_args, .cache = &to,
                    .slots = hipkv_tensor_1d(last.data, HIPKV_INT32, 1), .nope = last);
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .flags = HIPKV_LAUNCH_PDL);
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_mla_get(&get, &launch));
     ASSERT_SUCCESS(hipkv_mla_set(&set, &launch));
     reference_mla_get(&get, &launch);
     reference_mla_set(&set, &launch);
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
     cr_assert(is_untouched(&to, 3) && !is_untouched(&to, 9));
 }
 

@@ -2,7 +2,7 @@
 #include "format_check.h"
 #include "harness/graph.h"
 
-TestSuite(mla_convert, .fini = twin_free_all);
+TestSuite(mla_convert, .fini = mirror_free_all);
 
 /* Position 0 leaves a pair alone. Position 1 gives the first pair a quarter turn, and doubles the
  * second. */
@@ -50,7 +50,7 @@ Test(mla_convert, rope_turns_key_and_query_under_both_pairings) {
             ASSERT_VALUES(get.rope, 0, 32, 1, 14, 0);
             ASSERT_VALUES(query, 0, 0, -5, 10, 0);
         }
-        cr_assert_arr_eq(twin_host(set.rope_out.data), twin_host(get.rope.data), 128);
+        cr_assert_arr_eq(mirror_host(set.rope_out.data), mirror_host(get.rope.data), 128);
     }
 }
 
@@ -67,7 +67,7 @@ Test(mla_convert, a_padded_slot_still_gets_its_query) {
     for (int row = 0; row < 5; row++)
         ASSERT_VALUES(query, row, 63, row < 2 ? 5 : 0);
     for (int slot = 0; slot < 4; slot++)
-        ASSERT_BYTES(cache_row(&cache, slot), slot == 3 ? 0 : TWIN_SENTINEL);
+        ASSERT_BYTES(cache_row(&cache, slot), slot == 3 ? 0 : MIRROR_SENTINEL);
 }
 
 /* Slot s holds s. */
@@ -118,7 +118,7 @@ Test(mla_convert, more_strided_rows_than_a_16_bit_grid_dimension) {
     cache.row_stride = 24;
     cache.scale = new_scale(0.3F);
     allocate_cache(&cache, 0);
-    random_bytes(twin_host(cache.data), cache_bytes(&cache));
+    random_bytes(mirror_host(cache.data), cache_bytes(&cache));
     const hipkv_mla_get_args get =
         blank_get(&cache, HIPKV_BF16, fill_distinct(BLANK_INTS(ROWS), ROWS), ROWS);
     ASSERT_AGREES(mla_get, &get, NULL);
@@ -127,7 +127,7 @@ Test(mla_convert, more_strided_rows_than_a_16_bit_grid_dimension) {
 Test(mla_convert, rows_past_4_gib_are_reached) {
     FOR_EACH_FORMAT(format) {
         hipkv_cache cache = mla_cache(format, HIPKV_FP8_E4M3, 64, 120000);
-        cache.data = twin_alloc_unwatched(cache_bytes(&cache));
+        cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
         const hipkv_tensor slots = INTS(0, 3300000, 3800000, 7679999, 7500000);
         cr_assert_gt(cache_row(&cache, 7500000) - (char *)cache.data, INT64_C(1) << 32);
         for (int i = 0; i < 5; i++)
@@ -145,16 +145,16 @@ Test(mla_convert, rows_past_4_gib_are_reached) {
             const hipkv_mla_get_args get = blank_get(&cache, dtype, slots, 5);
             ASSERT_AGREES(mla_get, &get, NULL);
         }
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
 Test(mla_convert, tensors_past_4_gib_are_reached) {
     const int64_t stride = (INT64_C(1) << 30) + 1024, width = 512 + 64 + 64;
     const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
-    uint16_t *far = twin_alloc_unwatched((size_t)(2 * stride + width) * 2);
+    uint16_t *far = mirror_alloc_unwatched((size_t)(2 * stride + width) * 2);
     for (int64_t row = 0; row < 3; row++)
-        twin_watch(far + row * stride, (size_t)width * 2);
+        mirror_watch(far + row * stride, (size_t)width * 2);
     hipkv_tensor nope = hipkv_tensor_2d(far, HIPKV_BF16, 3, 512);
     hipkv_tensor rope = hipkv_tensor_2d(far + 512, HIPKV_BF16, 3, 64);
     hipkv_tensor query = hipkv_tensor_3d(far + 576, HIPKV_BF16, 3, 1, 64);
@@ -193,13 +193,13 @@ Test(mla_convert, a_replayed_write_waits_for_its_source_under_pdl) {
     ASSERT_SUCCESS(hipkv_mla_set(&set, &launch));
     hipGraphExec_t replay = end_capture(stream);
     FOR_EACH (int32_t, live, 3, rows) {
-        *(int32_t *)twin_host(get.live_count) = live;
+        *(int32_t *)mirror_host(get.live_count) = live;
         fill_value(set.nope, NAN);
-        twin_upload();
+        mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_mla_get(&get, &launch);
         reference_mla_set(&set, &launch);
-        ASSERT_NONE(twin_difference());
+        ASSERT_NONE(mirror_difference());
         cr_assert_eq(cache_value(&to, 0, 0), live == rows);
     }
     HIP_MUST(hipGraphExecDestroy(replay));

@@ -3,7 +3,7 @@
 
 #include "format_check.h"
 
-TestSuite(mla_formats, .fini = twin_free_all);
+TestSuite(mla_formats, .fini = mirror_free_all);
 
 /* One row, to slot 3 of two pages of two. Columns 0, 128 and 256 hold their groups' amax. */
 static hipkv_mla_set_args golden_row(const hipkv_cache *cache, hipkv_dtype dtype) {
@@ -30,7 +30,7 @@ Test(mla_formats, deepseek_v32_golden_bytes) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ)
         FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16, HIPKV_FP32) {
             uint8_t pool[4 * 656], *row = pool + 1968;
-            memset(pool, TWIN_SENTINEL, sizeof pool);
+            memset(pool, MIRROR_SENTINEL, sizeof pool);
             memset(row, 0, 656);
             memcpy(row, BYTES(0x7E, 0x38, 0xC0));
             memcpy(row + 128, BYTES(0x7E, 0xE0));
@@ -43,7 +43,7 @@ Test(mla_formats, deepseek_v32_golden_bytes) {
             const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, dtype, 2, 2));
             const hipkv_mla_set_args set = golden_row(&cache, row_dtype);
             ASSERT_AGREES(mla_set, &set, NULL);
-            cr_assert_arr_eq(twin_host(cache.data), pool, sizeof pool);
+            cr_assert_arr_eq(mirror_host(cache.data), pool, sizeof pool);
             assert_golden_row_reads_back(&set);
         }
 }
@@ -52,7 +52,7 @@ Test(mla_formats, deepseek_v4_golden_bytes) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ)
         FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16, HIPKV_FP32) {
             uint8_t pool[2 * 1728], *row = pool + 1728 + 576, *scales = pool + 1728 + 1152 + 8;
-            memset(pool, TWIN_SENTINEL, sizeof pool);
+            memset(pool, MIRROR_SENTINEL, sizeof pool);
             memset(row, 0, 576);
             memcpy(row, BYTES(0x7E, 0x38, 0xC0));
             memcpy(row + 128, BYTES(0x7E, 0xE0));
@@ -67,7 +67,7 @@ Test(mla_formats, deepseek_v4_golden_bytes) {
             const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V4, dtype, 2, 2));
             const hipkv_mla_set_args set = golden_row(&cache, row_dtype);
             ASSERT_AGREES(mla_set, &set, NULL);
-            cr_assert_arr_eq(twin_host(cache.data), pool, sizeof pool);
+            cr_assert_arr_eq(mirror_host(cache.data), pool, sizeof pool);
             assert_golden_row_reads_back(&set);
         }
 }
@@ -85,7 +85,7 @@ Test(mla_formats, plain_golden_bytes) {
         FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16, HIPKV_FP32) {
             const size_t size = hipkv_dtype_size(codes[i].dtype);
             uint8_t pool[4 * 576 * 2], *row = pool + 1728 * size;
-            memset(pool, TWIN_SENTINEL, sizeof pool);
+            memset(pool, MIRROR_SENTINEL, sizeof pool);
             memset(row, 0, 576 * size);
             memcpy(row + 511 * size, codes[i].one, size);
             memcpy(row + 512 * size, codes[i].minus_three, size);
@@ -96,7 +96,7 @@ Test(mla_formats, plain_golden_bytes) {
             PUT_VALUES(set.nope, 0, 511, 1);
             PUT_VALUES(set.rope, 0, 0, -3);
             ASSERT_AGREES(mla_set, &set, NULL);
-            cr_assert_arr_eq(twin_host(cache.data), pool, 2304 * size);
+            cr_assert_arr_eq(mirror_host(cache.data), pool, 2304 * size);
             const hipkv_mla_get_args get = blank_get(&cache, row_dtype, set.slots, 1);
             ASSERT_AGREES(mla_get, &get, NULL);
             ASSERT_VALUES(get.nope, 0, 510, 0, 1);
@@ -136,7 +136,7 @@ Test(mla_formats, fp8_keeps_signs_saturates_and_has_one_nan) {
 
 Test(mla_formats, the_cache_says_what_a_byte_means) {
     hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 1, 1));
-    memset(twin_host(cache.data), 0x38, cache_bytes(&cache));
+    memset(mirror_host(cache.data), 0x38, cache_bytes(&cache));
     const hipkv_mla_get_args get = blank_get(&cache, HIPKV_BF16, INTS(0), 1);
     ASSERT_AGREES(mla_get, &get, NULL);
     ASSERT_VALUES(get.nope, 0, 0, 1);
@@ -149,7 +149,7 @@ Test(mla_formats, all_256_codes_decode_and_encode_again) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2)
         FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16, HIPKV_FP32) {
             const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, dtype, 1, 2));
-            uint8_t *codes = twin_host(cache.data);
+            uint8_t *codes = mirror_host(cache.data);
             for (int i = 0; i < 576; i++)
                 codes[i] = (uint8_t)i;
             const hipkv_mla_get_args get = blank_get(&cache, row_dtype, INTS(0), 1);
@@ -168,7 +168,7 @@ static hipkv_mla_set_args every_pattern(const hipkv_cache *cache, hipkv_dtype dt
     const int64_t rows = cache_slots(cache);
     const hipkv_mla_set_args set =
         set_of_zeros(cache, dtype, fill_distinct(BLANK_INTS(rows), rows));
-    uint16_t *patterns = twin_host(set.nope.data);
+    uint16_t *patterns = mirror_host(set.nope.data);
     for (int i = 0; i <= UINT16_MAX; i++)
         patterns[i] = (uint16_t)i;
     return set;
@@ -185,7 +185,7 @@ Test(mla_formats, all_65536_inputs_encode_under_any_scale) {
                 cache.scale = new_scale(scale);
                 ASSERT_AGREES(mla_set, &set, NULL);
             }
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -198,7 +198,7 @@ Test(mla_formats, all_65536_inputs_make_scales_and_read_back) {
                 ASSERT_AGREES(mla_set, &set, NULL);
                 const hipkv_mla_get_args get = blank_get(&cache, row_dtype, set.slots, 147);
                 ASSERT_AGREES(mla_get, &get, NULL);
-                twin_free_all();
+                mirror_free_all();
             }
 }
 
@@ -215,7 +215,7 @@ Test(mla_formats, sanitizing_removes_nan_and_infinities) {
         hipkv_mla_set_args set = set_of_zeros(&cache, cases[i].from, INTS(0));
         PUT_VALUES(set.rope, 0, 0, NAN, INFINITY, -INFINITY, 1.5);
         if (cases[i].from == HIPKV_FP8_E5M2)
-            memcpy(twin_host(set.rope.data), BYTES(0x7F, 0x7C, 0xFC));
+            memcpy(mirror_host(set.rope.data), BYTES(0x7F, 0x7C, 0xFC));
         set.flags = HIPKV_WRITE_SANITIZE;
         ASSERT_AGREES(mla_set, &set, NULL);
         const hipkv_tensor row = hipkv_tensor_2d(cache.data, cache.dtype, 1, 576);

@@ -5,7 +5,7 @@
 #include "harness/draws.h"
 #include "harness/graph.h"
 
-TestSuite(pool, .fini = twin_free_all);
+TestSuite(pool, .fini = mirror_free_all);
 
 static hipkv_pool new_pool(int32_t layers, int64_t pages, int32_t page_size, int64_t row_bytes,
                            pool_layout layout, bool is_pinned) {
@@ -28,7 +28,7 @@ static hipkv_copy_rows_args as_rows(hipkv_copy_pages_args pages) {
 }
 
 static const char *bytes_at(const hipkv_pool *pool, int64_t offset) {
-    return twin_host((char *)pool->data + offset);
+    return mirror_host((char *)pool->data + offset);
 }
 
 Test(pool, host_layouts_hold_the_documented_bytes) {
@@ -51,13 +51,13 @@ Test(pool, host_layouts_hold_the_documented_bytes) {
 }
 
 Test(pool, zeroing_a_padded_page_changes_only_its_payload) {
-    const hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .data = twin_alloc((size_t)5 * 38016),
+    const hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .data = mirror_alloc((size_t)5 * 38016),
                                        .num_pages = 5, .row_bytes = 2048, .page_stride = 38016);
     const hipkv_zero_pages_args args =
         HIPKV_MAKE(hipkv_zero_pages_args, .pool = &pool, .pages = NEW_INDICES(HIPKV_INT32, 3, -1));
     ASSERT_AGREES(zero_pages, &args, NULL);
     for (int64_t i = 0; i < INT64_C(5) * 38016; i++)
-        if (*bytes_at(&pool, i) != (i >= 114048 && i <= 116095 ? 0 : TWIN_SENTINEL))
+        if (*bytes_at(&pool, i) != (i >= 114048 && i <= 116095 ? 0 : MIRROR_SENTINEL))
             cr_assert_fail("byte %d", (int)i);
 }
 
@@ -72,7 +72,7 @@ Test(pool, all_layers_take_one_launch_up_to_192_listed) {
             ASSERT_SUCCESS(hipkv_copy_pages(&args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
             cr_assert_eq(plan.num_kernels, layout == POOL_LISTED ? (layers + 191) / 192 : 1);
             ASSERT_AGREES(copy_pages, &args, NULL);
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -104,11 +104,11 @@ Test(pool, a_graph_keeps_its_own_list_of_layers) {
     hipGraphExec_t replay = end_capture(stream);
     memset((void *)layers, 0, sizeof layers);
     set_index(&args.source_pages, 0, 0, 3);
-    twin_upload();
+    mirror_upload();
     HIP_MUST(hipGraphLaunch(replay, stream));
     args.source = &pool;
     reference_copy_pages(&args, NULL);
-    ASSERT_NONE(twin_difference());
+    ASSERT_NONE(mirror_difference());
     HIP_MUST(hipGraphExecDestroy(replay));
     HIP_MUST(hipStreamDestroy(stream));
 }
@@ -117,11 +117,11 @@ Test(pool, pages_and_layers_past_4_gib_are_reached) {
     enum { PAGES = 4097, BYTES = 1152 };
     hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .num_layers = 2, .num_pages = PAGES,
                                  .row_bytes = BYTES, .page_stride = 1 << 20);
-    pool.data = twin_alloc_unwatched((size_t)2 * PAGES << 20);
+    pool.data = mirror_alloc_unwatched((size_t)2 * PAGES << 20);
     for (int32_t layer = 0; layer < 2; layer++)
         FOR_EACH (int64_t, page, 0, 1, 2047, 2048, 4096) {
-            twin_watch(pool_row(&pool, layer, page), (size_t)2 * BYTES);
-            random_bytes(twin_host(pool_row(&pool, layer, page)), BYTES);
+            mirror_watch(pool_row(&pool, layer, page), (size_t)2 * BYTES);
+            random_bytes(mirror_host(pool_row(&pool, layer, page)), BYTES);
         }
     const hipkv_tensor far = NEW_INDICES(HIPKV_INT32, 4096, 2048);
     const hipkv_tensor near = NEW_INDICES(HIPKV_INT32, 1, 2047);
@@ -172,9 +172,9 @@ static const char *run_any_moves(void) {
     hipkv_zero_pages_args zero =
         HIPKV_MAKE(hipkv_zero_pages_args, .pool = &from, .pages = copy.source_pages);
     copy.live_count = rows.live_count = zero.live_count = any_live_count(pairs);
-    const char *problem = TWIN_RUN(copy_pages, &copy, &launches[0]);
-    problem = problem ? problem : TWIN_RUN(copy_rows, &rows, &launches[1]);
-    return problem ? problem : TWIN_RUN(zero_pages, &zero, &launches[2]);
+    const char *problem = MIRROR_RUN(copy_pages, &copy, &launches[0]);
+    problem = problem ? problem : MIRROR_RUN(copy_rows, &rows, &launches[1]);
+    return problem ? problem : MIRROR_RUN(zero_pages, &zero, &launches[2]);
 }
 
 Test(pool, seeded_shapes_layouts_and_garbage) {
@@ -182,7 +182,7 @@ Test(pool, seeded_shapes_layouts_and_garbage) {
         random_seed(seed);
         const char *problem = run_any_moves();
         cr_assert_null(problem, "seed %d: %s", seed, problem);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -4,7 +4,7 @@
 #include "harness/graph.h"
 #include "reference/pool.h"
 
-TestSuite(pool_overlap, .fini = twin_free_all);
+TestSuite(pool_overlap, .fini = mirror_free_all);
 
 /* Of each format. */
 static const int64_t row_bytes[] = {1152, 656, 584, 132, 132};
@@ -44,13 +44,13 @@ Test(pool_overlap, accepted_drafts_close_up_in_a_graph) {
             set_index(&args.destination_slots, pair, 0, first + i % ACCEPTED);
         }
         for (int draft = 0; draft < 7; draft++)
-            *(char *)twin_host(pool_row(&pool, 1, FIRST + draft)) = (char)draft;
-        twin_upload();
+            *(char *)mirror_host(pool_row(&pool, 1, FIRST + draft)) = (char)draft;
+        mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_copy_rows(&args, &launch);
-        ASSERT_NONE(twin_difference());
+        ASSERT_NONE(mirror_difference());
         for (int i = 0; i < ACCEPTED; i++)
-            cr_assert_eq(*(char *)twin_host(pool_row(&pool, 1, FIRST + i)), drafts[i]);
+            cr_assert_eq(*(char *)mirror_host(pool_row(&pool, 1, FIRST + i)), drafts[i]);
     }
     HIP_MUST(hipGraphExecDestroy(replay));
     HIP_MUST(hipStreamDestroy(stream));
@@ -85,10 +85,10 @@ Test(pool_overlap, a_moved_key_keeps_its_value_in_either_indexer_format) {
                            .destination_slots = NEW_INDICES(HIPKV_INT32, slot));
             ASSERT_AGREES(copy_rows, &args, NULL);
             for (int column = 0; column < 128; column++)
-                cr_assert_arr_eq(twin_host(cache_element(&caches[to], slot, column)),
-                                 twin_host(cache_element(&caches[from], source, column)), 1);
-            cr_assert_arr_eq(twin_host(cache_row_scales(&caches[to], slot)),
-                             twin_host(cache_row_scales(&caches[from], source)), 4);
+                cr_assert_arr_eq(mirror_host(cache_element(&caches[to], slot, column)),
+                                 mirror_host(cache_element(&caches[from], source, column)), 1);
+            cr_assert_arr_eq(mirror_host(cache_row_scales(&caches[to], slot)),
+                             mirror_host(cache_row_scales(&caches[from], source)), 4);
         }
 }
 
@@ -133,10 +133,10 @@ Test(pool_overlap, seeded_formats_layouts_and_garbage) {
             .live_count = drawn.live_count);
         const hipkv_launch launches[] = {NEW_LAUNCH(copy_rows, &rows),
                                          NEW_LAUNCH(copy_pages, &pages)};
-        const char *problem = TWIN_RUN(copy_rows, &rows, &launches[0]);
-        problem = problem ? problem : TWIN_RUN(copy_pages, &pages, &launches[1]);
+        const char *problem = MIRROR_RUN(copy_rows, &rows, &launches[0]);
+        problem = problem ? problem : MIRROR_RUN(copy_pages, &pages, &launches[1]);
         cr_assert_null(problem, "seed %d: %s", seed, problem);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -2,7 +2,7 @@
 #include "harness/draws.h"
 #include "harness/graph.h"
 
-TestSuite(slice_update, .fini = twin_free_all);
+TestSuite(slice_update, .fini = mirror_free_all);
 
 static hipkv_cache cache_of(int32_t page_size, int64_t num_pages, int32_t width) {
     return HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = page_size,
@@ -18,13 +18,13 @@ static hipkv_tensor as_slices(hipkv_tensor list) {
 static hipkv_slice_update_args new_update(const hipkv_cache *cache, int64_t rows,
                                           hipkv_tensor slices) {
     const hipkv_tensor source = NEW_TENSOR(cache->dtype, LAYOUT_DENSE, rows, cache->nope_dim);
-    random_bytes(twin_host(source.data), (size_t)rows * cache_row_bytes(cache));
+    random_bytes(mirror_host(source.data), (size_t)rows * cache_row_bytes(cache));
     return HIPKV_MAKE(hipkv_slice_update_args, .cache = cache, .source = source, .slices = slices);
 }
 
 static bool holds_row(const hipkv_slice_update_args *args, int64_t slot, int64_t row) {
-    return !memcmp(twin_host(cache_row(args->cache, slot)), host_element(&args->source, row, 0, 0),
-                   cache_row_bytes(args->cache));
+    return !memcmp(mirror_host(cache_row(args->cache, slot)),
+                   host_element(&args->source, row, 0, 0), cache_row_bytes(args->cache));
 }
 
 Test(slice_update, vllms_slices_at_every_page_size_and_width) {
@@ -33,8 +33,8 @@ Test(slice_update, vllms_slices_at_every_page_size_and_width) {
     FOR_EACH (int64_t, page, 32, 33)
         FOR_EACH (int32_t, width, 2 * 128, 2 * 256, 16 * 128, 16 * 256) {
             hipkv_cache cache = cache_of((int32_t)page, PAGES, width);
-            cache.data = twin_alloc_unwatched(cache_bytes(&cache));
-            twin_watch(cache.data, cache_bytes(&cache) / PAGES * watched_pages);
+            cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
+            mirror_watch(cache.data, cache_bytes(&cache) / PAGES * watched_pages);
             const int64_t end = 7 + 2 * page;
             const hipkv_tensor slices = NEW_SLICES(
                 HIPKV_INT32, 2 * page - 7, 2 * page, 3 * page, 4 * page + 6, 5 * page + 7,
@@ -45,7 +45,7 @@ Test(slice_update, vllms_slices_at_every_page_size_and_width) {
             ASSERT_AGREES(slice_update, &args, NULL);
             cr_assert(holds_row(&args, 2 * page - 7, 0) && holds_row(&args, 4 * page - 1, end - 1));
             cr_assert(holds_row(&args, 15 * page + 11, end + 11));
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -75,13 +75,13 @@ Test(slice_update, a_graph_reads_its_count_and_slices_at_each_replay) {
     ASSERT_SUCCESS(hipkv_slice_update(&args, &HIPKV_MAKE(hipkv_launch, .stream = stream)));
     hipGraphExec_t replay = end_capture(stream);
     for (int step = 0; step < 3; step++) {
-        *(int32_t *)twin_host(count) = step > 0;
+        *(int32_t *)mirror_host(count) = step > 0;
         set_index(&args.slices, 2, 0, step == 1 ? 0 : 40);
-        twin_upload();
+        mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         if (step == 2)
             reference_slice_update(&args, NULL);
-        ASSERT_NONE(twin_difference());
+        ASSERT_NONE(mirror_difference());
     }
     cr_assert(holds_row(&args, 44, 39));
     HIP_MUST(hipGraphExecDestroy(replay));
@@ -91,14 +91,14 @@ Test(slice_update, a_graph_reads_its_count_and_slices_at_each_replay) {
 Test(slice_update, rows_past_4_gib_are_reached_on_both_sides) {
     enum { WIDTH = 512, SLOT = 1 << 23, ROW = (1 << 22) + 1 };
     hipkv_cache cache = cache_of(33, SLOT / 33 + 2, WIDTH);
-    cache.data = twin_alloc_unwatched(cache_bytes(&cache));
+    cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
     hipkv_tensor source =
-        hipkv_tensor_2d(twin_alloc_unwatched((size_t)3 * ROW * WIDTH), HIPKV_BF16, 3, WIDTH);
+        hipkv_tensor_2d(mirror_alloc_unwatched((size_t)3 * ROW * WIDTH), HIPKV_BF16, 3, WIDTH);
     source.strides[0] = (int64_t)ROW * WIDTH / 2;
     for (int64_t i = 0; i < 3; i++) {
         watch_cache_row(&cache, i);
         watch_cache_row(&cache, SLOT - 1 + i);
-        twin_watch(device_element(&source, i, 0, 0), cache_row_bytes(&cache));
+        mirror_watch(device_element(&source, i, 0, 0), cache_row_bytes(&cache));
     }
     const hipkv_slice_update_args args =
         HIPKV_MAKE(hipkv_slice_update_args, .cache = &cache, .source = fill_bits(source),
@@ -141,9 +141,9 @@ Test(slice_update, seeded_shapes_strides_and_garbage) {
             draw_slice(&args, slice, stretch);
         const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault(),
                                                .flags = seed % 2 ? HIPKV_LAUNCH_PDL : 0);
-        const char *problem = TWIN_RUN(slice_update, &args, &launch);
+        const char *problem = MIRROR_RUN(slice_update, &args, &launch);
         cr_assert_null(problem, "seed %d: %s", seed, problem);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -2,7 +2,7 @@
 
 #include "indexer_check.h"
 
-TestSuite(indexer_cache, .fini = twin_free_all);
+TestSuite(indexer_cache, .fini = mirror_free_all);
 
 static hipkv_indexer_set_args new_set(const hipkv_cache *cache, hipkv_tensor slots) {
     return HIPKV_MAKE(
@@ -44,7 +44,7 @@ Test(indexer_cache, raw_bytes_follow_each_layout_and_come_back) {
                       decode_number(cache.dtype,
                                     (3 * get_index(&set.slots, i / DIM, 0) + i % DIM) % 127));
         RUN(indexer_set, &set);
-        const uint8_t *page = twin_host(cache.data);
+        const uint8_t *page = mirror_host(cache.data);
         for (int t = 0; t < 64; t++) {
             for (int d = 0; d < DIM; d++)
                 cr_assert_eq(page[format == HIPKV_FORMAT_INDEXER
@@ -95,9 +95,9 @@ Test(indexer_cache, pages_past_four_gib_do_not_alias) {
     hipkv_cache cache =
         HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER, .dtype = HIPKV_FP8_E4M3,
                    .page_size = 16, .num_pages = 4097, .page_stride = 1 << 20, .nope_dim = DIM);
-    cache.data = twin_alloc_unwatched(cache_bytes(&cache));
+    cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
     FOR_EACH (int64_t, page, 0, 2047, 2048, 4096)
-        twin_watch(cache_row(&cache, 16 * page), 4096);
+        mirror_watch(cache_row(&cache, 16 * page), 4096);
     const hipkv_indexer_set_args set =
         new_set(&cache, INTS(2047 * 16, 2048 * 16 + 1, 4096 * 16 + 15));
     RUN(indexer_set, &set);
@@ -122,7 +122,7 @@ Test(indexer_cache, tensors_past_four_gib_are_reached) {
         RUN(indexer_set, &set);
         RUN(indexer_get, &get);
         RUN(indexer_quantize, &query);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -170,7 +170,7 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
         query.weight_factor = one_in(2) ? 0 : 0.0156;
         query.live_count = any_live_count(rows / 4);
         RUN(indexer_quantize, &query);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -3,22 +3,22 @@
 #include "harness/probe.h"
 #include "indexer_check.h"
 
-TestSuite(indexer_scores, .fini = twin_free_all);
+TestSuite(indexer_scores, .fini = mirror_free_all);
 
 #define FOR_EACH_KERNEL(flags) FOR_EACH (uint32_t, flags, 0, HIPKV_INDEXER_FP16_PRODUCTS)
 
-/* NaN has many patterns, so the twins take the device's. */
+/* NaN has many patterns, so the mirrors take the device's. */
 static hipkv_launch run(const hipkv_indexer_scores_args *args) {
     const hipkv_launch launch = new_launch(0);
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_indexer_scores(args, &launch));
     reference_indexer_scores(args, &launch);
     for (int64_t row = 0; row < args->scores.shape[0]; row++)
         for (int64_t key = 0; key < args->scores.shape[1]; key++)
             if (isnan(get_value(&args->scores, row, key, 0)))
-                cr_assert(
-                    isnan(*(float *)twin_download(device_element(&args->scores, row, key, 0), 4)));
-    ASSERT_NONE(twin_difference());
+                cr_assert(isnan(
+                    *(float *)mirror_download(device_element(&args->scores, row, key, 0), 4)));
+    ASSERT_NONE(mirror_difference());
     return launch;
 }
 
@@ -58,7 +58,7 @@ Test(indexer_scores, every_head_count_in_every_kernel) {
                 args.flags = flags;
                 run(&args);
             }
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -101,13 +101,13 @@ Test(indexer_scores, real_numbers_are_close_and_rows_do_not_depend_on_their_batc
             sample.keys.rows_per_request = ROWS;
             hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, KEYS);
             args.flags = flags;
-            twin_upload();
+            mirror_upload();
             ASSERT_SUCCESS(hipkv_indexer_scores(&args, NULL));
             reference_indexer_scores(&args, NULL);
             float expected[KEYS], batched[KEYS];
             const char *last = device_element(&args.scores, ROWS - 1, 0, 0);
-            memcpy(expected, twin_host(last), sizeof expected);
-            memcpy(batched, twin_download(last, sizeof batched), sizeof batched);
+            memcpy(expected, mirror_host(last), sizeof expected);
+            memcpy(batched, mirror_download(last, sizeof batched), sizeof batched);
             double error = 0, norm = 0;
             for (int key = 0; key < KEYS; key++) {
                 error += pow(batched[key] - expected[key], 2);
@@ -121,7 +121,7 @@ Test(indexer_scores, real_numbers_are_close_and_rows_do_not_depend_on_their_batc
                 hipkv_tensor_2d(device_element(&args.weights, ROWS - 1, 0, 0), HIPKV_FP32, 1, 64);
             args.scores.shape[0] = sample.keys.rows_per_request = 1;
             ASSERT_SUCCESS(hipkv_indexer_scores(&args, NULL));
-            cr_assert_arr_eq(twin_download(args.scores.data, sizeof batched), batched,
+            cr_assert_arr_eq(mirror_download(args.scores.data, sizeof batched), batched,
                              sizeof batched);
         }
 }
@@ -153,20 +153,20 @@ Test(indexer_scores, pages_past_two_and_four_gib_score_alike) {
         indexer_sample sample;
         make_queries(&sample, dtype, LAYOUT_DENSE, 1, 8);
         make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, 16, 1, 16);
-        const void *page = twin_host(sample.cache.data);
+        const void *page = mirror_host(sample.cache.data);
         sample.cache.num_pages = 4287;
         sample.cache.page_stride = 1002240;
-        sample.cache.data = twin_alloc_unwatched(cache_bytes(&sample.cache));
+        sample.cache.data = mirror_alloc_unwatched(cache_bytes(&sample.cache));
         sample.table = TABLE(16, 1, 2142, 2143, 4286);
         for (int i = 0; i < 3; i++) {
             const char *to = cache_row(&sample.cache, 16 * get_index(&sample.table.pages, 0, i));
-            twin_watch(to, (size_t)16 * 132);
-            memcpy(twin_host(to), page, (size_t)16 * 132);
+            mirror_watch(to, (size_t)16 * 132);
+            memcpy(mirror_host(to), page, (size_t)16 * 132);
         }
         sample.keys.ends = INTS(48);
         const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 48);
         run(&args);
-        const float *scores = twin_host(args.scores.data);
+        const float *scores = mirror_host(args.scores.data);
         cr_assert_neq(scores[0], 0);
         cr_assert_arr_eq(scores, scores + 16, 32 * sizeof(float));
     }
@@ -184,7 +184,7 @@ Test(indexer_scores, tensors_past_four_gib_are_reached) {
                                    &sample.keys.scales};
         *tensors[i] = spread(*tensors[i]);
         run(&args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -219,7 +219,7 @@ Test(indexer_scores, any_call_agrees_with_the_reference) {
                      (one_in(3) ? HIPKV_INDEXER_FILL_REST : 0);
         args.live_count = any_live_count(args.query.shape[0]);
         run(&args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

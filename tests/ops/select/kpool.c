@@ -2,7 +2,7 @@
 
 #include "indexer_check.h"
 
-TestSuite(kpool, .fini = twin_free_all);
+TestSuite(kpool, .fini = mirror_free_all);
 
 static hipkv_tensor new_run(int64_t first, int64_t count, int64_t step) {
     const hipkv_tensor run = BLANK_INTS(count);
@@ -64,9 +64,9 @@ Test(kpool, chunks_and_rejected_drafts_give_the_bits_of_one_call) {
     hipkv_cache whole = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 4, 8);
     hipkv_kpool_set_args args = p.args;
     args.cache = &whole;
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_kpool_set(&args, NULL));
-    twin_download(whole.data, cache_bytes(&whole));
+    mirror_download(whole.data, cache_bytes(&whole));
     reference_kpool_set(&p.args, NULL);
     double error = 0, norm = 0;
     for (int i = 0; i < LENGTH / 4 * DIM; i++) {
@@ -93,7 +93,7 @@ Test(kpool, chunks_and_rejected_drafts_give_the_bits_of_one_call) {
             args.requests.shape[0] = count;
             ASSERT_SUCCESS(hipkv_kpool_set(&args, NULL));
         }
-        twin_download(chunked.data, cache_bytes(&chunked));
+        mirror_download(chunked.data, cache_bytes(&chunked));
         for (int i = 0; i < LENGTH / 4 * DIM; i++) {
             const int64_t slot = table_slot(&p.table, 1, i / DIM, NULL, 0, 0);
             cr_assert_eq(cache_value(&chunked, slot, i % DIM), cache_value(&whole, slot, i % DIM));
@@ -125,15 +125,15 @@ Test(kpool, a_ring_in_a_padded_page_touches_only_its_payload) {
     enum { PAGE_BYTES = 38016, STRIDE = PAGE_BYTES / 2 };
     prompt p;
     make_prompt(&p, 6, 4);
-    uint8_t *pool = twin_alloc((size_t)5 * PAGE_BYTES);
+    uint8_t *pool = mirror_alloc((size_t)5 * PAGE_BYTES);
     p.args.key_rings = (hipkv_tensor){pool, HIPKV_BF16, 3, {5, 4, DIM}, {STRIDE, DIM, 1}};
     p.args.gate_rings = p.args.key_rings;
     p.args.gate_rings.data = pool + 1024;
     p.args.states = INTS(-1, 3);
     RUN(kpool_set, &p.args);
-    const uint8_t *bytes = twin_host(pool);
+    const uint8_t *bytes = mirror_host(pool);
     for (int i = 0; i < 5 * PAGE_BYTES; i++)
-        cr_assert_eq(bytes[i] != TWIN_SENTINEL, i >= 114048 && i <= 116095);
+        cr_assert_eq(bytes[i] != MIRROR_SENTINEL, i >= 114048 && i <= 116095);
 }
 
 /* Tokens 2 to 4 finish a pool whose start is in the rings, and begin the next. */
@@ -147,7 +147,7 @@ Test(kpool, rows_and_rings_past_four_gib_are_reached) {
                                    &p.args.gate_rings};
         *tensors[i] = spread(*tensors[i]);
         RUN(kpool_set, &p.args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -180,7 +180,7 @@ Test(kpool, any_set_agrees_with_the_reference) {
         args.live_count = any_live_count(rows);
         fill_whole(args.key_rings, 3);
         RUN(kpool_set, &args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -208,7 +208,7 @@ Test(kpool, any_expansion_agrees_with_the_reference) {
         *(one_in(2) ? &args.ends : &args.positions) =
             fill_drawn(any_vector(one_in(3) ? rows : entries), 3 * (k + 1) * pool_size, seed % 2);
         RUN(kpool_expand, &args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -1,7 +1,7 @@
 #include "harness/graph.h"
 #include "indexer_check.h"
 
-TestSuite(select, .fini = twin_free_all);
+TestSuite(select, .fini = mirror_free_all);
 
 /* One request, in which key n scores n. */
 static void make_ramp(indexer_sample *sample, int64_t keys) {
@@ -11,9 +11,9 @@ static void make_ramp(indexer_sample *sample, int64_t keys) {
     fill_value(sample->weights, 1.0 / DIM);
     for (int64_t key = 0; key < keys; key++) {
         const int64_t slot = table_slot(&sample->table, 0, key, NULL, 0, 0);
-        memset(twin_host(cache_row(&sample->cache, slot)), (int)encode_number(HIPKV_FP8_E4M3, 1),
+        memset(mirror_host(cache_row(&sample->cache, slot)), (int)encode_number(HIPKV_FP8_E4M3, 1),
                DIM);
-        write_number(HIPKV_FP32, twin_host(cache_row_scales(&sample->cache, slot)), (double)key);
+        write_number(HIPKV_FP32, mirror_host(cache_row_scales(&sample->cache, slot)), (double)key);
     }
 }
 
@@ -65,9 +65,9 @@ Test(select, a_short_row_is_not_scored_and_its_tail_follows_at_once) {
                    .q = fill_value(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 1, 1, 512), 0),
                    .out = NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 1, 1, 512));
     const hipkv_launch attending = NEW_LAUNCH(sparse_mla, &attention);
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_sparse_mla(&attention, &attending));
-    cr_assert_eq(read_number(HIPKV_BF16, twin_download(attention.out.data, 2)), 1);
+    cr_assert_eq(read_number(HIPKV_BF16, mirror_download(attention.out.data, 2)), 1);
 }
 
 /* The fit drops three tokens of the last pool listed: by score, the worst; by index, the best. */
@@ -119,7 +119,7 @@ Test(select, the_ranks_candidates_merge_into_one_ranks_choice) {
         RUN(select, &args);
     }
     RUN(topk, &merge);
-    cr_assert_arr_eq(twin_host(merge.indices.data), twin_host(whole.data),
+    cr_assert_arr_eq(mirror_host(merge.indices.data), mirror_host(whole.data),
                      sizeof(int32_t[ROWS][K]));
     ASSERT_CHANGE_REFUSED(select, args, bad.tokens = whole, UNSUPPORTED, "one rank's share");
 }
@@ -180,10 +180,10 @@ Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
     hipGraphExec_t replay = end_capture(stream);
     FOR_EACH (int64_t, length, has_small_sizes() ? 33000 : 100000, 100) {
         set_index(&sample.keys.ends, 97, 0, length);
-        twin_upload();
+        mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_select(&args, &launch);
-        ASSERT_NONE(twin_difference());
+        ASSERT_NONE(mirror_difference());
     }
     HIP_MUST(hipGraphExecDestroy(replay));
     HIP_MUST(hipStreamDestroy(stream));
@@ -219,7 +219,7 @@ Test(select, any_call_agrees_with_the_reference) {
         }
         args.live_count = any_live_count(rows);
         RUN(select, &args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

@@ -4,7 +4,7 @@
 #include "indexer_check.h"
 #include "params/select/topk.h"
 
-TestSuite(selection_properties, .fini = twin_free_all);
+TestSuite(selection_properties, .fini = mirror_free_all);
 
 enum { SEGMENT = HK_TOPK_SEGMENT, SHORT_SEGMENT = HK_TOPK_SHORT_SEGMENT };
 
@@ -73,7 +73,7 @@ static void check_topk(int64_t width, int64_t rows, int64_t k) {
         }
     }
     run_topk(&args);
-    twin_free_all();
+    mirror_free_all();
 }
 
 Test(selection_properties, topk_on_both_sides_of_each_segment_boundary) {
@@ -101,9 +101,9 @@ static void check_select(int64_t keys, int32_t k) {
     score_source scores = {.width = keys};
     for (int64_t key = 0; key < keys; key++) {
         const int64_t slot = table_slot(&sample.table, 0, key, NULL, 0, 0);
-        memset(twin_host(cache_row(&sample.cache, slot)), (int)encode_number(sample.cache.dtype, 1),
-               DIM);
-        write_number(HIPKV_FP32, twin_host(cache_row_scales(&sample.cache, slot)),
+        memset(mirror_host(cache_row(&sample.cache, slot)),
+               (int)encode_number(sample.cache.dtype, 1), DIM);
+        write_number(HIPKV_FP32, mirror_host(cache_row_scales(&sample.cache, slot)),
                      next_score(&scores));
     }
     hipkv_select_args args = select_args_for(&sample, k, k);
@@ -112,7 +112,7 @@ static void check_select(int64_t keys, int32_t k) {
     args.slots = BLANK_INTS(1, k);
     args.lengths = BLANK_INTS(1);
     RUN(select, &args);
-    twin_free_all();
+    mirror_free_all();
 }
 
 Test(selection_properties, select_on_both_sides_of_each_segment_boundary) {

@@ -4,7 +4,7 @@
 #include "check.h"
 #include "harness/draws.h"
 
-TestSuite(topk, .fini = twin_free_all);
+TestSuite(topk, .fini = mirror_free_all);
 
 typedef enum { NORMAL, EQUAL, CLUSTERED, FEW_VALUES, ANY_BITS, EXTREMES, RISING, KINDS } score_kind;
 
@@ -67,7 +67,7 @@ Test(topk, every_distribution_width_and_k_is_exact) {
         add_top_scores(&args, layout);
         args.flags = HIPKV_TOPK_BY_SCORE;
         run(&args);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -208,9 +208,9 @@ Test(topk, any_call_agrees_with_the_reference) {
             }
         }
         const hipkv_launch launch = NEW_LAUNCH(topk, &args);
-        const char *problem = TWIN_RUN(topk, &args, &launch);
+        const char *problem = MIRROR_RUN(topk, &args, &launch);
         cr_assert_null(problem, "seed %d: %s", seed, problem);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
@@ -223,14 +223,14 @@ Test(topk, the_top_of_each_ranks_top_is_the_global_top) {
     ranks.scores = (hipkv_tensor){whole.scores.data, HIPKV_FP32, 2, {RANKS, OWNED}, {1, RANKS}};
     add_top_scores(&ranks, LAYOUT_DENSE);
     run(&ranks);
-    int32_t *ids = twin_host(ranks.indices.data);
+    int32_t *ids = mirror_host(ranks.indices.data);
     for (int i = 0; i < RANKS * K; i++)
         ids[i] = ids[i] < 0 ? -1 : ids[i] * RANKS + i / K;
     hipkv_topk_args merge = new_topk(EQUAL, LAYOUT_DENSE, 1, 0, K);
     merge.scores = hipkv_tensor_2d(ranks.top_scores.data, HIPKV_FP32, 1, RANKS * K);
     merge.ids = hipkv_tensor_2d(ranks.indices.data, HIPKV_INT32, 1, RANKS * K);
     run(&merge);
-    cr_assert_arr_eq(twin_host(merge.indices.data), twin_host(whole.indices.data),
+    cr_assert_arr_eq(mirror_host(merge.indices.data), mirror_host(whole.indices.data),
                      K * sizeof(int32_t));
 }
 
@@ -240,12 +240,12 @@ Test(topk, scores_past_two_gib_are_reached) {
     const int step = has_small_sizes() ? 16 : 1;
     const int64_t rows = ROWS / step + (step > 1);
     hipkv_topk_args args = new_topk(EQUAL, LAYOUT_DENSE, rows, 0, K);
-    args.scores = hipkv_tensor_2d(twin_alloc_unwatched(sizeof(float) * (ROWS + step) * WIDTH),
+    args.scores = hipkv_tensor_2d(mirror_alloc_unwatched(sizeof(float) * (ROWS + step) * WIDTH),
                                   HIPKV_FP32, rows, (int64_t)WIDTH * step);
     args.ends = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows);
-    memset(twin_host(args.ends.data), 0, (size_t)rows * sizeof(int32_t));
+    memset(mirror_host(args.ends.data), 0, (size_t)rows * sizeof(int32_t));
     FOR_EACH (int64_t, row, 0, rows / 2, rows - 1) {
-        twin_watch(device_element(&args.scores, row, 0, 0), LENGTH * sizeof(float));
+        mirror_watch(device_element(&args.scores, row, 0, 0), LENGTH * sizeof(float));
         for (int i = 0; i < LENGTH; i++)
             *score_at(&args, row, i) = i == 5 ? 100 : draw_score(NORMAL, i);
         set_index(&args.ends, row, 0, LENGTH);
@@ -273,11 +273,11 @@ Test(topk, a_graph_replays_at_other_lengths) {
         fill_normal(args.scores, 1);
         /* Scratch that a call had freed would now be one of these guarded buffers. */
         for (size_t bytes = 256; bytes <= 1 << 20; bytes *= 2)
-            twin_alloc(bytes);
-        twin_upload();
+            mirror_alloc(bytes);
+        mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_topk(&args, &launch);
-        ASSERT_NONE(twin_difference());
+        ASSERT_NONE(mirror_difference());
     }
     HIP_MUST(hipGraphExecDestroy(replay));
     HIP_MUST(hipGraphDestroy(graph));

@@ -1,6 +1,6 @@
 #include "index_check.h"
 
-TestSuite(block_table, .fini = twin_free_all);
+TestSuite(block_table, .fini = mirror_free_all);
 
 Test(block_table, lists_the_pages_in_use) {
     const hipkv_launch launch = new_launch(0);
@@ -61,7 +61,7 @@ Test(block_table, transforms_the_upstream_tables) {
                        .out = BLANK_INTS(columns * factor / 128, 128, padded),
                        .num_heads = c % 2 ? 3 : 1, .head = c % 2);
         ASSERT_AGREES(block_table_transform, &args, NULL);
-        const int32_t *out = twin_host(args.out.data);
+        const int32_t *out = mirror_host(args.out.data);
         int64_t wrong = 0;
         for (int64_t tile = 0; tile < padded; tile++)
             for (int64_t column = 0; column < columns; column++) {
@@ -71,7 +71,7 @@ Test(block_table, transforms_the_upstream_tables) {
                              (page * args.num_heads + args.head) * factor + part;
             }
         cr_assert_eq(wrong, 0, "case %d", c);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 

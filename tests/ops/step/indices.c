@@ -2,7 +2,7 @@
 
 #include "index_check.h"
 
-TestSuite(indices, .fini = twin_free_all);
+TestSuite(indices, .fini = mirror_free_all);
 
 static hipkv_index_to_slot_args new_mapping(const hipkv_block_table *table, hipkv_tensor indices) {
     return HIPKV_MAKE(hipkv_index_to_slot_args, .table = table, .indices = indices,
@@ -148,7 +148,7 @@ Test(indices, the_fit_counts_across_waves) {
                 cr_assert_eq(get_index(&args.out, 0, i), i < keep          ? i
                                                          : i < keep + tail ? 4096 + i - keep
                                                                            : -1);
-            twin_free_all();
+            mirror_free_all();
         }
 }
 
@@ -198,7 +198,7 @@ static hipkv_tensor far_rows(char *pool, hipkv_tensor rows) {
     far.data = pool;
     far.strides[0] = INT64_C(1) << 31;
     for (int row = 0; row < 2; row++) {
-        twin_watch(device_element(&far, row, 0, 0) - 64, 192);
+        mirror_watch(device_element(&far, row, 0, 0) - 64, 192);
         for (int64_t i = 0; i < rows.shape[1]; i++)
             set_index(&far, row, i, get_index(&rows, row, i));
     }
@@ -206,7 +206,7 @@ static hipkv_tensor far_rows(char *pool, hipkv_tensor rows) {
 }
 
 Test(indices, rows_may_lie_past_32_bits) {
-    char *pool = twin_alloc_unwatched(((size_t)4 << 31) + 2048);
+    char *pool = mirror_alloc_unwatched(((size_t)4 << 31) + 2048);
     const hipkv_block_table table = HIPKV_MAKE(
         hipkv_block_table, .page_size = 4, .pages = far_rows(pool + 256, INT_ROWS(2, 9, 4, 1, 2)));
     hipkv_index_to_slot_args args =

@@ -1,7 +1,7 @@
 #include "harness/graph.h"
 #include "index_check.h"
 
-TestSuite(step, .fini = twin_free_all);
+TestSuite(step, .fini = mirror_free_all);
 
 static hipkv_advance_step_args new_advance(const hipkv_block_table *table, hipkv_tensor sampled,
                                            hipkv_tensor seq_lens) {
@@ -128,7 +128,7 @@ Test(step, a_range_after_padding_is_a_fault) {
     const hipkv_block_table table = TABLE(4, 4, 7, 3, 5, 6);
     hipkv_slot_mapping_args args = new_mapping(&table, INTS(2, 2, 2, 2), 8);
     args.query_indptr = INTS(0, 2, -1, 6, 8);
-    twin_upload();
+    mirror_upload();
     ASSERT_SUCCESS(hipkv_slot_mapping(&args, &launch));
     ASSERT_FAULT(&launch, HIPKV_FAULT_LENGTH, 2, 0);
 }
@@ -215,13 +215,13 @@ Test(step, a_graph_replays_steps_with_no_host) {
     ASSERT_SUCCESS(hipkv_slice_table(&slicing, &launch));
     hipGraphExec_t replay = end_capture(stream);
     FOR_EACH (int32_t, live, 2, 0, 1, 2) {
-        *(int32_t *)twin_host(advance.live_count) = live;
-        twin_upload();
+        *(int32_t *)mirror_host(advance.live_count) = live;
+        mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_advance_step(&advance, NULL);
         reference_slot_mapping(&mapping, NULL);
         reference_slice_table(&slicing, NULL);
-        ASSERT_NONE(twin_difference());
+        ASSERT_NONE(mirror_difference());
         ASSERT_HOLDS(slicing.count, live);
     }
     ASSERT_HOLDS(slicing.slices, 7, 13, 0, 1, 1, 1);

@@ -10,7 +10,7 @@ static void check_seeds(const char *(*sample)(void)) {
         random_seed((uint64_t)seed);
         const char *problem = sample();
         cr_assert_null(problem, "seed %d: %s", seed, problem);
-        twin_free_all();
+        mirror_free_all();
     }
 }
 
