@@ -1,7 +1,7 @@
 // Moving a piece from one element type and place to another: load, convert, store.
 //
-// IS_USUAL promises that every piece is whole and packed, and that no element has four bytes. That
-// leaves one load, one store and half the registers.
+// IS_FAST_PATH promises that every piece is whole and packed, and that no element has four bytes.
+// That leaves one load, one store and half the registers.
 #ifndef HK_DEVICE_CONVERT_H
 #define HK_DEVICE_CONVERT_H
 
@@ -42,7 +42,7 @@ HK_DEVICE bool has_one_byte(hipkv_dtype dtype) {
 }
 
 // Tells the compiler that a view has packed 16-bit elements in its dimension `last`.
-HK_DEVICE void assume_wide(hk_view &view, int last) {
+HK_DEVICE void assume_16bit(hk_view &view, int last) {
     view.dtype = view.dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16;
     view.strides[last] = 2;
 }
@@ -63,46 +63,46 @@ HK_DEVICE bool is_odd(const char *address) {
 }
 
 // Zeros where there are no elements.
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE raw_piece load_raw(const piece_place &from) {
     if (from.count <= 0)
         return {};
     const char *at = from.base + from.offset;
-    const bool is_packed = IS_USUAL || from.is_packed;
+    const bool is_packed = IS_FAST_PATH || from.is_packed;
     if (has_one_byte(from.dtype))
         return resized<raw_piece>(load_elements<uint8_t>(at, from.stride, is_packed, from.count));
-    if (!IS_USUAL && from.dtype == HIPKV_FP32)
+    if (!IS_FAST_PATH && from.dtype == HIPKV_FP32)
         return load_elements<uint32_t>(at, from.stride, is_packed, from.count);
-    if (!IS_USUAL && is_odd(at))
+    if (!IS_FAST_PATH && is_odd(at))
         return resized<raw_piece>(load_anywhere<bytes16>(at, false));
     return resized<raw_piece>(load_elements<uint16_t>(at, from.stride, is_packed, from.count));
 }
 
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE void store_raw(const piece_place &to, const raw_piece &raw) {
     if (to.count <= 0)
         return;
     char *at = to.base + to.offset;
-    const bool is_packed = IS_USUAL || to.is_packed;
+    const bool is_packed = IS_FAST_PATH || to.is_packed;
     if (has_one_byte(to.dtype))
         store_elements<uint8_t>(at, to.stride, is_packed, resized<bytes8>(raw), to.count);
-    else if (!IS_USUAL && to.dtype == HIPKV_FP32)
+    else if (!IS_FAST_PATH && to.dtype == HIPKV_FP32)
         store_elements<uint32_t>(at, to.stride, is_packed, raw, to.count);
-    else if (!IS_USUAL && is_odd(at))
+    else if (!IS_FAST_PATH && is_odd(at))
         store_elements<uint8_t>(at, 1, false, resized<bytes16>(raw), sizeof(bytes16));
     else
         store_elements<uint16_t>(at, to.stride, is_packed, resized<bytes16>(raw), to.count);
 }
 
 // "Real" is bf16, fp16 or fp32: a type with no scale.
-template <bool IS_USUAL>
-HK_DEVICE piece decode_real(hipkv_dtype dtype, const raw_piece &raw) {
-    const bool is_fp32 = !IS_USUAL && dtype == HIPKV_FP32;
+template <bool IS_FAST_PATH>
+HK_DEVICE piece decode_unscaled(hipkv_dtype dtype, const raw_piece &raw) {
+    const bool is_fp32 = !IS_FAST_PATH && dtype == HIPKV_FP32;
     if (is_fp32 && TARGET & HK_NVIDIA) // the branch is faster, but on AMD see `either`
         return bits_as<piece>(raw);
     const bytes16 wide = resized<bytes16>(raw);
     piece values =
-        dtype == HIPKV_BF16 ? decode_wide(HIPKV_BF16, wide) : decode_wide(HIPKV_FP16, wide);
+        dtype == HIPKV_BF16 ? decode_16bit(HIPKV_BF16, wide) : decode_16bit(HIPKV_FP16, wide);
     for_each<PIECE_WIDTH>(
         [&](int i) { values.at[i] = either(is_fp32, bits_as<float>(raw.at[i]), values.at[i]); });
     return values;
@@ -118,17 +118,17 @@ HK_DEVICE raw_piece encode_fp32(const piece &values) {
     return raw;
 }
 
-template <bool IS_USUAL>
-HK_DEVICE raw_piece encode_real(hipkv_dtype dtype, const piece &values) {
+template <bool IS_FAST_PATH>
+HK_DEVICE raw_piece encode_unscaled(hipkv_dtype dtype, const piece &values) {
     if (dtype == HIPKV_BF16)
-        return resized<raw_piece>(encode_wide(HIPKV_BF16, values));
-    if (IS_USUAL || dtype == HIPKV_FP16)
-        return resized<raw_piece>(encode_wide(HIPKV_FP16, values));
+        return resized<raw_piece>(encode_16bit(HIPKV_BF16, values));
+    if (IS_FAST_PATH || dtype == HIPKV_FP16)
+        return resized<raw_piece>(encode_16bit(HIPKV_FP16, values));
     return encode_fp32(values);
 }
 
 // The scale is that of fp8.
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE piece decode_piece(const hk_conversion &conversion, hipkv_dtype dtype,
                              const raw_piece &raw, float scale) {
     piece values;
@@ -136,7 +136,7 @@ HK_DEVICE piece decode_piece(const hk_conversion &conversion, hipkv_dtype dtype,
         with_fp8_dtype(dtype,
                        [&](auto fp8) { values = decode_fp8(fp8, resized<bytes8>(raw), scale); });
     else
-        values = decode_real<IS_USUAL>(dtype, raw);
+        values = decode_unscaled<IS_FAST_PATH>(dtype, raw);
     if (conversion.sanitized_infinity == 0)
         return values;
     UNROLL
@@ -146,14 +146,14 @@ HK_DEVICE piece decode_piece(const hk_conversion &conversion, hipkv_dtype dtype,
     return values;
 }
 
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE raw_piece convert_piece(const hk_conversion &conversion, hipkv_dtype from, hipkv_dtype to,
                                   const raw_piece &raw, float from_scale, float to_scale) {
     if (conversion.is_copy)
         return raw;
-    const piece values = decode_piece<IS_USUAL>(conversion, from, raw, from_scale);
+    const piece values = decode_piece<IS_FAST_PATH>(conversion, from, raw, from_scale);
     return is_fp8(to) ? resized<raw_piece>(quantize(to, values, fp8_divisor_of(to_scale)))
-                      : encode_real<IS_USUAL>(to, values);
+                      : encode_unscaled<IS_FAST_PATH>(to, values);
 }
 
 } // namespace hipkv

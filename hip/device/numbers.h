@@ -13,7 +13,7 @@ constexpr int PIECE_WIDTH = 8;
 using piece = packet<float, PIECE_WIDTH>;
 
 // "Wide" is bf16 or fp16. With a constant dtype the choice folds away.
-HK_DEVICE uint32_t pack_wide(hipkv_dtype dtype, float low, float high) {
+HK_DEVICE uint32_t pack_16bit(hipkv_dtype dtype, float low, float high) {
     return dtype == HIPKV_BF16 ? pack_bf16(low, high) : pack_fp16(low, high);
 }
 
@@ -22,25 +22,25 @@ HK_DEVICE uint32_t pack_operands(hipkv_dtype dtype, float low, float high) {
     return dtype == HIPKV_BF16 ? pack_bf16_quickly(low, high) : pack_fp16_quickly(low, high);
 }
 
-HK_DEVICE float wide_to_float(hipkv_dtype dtype, uint32_t pair, int half) {
+HK_DEVICE float unpack_16bit(hipkv_dtype dtype, uint32_t pair, int half) {
     if (dtype == HIPKV_BF16)
         return bits_as<float>(half ? pair & 0xFFFF0000 : pair << 16);
     return fp16_to_float((uint16_t)(pair >> 16 * half));
 }
 
-HK_DEVICE bytes16 encode_wide(hipkv_dtype dtype, const piece &values) {
+HK_DEVICE bytes16 encode_16bit(hipkv_dtype dtype, const piece &values) {
     bytes16 bits;
     UNROLL
     for (int i = 0; i < 4; i++)
-        bits.at[i] = pack_wide(dtype, values.at[2 * i], values.at[2 * i + 1]);
+        bits.at[i] = pack_16bit(dtype, values.at[2 * i], values.at[2 * i + 1]);
     return bits;
 }
 
-HK_DEVICE piece decode_wide(hipkv_dtype dtype, const bytes16 &bits) {
+HK_DEVICE piece decode_16bit(hipkv_dtype dtype, const bytes16 &bits) {
     piece values;
     UNROLL
     for (int i = 0; i < PIECE_WIDTH; i++)
-        values.at[i] = wide_to_float(dtype, bits.at[i / 2], i % 2);
+        values.at[i] = unpack_16bit(dtype, bits.at[i / 2], i % 2);
     return values;
 }
 
@@ -79,7 +79,7 @@ HK_DEVICE packet<float, 4> decode_fp8_word(hipkv_dtype dtype, uint32_t codes) {
     packet<float, 4> values;
     for_each<4>([&](int i) {
         values.at[i] =
-            wide_to_float(HIPKV_FP16, pairs.at[i / 2], i % 2) * fp8_as_fp16_divisor(dtype);
+            unpack_16bit(HIPKV_FP16, pairs.at[i / 2], i % 2) * fp8_as_fp16_divisor(dtype);
     });
     return values;
 }

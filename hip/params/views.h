@@ -28,8 +28,8 @@ typedef struct hk_cache_view {
     int32_t width;
     int32_t fp8_width;
     hipkv_dtype fp8_dtype;
-    hipkv_dtype wide_dtype;
-    int32_t wide_offset; /* of the first 16-bit element in its row */
+    hipkv_dtype dtype_16bit;
+    int32_t offset_16bit; /* of the first 16-bit element in its row */
     hk_scale_kind scale_kind;
     char *scales;
     hipkv_addressing scale_rows;

@@ -25,7 +25,7 @@ HK_DEVICE void store_number(hipkv_dtype dtype, char *to, float value) {
     if (dtype == HIPKV_FP32)
         store(to, value);
     else if (hk_dtype_bytes(dtype) == 2)
-        store(to, (uint16_t)pack_wide(dtype, value, 0));
+        store(to, (uint16_t)pack_16bit(dtype, value, 0));
     else
         store(to, (uint8_t)byte_of(dtype, value));
 }
@@ -45,7 +45,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_GENERATE_THREADS, 1)
     }
     char *to = element_at(p.out, row / p.shape[1], row % p.shape[1], column);
     if (p.out.is_packed && hk_dtype_bytes(p.out.dtype) == 2)
-        return store(to, encode_wide(p.out.dtype, values));
+        return store(to, encode_16bit(p.out.dtype, values));
     UNROLL
     for (int i = 0; i < PIECE_WIDTH; i++)
         if (column + i < p.shape[2])

@@ -40,7 +40,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_MODEL_THREADS, 1)
         const float normal = normal_of((uint32_t)(random_at(seed, (column + i) / 2) >> i % 2 * 32));
         values.at[i] = p.is_indexer ? indexer_value(normal, column + i, position) : normal;
     }
-    store(static_cast<uint16_t *>(p.out) + row * p.columns + column, encode_wide(p.dtype, values));
+    store(static_cast<uint16_t *>(p.out) + row * p.columns + column, encode_16bit(p.dtype, values));
 }
 
 } // namespace hipkv

@@ -82,8 +82,8 @@ HK_DEVICE void put(void *to, const Value &value) {
 PROBE(probe_conversions) {
     hk_conversion_record &r = begin_record<hk_conversion_record>(p, first_block);
     const piece values = bits_as<piece>(r.values);
-    put(r.bf16, encode_wide(HIPKV_BF16, values));
-    put(r.fp16, encode_wide(HIPKV_FP16, values));
+    put(r.bf16, encode_16bit(HIPKV_BF16, values));
+    put(r.fp16, encode_16bit(HIPKV_FP16, values));
     for (int i = 0; i < PIECE_WIDTH; i += 2) {
         const float low = with_short_payload(values.at[i]),
                     high = with_short_payload(values.at[i + 1]);
@@ -133,11 +133,11 @@ HK_DEVICE auto chunks_from(uint16_t (*operand)[WIDTH], int row, int column) {
 
 template <hipkv_dtype DTYPE>
 HK_DEVICE void multiply_plain(hk_matrix_operands &in, int row, int column, hk_matrix_record &r) {
-    matrix::sums total = {};
+    matrix::accumulator total = {};
     for (int k = 0; k < HK_PROBE_DEPTH; k += matrix::DEPTH)
         matrix::multiply_add<DTYPE>(total, matrix::load_left(chunks_from(in.left, row, k)),
                                     matrix::load_right(chunks_from(in.right, column, k)));
-    for (int i = 0; i < matrix::SUMS; i++)
+    for (int i = 0; i < matrix::ACCUMULATORS; i++)
         r.by_coordinates[column + matrix::column_of(i)][row + matrix::row_of(i)] = total.at[i];
     matrix::store_transposed(total, HK_PROBE_ROWS, &r.by_store[column][row]);
 }
@@ -146,7 +146,7 @@ template <hipkv_dtype DTYPE>
 HK_DEVICE void multiply_transposed(hk_matrix_operands &in, int row, int column,
                                    hk_matrix_record &r) {
     constexpr int TILES = matrix::TRANSPOSED_TILES;
-    matrix::sums totals[TILES] = {};
+    matrix::accumulator totals[TILES] = {};
     for (int k = 0; k < HK_PROBE_DEPTH; k += matrix::DEPTH) {
         matrix::left tiles[TILES];
         matrix::load_left_transposed(tiles, chunks_from(in.transposed, k, row));
@@ -155,7 +155,7 @@ HK_DEVICE void multiply_transposed(hk_matrix_operands &in, int row, int column,
         for (int t = 0; t < TILES; t++)
             matrix::multiply_add<DTYPE>(totals[t], tiles[t], right);
     }
-    for_each<TILES, matrix::SUMS>([&](int t, int i) {
+    for_each<TILES, matrix::ACCUMULATORS>([&](int t, int i) {
         r.by_transposed_load[column + matrix::column_of(i)]
                             [row + matrix::transposed_column(t, matrix::row_of(i))] =
             totals[t].at[i];

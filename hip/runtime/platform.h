@@ -13,7 +13,7 @@ typedef struct hk_device {
     int index;
     uint32_t target; /* one of HK_GFX90A and the rest; 0 if this build has no code for it */
     int compute_units;
-    int dies; /* that have an L2 each and take blocks in turn; 0 counts as 1 */
+    int xcds; /* that have an L2 each and take blocks in turn; 0 counts as 1 */
     int wave_size;
     int shared_bytes; /* for one block */
     int max_blocks;   /* in one launch */
@@ -29,7 +29,7 @@ typedef struct hk_memory {
     const char *conflict; /* null, or the story of another copy of the runtime that owns it */
 } hk_memory;
 
-/* Fills in target, dies, shared_bytes, name and architecture for device->index, the current device.
+/* Fills in target, xcds, shared_bytes, name and architecture for device->index, the current device.
  */
 HK_EXTERN hipError_t hk_platform_identify(hk_device *device);
 

@@ -53,7 +53,7 @@ static void describe_plain_row(hk_call *call, const char *name, uint32_t allowed
         view->scale_kind = given->scale ? HK_SCALE_TENSOR : HK_SCALE_NONE;
         view->scales = (char *)given->scale;
     } else {
-        view->wide_dtype = given->dtype;
+        view->dtype_16bit = given->dtype;
     }
 }
 
@@ -68,8 +68,8 @@ static void describe_scaled_row(hk_call *call, const char *name, const scaled_fo
     cache->view = (hk_cache_view){.width = format->nope_dim + format->rope_dim,
                                   .fp8_width = format->nope_dim,
                                   .fp8_dtype = given->dtype,
-                                  .wide_dtype = HIPKV_BF16,
-                                  .wide_offset = format->nope_dim + format->row_scale_bytes,
+                                  .dtype_16bit = HIPKV_BF16,
+                                  .offset_16bit = format->nope_dim + format->row_scale_bytes,
                                   .scale_kind = format->scale_kind};
     cache->row_bytes = row_bytes_of(format);
 }

@@ -20,10 +20,10 @@ hk_conversion hk_plan_conversion(hipkv_dtype from, bool is_from_scaled, hipkv_dt
 
 uint32_t hk_row_types(hipkv_dtype dtype, bool has_given_scale, bool has_own_scales) {
     if (has_own_scales)
-        return HK_REAL_TYPES;
+        return HK_UNSCALED_TYPES;
     if (!(HK_TYPE(dtype) & HK_FLOAT_TYPES))
         return HK_SAME_TYPE(dtype);
-    return has_given_scale ? HK_REAL_TYPES | HK_TYPE(dtype) : HK_FLOAT_TYPES;
+    return has_given_scale ? HK_UNSCALED_TYPES | HK_TYPE(dtype) : HK_FLOAT_TYPES;
 }
 
 bool hk_has_usual_pieces(const hk_view *view, int32_t width) {
@@ -48,7 +48,7 @@ hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t
     const hk_tensor positions = hk_check_tensor(call, "rotation.positions", &rotation->positions,
                                                 HK_INDEX_TYPES, HK_SHAPE(HK_AT_LEAST(rows)));
     const hk_tensor cos_sin = hk_check_tensor(call, "rotation.cos_sin", &rotation->cos_sin,
-                                              HK_REAL_TYPES, HK_SHAPE(HK_ANY, rope_dim));
+                                              HK_UNSCALED_TYPES, HK_SHAPE(HK_ANY, rope_dim));
     return (hk_angles){.pairs = (int32_t)(cos_sin.shape[1] / 2),
                        .is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT,
                        .num_positions = (int32_t)cos_sin.shape[0],

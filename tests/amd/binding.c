@@ -270,15 +270,15 @@ static hk_schedule schedule_of(mock_state *mock, int64_t rows) {
 
 Test(mock, the_dies_are_those_that_the_runtime_reports) {
     mock_state *mock = load_mock();
-    mock->dies = 4;
-    cr_assert_eq(schedule_of(mock, 1000).dies.value, 4);
+    mock->xcds = 4;
+    cr_assert_eq(schedule_of(mock, 1000).xcds.value, 4);
 }
 
 Test(mock, an_mi300a_has_six_dies_under_an_older_runtime) {
     mock_state *mock = load_mock();
     mock->compute_units = 228;
     const hk_schedule schedule = schedule_of(mock, 1000);
-    cr_assert_eq(schedule.dies.value, 6);
+    cr_assert_eq(schedule.xcds.value, 6);
     cr_assert(schedule.ordered_blocks > 0 &&
               schedule.ordered_blocks % (6 << schedule.log2_die_run) == 0);
 }

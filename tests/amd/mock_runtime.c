@@ -13,9 +13,9 @@ void *__hipRegisterFatBinary(const void *image);
 void __hipRegisterFunction(void *binary, const void *function, char *name);
 
 #if HIP_VERSION >= 70100000
-#define ATTRIBUTE_DIES hipDeviceAttributeNumberOfXccs
+#define ATTRIBUTE_XCDS hipDeviceAttributeNumberOfXccs
 #else
-#define ATTRIBUTE_DIES (hipDeviceAttributeAmdSpecificBegin + 18)
+#define ATTRIBUTE_XCDS (hipDeviceAttributeAmdSpecificBegin + 18)
 #endif
 
 enum { MAX_KERNELS = 4096 };
@@ -81,8 +81,8 @@ hipError_t hipGetDeviceProperties(hipDeviceProp_t *properties, int device) {
 
 hipError_t hipDeviceGetAttribute(int *value, hipDeviceAttribute_t attribute, int device) {
     (void)device;
-    if (attribute == ATTRIBUTE_DIES && mock.dies) {
-        *value = mock.dies;
+    if (attribute == ATTRIBUTE_XCDS && mock.xcds) {
+        *value = mock.xcds;
         return hipSuccess;
     }
     switch (attribute) {

@@ -18,7 +18,7 @@ typedef struct mock_state {
 
     const char *second_architecture; /* if there is a second device */
     int refuses_binaries;
-    int compute_units, dies;  /* with no dies, the runtime does not know that attribute */
+    int compute_units, xcds;  /* with no xcds, the runtime does not know that attribute */
     int keeps_argument_bytes; /* of a launch's first argument, in `argument` */
     _Alignas(16) char argument[4096];
 } mock_state;

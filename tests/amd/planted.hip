@@ -100,9 +100,9 @@ __global__ void HK_LAUNCH_BOUNDS(64, 1)
     matrix::left left = matrix::load_left(rows_from(0));
     for (uint32_t &word : left.at)
         word = wave_shuffle_bits(word, lane_index() ^ is_wrong);
-    matrix::sums sums = {};
+    matrix::accumulator sums = {};
     matrix::multiply_add<HIPKV_BF16>(sums, left, matrix::load_right(rows_from(PLANTED_SIDE)));
-    for_each<matrix::SUMS>([&](int i) {
+    for_each<matrix::ACCUMULATORS>([&](int i) {
         p.to[matrix::row_of(i) * PLANTED_SIDE + matrix::column_of(i)] =
             bits_as<uint32_t>(sums.at[i]);
     });

@@ -100,7 +100,7 @@ def test_inductor_compiles_a_step_for_any_batch():
     compiled = torch.compile(step, fullgraph=True, dynamic=True)
     for batch in (2, 3):
         data = randn(8, 2, 4, 512)
-        mirror, pages = data.clone(), distinct(2 * batch, 8).view(batch, 2)
+        twin, pages = data.clone(), distinct(2 * batch, 8).view(batch, 2)
         inputs = (
             pages,
             full((batch,), 6),
@@ -108,5 +108,5 @@ def test_inductor_compiles_a_step_for_any_batch():
             randn(batch, 4, 512),
             key_lists(batch, 6, 6),
         )
-        assert_same_bits(compiled(data[:, 1], *inputs), step(mirror[:, 1], *inputs))
-        assert_same_bits(data, mirror)
+        assert_same_bits(compiled(data[:, 1], *inputs), step(twin[:, 1], *inputs))
+        assert_same_bits(data, twin)

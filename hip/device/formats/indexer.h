@@ -51,12 +51,12 @@ HK_DEVICE piece_place own_piece(const hk_view &view, int64_t i, int64_t j) {
                         PIECE_WIDTH);
 }
 
-HK_DEVICE piece load_real(const piece_place &from) {
-    return decode_real<false>(from.dtype, load_raw<false>(from));
+HK_DEVICE piece load_unscaled(const piece_place &from) {
+    return decode_unscaled<false>(from.dtype, load_raw<false>(from));
 }
 
 HK_DEVICE piece round_to(hipkv_dtype dtype, const piece &values) {
-    return decode_real<false>(dtype, encode_real<false>(dtype, values));
+    return decode_unscaled<false>(dtype, encode_unscaled<false>(dtype, values));
 }
 
 HK_DEVICE piece hadamard(hipkv_dtype dtype, piece values) {

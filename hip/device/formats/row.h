@@ -17,7 +17,7 @@ HK_DEVICE char *row_at(const hk_cache_view &cache, int32_t slot) {
 }
 
 HK_DEVICE int column_offset(const hk_cache_view &cache, int column) {
-    return column < cache.fp8_width ? column : cache.wide_offset + 2 * (column - cache.fp8_width);
+    return column < cache.fp8_width ? column : cache.offset_16bit + 2 * (column - cache.fp8_width);
 }
 
 HK_DEVICE int scale_word_offset(const hk_cache_view &cache, int slab) {
@@ -61,7 +61,7 @@ HK_DEVICE void store_scale(const hk_cache_view &cache, int32_t slot, int slab, f
 HK_DEVICE piece load_cache_piece(const hk_cache_view &cache, int32_t slot, int column) {
     const char *from = row_at(cache, slot) + column_offset(cache, column);
     if (column >= cache.fp8_width)
-        return decode_wide(cache.wide_dtype, load_anywhere<bytes16>(from, cache.is_aligned));
+        return decode_16bit(cache.dtype_16bit, load_anywhere<bytes16>(from, cache.is_aligned));
     const int slab = column / SLAB_WIDTH;
     return decode_fp8(cache.fp8_dtype, load_anywhere<bytes8>(from, cache.is_aligned),
                       decode_scale(cache, load_scale_word(cache, slot, slab), slab));

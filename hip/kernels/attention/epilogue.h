@@ -45,7 +45,7 @@ HK_DEVICE auto scale_and_pack(hipkv_dtype dtype, const packet<float, COUNT> &sum
     packet<uint32_t, COUNT / 2> bits;
     UNROLL
     for (int i = 0; i < COUNT / 2; i++)
-        bits.at[i] = pack_wide(dtype, sums.at[2 * i] * factor, sums.at[2 * i + 1] * factor);
+        bits.at[i] = pack_16bit(dtype, sums.at[2 * i] * factor, sums.at[2 * i + 1] * factor);
     return bits;
 }
 

@@ -202,7 +202,7 @@ struct key_gather {
     }
 
     static HK_DEVICE unsigned wide_offset_in(const hk_cache_view &cache) {
-        return cache.fp8_width < WIDTH ? cache.wide_offset + 16 * filler::piece()
+        return cache.fp8_width < WIDTH ? cache.offset_16bit + 16 * filler::piece()
                                        : WIDTH - SLAB_WIDTH + filler::piece() * PIECE_WIDTH;
     }
 

@@ -23,7 +23,7 @@ struct merged_piece {
 };
 
 // Adds up to DEPTH parts, whose loads are all in flight at once.
-template <bool IS_USUAL, int DEPTH>
+template <bool IS_FAST_PATH, int DEPTH>
 HK_DEVICE void add_parts(merged_piece &merged, const hk_merge_params &p, int first, int32_t row,
                          int head, int column) {
     float lses[DEPTH];
@@ -33,7 +33,7 @@ HK_DEVICE void add_parts(merged_piece &merged, const hk_merge_params &p, int fir
         const hk_merge_part &part = p.parts[first + i];
         const bool exists = first + i < p.num_parts;
         lses[i] = exists ? load<float>(element_at(part.lse, row, head)) : -FLOAT_INFINITY;
-        raws[i] = load_raw<IS_USUAL>(place_of(part.out, row, head, column, exists ? p.dim : 0));
+        raws[i] = load_raw<IS_FAST_PATH>(place_of(part.out, row, head, column, exists ? p.dim : 0));
     }
     const float old_top = merged.top;
     UNROLL
@@ -52,7 +52,7 @@ HK_DEVICE void add_parts(merged_piece &merged, const hk_merge_params &p, int fir
         if (lses[i] == -FLOAT_INFINITY)
             continue;
         const float weight = merged.weight_of(lses[i]);
-        const piece values = decode_real<IS_USUAL>(p.parts[0].out.dtype, raws[i]);
+        const piece values = decode_unscaled<IS_FAST_PATH>(p.parts[0].out.dtype, raws[i]);
         merged.total += weight;
         UNROLL
         for (int c = 0; c < PIECE_WIDTH; c++)
@@ -61,7 +61,7 @@ HK_DEVICE void add_parts(merged_piece &merged, const hk_merge_params &p, int fir
 }
 
 // Writes this lane's columns of a head, and returns the head's LSE.
-template <bool IS_USUAL, int DEPTH>
+template <bool IS_FAST_PATH, int DEPTH>
 HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, int32_t row,
                            int head) {
     static_assert(HIPKV_MAX_MERGE_PARTS % DEPTH == 0);
@@ -74,24 +74,24 @@ HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, in
         merged = {};
         NO_UNROLL
         for (int first = 0; first < parts; first += DEPTH)
-            add_parts<IS_USUAL, DEPTH>(merged, p, first, row, head, column);
+            add_parts<IS_FAST_PATH, DEPTH>(merged, p, first, row, head, column);
         const float factor = merged.total == 0 ? 0 : 1 / (merged.total + merged.weight_of(sink));
         UNROLL
         for (float &sum : merged.sums.at)
             sum *= factor;
-        store_raw<IS_USUAL>(place_of(p.out, row, head, column, p.dim),
-                            encode_real<IS_USUAL>(p.out.dtype, merged.sums));
+        store_raw<IS_FAST_PATH>(place_of(p.out, row, head, column, p.dim),
+                                encode_unscaled<IS_FAST_PATH>(p.out.dtype, merged.sums));
     }
     return merged.top + fast_log2(merged.total) * LN_2;
 }
 
-template <bool IS_USUAL, int DEPTH>
+template <bool IS_FAST_PATH, int DEPTH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     merge_attention(HK_KERNEL_ARGUMENT hk_merge_params p, int64_t first_block) {
     const lane_group group = lane_group_of(begin_block(p, first_block), p.log2_lanes);
     const auto [row, head] = hk_divide((int32_t)group.row, p.heads);
     const bool has_head = row < p.rows.count;
-    const float lse = has_head ? merge_head<IS_USUAL, DEPTH>(p, group, row, head) : 0;
+    const float lse = has_head ? merge_head<IS_FAST_PATH, DEPTH>(p, group, row, head) : 0;
     block_barrier(); // the LSE may replace a part's, which all of the head's lanes read
     if (has_head && group.lane == 0 && p.lse.data)
         store(element_at(p.lse, row, head), lse);

@@ -17,7 +17,7 @@ HK_DEVICE bytes16 load_query_piece(const hk_attention_params &p, hipkv_dtype dty
     if (part.dtype == dtype)
         return load_elements<uint16_t>(from, part.strides[2], part.is_packed);
     const bytes8 codes = load_elements<uint8_t>(from, part.strides[2], part.is_packed);
-    return encode_wide(dtype, decode_fp8(part.dtype, codes, 1));
+    return encode_16bit(dtype, decode_fp8(part.dtype, codes, 1));
 }
 
 // Fills the tile's first ROWS rows with heads from first_head on. Heads past the last are zeros.

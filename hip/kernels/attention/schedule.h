@@ -93,13 +93,13 @@ struct block_work {
     int first_head;
 };
 
-// MI300 and MI350 deal blocks to their dies in turn. This gives each a run of neighbours.
+// MI300 and MI350 deal blocks to their xcds in turn. This gives each a run of neighbours.
 HK_DEVICE int32_t ordered_by_die(const hk_schedule &schedule, int32_t block) {
     if (!(TARGET & (HK_GFX942 | HK_GFX950)) || block >= schedule.ordered_blocks)
         return block;
-    const auto [turn, die] = hk_divide(block, schedule.dies);
+    const auto [turn, die] = hk_divide(block, schedule.xcds);
     const int32_t in_run = turn & ((1 << schedule.log2_die_run) - 1);
-    return (turn - in_run) * schedule.dies.value + (die << schedule.log2_die_run) + in_run;
+    return (turn - in_run) * schedule.xcds.value + (die << schedule.log2_die_run) + in_run;
 }
 
 // The groups of heads that share a span are neighbours, so that they share its rows in L2.

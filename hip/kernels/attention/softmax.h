@@ -58,7 +58,7 @@ HK_DEVICE uint32_t add_weights(hk_softmax &softmax, hipkv_dtype dtype, float fir
         second = second < LEAST_NORMAL_FP16 ? 0 : second;
     }
     const uint32_t pair = pack_operands(dtype, first, second);
-    softmax.sum += wide_to_float(dtype, pair, 0) + wide_to_float(dtype, pair, 1);
+    softmax.sum += unpack_16bit(dtype, pair, 0) + unpack_16bit(dtype, pair, 1);
     return pair;
 }
 

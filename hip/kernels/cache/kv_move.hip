@@ -12,12 +12,12 @@ namespace hipkv {
 using kv_params = hk_kv_move_params;
 
 // Restates as constants what the kernel knows of its parameters, so that other code folds away.
-template <bool IS_USUAL, bool IS_SET>
+template <bool IS_FAST_PATH, bool IS_SET>
 HK_DEVICE kv_params specialize(kv_params p) {
     UNROLL
     for (hk_kv_half &half : p.halves) {
-        if (IS_USUAL) {
-            assume_wide(half.tensor, 2);
+        if (IS_FAST_PATH) {
+            assume_16bit(half.tensor, 2);
             half.cache.row_run_gap = 0;
         }
         if (!IS_SET)
@@ -59,16 +59,16 @@ HK_DEVICE int widest(const kv_params &p) {
 }
 
 // Every lane of the wave comes here.
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE float make_head_scale(const kv_params &p, const hk_kv_half &half, const head_lane &lane,
                                 bool is_live) {
     float amax = 0;
     NO_UNROLL
     for (int column = lane.first_column; column < half.cache.width; column += lane.step) {
-        const raw_piece raw = load_raw<IS_USUAL>(place_in_tensor(half, lane, column, is_live));
-        amax = float_max(amax,
-                         largest_finite_magnitude(decode_real<IS_USUAL>(half.tensor.dtype, raw)));
-        if (IS_USUAL)
+        const raw_piece raw = load_raw<IS_FAST_PATH>(place_in_tensor(half, lane, column, is_live));
+        amax = float_max(
+            amax, largest_finite_magnitude(decode_unscaled<IS_FAST_PATH>(half.tensor.dtype, raw)));
+        if (IS_FAST_PATH)
             break;
     } NO_UNROLL
     for (int distance = 1; distance < 1 << p.log2_lanes; distance *= 2)
@@ -76,17 +76,17 @@ HK_DEVICE float make_head_scale(const kv_params &p, const hk_kv_half &half, cons
     return make_scale(p.scaling, amax);
 }
 
-template <bool IS_USUAL, int COLUMNS = PIECE_WIDTH>
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
+template <bool IS_FAST_PATH, int COLUMNS = PIECE_WIDTH>
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 12 : 6)
     kv_set(HK_KERNEL_ARGUMENT kv_params given, int64_t first_block) {
-    const kv_params p = specialize<IS_USUAL, true>(given);
+    const kv_params p = specialize<IS_FAST_PATH, true>(given);
     const head_lane lane = head_lane_of(p, begin_block(given, first_block), COLUMNS);
     const bool is_live = lane.row < live_rows(p.rows);
     float scales[HK_HALVES] = {1, 1};
     UNROLL
     for (int i = 0; i < HK_HALVES; i++)
         if (p.makes_scales)
-            scales[i] = make_head_scale<IS_USUAL>(p, p.halves[i], lane, is_live);
+            scales[i] = make_head_scale<IS_FAST_PATH>(p, p.halves[i], lane, is_live);
         else if (p.halves[i].conversion.is_to_scaled)
             scales[i] = load<float>(scale_at(p.halves[i].cache, 0, lane.head));
     if (!is_live)
@@ -97,8 +97,8 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
         raw_piece raws[HK_HALVES];
         UNROLL
         for (int i = 0; i < HK_HALVES; i++)
-            raws[i] =
-                load_raw<IS_USUAL>(cut<COLUMNS>(place_in_tensor(p.halves[i], lane, column, true)));
+            raws[i] = load_raw<IS_FAST_PATH>(
+                cut<COLUMNS>(place_in_tensor(p.halves[i], lane, column, true)));
         // This load comes second, so that it overlaps with those of the row.
         const int32_t slot = listed_slot(p.slots, p.rows, lane.row);
         if (slot < 0)
@@ -106,21 +106,22 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
         UNROLL
         for (int i = 0; i < HK_HALVES; i++) {
             const hk_kv_half &half = p.halves[i];
-            store_raw<IS_USUAL>(cut<COLUMNS>(place_in_cache(half.cache, slot, lane.head, column)),
-                                convert_piece<IS_USUAL>(half.conversion, half.tensor.dtype,
-                                                        half.cache.dtype, raws[i], 1, scales[i]));
+            store_raw<IS_FAST_PATH>(
+                cut<COLUMNS>(place_in_cache(half.cache, slot, lane.head, column)),
+                convert_piece<IS_FAST_PATH>(half.conversion, half.tensor.dtype, half.cache.dtype,
+                                            raws[i], 1, scales[i]));
             if (p.makes_scales && column == 0)
                 store(scale_at(half.cache, slot, lane.head), scales[i]);
         }
-        if (IS_USUAL)
+        if (IS_FAST_PATH)
             break;
     }
 }
 
-template <bool IS_USUAL, int COLUMNS = PIECE_WIDTH>
-__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
+template <bool IS_FAST_PATH, int COLUMNS = PIECE_WIDTH>
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 12 : 6)
     kv_get(HK_KERNEL_ARGUMENT kv_params given, int64_t first_block) {
-    const kv_params p = specialize<IS_USUAL, false>(given);
+    const kv_params p = specialize<IS_FAST_PATH, false>(given);
     const head_lane lane = head_lane_of(p, begin_block(given, first_block), COLUMNS);
     if (lane.row >= p.rows.count)
         return;
@@ -133,18 +134,19 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_USUAL ? 12 : 6)
         UNROLL
         for (int i = 0; i < HK_HALVES; i++) {
             const hk_kv_half &half = p.halves[i];
-            raws[i] = load_raw<IS_USUAL>(
+            raws[i] = load_raw<IS_FAST_PATH>(
                 cut<COLUMNS>(place_in_cache(half.cache, slot, lane.head, column)));
             if (half.conversion.is_from_scaled && slot >= 0)
                 scales[i] = load<float>(scale_at(half.cache, slot, lane.head));
         } UNROLL
         for (int i = 0; i < HK_HALVES; i++) {
             const hk_kv_half &half = p.halves[i];
-            store_raw<IS_USUAL>(cut<COLUMNS>(place_in_tensor(half, lane, column, true)),
-                                convert_piece<IS_USUAL>(half.conversion, half.cache.dtype,
-                                                        half.tensor.dtype, raws[i], scales[i], 1));
+            store_raw<IS_FAST_PATH>(cut<COLUMNS>(place_in_tensor(half, lane, column, true)),
+                                    convert_piece<IS_FAST_PATH>(half.conversion, half.cache.dtype,
+                                                                half.tensor.dtype, raws[i],
+                                                                scales[i], 1));
         }
-        if (IS_USUAL)
+        if (IS_FAST_PATH)
             break;
     }
 }

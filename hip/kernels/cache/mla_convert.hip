@@ -19,8 +19,8 @@ enum mla_job { WRITE, QUANTIZE, ROTATE, GATHER, CONVERT, ANY };
 HK_DEVICE void assume_wide_tensors(hk_mla_side &side) {
     side.slots.kind = HK_SLOT_IS_ROW;
     side.cache = {};
-    assume_wide(side.parts[HK_NOPE], 1);
-    assume_wide(side.parts[HK_ROPE], 1);
+    assume_16bit(side.parts[HK_NOPE], 1);
+    assume_16bit(side.parts[HK_ROPE], 1);
 }
 
 HK_DEVICE void assume_aligned_cache(hk_mla_side &side) {
@@ -73,10 +73,10 @@ struct loaded_piece {
     int column;
 };
 
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE loaded_piece load_piece(const mla_params &p, int part, int32_t slot, int column) {
     const piece_place place = place_in_part(p.from, part, slot, column, p.widths[part] - column);
-    loaded_piece loaded = {load_raw<IS_USUAL>(place), 0, column};
+    loaded_piece loaded = {load_raw<IS_FAST_PATH>(place), 0, column};
     if (p.conversions[part].is_from_scaled && place.count > 0)
         loaded.scale_word = load_scale_word(p.from.cache, slot, column / SLAB_WIDTH);
     return loaded;
@@ -93,15 +93,15 @@ HK_DEVICE float load_given_scale(const mla_params &p) {
     return p.to.cache.scale_kind == HK_SCALE_TENSOR ? load<float>(p.to.cache.scales) : 1;
 }
 
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE void store_piece(const mla_params &p, int part, int32_t slot, const loaded_piece &loaded,
                            int width, float given_scale) {
     const piece_place place = place_in_part(p.to, part, slot, loaded.column, width - loaded.column);
     if (place.count > 0)
-        store_raw<IS_USUAL>(
-            place, convert_piece<IS_USUAL>(p.conversions[part], p.from.parts[part].dtype,
-                                           place.dtype, loaded.raw, scale_of(p, part, loaded),
-                                           p.conversions[part].is_to_scaled ? given_scale : 1));
+        store_raw<IS_FAST_PATH>(
+            place, convert_piece<IS_FAST_PATH>(p.conversions[part], p.from.parts[part].dtype,
+                                               place.dtype, loaded.raw, scale_of(p, part, loaded),
+                                               p.conversions[part].is_to_scaled ? given_scale : 1));
 }
 
 // A 656-byte row shares a 32-byte sector with one neighbour. Memory writes whole sectors, and is
@@ -112,7 +112,7 @@ HK_DEVICE void prefetch_shared_sector(const hk_cache_view &cache, int32_t slot) 
 }
 
 // The lane's two pieces are neighbours. Every lane of the wave comes here.
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
                                     const loaded_piece (&loaded)[2]) {
     constexpr int SLAB_LANES = SLAB_WIDTH / HK_MLA_LANE_COLUMNS;
@@ -122,8 +122,8 @@ HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
     piece values[2];
     UNROLL
     for (int i = 0; i < 2; i++)
-        values[i] = decode_piece<IS_USUAL>(p.conversions[HK_NOPE], p.from.parts[HK_NOPE].dtype,
-                                           loaded[i].raw, scale_of(p, HK_NOPE, loaded[0]));
+        values[i] = decode_piece<IS_FAST_PATH>(p.conversions[HK_NOPE], p.from.parts[HK_NOPE].dtype,
+                                               loaded[i].raw, scale_of(p, HK_NOPE, loaded[0]));
     float amax = wave_max<SLAB_LANES>(
         float_max(largest_finite_magnitude(values[0]), largest_finite_magnitude(values[1])));
     if (cache.scale_kind == HK_SCALE_FP32_PER_128)
@@ -141,11 +141,11 @@ HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
     const bytes8 codes[2] = {quantize(cache.fp8_dtype, values[0], divisor),
                              quantize(cache.fp8_dtype, values[1], divisor)};
     store_elements<uint8_t>(row_at(cache, slot) + column_offset(cache, column), 1,
-                            IS_USUAL || cache.is_aligned, bits_as<bytes16>(codes),
+                            IS_FAST_PATH || cache.is_aligned, bits_as<bytes16>(codes),
                             HK_MLA_LANE_COLUMNS);
 }
 
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
     const bool makes_scales = p.makes_scales;
     const bool is_live = group.row < live_rows(p.rows);
@@ -155,10 +155,10 @@ HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
          first += group.lanes * HK_MLA_LANE_COLUMNS) {
         const int column = first + group.lane * (makes_scales ? HK_MLA_LANE_COLUMNS : PIECE_WIDTH);
         const int step = makes_scales ? PIECE_WIDTH : group.lanes * PIECE_WIDTH;
-        const loaded_piece nope[2] = {load_piece<IS_USUAL>(p, HK_NOPE, from, column),
-                                      load_piece<IS_USUAL>(p, HK_NOPE, from, column + step)};
+        const loaded_piece nope[2] = {load_piece<IS_FAST_PATH>(p, HK_NOPE, from, column),
+                                      load_piece<IS_FAST_PATH>(p, HK_NOPE, from, column + step)};
         const loaded_piece rope =
-            load_piece<IS_USUAL>(p, HK_ROPE, from, first / 2 + group.lane * PIECE_WIDTH);
+            load_piece<IS_FAST_PATH>(p, HK_ROPE, from, first / 2 + group.lane * PIECE_WIDTH);
 
         // These loads come second, so that they overlap with those of the row.
         const float given_scale = makes_scales ? 1 : load_given_scale(p);
@@ -168,13 +168,13 @@ HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
             to = -1;
 
         if (makes_scales) {
-            store_with_new_scale<IS_USUAL>(p, to, nope);
+            store_with_new_scale<IS_FAST_PATH>(p, to, nope);
         } else {
-            store_piece<IS_USUAL>(p, HK_NOPE, to, nope[0], p.widths[HK_NOPE], given_scale);
-            store_piece<IS_USUAL>(p, HK_NOPE, to, nope[1], p.widths[HK_NOPE], given_scale);
+            store_piece<IS_FAST_PATH>(p, HK_NOPE, to, nope[0], p.widths[HK_NOPE], given_scale);
+            store_piece<IS_FAST_PATH>(p, HK_NOPE, to, nope[1], p.widths[HK_NOPE], given_scale);
         }
-        store_piece<IS_USUAL>(p, HK_ROPE, to, rope, p.widths[HK_ROPE], given_scale);
-        if (IS_USUAL)
+        store_piece<IS_FAST_PATH>(p, HK_ROPE, to, rope, p.widths[HK_ROPE], given_scale);
+        if (IS_FAST_PATH)
             break;
     }
 }
@@ -188,7 +188,7 @@ HK_DEVICE piece_place place_in_head(const hk_view &key, const hk_view &query, in
                         run.column, run.count);
 }
 
-template <bool IS_USUAL>
+template <bool IS_FAST_PATH>
 HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     const hk_mla_rotation &r = p.rotation;
     const hk_division rows =
@@ -206,8 +206,9 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     UNROLL
     for (int i = 0; i < 2; i++) {
         runs[i] = paired_piece(r.angles.is_adjacent, r.angles.pairs, first_pair, i);
-        raws[i] = load_raw<IS_USUAL>(place_in_head(p.from.parts[HK_ROPE], r.query, row, head,
-                                                   {runs[i].column, is_live ? runs[i].count : 0}));
+        raws[i] =
+            load_raw<IS_FAST_PATH>(place_in_head(p.from.parts[HK_ROPE], r.query, row, head,
+                                                 {runs[i].column, is_live ? runs[i].count : 0}));
     }
     const int32_t position = position_of(p.rotation.angles, p.rows, row, is_live);
     UNROLL
@@ -216,18 +217,19 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     const int32_t slot = head ? -1 : slot_to_write(p.to.slots, p.rows, row, is_live);
     const float given_scale = load_given_scale(p);
 
-    piece values[2] = {decode_real<IS_USUAL>(dtype, raws[0]),
-                       decode_real<IS_USUAL>(dtype, raws[1])};
+    piece values[2] = {decode_unscaled<IS_FAST_PATH>(dtype, raws[0]),
+                       decode_unscaled<IS_FAST_PATH>(dtype, raws[1])};
     rotate_pieces(r.angles.is_adjacent, values,
-                  decode_real<false>(r.angles.cos_sin.dtype, angles[0]),
-                  decode_real<false>(r.angles.cos_sin.dtype, angles[1]));
+                  decode_unscaled<false>(r.angles.cos_sin.dtype, angles[0]),
+                  decode_unscaled<false>(r.angles.cos_sin.dtype, angles[1]));
     UNROLL
     for (int i = 0; i < 2; i++) {
-        const raw_piece raw = position < 0 ? raw_piece{} : encode_real<IS_USUAL>(dtype, values[i]);
-        store_raw<IS_USUAL>(place_in_head(r.rope_out, r.query_out, row, head, runs[i]), raw);
+        const raw_piece raw =
+            position < 0 ? raw_piece{} : encode_unscaled<IS_FAST_PATH>(dtype, values[i]);
+        store_raw<IS_FAST_PATH>(place_in_head(r.rope_out, r.query_out, row, head, runs[i]), raw);
         if (slot >= 0 && position >= 0)
-            store_piece<IS_USUAL>(p, HK_ROPE, slot, {raw, 0, runs[i].column},
-                                  runs[i].column + runs[i].count, given_scale);
+            store_piece<IS_FAST_PATH>(p, HK_ROPE, slot, {raw, 0, runs[i].column},
+                                      runs[i].column + runs[i].count, given_scale);
     }
 }
 

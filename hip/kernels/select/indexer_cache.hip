@@ -16,7 +16,7 @@ HK_DEVICE float load_weight(const hk_view &weights, int64_t row, int64_t head) {
         return 1;
     const char *at = element_at(weights, row, head);
     return weights.dtype == HIPKV_FP32 ? load<float>(at)
-                                       : wide_to_float(weights.dtype, load<uint16_t>(at), 0);
+                                       : unpack_16bit(weights.dtype, load<uint16_t>(at), 0);
 }
 
 // The lane's piece after RoPE. Its partners are in another lane of the row, so all lanes take part.
@@ -33,7 +33,7 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
     piece both[2], cos_sin[2];
     UNROLL
     for (int which = 0; which < 2; which++) {
-        cos_sin[which] = decode_real<false>(
+        cos_sin[which] = decode_unscaled<false>(
             angles.cos_sin.dtype, load_angles(angles, turns ? position : -1, first_pair, which));
         const int lane = first_lane + (turns ? which * distance : 0) / PIECE_WIDTH;
         UNROLL
@@ -60,7 +60,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const bool is_live = row < live_rows(p.rows);
     const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
-    piece values = decode_real<false>(p.keys.dtype, raw);
+    piece values = decode_unscaled<false>(p.keys.dtype, raw);
     if (HAS_ROPE) {
         const int32_t position = position_of(p.angles, p.rows, row, is_live);
         values = rotated(p.angles, position, p.keys.dtype, values);
@@ -93,7 +93,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const bool is_live = index < live_rows(p.rows) * p.heads.value;
     const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
     const float weight = is_live ? load_weight(p.weights, row, head) : 0;
-    piece values = is_live ? load_real(own_piece(p.query, row, head)) : piece{};
+    piece values = is_live ? load_unscaled(own_piece(p.query, row, head)) : piece{};
     if (HAS_ROPE)
         values =
             rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);

@@ -59,9 +59,9 @@ HK_DEVICE piece pool_piece(const hk_kpool_set_params &p, int64_t row, const new_
         const raw_piece raw_gates =
             load_raw<false>(is_new ? own_piece(p.gates, row + distance)
                                    : own_piece(p.gate_rings, last.state, entry));
-        const piece bias = load_real(own_piece(p.gate_bias, i));
-        const piece keys = decode_real<false>(p.keys.dtype, raw_keys);
-        const piece gates = decode_real<false>(p.keys.dtype, raw_gates);
+        const piece bias = load_unscaled(own_piece(p.gate_bias, i));
+        const piece keys = decode_unscaled<false>(p.keys.dtype, raw_keys);
+        const piece gates = decode_unscaled<false>(p.keys.dtype, raw_gates);
         UNROLL
         for (int d = 0; d < PIECE_WIDTH; d++) {
             const float gate = gates.at[d] + bias.at[d], top = float_max(greatest.at[d], gate);

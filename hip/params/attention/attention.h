@@ -43,9 +43,9 @@ typedef struct hk_schedule {
     int32_t log2_tile_keys;
     hk_divisor head_groups;
     int32_t first_row, num_rows; /* of this launch */
-    /* Where each die has its own L2, the first ordered_blocks go to the dies in runs. */
+    /* Where each die has its own L2, the first ordered_blocks go to the xcds in runs. */
     int32_t ordered_blocks, log2_die_run;
-    hk_divisor dies;
+    hk_divisor xcds;
     /* Without a balance, each row has `splits` blocks, and its spans are 1 / divisor of its tiles,
      * but no fewer than least_tiles. */
     hk_divisor splits, divisor;

@@ -17,7 +17,7 @@ _Static_assert(offsetof(hipDeviceProp_t, gcnArchName) == ARCHITECTURE_AT ||
                "hipDeviceProp_t has changed");
 
 /* hipDeviceAttributeNumberOfXccs, which older headers lack. */
-enum { ATTRIBUTE_DIES = 10018 };
+enum { ATTRIBUTE_XCDS = 10018 };
 
 static uint32_t target_of(const char *architecture) {
     static const struct {
@@ -39,13 +39,13 @@ const void *hk_platform_runtime(void) {
 }
 
 /* A runtime that cannot tell gets the units of a die on MI300X and MI300A, or on MI350. */
-static int count_dies(const hk_device *device) {
-    int dies = 0, units = 0;
+static int count_xcds(const hk_device *device) {
+    int xcds = 0, units = 0;
     if (!(device->target & (HK_GFX942 | HK_GFX950)))
         return 1;
-    if (hipDeviceGetAttribute(&dies, (hipDeviceAttribute_t)ATTRIBUTE_DIES, device->index) ==
+    if (hipDeviceGetAttribute(&xcds, (hipDeviceAttribute_t)ATTRIBUTE_XCDS, device->index) ==
         hipSuccess)
-        return dies;
+        return xcds;
     (void)hipGetLastError();
     (void)hipDeviceGetAttribute(&units, hipDeviceAttributeMultiprocessorCount, device->index);
     return units / (device->target == HK_GFX942 ? 38 : 32);
@@ -67,7 +67,7 @@ hipError_t hk_platform_identify(hk_device *device) {
     snprintf(device->architecture, sizeof device->architecture, "%.*s",
              (int)strcspn(architecture, ":"), architecture);
     device->target = target_of(device->architecture);
-    device->dies = count_dies(device);
+    device->xcds = count_xcds(device);
     return hipDeviceGetAttribute(&device->shared_bytes, hipDeviceAttributeMaxSharedMemoryPerBlock,
                                  device->index);
 }

@@ -15,7 +15,7 @@ enum { EMULATED_SHARED_BYTES = 160 * 1024 };
 enum { EMULATED_SHARED_BYTES = 64 * 1024 };
 #endif
 enum { EMULATED_MAX_THREADS = 1024, EMULATED_COMPUTE_UNITS = 8 };
-enum { EMULATED_DIES = 6 }; /* as an MI300A has; the simulator has the usual eight */
+enum { EMULATED_XCDS = 6 }; /* as an MI300A has; the simulator has the usual eight */
 
 /* What hk_kernel.function points to. */
 typedef struct emulated_kernel {

@@ -16,7 +16,7 @@ constexpr int LANE_KEYS = WAVE_SIZE == 64 ? 2 : 1;
 constexpr bool HAS_FP8 = NATIVE_FP8 != HIPKV_DTYPE_NONE;
 
 using operand = matrix::left;
-using sums = packet<matrix::sums, LANE_KEYS>;
+using sums = packet<matrix::accumulator, LANE_KEYS>;
 
 HK_DEVICE int tile_row() {
     return lane_index() % TILE;
@@ -49,7 +49,7 @@ HK_DEVICE void add_fp8(sums &total, const packet<operand, LANE_KEYS> &keys, cons
         const auto d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bits_as<long>(a),
                                                                   bits_as<long>(b), c, 0, 0, 0);
 #endif
-        total.at[i] = bits_as<matrix::sums>(d);
+        total.at[i] = bits_as<matrix::accumulator>(d);
     });
 }
 #else

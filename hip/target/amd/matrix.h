@@ -9,30 +9,30 @@ namespace hipkv::matrix {
 constexpr int ROWS = 16, COLUMNS = 16;
 // Before gfx950 this is two instructions, so that a lane's share is one 16-byte read.
 constexpr int DEPTH = WAVE_SIZE == 64 ? 32 : 16;
-constexpr int SUMS = ROWS * COLUMNS / WAVE_SIZE;
+constexpr int ACCUMULATORS = ROWS * COLUMNS / WAVE_SIZE;
 // On gfx1100 both halves of the wave hold the whole operand.
 constexpr int LANE_CHUNKS = TARGET == HK_GFX1100 ? 2 : 1;
 constexpr int TRANSPOSED_TILES = WAVE_SIZE == 64 ? 8 : 4;
 
 using left = packet<uint32_t, 4 * LANE_CHUNKS>;
 using right = left;
-using sums = packet<float, SUMS>;
+using accumulator = packet<float, ACCUMULATORS>;
 
-HK_DEVICE int row_of(int sum) {
+HK_DEVICE int row_of(int index) {
     const int group = lane_index() / 16;
-    return TARGET == HK_GFX1100 ? 2 * sum + group : SUMS * group + sum;
+    return TARGET == HK_GFX1100 ? 2 * index + group : ACCUMULATORS * group + index;
 }
 
-HK_DEVICE int column_of(int /* sum */) {
+HK_DEVICE int column_of(int /* index */) {
     return lane_index() % 16;
 }
 
-HK_DEVICE void store_transposed(const sums &total, int stride, float *to) {
+HK_DEVICE void store_transposed(const accumulator &total, int stride, float *to) {
     to += column_of(0) * stride;
     if (TARGET != HK_GFX1100)
         return store(to + row_of(0), total);
     UNROLL
-    for (int i = 0; i < SUMS; i++)
+    for (int i = 0; i < ACCUMULATORS; i++)
         to[row_of(i)] = total.at[i];
 }
 
@@ -90,7 +90,7 @@ HK_DEVICE auto as_vector(const Packet &packed) {
 }
 
 template <hipkv_dtype DTYPE>
-HK_DEVICE void multiply_add(sums &total, const left &a, const right &b) {
+HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
     auto d = as_vector<float>(total);
     constexpr bool IS_BF16 = DTYPE == HIPKV_BF16;
 #if defined(__gfx1100__)
@@ -119,7 +119,7 @@ HK_DEVICE void multiply_add(sums &total, const left &a, const right &b) {
                                                             as_vector<_Float16>(y), d, 0, 0, 0);
     }
 #endif
-    total = bits_as<sums>(d);
+    total = bits_as<accumulator>(d);
 }
 
 } // namespace hipkv::matrix

@@ -27,7 +27,7 @@ HK_DEVICE int head_of(int sum) {
 
 HK_DEVICE void add_fp16(sums &total, const packet<operand, LANE_KEYS> &keys, const operand &heads) {
     const uint32_t *a = keys.at[0].at, *b = keys.at[1].at;
-    matrix::sums d = bits_as<matrix::sums>(total);
+    matrix::accumulator d = bits_as<matrix::accumulator>(total);
     UNROLL
     for (int i = 0; i < 4; i += 2)
         matrix::multiply_add<HIPKV_FP16>(d, {{a[i], b[i], a[i + 1], b[i + 1]}},

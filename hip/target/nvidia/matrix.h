@@ -7,24 +7,24 @@
 namespace hipkv::matrix {
 
 constexpr int ROWS = 16, COLUMNS = 8, DEPTH = 16;
-constexpr int SUMS = ROWS * COLUMNS / WAVE_SIZE;
+constexpr int ACCUMULATORS = ROWS * COLUMNS / WAVE_SIZE;
 constexpr int TRANSPOSED_TILES = 4;
 
 using left = packet<uint32_t, 4>;
 using right = packet<uint32_t, 2>;
-using sums = packet<float, SUMS>;
+using accumulator = packet<float, ACCUMULATORS>;
 
-HK_DEVICE int row_of(int sum) {
-    return lane_index() / 4 + sum / 2 * 8;
+HK_DEVICE int row_of(int index) {
+    return lane_index() / 4 + index / 2 * 8;
 }
 
-HK_DEVICE int column_of(int sum) {
-    return lane_index() % 4 * 2 + sum % 2;
+HK_DEVICE int column_of(int index) {
+    return lane_index() % 4 * 2 + index % 2;
 }
 
-HK_DEVICE void store_transposed(const sums &total, int stride, float *to) {
+HK_DEVICE void store_transposed(const accumulator &total, int stride, float *to) {
     UNROLL
-    for (int i = 0; i < SUMS; i++)
+    for (int i = 0; i < ACCUMULATORS; i++)
         to[column_of(i) * stride + row_of(i)] = total.at[i];
 }
 
@@ -65,7 +65,7 @@ HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
 }
 
 template <hipkv_dtype DTYPE>
-HK_DEVICE void multiply_add(sums &total, const left &a, const right &b) {
+HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
 #define HK_MMA(type)                                                                               \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \

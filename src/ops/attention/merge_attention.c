@@ -27,7 +27,7 @@ hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
                                    const hipkv_launch *launch) {
     hipkv_merge_attention_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
-    const uint32_t fp32 = HK_TYPE(HIPKV_FP32), floats = HK_WIDE_TYPES | fp32;
+    const uint32_t fp32 = HK_TYPE(HIPKV_FP32), floats = HK_16BIT_TYPES | fp32;
     const hk_tensor out = hk_check_tensor(&call, "out", &args.out, floats | HK_OUTPUT,
                                           HK_SHAPE(HK_ANY, HK_ANY, HK_AT_LEAST(1)));
     const int64_t rows = out.shape[0], heads = out.shape[1], dim = out.shape[2];

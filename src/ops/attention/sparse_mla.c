@@ -95,7 +95,7 @@ static void check_query(hk_call *call, const hipkv_sparse_mla_args *args, const 
 
 static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args *args) {
     hk_check_width(call, "out", &args->out, 3, HK_VALUE_WIDTH);
-    const hk_tensor out = hk_check_tensor(call, "out", &args->out, HK_WIDE_TYPES | HK_OUTPUT,
+    const hk_tensor out = hk_check_tensor(call, "out", &args->out, HK_16BIT_TYPES | HK_OUTPUT,
                                           HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HK_VALUE_WIDTH));
     const int64_t rows = out.shape[0], heads = out.shape[1];
     if (heads > MAX_HEADS)
@@ -127,10 +127,10 @@ static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args
  * there only the head groups of a span stay together. */
 static void order_by_die(hk_schedule *schedule, int64_t blocks) {
     const int64_t run = hk_min(schedule->is_balanced ? schedule->head_groups.value : MAX_DIE_RUN,
-                               blocks / schedule->dies.value);
+                               blocks / schedule->xcds.value);
     schedule->log2_die_run = 31 - __builtin_clz((unsigned)run | 1);
     schedule->ordered_blocks =
-        (int32_t)(blocks - blocks % (schedule->dies.value << schedule->log2_die_run));
+        (int32_t)(blocks - blocks % (schedule->xcds.value << schedule->log2_die_run));
 }
 
 static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *p) {
@@ -166,7 +166,7 @@ hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_la
         return hk_end(&call);
     call.plan.kernel = kernel->name;
     const int64_t launch_rows_most = params.schedule.num_rows;
-    hk_check_turns(&call, params.rows.count, launch_rows_most);
+    hk_check_row_chunks(&call, params.rows.count, launch_rows_most);
     for (int64_t first = 0; first < params.rows.count && !call.status; first += launch_rows_most) {
         params.schedule.first_row = (int32_t)first;
         params.schedule.num_rows = (int32_t)hk_min(launch_rows_most, params.rows.count - first);

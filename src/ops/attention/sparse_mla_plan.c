@@ -219,7 +219,7 @@ hk_kernel *hk_plan_attention(hk_call *call, const hipkv_sparse_mla_args *args, c
     p->by_heads = hk_divisor_of(p->heads);
     schedule->log2_tile_keys = __builtin_ctz((unsigned)c.kernel->tile_keys);
     schedule->head_groups = hk_divisor_of(c.head_groups);
-    schedule->dies = hk_divisor_of(device->dies);
+    schedule->xcds = hk_divisor_of(device->xcds);
     schedule->splits = schedule->divisor = hk_divisor_of(c.splits);
     schedule->least_tiles = 1;
     schedule->num_rows = MAX_LAUNCH_ROWS;

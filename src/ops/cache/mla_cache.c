@@ -11,7 +11,7 @@ static bool has_own_scales(const hk_cache *cache) {
 static hk_mla_side side_of_cache(const hk_cache *cache, hk_slots slots) {
     const hk_cache_view *view = &cache->view;
     const hipkv_dtype dtype = cache->given.dtype;
-    const hipkv_dtype rope_dtype = has_own_scales(cache) ? view->wide_dtype : dtype;
+    const hipkv_dtype rope_dtype = has_own_scales(cache) ? view->dtype_16bit : dtype;
     const int rope_size = hk_dtype_bytes(rope_dtype);
     const int32_t rope_offset = cache->row_bytes - cache->given.rope_dim * rope_size;
     return (hk_mla_side){
@@ -58,14 +58,14 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
                rope_dim);
     const int64_t rows = HK_AT_LEAST(p->rows.count);
     const hipkv_dtype key_dtype = p->from.parts[HK_ROPE].dtype;
-    hk_check_dtype(call, "rope", key_dtype, HK_REAL_TYPES);
+    hk_check_dtype(call, "rope", key_dtype, HK_UNSCALED_TYPES);
     const hk_angles angles = hk_check_angles(call, &given, p->rows.count, rope_dim);
     const hk_tensor rope_out = hk_check_tensor(call, "rope_out", &args->rope_out,
                                                HK_SAME_TYPE(key_dtype) | HK_OUTPUT | HK_OPTIONAL,
                                                HK_SHAPE(rows, rope_dim));
     const hk_tensor query =
         hk_check_tensor(call, "query", &args->query,
-                        HK_REAL_TYPES | (hk_is_given(&args->query_out) ? 0 : HK_OPTIONAL),
+                        HK_UNSCALED_TYPES | (hk_is_given(&args->query_out) ? 0 : HK_OPTIONAL),
                         HK_SHAPE(rows, HK_ANY, rope_dim));
     const int64_t heads = query.shape[1];
     const hk_tensor query_out = hk_check_tensor(call, "query_out", &args->query_out,

@@ -32,7 +32,7 @@ hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_
                                       .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
     params.slots = hk_check_slots(&call, "slots", &args.slots, HK_ANY, cache.view.num_slots,
                                   hk_check_reserved_slot(&call, args.flags, args.reserved_slot));
-    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_REAL_TYPES,
+    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_UNSCALED_TYPES,
                                   HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
                       .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
@@ -68,7 +68,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
     hipkv_indexer_quantize_args args;
     hk_call call = HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD, launch);
     hk_check_width(&call, "query", &args.query, 3, HIPKV_INDEXER_DIM);
-    const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_REAL_TYPES,
+    const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_UNSCALED_TYPES,
                                             HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
     const int64_t rows = query.shape[0], heads = query.shape[1];
     hk_check_size(&call, "rows * heads", rows * heads, 0, INT32_MAX);
@@ -80,8 +80,8 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
         .heads = hk_divisor_of(heads),
         .weight_factor = args.weight_factor == 0 ? 1 : (float)args.weight_factor,
         .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
-    params.weights = hk_check_tensor(&call, "weights", &args.weights, HK_REAL_TYPES | HK_OPTIONAL,
-                                     HK_SHAPE(rows, heads))
+    params.weights = hk_check_tensor(&call, "weights", &args.weights,
+                                     HK_UNSCALED_TYPES | HK_OPTIONAL, HK_SHAPE(rows, heads))
                          .view;
     params.out = hk_check_tensor(&call, "out", &args.out, HK_E4M3_TYPES | HK_OUTPUT,
                                  HK_SHAPE(rows, heads, HIPKV_INDEXER_DIM))

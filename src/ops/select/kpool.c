@@ -39,10 +39,10 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
         hk_check_cache_table(&call, "table", args.table, params.requests.dtype ? 0 : rows,
                              cache.given.page_size, cache.given.num_pages);
     const hk_shape shape = HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM);
-    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_REAL_TYPES, shape).view;
+    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_UNSCALED_TYPES, shape).view;
     params.gates =
         hk_check_tensor(&call, "gates", &args.gates, HK_SAME_TYPE(params.keys.dtype), shape).view;
-    const hk_tensor bias = hk_check_tensor(&call, "gate_bias", &args.gate_bias, HK_REAL_TYPES,
+    const hk_tensor bias = hk_check_tensor(&call, "gate_bias", &args.gate_bias, HK_UNSCALED_TYPES,
                                            HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
     params.gate_bias = bias.view;
     params.log2_pool_size =

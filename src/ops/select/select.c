@@ -136,7 +136,7 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
     char *workspace = hk_claim_workspace(&call, (size_t)turn_bytes + rows * sizeof(hk_extent));
     use_extents(&s, workspace ? workspace + turn_bytes : NULL);
     const int64_t turn = rows_in_turn(turn_bytes / row_bytes, rows);
-    hk_check_turns(&call, rows, turn);
+    hk_check_row_chunks(&call, rows, turn);
     for (int64_t first = 0; first < rows && !call.status; first += turn)
         launch_turn(&call, s, args.flags, first, hk_min(turn, rows - first), workspace);
     return hk_end(&call);

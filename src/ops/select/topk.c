@@ -75,7 +75,7 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     const int64_t bytes = hk_min(rows * row_bytes, hk_max(WORKSPACE_BYTES, row_bytes));
     char *workspace = hk_claim_workspace(&call, (size_t)bytes);
     const int64_t turn = row_bytes ? bytes / row_bytes : rows;
-    hk_check_turns(&call, rows, turn);
+    hk_check_row_chunks(&call, rows, turn);
     for (int64_t first = 0; first < rows && !call.status; first += turn) {
         params.first_row = (int32_t)first;
         params.given = skip_rows((hk_candidates){scores.view, ids.view}, first);

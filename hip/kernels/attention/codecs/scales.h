@@ -64,13 +64,13 @@ struct power_of_two {
 HK_DEVICE int exponent_for_fp16(const bytes16 &bf16) {
     float largest = 0;
     UNROLL
-    for (const float value : decode_wide(HIPKV_BF16, bf16).at)
+    for (const float value : decode_16bit(HIPKV_BF16, bf16).at)
         largest = float_max(largest, __builtin_fabsf(value));
     return biased_exponent(largest) - 15;
 }
 
 HK_DEVICE bytes16 bf16_as_fp16(const bytes16 &bf16, power_of_two divisor) {
-    const piece values = decode_wide(HIPKV_BF16, bf16);
+    const piece values = decode_16bit(HIPKV_BF16, bf16);
     bytes16 fp16;
     for_each<4>([&](int i) {
         fp16.at[i] = pack_fp16_quickly(values.at[2 * i] * divisor.reciprocal(),

@@ -63,7 +63,7 @@ struct portable_loop {
     const int thread_key = (unsigned)thread_index() % HEAD_LANES * THREAD_KEYS;
 
     matrix::right query[DEPTH_STEPS][HEAD_TILES];
-    matrix::sums sums[COLUMN_RUNS][matrix::TRANSPOSED_TILES][HEAD_TILES] = {};
+    matrix::accumulator sums[COLUMN_RUNS][matrix::TRANSPOSED_TILES][HEAD_TILES] = {};
     hk_softmax softmax = empty_softmax();
     bool had_keys = false; // in the last tile
 
@@ -112,7 +112,7 @@ struct portable_loop {
     HK_DEVICE void score(key_tile &keys, const key_scales &scales) {
         // A matrix step takes several times longer to end than to start, so they go in CHAINS.
         constexpr int CHAINS = KEY_TILES * HEAD_TILES <= 2 && (TARGET & HK_NVIDIA) ? 2 : 1;
-        matrix::sums scores[CHAINS][KEY_TILES][HEAD_TILES] = {};
+        matrix::accumulator scores[CHAINS][KEY_TILES][HEAD_TILES] = {};
         for_each<DEPTH_STEPS, KEY_TILES>([&](int step, int k) {
             const matrix::left rows =
                 matrix::load_left(depth_step_at(keys, wave_key + k * matrix::ROWS, step));
@@ -125,14 +125,14 @@ struct portable_loop {
                     return;
                 const float *ratios =
                     &scales.ratios(step / GROUP_STEPS)[wave_key + k * matrix::ROWS];
-                for_each<matrix::SUMS, CHAINS * HEAD_TILES>([&](int i, int each) {
+                for_each<matrix::ACCUMULATORS, CHAINS * HEAD_TILES>([&](int i, int each) {
                     scores[each % CHAINS][k][each / CHAINS].at[i] *= ratios[matrix::row_of(i)];
                 });
             }
         });
         for_each<KEY_TILES, HEAD_TILES>([&](int k, int h) {
             if (CHAINS > 1)
-                for_each<matrix::SUMS>(
+                for_each<matrix::ACCUMULATORS>(
                     [&](int i) { scores[0][k][h].at[i] += scores[CHAINS - 1][k][h].at[i]; });
             matrix::store_transposed(
                 scores[0][k][h], KEYS + 4,
@@ -184,9 +184,9 @@ struct portable_loop {
     }
 
     HK_DEVICE void rescale() {
-        float factors[HEAD_TILES][matrix::SUMS];
+        float factors[HEAD_TILES][matrix::ACCUMULATORS];
         bool has_moved = false;
-        for_each<HEAD_TILES, matrix::SUMS>([&](int h, int i) {
+        for_each<HEAD_TILES, matrix::ACCUMULATORS>([&](int h, int i) {
             factors[h][i] =
                 memory.loop.rescale[wave_head + h * matrix::COLUMNS + matrix::column_of(i)];
             has_moved |= factors[h][i] != 1;
@@ -194,7 +194,7 @@ struct portable_loop {
         if (__builtin_expect(!wave_any(has_moved), 1))
             return;
         for_each<COLUMN_RUNS, matrix::TRANSPOSED_TILES>([&](int run, int t) {
-            for_each<HEAD_TILES, matrix::SUMS>(
+            for_each<HEAD_TILES, matrix::ACCUMULATORS>(
                 [&](int h, int i) { sums[run][t][h].at[i] *= factors[h][i]; });
         });
     }
@@ -302,14 +302,15 @@ struct portable_loop {
             const int head = wave_head + h * matrix::COLUMNS;
             if (head / STAGED * STAGED != first_head)
                 continue;
-            for_each<COLUMN_RUNS * matrix::TRANSPOSED_TILES, matrix::SUMS>([&](int each, int i) {
-                const int run = each / matrix::TRANSPOSED_TILES,
-                          t = each % matrix::TRANSPOSED_TILES;
-                memory.results.sums[head % STAGED + matrix::column_of(i)]
-                                   [wave_column + run * RUN_COLUMNS +
-                                    matrix::transposed_column(t, matrix::row_of(i))] =
-                    sums[run][t][h].at[i];
-            });
+            for_each<COLUMN_RUNS * matrix::TRANSPOSED_TILES, matrix::ACCUMULATORS>(
+                [&](int each, int i) {
+                    const int run = each / matrix::TRANSPOSED_TILES,
+                              t = each % matrix::TRANSPOSED_TILES;
+                    memory.results.sums[head % STAGED + matrix::column_of(i)]
+                                       [wave_column + run * RUN_COLUMNS +
+                                        matrix::transposed_column(t, matrix::row_of(i))] =
+                        sums[run][t][h].at[i];
+                });
         }
     }
 

@@ -58,7 +58,7 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     for (int i = 0; i < PLAIN_PIECES; i++)
         if (head < p.heads && plain_column(i) < p.lists[0].cache.width && work.keys.tiles > 0)
             state.query[i] =
-                decode_wide(dtype, load_query_piece(p, dtype, span.row, head, plain_column(i)));
+                decode_16bit(dtype, load_query_piece(p, dtype, span.row, head, plain_column(i)));
 
     const float scale = score_scale(p);
     for (int index = span.first_tile; index < span.end_tile; index++) {
