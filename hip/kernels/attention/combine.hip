@@ -1,7 +1,7 @@
 // Joins the partial results of rows whose keys were split across blocks.
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
-#include "kernels/attention/schedule.h"
+#include "kernels/attention/split_kv.h"
 #include "params/attention/kernels.h"
 
 namespace hipkv {

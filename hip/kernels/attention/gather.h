@@ -5,7 +5,7 @@
 #ifndef HK_KERNELS_ATTENTION_GATHER_H
 #define HK_KERNELS_ATTENTION_GATHER_H
 
-#include "kernels/attention/codecs/scales.h"
+#include "kernels/attention/codecs/fp8_scaled.h"
 #include "kernels/attention/sources/listed.h"
 
 namespace hipkv {

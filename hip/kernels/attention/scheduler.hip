@@ -4,7 +4,7 @@
 // A row is cut into full spans, of a fair share of all tiles, and a last span with the rest. Blocks
 // start in order, so the list has the full spans first, then the last spans, longest first.
 #include "device/entry.h"
-#include "kernels/attention/schedule.h"
+#include "kernels/attention/split_kv.h"
 #include "params/attention/kernels.h"
 
 namespace hipkv {

@@ -1,7 +1,7 @@
 #include <math.h>
 
 #include "core/cache.h"
-#include "ops/attention/sparse_mla_plan.h"
+#include "ops/attention/planner.h"
 
 enum { MAX_HEADS = 128, ROPE_WIDTH = 64, MAX_DIE_RUN = 32 /* about a die's compute units */ };
 

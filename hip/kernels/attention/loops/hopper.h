@@ -11,7 +11,7 @@
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/gather.h"
-#include "kernels/attention/query_tile.h"
+#include "kernels/attention/prologue.h"
 #include "target/nvidia/hopper.h"
 
 namespace hipkv {

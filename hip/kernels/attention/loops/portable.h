@@ -11,8 +11,8 @@
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/gather.h"
-#include "kernels/attention/loops/portable_shape.h"
-#include "kernels/attention/query_tile.h"
+#include "kernels/attention/loops/portable_config.h"
+#include "kernels/attention/prologue.h"
 #include "target/matrix.h"
 
 namespace hipkv {

@@ -3,7 +3,7 @@
 #define HK_KERNELS_ATTENTION_SOURCES_LISTED_H
 
 #include "device/formats/row.h"
-#include "kernels/attention/schedule.h"
+#include "kernels/attention/split_kv.h"
 
 namespace hipkv {
 

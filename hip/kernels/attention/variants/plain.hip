@@ -2,8 +2,8 @@
 // others have never run. Each 32 lanes have one head, and take its keys one at a time.
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
-#include "kernels/attention/query_tile.h"
-#include "kernels/attention/schedule.h"
+#include "kernels/attention/prologue.h"
+#include "kernels/attention/split_kv.h"
 #include "params/attention/kernels.h"
 
 namespace hipkv {

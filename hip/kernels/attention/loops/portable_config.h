@@ -2,7 +2,7 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_SHAPE_H
 #define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_SHAPE_H
 
-#include "kernels/attention/codecs/scales.h"
+#include "kernels/attention/codecs/fp8_scaled.h"
 
 namespace hipkv {
 

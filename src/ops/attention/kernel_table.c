@@ -1,4 +1,4 @@
-#include "ops/attention/sparse_mla_variants.h"
+#include "ops/attention/kernel_table.h"
 
 #include <hipkv/attention.h>
 

@@ -4,7 +4,7 @@
 
 #include "device/indices.h"
 #include "device/pieces.h"
-#include "kernels/attention/codecs/scales.h"
+#include "kernels/attention/codecs/fp8_scaled.h"
 
 namespace hipkv {
 

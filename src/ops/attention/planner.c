@@ -1,9 +1,9 @@
-#include "ops/attention/sparse_mla_plan.h"
+#include "ops/attention/planner.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "ops/attention/sparse_mla_variants.h"
+#include "ops/attention/kernel_table.h"
 
 enum {
     PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(float) + sizeof(hk_softmax),
