@@ -21,12 +21,7 @@ constexpr uint32_t TARGET = HK_GFX1201;
 constexpr uint32_t TARGET = 0; // the compiler's host pass
 #endif
 
-// For tables that the host reads, which must cover whichever target the device turns out to be.
-#define HK_FOR_EACH_VENDOR_TARGET(X, argument)                                                     \
-    X(HK_GFX90A, argument)                                                                         \
-    X(HK_GFX942, argument) X(HK_GFX950, argument) X(HK_GFX1100, argument) X(HK_GFX1201, argument)
-
-constexpr int WAVE_SIZE = TARGET & HK_RDNA ? 32 : 64;
+constexpr int WAVE_SIZE = hk_traits_of(TARGET).wave_size;
 
 HK_DEVICE int thread_index() {
     return (int)__builtin_amdgcn_workitem_id_x();

@@ -17,9 +17,6 @@ constexpr uint32_t TARGET = HK_SM80;
 constexpr uint32_t TARGET = 0; // the compiler's host pass
 #endif
 
-#define HK_FOR_EACH_VENDOR_TARGET(X, argument)                                                     \
-    X(HK_SM80, argument) X(HK_SM90, argument) X(HK_SM90A, argument)
-
 constexpr int WAVE_SIZE = 32;
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
