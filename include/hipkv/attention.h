@@ -53,7 +53,7 @@ typedef struct hipkv_sparse_mla_args {
     hipkv_tensor lse;       /* optional out: [rows, heads], fp32; without the sink */
     hipkv_tensor max_logit; /* optional out: [rows, heads], fp32 */
     float softmax_scale;    /* required: positive and finite */
-    int32_t splits;         /* blocks that share a row's keys, up to 64; 0 chooses */
+    int32_t splits;         /* the most blocks that share a row's keys, up to 512; 0 chooses */
     const char *variant;    /* a name from hipkv_sparse_mla_variant; null chooses */
     const int32_t *live_count;
 } hipkv_sparse_mla_args;
@@ -62,7 +62,9 @@ HIPKV_API hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *args,
                                         const hipkv_launch *launch);
 
 /* The name of the index-th kernel variant that the current device can run, or null past the last.
- * Each takes every call. "sparse_mla_plain", which uses no matrix instruction, is always there. */
+ * Each may be named in any call. One that has no kernel for the call leaves the choice to hipkv,
+ * and the plan's `kernel` says which ran. "sparse_mla_plain", which uses no matrix instruction and
+ * takes every call, is always there. */
 HIPKV_API const char *hipkv_sparse_mla_variant(int32_t index);
 
 #endif

@@ -1,48 +1,54 @@
-// Bringing a row's query into a tile, in the output's type, and then in that of the products.
-#ifndef HK_KERNELS_ATTENTION_QUERY_TILE_H
-#define HK_KERNELS_ATTENTION_QUERY_TILE_H
+// The prologue of a main loop: Q goes to shared memory in the output's type, then in the MMA's.
+#ifndef HK_KERNELS_ATTENTION_PROLOGUE_H
+#define HK_KERNELS_ATTENTION_PROLOGUE_H
 
 #include "device/indices.h"
 #include "device/pieces.h"
-#include "kernels/attention/codecs/fp8_scaled.h"
+#include "kernels/attention/bf16_as_fp16.h"
+#include "kernels/attention/query_tile.h"
+#include "kernels/attention/tile.h"
 
 namespace hipkv {
 
 // Every fp8 value is exact in both 16-bit types; the query's scale joins the softmax scale.
-HK_DEVICE bytes16 load_query_piece(const hk_attention_params &p, hipkv_dtype dtype, int32_t row,
-                                   int head, int column) {
-    const bool is_rope = column >= p.q_width;
-    const hk_view &part = is_rope ? p.q_rope : p.q;
-    const char *from = element_at(part, row, head, is_rope ? column - p.q_width : column);
+HK_DEVICE bytes16 load_q_piece(const hk_attention_params &params, hipkv_dtype dtype, query_row row,
+                               int column) {
+    const bool is_rope = column >= params.q_width;
+    const hk_view &part = is_rope ? params.q_rope : params.q;
+    const char *from =
+        element_at(part, row.token, row.head, is_rope ? column - params.q_width : column);
     if (part.dtype == dtype)
         return load_elements<uint16_t>(from, part.strides[2], part.is_packed);
     const bytes8 codes = load_elements<uint8_t>(from, part.strides[2], part.is_packed);
     return encode_16bit(dtype, decode_fp8(part.dtype, codes, 1));
 }
 
-// Fills the tile's first ROWS rows with heads from first_head on. Heads past the last are zeros.
+// Fills `to` with ROWS rows of the query tile, from first_row on. Heads past the last are zeros.
 // With HAS_ASYNC_COPY, the caller commits and waits for the copies.
-template <int THREADS, int ROWS, int WIDTH, typename Tile>
-HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int32_t row,
-                           int first_head, Tile &to) {
+template <int THREADS, int ROWS, int WIDTH, typename QueryTile, typename Tile>
+HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype,
+                      const QueryTile &queries, int first_row, Tile &to) {
     using filler = tile_filler<THREADS, ROWS, WIDTH>;
-    const bool is_split = p.q_width < WIDTH;
-    const bool is_direct = p.q.dtype == dtype && p.q.is_packed && (!is_split || p.q_rope.is_packed);
+    const bool is_split = params.q_width < WIDTH;
+    const bool is_direct =
+        params.q.dtype == dtype && params.q.is_packed && (!is_split || params.q_rope.is_packed);
     NO_UNROLL
     for (int pass = 0; pass < filler::PASSES; pass++) {
-        const int head = first_head + filler::row(pass);
-        if (!is_direct || head >= p.heads) {
-            NO_UNROLL
-            for (int step = 0; step < filler::STEPS && filler::has(step); step++)
+        const query_row row = queries.row(first_row + filler::row(pass));
+        if (!is_direct || row.head >= params.heads) {
+            filler::loop_over_steps({}, [&](int step) {
                 store(filler::target(to, pass, step),
-                      head < p.heads ? load_query_piece(p, dtype, row, head, filler::column(step))
-                                     : bytes16{});
+                      row.head < params.heads
+                          ? load_q_piece(params, dtype, row, filler::column(step))
+                          : bytes16{});
+            });
             continue;
         }
         // A separate RoPE part is the last slab.
-        const char *from = element_at(p.q, row, head) + 16 * filler::piece();
-        const char *last = is_split ? element_at(p.q_rope, row, head) + 16 * filler::piece()
-                                    : from + (filler::SLABS - 1) * SLAB_ROW_BYTES;
+        const char *from = element_at(params.q, row.token, row.head) + 16 * filler::piece();
+        const char *last =
+            is_split ? element_at(params.q_rope, row.token, row.head) + 16 * filler::piece()
+                     : from + (filler::SLABS - 1) * SLAB_ROW_BYTES;
         const auto source = [&](int step) {
             const int slab = filler::slab(step);
             return slab < filler::SLABS - 1 ? from + slab * SLAB_ROW_BYTES : last;
@@ -50,9 +56,7 @@ HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int3
         [[maybe_unused]] bytes16 held[filler::STEPS];
         if constexpr (!HAS_ASYNC_COPY)
             for_each<filler::STEPS>([&](int step) { held[step] = load<bytes16>(source(step)); });
-        for_each<filler::STEPS>([&](int step) {
-            if (!filler::has(step))
-                return;
+        filler::for_each_step({}, [&](int step) {
             if constexpr (HAS_ASYNC_COPY)
                 copy_async(filler::target(to, pass, step), source(step), true);
             else
@@ -61,10 +65,10 @@ HK_DEVICE void stage_query(const hk_attention_params &p, hipkv_dtype dtype, int3
     }
 }
 
-// Turns the tile's first ROWS heads from bf16 into fp16, each over a power of two that its scores
+// Turns the tile's first ROWS rows from bf16 into fp16, each over a power of two that its scores
 // must be multiplied by. The threads meet at a barrier before and after.
 template <int THREADS, int ROWS, int WIDTH, typename Tile>
-HK_DEVICE void narrow_query(Tile &heads, float *factors) {
+HK_DEVICE void convert_q_to_fp16(Tile &heads, float *factors) {
     constexpr int LANES = THREADS / ROWS, CHUNKS = WIDTH / PIECE_WIDTH;
     const int head = (unsigned)thread_index() / LANES, lane = (unsigned)thread_index() % LANES;
     // A lane past the row's end repeats its first chunk.

@@ -3,6 +3,7 @@
 #define HK_KERNELS_ATTENTION_TILE_H
 
 #include "device/formats/row.h"
+#include "device/wave.h"
 
 namespace hipkv {
 
@@ -24,7 +25,17 @@ struct alignas(1024) tile {
     }
 };
 
-// How THREADS threads fill a tile: eight neighbours move one row of a slab, a whole cache line.
+// In place of a tile's scales, for a codec that leaves none to the loop.
+struct no_scales {};
+
+// Some of a filler's steps, for a tile that is filled in parts.
+struct step_range {
+    int first = 0, end = INT32_MAX;
+    HK_DEVICE bool has(int step) const { return step >= first && step < end; }
+};
+
+// How THREADS threads fill a tile: eight neighbours move one row of a slab, a whole cache line. A
+// thread has one row in each pass, and one piece of that row in each step.
 template <int THREADS, int ROWS, int WIDTH>
 struct tile_filler {
     static constexpr int SLABS = WIDTH / SLAB_WIDTH;
@@ -42,6 +53,27 @@ struct tile_filler {
         return slab(step) * SLAB_WIDTH + piece() * PIECE_WIDTH;
     }
     static HK_DEVICE bool has(int step) { return SLABS % SLABS_AT_ONCE == 0 || slab(step) < SLABS; }
+
+    // A thread that has no last step gets a column that it may read all the same.
+    static HK_DEVICE int last_column() {
+        return lesser(column(STEPS - 1), WIDTH - SLAB_WIDTH + piece() * PIECE_WIDTH);
+    }
+
+    template <typename Body>
+    static HK_DEVICE void for_each_step(step_range steps, Body body) {
+        for_each<STEPS>([&](int step) {
+            if (steps.has(step) && has(step))
+                body(step);
+        });
+    }
+
+    // The same, not unrolled, for slow paths.
+    template <typename Body>
+    static HK_DEVICE void loop_over_steps(step_range steps, Body body) {
+        NO_UNROLL
+        for (int step = steps.first; step < lesser(STEPS, steps.end) && has(step); step++)
+            body(step);
+    }
 
     template <typename Tile>
     static HK_DEVICE char *target(Tile &to, int pass, int step) {

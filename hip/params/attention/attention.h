@@ -5,11 +5,7 @@
 #include "params/divisor.h"
 #include "params/views.h"
 
-enum { HK_VALUE_WIDTH = 512, HK_MAX_SPLITS = 64 };
-
-/* How a cache's rows become a tile. scales.h explains HK_SCALED_FP8. Codes whose scales are powers
- * of two are exact in bf16 even when scaled, so HK_POWER_FP8 needs none of that. */
-typedef enum { HK_WIDE_ROWS, HK_SCALED_FP8, HK_POWER_FP8 } hk_codec;
+enum { HK_VALUE_WIDTH = 512 };
 
 typedef struct hk_key_list {
     hk_cache_view cache;
@@ -19,40 +15,40 @@ typedef struct hk_key_list {
     int32_t is_ragged;
 } hk_key_list;
 
-/* A run of one row's tiles, which one block attends to for a group of heads. */
-typedef struct __attribute__((aligned(16))) hk_span {
+/* Split-KV: a run of one row's tiles, which one block attends to for a group of heads. */
+typedef struct __attribute__((aligned(16))) hk_kv_split {
     int32_t row; /* negative: there is nothing to do */
     int32_t first_tile, end_tile;
     int32_t partial; /* where its result goes; negative if it is the whole row */
-} hk_span;
+} hk_kv_split;
 
-/* The partial results of a row. With fewer than two, there is nothing to merge. */
+/* The partial results of a row. With fewer than two, there is nothing to combine. */
 typedef struct __attribute__((aligned(16))) hk_row_partials {
     int32_t row, first, count;
 } hk_row_partials;
 
-/* One head's softmax so far, in base 2. A key's weight is 2^(score - reference). */
+/* One head's online softmax, in base 2. A key's weight is p = 2^(score - row_max). */
 typedef struct __attribute__((aligned(16))) hk_softmax {
-    float reference;
-    float sum;       /* of the weights as the second product saw them, rounded to 16 bits */
+    float row_max;   /* only near the greatest score, since it is updated lazily */
+    float row_sum;   /* of the weights as gemm_pv saw them, rounded to 16 bits */
     float exact_sum; /* for the LSE */
-    float top;       /* the greatest score */
+    float max_score;
 } hk_softmax;
 
 typedef struct hk_schedule {
     int32_t log2_tile_keys;
     hk_divisor head_groups;
     int32_t first_row, num_rows; /* of this launch */
-    /* Where each die has its own L2, the first ordered_blocks go to the xcds in runs. */
-    int32_t ordered_blocks, log2_die_run;
+    /* Where each XCD has its own L2, the first ordered_blocks go to the XCDs in runs. */
+    int32_t ordered_blocks, log2_xcd_run;
     hk_divisor xcds;
-    /* Without a balance, each row has `splits` blocks, and its spans are 1 / divisor of its tiles,
+    /* A static schedule gives each row `splits` blocks. Each takes 1 / divisor of the row's tiles,
      * but no fewer than least_tiles. */
     hk_divisor splits, divisor;
     int32_t least_tiles;
-    /* With one, sparse_mla_balance has shared the tiles among about `capacity` spans. */
-    int32_t is_balanced, capacity;
-    hk_span *spans;
+    /* In a dynamic one, the scheduler kernel has cut the batch into about `capacity` splits. */
+    int32_t is_dynamic, capacity;
+    hk_kv_split *split_list;
     hk_row_partials *split_rows; /* [capacity] */
 } hk_schedule;
 
@@ -68,10 +64,10 @@ typedef struct hk_attention_params {
     float log2_scale; /* softmax_scale * log2(e) */
     const float *q_scale;
     hk_view sinks, out, lse, max_logit;
-    void *partial_sums;            /* [partials, heads, HK_VALUE_WIDTH] fp32, not yet divided */
+    void *partial_o;               /* [partials, heads, HK_VALUE_WIDTH] fp32, not yet divided */
     hk_softmax *partial_softmaxes; /* [partials, heads] */
     float empty_lse;               /* of a row with no keys */
-    int32_t has_narrow_partials;   /* partial_sums are as narrow_partials.h says */
+    int32_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
 } hk_attention_params;
 
 #endif

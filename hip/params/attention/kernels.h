@@ -1,49 +1,56 @@
-/* The attention kernels. src/ops/attention/sparse_mla_variants.c holds the table of variants. */
+/* How an attention kernel declares itself. src/ops/attention/kernel_table.c lists them all. */
 #ifndef HK_PARAMS_ATTENTION_KERNELS_H
 #define HK_PARAMS_ATTENTION_KERNELS_H
 
 #include "params/attention/attention.h"
 
-typedef struct hk_attention_kernel {
-    hk_kernel kernel;
-    int32_t tile_keys;
+typedef enum { HK_LISTED_KEYS } hk_key_source;
+
+/* How a cache stores its rows, as far as a codec cares. They are bits, so that one can read
+ * several. Where the bytes lie, and the fp8 encoding, are run-time data. */
+enum {
+    HK_STORED_16BIT = 1 << 0,
+    HK_STORED_FP8 = 1 << 1, /* with at most one scale for the cache */
+    HK_STORED_FP8_FP32_PER_128 = 1 << 2,
+    HK_STORED_FP8_E8M0_PER_64 = 1 << 3,
+    HK_STORED_OTHERWISE = 1 << 4,
+    HK_STORED_ANYHOW = (1 << 5) - 1
+};
+
+/* What a call needs of a kernel, or what a kernel supports. The planner filters by this. */
+typedef struct hk_attention_features {
+    uint32_t targets, storages;
+    hk_key_source source;
+    hipkv_dtype out_dtype; /* in a kernel, 0 is any */
+    int32_t key_width;     /* likewise */
+} hk_attention_features;
+
+/* The planner ranks by this. */
+typedef struct hk_attention_cost {
+    int32_t tile_heads, tile_keys;
     int32_t blocks_per_unit; /* that registers allow */
     int32_t key_ns;          /* a busy compute unit's time for one key of one block */
+} hk_attention_cost;
+
+/* A variant is an array of these with one name, which ends with an entry of zeros. */
+typedef struct hk_attention_kernel {
+    hk_kernel kernel;
+    hk_attention_features supports;
+    hk_attention_cost cost;
 } hk_attention_kernel;
 
-/* A variant on a set of targets. A variant is an array of these that ends with heads == 0. */
-typedef struct hk_attention_variant {
-    uint32_t targets;
-    int32_t heads;                        /* in a block */
-    hk_attention_kernel kernels[2][2][2]; /* [is fp16][is 576 wide][is fp8] */
-    hk_attention_kernel power_fp8;        /* for bf16 results of DeepSeek-V4's format */
-} hk_attention_variant;
+#define HK_VARIANT(name) HK_EXTERN hk_attention_kernel hk_sparse_mla_##name[];
+#include "params/attention/variants.def"
+#undef HK_VARIANT
 
-// clang-format off
-#define HK_WIDTH_KERNELS(X, ...) {X(__VA_ARGS__, HK_WIDE_ROWS), X(__VA_ARGS__, HK_SCALED_FP8)}
-#define HK_ATTENTION_KERNELS(X, ...)                                                               \
-    {{HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_BF16, 512),                                           \
-      HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_BF16, 576)},                                          \
-     {HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_FP16, 512),                                           \
-      HK_WIDTH_KERNELS(X, __VA_ARGS__, HIPKV_FP16, 576)}},                                         \
-    X(__VA_ARGS__, HIPKV_BF16, 512, HK_POWER_FP8)
-// clang-format on
+/* A block of the scheduler has HK_SCHEDULER_BLOCK_ROWS rows, and reads the lengths of all. */
+enum { HK_SCHEDULER_MAX_ROWS = 1024, HK_SCHEDULER_BLOCK_ROWS = 32, HK_SCHEDULER_MAX_SPLITS = 64 };
+HK_EXTERN hk_kernel hk_attention_scheduler_kernel;
 
-HK_EXTERN hk_attention_variant hk_sparse_mla_h8[];
-HK_EXTERN hk_attention_variant hk_sparse_mla_h16[];
-HK_EXTERN hk_attention_variant hk_sparse_mla_h16_wide[];
-HK_EXTERN hk_attention_variant hk_sparse_mla_h32[];
-HK_EXTERN hk_attention_variant hk_sparse_mla_h64[];
-HK_EXTERN hk_attention_variant hk_sparse_mla_wgmma[];
-HK_EXTERN hk_attention_variant hk_sparse_mla_plain[];
-
-/* A block of the balance has HK_BALANCE_BLOCK_ROWS rows, and reads the lengths of all. */
-enum { HK_BALANCE_MAX_ROWS = 1024, HK_BALANCE_BLOCK_ROWS = 32 };
-HK_EXTERN hk_kernel hk_attention_balance_kernel;
-
-/* Both give the same bits. A block has one head of a row, or HK_MANY_SPLITS_PARTS-th of one. */
+/* Each takes any number of splits, and the first two give the same bits. A block has one head of a
+ * row, or with many splits, one of its HK_MANY_SPLITS_PARTS parts. */
 enum { HK_FEW_SPLITS = 8, HK_MANY_SPLITS_PARTS = 4 };
-HK_EXTERN hk_kernel hk_attention_merge_few_kernel, hk_attention_merge_many_kernel;
-HK_EXTERN hk_kernel hk_attention_merge_narrow_kernel; /* a block has one head */
+HK_EXTERN hk_kernel hk_attention_combine_few_kernel, hk_attention_combine_many_kernel;
+HK_EXTERN hk_kernel hk_attention_combine_narrow_kernel;
 
 #endif

@@ -39,7 +39,7 @@ __device__ void add_fp8(sums &total, const packet<operand, LANE_KEYS> &keys, con
 
 // Between storing panels and the barrier that comes before their use.
 HK_DEVICE void publish_panels() {
-    hopper::share_with_products();
+    hopper::fence_proxy_async();
 }
 
 // wgmma on rows of 128 e4m3. A panel is eight tiles of heads in shared memory, each as
@@ -65,12 +65,12 @@ HK_DEVICE void multiply_panel(packet<sums, 8> &total,
                  : "r"(keys.at[word].at[0]), "r"(keys.at[word].at[1]),                             \
                    "r"(keys.at[(word) + 1].at[0]), "r"(keys.at[(word) + 1].at[1]),                 \
                    "l"(descriptor + WORD_STRIDE / 16 * (word)))
-    hopper::begin_products();
+    hopper::wgmma_fence();
     HK_STEP("=f", 0, 0);
     HK_STEP("+f", 2, 1);
     HK_STEP("+f", 4, 1);
     HK_STEP("+f", 6, 1);
-    hopper::commit_products();
+    hopper::wgmma_commit();
     asm volatile("wgmma.wait_group.sync.aligned 0;" : HK_PANEL("+f")::"memory");
 #undef HK_STEP
 #undef HK_PANEL

@@ -4,38 +4,64 @@
 
 #include "core/call.h"
 
-/* The one table of variants. It serves dispatch, the tests and the benchmark. */
-static hk_attention_variant *const variants[] = {
-    hk_sparse_mla_h8,    hk_sparse_mla_h16, hk_sparse_mla_h16_wide,
-    hk_sparse_mla_h32,   hk_sparse_mla_h64,
-#ifdef HK_HOPPER_KERNELS
-    hk_sparse_mla_wgmma,
-#endif
-    hk_sparse_mla_plain,
-};
-enum { NUM_VARIANTS = sizeof variants / sizeof *variants };
-_Static_assert(NUM_VARIANTS <= (int)HK_MAX_VARIANTS, "raise HK_MAX_VARIANTS");
+hk_attention_kernel *const hk_attention_variants[] = {
+#define HK_VARIANT(name) hk_sparse_mla_##name,
+#include "params/attention/variants.def"
+    NULL};
 
-static bool runs_on(const hk_attention_variant *variant, const hk_device *device) {
-    const hk_attention_kernel *widest = variant->kernels[0][1];
-    return (variant->targets & device->target) &&
-           hk_max(widest[0].kernel.shared_bytes, widest[1].kernel.shared_bytes) <=
-               device->shared_bytes;
+/* The fp8 codecs take a 16-bit part only as a row's last 64 elements. */
+static uint32_t storage_of(const hk_cache_view *cache) {
+    const int32_t tail = cache->width - cache->fp8_width;
+    if (cache->fp8_width == 0)
+        return HK_STORED_16BIT;
+    if (tail != 0 && tail != 64)
+        return HK_STORED_OTHERWISE;
+    switch (cache->scale_kind) {
+    case HK_SCALE_NONE:
+    case HK_SCALE_TENSOR: return HK_STORED_FP8;
+    case HK_SCALE_FP32_PER_128: return HK_STORED_FP8_FP32_PER_128;
+    case HK_SCALE_E8M0_PER_64: return HK_STORED_FP8_E8M0_PER_64;
+    default: return HK_STORED_OTHERWISE;
+    }
 }
 
-int hk_attention_variants(const hk_device *device, hk_attention_variant *found[HK_MAX_VARIANTS]) {
-    int count = 0;
-    for (int i = 0; i < NUM_VARIANTS; i++)
-        for (hk_attention_variant *row = variants[i]; row->heads; row++)
-            if (runs_on(row, device))
-                found[count++] = row;
-    return count;
+hk_attention_features hk_attention_needs(const hk_device *device,
+                                         const hk_attention_params *params) {
+    const hk_cache_view *cache = &params->lists[0].cache;
+    return (hk_attention_features){.targets = device->target,
+                                   .storages = storage_of(cache),
+                                   .source = HK_LISTED_KEYS,
+                                   .out_dtype = params->out.dtype,
+                                   .key_width = cache->width};
+}
+
+static bool runs_on(const hk_attention_kernel *kernel, const hk_device *device) {
+    return (kernel->supports.targets & device->target) &&
+           kernel->kernel.shared_bytes <= device->shared_bytes;
+}
+
+bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *device,
+                           const hk_attention_features *needs) {
+    const hk_attention_features *has = &kernel->supports;
+    return runs_on(kernel, device) && (has->storages & needs->storages) &&
+           has->source == needs->source &&
+           (!has->out_dtype || has->out_dtype == needs->out_dtype) &&
+           (!has->key_width || has->key_width == needs->key_width);
+}
+
+bool hk_attention_is_available(const hk_attention_kernel *variant, const hk_device *device) {
+    for (; variant->kernel.name; variant++)
+        if (runs_on(variant, device))
+            return true;
+    return false;
 }
 
 const char *hipkv_sparse_mla_variant(int32_t index) {
     hk_call call = {.operation = __func__};
     const hk_device *device = hk_current_device(&call);
-    hk_attention_variant *found[HK_MAX_VARIANTS];
-    const int count = device ? hk_attention_variants(device, found) : 0;
-    return index >= 0 && index < count ? hk_variant_name(found[index]) : NULL;
+    for (hk_attention_kernel *const *variant = hk_attention_variants;
+         device && *variant && index >= 0; variant++)
+        if (hk_attention_is_available(*variant, device) && index-- == 0)
+            return (*variant)->kernel.name;
+    return NULL;
 }

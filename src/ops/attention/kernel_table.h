@@ -1,17 +1,20 @@
-/* The table of attention's kernel variants. */
-#ifndef HK_OPS_ATTENTION_SPARSE_MLA_VARIANTS_H
-#define HK_OPS_ATTENTION_SPARSE_MLA_VARIANTS_H
+/* The table of attention's kernels. It serves the planner, the tests and the benchmark. */
+#ifndef HK_OPS_ATTENTION_KERNEL_TABLE_H
+#define HK_OPS_ATTENTION_KERNEL_TABLE_H
 
 #include "params/attention/kernels.h"
 #include "runtime/platform.h"
 
-enum { HK_MAX_VARIANTS = 8 };
+/* Each variant's kernels. The list ends with null. */
+extern hk_attention_kernel *const hk_attention_variants[];
 
-/* Lists the variants that the device can run, and returns how many. The last is the plain one. */
-int hk_attention_variants(const hk_device *device, hk_attention_variant *found[HK_MAX_VARIANTS]);
+hk_attention_features hk_attention_needs(const hk_device *device,
+                                         const hk_attention_params *params);
 
-static inline const char *hk_variant_name(const hk_attention_variant *variant) {
-    return variant->kernels[0][0][0].kernel.name;
-}
+bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *device,
+                           const hk_attention_features *needs);
+
+/* Whether the device can run any of the variant's kernels. */
+bool hk_attention_is_available(const hk_attention_kernel *variant, const hk_device *device);
 
 #endif

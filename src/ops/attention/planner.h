@@ -1,14 +1,15 @@
 /* Choosing attention's kernel and schedule. */
-#ifndef HK_OPS_ATTENTION_SPARSE_MLA_PLAN_H
-#define HK_OPS_ATTENTION_SPARSE_MLA_PLAN_H
+#ifndef HK_OPS_ATTENTION_PLANNER_H
+#define HK_OPS_ATTENTION_PLANNER_H
 
 #include <hipkv/attention.h>
 
 #include "core/call.h"
 #include "params/attention/kernels.h"
 
-/* Never less for more rows, heads or keys. */
-size_t hk_attention_workspace_bytes(const hk_attention_params *params);
+/* Never less for more rows, heads, keys or splits. */
+size_t hk_attention_workspace_bytes(const hipkv_sparse_mla_args *args,
+                                    const hk_attention_params *params);
 
 /* Fills in the schedule, with num_rows the most that one launch may take, and lays out the
  * workspace. Returns the main kernel, or null after a failure. */

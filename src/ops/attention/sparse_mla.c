@@ -3,7 +3,12 @@
 #include "core/cache.h"
 #include "ops/attention/planner.h"
 
-enum { MAX_HEADS = 128, ROPE_WIDTH = 64, MAX_DIE_RUN = 32 /* about a die's compute units */ };
+enum {
+    MAX_HEADS = 128,
+    MAX_SPLITS = 512,
+    ROPE_WIDTH = 64,
+    MAX_XCD_RUN = 32 /* about an XCD's compute units */
+};
 
 typedef struct key_names {
     const char *keys, *flags, *cache, *slots, *lengths, *indptr;
@@ -56,9 +61,9 @@ static hipkv_cache check_keys(hk_call *call, key_names names, const hipkv_keys *
 }
 
 static void check_extra_keys(hk_call *call, const hipkv_keys *keys, const hipkv_cache *first,
-                             hk_attention_params *p) {
-    const hipkv_cache second =
-        check_keys(call, KEY_NAMES("extra_keys"), keys, p->rows.count, p->out.dtype, &p->lists[1]);
+                             hk_attention_params *params) {
+    const hipkv_cache second = check_keys(call, KEY_NAMES("extra_keys"), keys, params->rows.count,
+                                          params->out.dtype, &params->lists[1]);
     if (second.format != first->format || second.nope_dim != first->nope_dim ||
         second.rope_dim != first->rope_dim ||
         hk_dtype_bytes(second.dtype) != hk_dtype_bytes(first->dtype))
@@ -67,29 +72,29 @@ static void check_extra_keys(hk_call *call, const hipkv_keys *keys, const hipkv_
                 "widths of keys.cache: format %d, %s, %d + %d",
                 second.format, hipkv_dtype_name(second.dtype), second.nope_dim, second.rope_dim,
                 first->format, hipkv_dtype_name(first->dtype), first->nope_dim, first->rope_dim);
-    p->num_lists = 2;
+    params->num_lists = 2;
     /* The gather takes one path for both. */
-    p->lists[1].cache.is_aligned &= p->lists[0].cache.is_aligned;
-    p->lists[0].cache.is_aligned = p->lists[1].cache.is_aligned;
+    params->lists[1].cache.is_aligned &= params->lists[0].cache.is_aligned;
+    params->lists[0].cache.is_aligned = params->lists[1].cache.is_aligned;
 }
 
 static void check_query(hk_call *call, const hipkv_sparse_mla_args *args, const hipkv_cache *cache,
-                        hk_attention_params *p) {
-    const int64_t rows = p->rows.count;
-    p->q_width = cache->nope_dim + (hk_is_given(&args->q_rope) ? 0 : cache->rope_dim);
-    p->q = hk_check_tensor(call, "q", &args->q, HK_TYPE(p->out.dtype) | HK_FP8_TYPES,
-                           HK_SHAPE(rows, p->heads, p->q_width))
-               .view;
-    p->q_rope =
-        hk_check_tensor(call, "q_rope", &args->q_rope, HK_SAME_TYPE(p->q.dtype) | HK_OPTIONAL,
-                        HK_SHAPE(rows, p->heads, cache->rope_dim))
+                        hk_attention_params *params) {
+    const int64_t rows = params->rows.count;
+    params->q_width = cache->nope_dim + (hk_is_given(&args->q_rope) ? 0 : cache->rope_dim);
+    params->q = hk_check_tensor(call, "q", &args->q, HK_TYPE(params->out.dtype) | HK_FP8_TYPES,
+                                HK_SHAPE(rows, params->heads, params->q_width))
+                    .view;
+    params->q_rope =
+        hk_check_tensor(call, "q_rope", &args->q_rope, HK_SAME_TYPE(params->q.dtype) | HK_OPTIONAL,
+                        HK_SHAPE(rows, params->heads, cache->rope_dim))
             .view;
-    p->q_scale = args->q_scale;
+    params->q_scale = args->q_scale;
     hk_check_pointer(call, "q_scale", args->q_scale, sizeof(float), false);
-    HK_REQUIRE(call, !args->q_scale || p->q.dtype != p->out.dtype,
+    HK_REQUIRE(call, !args->q_scale || params->q.dtype != params->out.dtype,
                "q_scale is set; expected null, since q is not fp8");
-    p->log2_scale = (float)(args->softmax_scale * M_LOG2E);
-    HK_REQUIRE(call, isnormal(p->log2_scale) && p->log2_scale > 0,
+    params->log2_scale = (float)(args->softmax_scale * M_LOG2E);
+    HK_REQUIRE(call, isnormal(params->log2_scale) && params->log2_scale > 0,
                "softmax_scale is %g; expected a positive, finite number", args->softmax_scale);
 }
 
@@ -101,54 +106,55 @@ static hk_attention_params check_args(hk_call *call, const hipkv_sparse_mla_args
     if (heads > MAX_HEADS)
         hk_fail(call, HIPKV_ERROR_UNSUPPORTED, "out has %d heads; expected at most %d", (int)heads,
                 MAX_HEADS);
-    hk_attention_params p = {.rows = hk_check_rows(call, rows, args->live_count),
-                             .heads = (int32_t)heads,
-                             .num_lists = 1,
-                             .out = out.view};
+    hk_attention_params params = {.rows = hk_check_rows(call, rows, args->live_count),
+                                  .heads = (int32_t)heads,
+                                  .num_lists = 1,
+                                  .out = out.view};
     const hipkv_cache cache =
-        check_keys(call, KEY_NAMES("keys"), args->keys, rows, out.view.dtype, &p.lists[0]);
+        check_keys(call, KEY_NAMES("keys"), args->keys, rows, out.view.dtype, &params.lists[0]);
     if (args->extra_keys)
-        check_extra_keys(call, args->extra_keys, &cache, &p);
-    check_query(call, args, &cache, &p);
+        check_extra_keys(call, args->extra_keys, &cache, &params);
+    check_query(call, args, &cache, &params);
 
     const uint32_t statistic = HK_TYPE(HIPKV_FP32) | HK_OPTIONAL;
-    p.sinks = hk_check_tensor(call, "sinks", &args->sinks, statistic, HK_SHAPE(heads)).view;
-    p.lse =
+    params.sinks = hk_check_tensor(call, "sinks", &args->sinks, statistic, HK_SHAPE(heads)).view;
+    params.lse =
         hk_check_tensor(call, "lse", &args->lse, statistic | HK_OUTPUT, HK_SHAPE(rows, heads)).view;
-    p.max_logit = hk_check_tensor(call, "max_logit", &args->max_logit, statistic | HK_OUTPUT,
-                                  HK_SHAPE(rows, heads))
-                      .view;
-    p.empty_lse = args->flags & HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE ? INFINITY : -INFINITY;
-    hk_check_size(call, "splits", args->splits, 0, HK_MAX_SPLITS);
-    return p;
+    params.max_logit = hk_check_tensor(call, "max_logit", &args->max_logit, statistic | HK_OUTPUT,
+                                       HK_SHAPE(rows, heads))
+                           .view;
+    params.empty_lse = args->flags & HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE ? INFINITY : -INFINITY;
+    hk_check_size(call, "splits", args->splits, 0, MAX_SPLITS);
+    return params;
 }
 
-/* Neighbouring rows select much the same keys. A balanced list is sorted by length instead, so
- * there only the head groups of a span stay together. */
-static void order_by_die(hk_schedule *schedule, int64_t blocks) {
-    const int64_t run = hk_min(schedule->is_balanced ? schedule->head_groups.value : MAX_DIE_RUN,
+/* Neighbouring rows select much the same keys. A dynamic schedule is sorted by length instead, so
+ * there only the head groups of a split stay together. */
+static void order_by_xcd(hk_schedule *schedule, int64_t blocks) {
+    const int64_t run = hk_min(schedule->is_dynamic ? schedule->head_groups.value : MAX_XCD_RUN,
                                blocks / schedule->xcds.value);
-    schedule->log2_die_run = 31 - __builtin_clz((unsigned)run | 1);
+    schedule->log2_xcd_run = 31 - __builtin_clz((unsigned)run | 1);
     schedule->ordered_blocks =
-        (int32_t)(blocks - blocks % (schedule->xcds.value << schedule->log2_die_run));
+        (int32_t)(blocks - blocks % (schedule->xcds.value << schedule->log2_xcd_run));
 }
 
-static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *p) {
-    hk_schedule *schedule = &p->schedule;
+static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *params) {
+    hk_schedule *schedule = &params->schedule;
     const int64_t rows = schedule->num_rows, splits = schedule->splits.value;
-    if (schedule->is_balanced)
-        hk_launch(call, &hk_attention_balance_kernel, hk_ceil_div(rows, HK_BALANCE_BLOCK_ROWS), p);
-    const int64_t spans = schedule->is_balanced ? rows + schedule->capacity : rows * splits;
-    order_by_die(schedule, spans * schedule->head_groups.value);
-    hk_launch(call, kernel, spans * schedule->head_groups.value, p);
-    const int64_t merged =
-        p->heads * (schedule->is_balanced ? hk_min(rows, schedule->capacity) : rows);
-    if (splits > 1 && p->has_narrow_partials)
-        hk_launch(call, &hk_attention_merge_narrow_kernel, merged, p);
+    if (schedule->is_dynamic)
+        hk_launch(call, &hk_attention_scheduler_kernel, hk_ceil_div(rows, HK_SCHEDULER_BLOCK_ROWS),
+                  params);
+    const int64_t all_splits = schedule->is_dynamic ? rows + schedule->capacity : rows * splits;
+    order_by_xcd(schedule, all_splits * schedule->head_groups.value);
+    hk_launch(call, kernel, all_splits * schedule->head_groups.value, params);
+    const int64_t combined =
+        params->heads * (schedule->is_dynamic ? hk_min(rows, schedule->capacity) : rows);
+    if (splits > 1 && params->has_narrow_partials)
+        hk_launch(call, &hk_attention_combine_narrow_kernel, combined, params);
     else if (splits > HK_FEW_SPLITS)
-        hk_launch(call, &hk_attention_merge_many_kernel, merged * HK_MANY_SPLITS_PARTS, p);
-    else if (splits > 1 || schedule->is_balanced)
-        hk_launch(call, &hk_attention_merge_few_kernel, merged, p);
+        hk_launch(call, &hk_attention_combine_many_kernel, combined * HK_MANY_SPLITS_PARTS, params);
+    else if (splits > 1 || schedule->is_dynamic)
+        hk_launch(call, &hk_attention_combine_few_kernel, combined, params);
 }
 
 hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_launch *launch) {
@@ -160,16 +166,16 @@ hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_la
     if (call.status || params.rows.count == 0)
         return hk_end(&call);
 
-    char *workspace = hk_claim_workspace(&call, hk_attention_workspace_bytes(&params));
+    char *workspace = hk_claim_workspace(&call, hk_attention_workspace_bytes(&args, &params));
     hk_kernel *kernel = hk_plan_attention(&call, &args, workspace, &params);
     if (!kernel)
         return hk_end(&call);
     call.plan.kernel = kernel->name;
-    const int64_t launch_rows_most = params.schedule.num_rows;
-    hk_check_row_chunks(&call, params.rows.count, launch_rows_most);
-    for (int64_t first = 0; first < params.rows.count && !call.status; first += launch_rows_most) {
+    const int64_t chunk_rows = params.schedule.num_rows;
+    hk_check_row_chunks(&call, params.rows.count, chunk_rows);
+    for (int64_t first = 0; first < params.rows.count && !call.status; first += chunk_rows) {
         params.schedule.first_row = (int32_t)first;
-        params.schedule.num_rows = (int32_t)hk_min(launch_rows_most, params.rows.count - first);
+        params.schedule.num_rows = (int32_t)hk_min(chunk_rows, params.rows.count - first);
         launch_rows(&call, kernel, &params);
     }
     return hk_end(&call);

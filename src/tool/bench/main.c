@@ -186,7 +186,7 @@ int bench_main(int argc, char **argv) {
              .text = &options.variant},
             {"--sweep", .help = "attention: time each matrix variant", .flag = &options.sweep},
             {"--splits", "N", "attention: blocks that share a row's keys",
-             .number = &options.splits, .least = 1, .most = 64},
+             .number = &options.splits, .least = 1, .most = 512},
             {"--batch-invariant", .help = "attention: the same bits in any batch",
              .flag = &options.batch_invariant},
             {0}});

@@ -77,7 +77,7 @@ const char *selftest_sparse_mla_splits(void) {
     return check_shape((attention_shape){.rows = 1, .heads = 2, .keys = 6 * KEYS}, 32);
 }
 
-/* More rows than any device splits evenly, so that it balances them. All but a few are dead. */
+/* More rows than any device splits evenly, so that the scheduler kernel runs. All but a few are dead. */
 const char *selftest_sparse_mla_uneven(void) {
     attention_sample sample;
     make_attention_sample(

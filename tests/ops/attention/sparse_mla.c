@@ -233,3 +233,16 @@ Test(sparse_mla, optional_outputs_and_sinks_may_be_left_out) {
         ASSERT_EVERY_VARIANT_ATTENDS(&sample);
     }
 }
+
+/* The combine kernel takes splits 32 at a time. With 128 heads the workspace holds fewer than 512. */
+Test(sparse_mla, any_count_of_splits) {
+    MAKE_SAMPLE(sample, .rows = 1, .heads = 2, .keys = 130 * 64, .score_deviation = 3);
+    FOR_EACH (int, splits, 32, 33, 65, 130, 512) {
+        sample.args.splits = splits;
+        ASSERT_ATTENDS(&sample);
+    }
+    MAKE_SAMPLE(many_heads, .rows = 1, .heads = 128, .keys = 240 * 64,
+                .padding_percent = has_small_sizes() ? 99 : 0);
+    many_heads.args.splits = 512;
+    ASSERT_ATTENDS(&many_heads);
+}

@@ -1,20 +1,18 @@
-// The scales of a tile of fp8 rows.
+// fp8 rows with any scales.
 //
 // Rounding code * scale to 16 bits would move the scores, and a peaked softmax magnifies that. So
-// the tile holds fp16 numbers that are exact, and the rest is applied to the scores and the
-// weights:
+// the tile holds fp16 numbers that are exact, and the rest is applied to S and P:
 //
 //   element = tile's number * its row's factor * its group's mantissa
 //
 // The factor brings the row's largest element to the top of fp16's range, so no row overflows, and
 // elements down to 2^-29 of that keep every bit. A mantissa lies in (1/2, 1]. Only rows with a
 // scale for each group of 128 columns need any, and those are 576 wide.
-#ifndef HK_KERNELS_ATTENTION_CODECS_SCALES_H
-#define HK_KERNELS_ATTENTION_CODECS_SCALES_H
+#ifndef HK_KERNELS_ATTENTION_CODECS_FP8_SCALED_H
+#define HK_KERNELS_ATTENTION_CODECS_FP8_SCALED_H
 
-#include "device/wave.h"
-#include "kernels/attention/tile.h"
-#include "params/attention/attention.h"
+#include "kernels/attention/bf16_as_fp16.h"
+#include "kernels/attention/codecs/fp8_loader.h"
 
 namespace hipkv {
 
@@ -23,16 +21,8 @@ constexpr int SCALE_GROUPS = HK_VALUE_WIDTH / GROUP_WIDTH;
 // Of a row's factor. Within these, sums of weights over factors stay finite.
 constexpr int LEAST_EXPONENT = 127 - 80, MOST_EXPONENT = 127 + 120;
 
-// For other codecs it is empty.
-template <int KEYS, int WIDTH, bool IS_SCALED>
-struct tile_scales {
-    static constexpr bool HAS_MANTISSAS = false;
-};
-
-template <int KEYS, int WIDTH>
-struct alignas(16) tile_scales<KEYS, WIDTH, true> {
-    static constexpr bool HAS_MANTISSAS = WIDTH > HK_VALUE_WIDTH;
-
+template <int KEYS, bool HAS_MANTISSAS>
+struct alignas(16) tile_scales {
     // Each of a row's eight lanes fills one line. The padding puts them in different banks.
     float lines[SLAB_PIECES][KEYS + 4];
     uint16_t mantissas[HAS_MANTISSAS ? SCALE_GROUPS : 1][KEYS]; // fp16, for the weights
@@ -48,119 +38,120 @@ struct alignas(16) tile_scales<KEYS, WIDTH, true> {
     HK_DEVICE const float *ratios(int group) const { return lines[GROUP_SLABS * group]; }
 };
 
-HK_DEVICE int biased_exponent(float x) {
-    return (int)(bits_as<uint32_t>(x) >> 23 & 0xFF);
-}
+template <hipkv_dtype DTYPE, int KEY_WIDTH>
+struct codec_fp8_scaled {
+    static constexpr int WIDTH = KEY_WIDTH;
+    static constexpr hipkv_dtype OUT_DTYPE = DTYPE, MMA_DTYPE = HIPKV_FP16;
+    static constexpr bool IS_COPY = false, HAS_FACTORS = true,
+                          HAS_MANTISSAS = WIDTH > HK_VALUE_WIDTH;
+    // With a bf16 output, codec_fp8_pow2 reads powers of two for less.
+    static constexpr uint32_t STORAGES = HK_STORED_FP8 |
+                                         (HAS_MANTISSAS ? HK_STORED_FP8_FP32_PER_128 : 0) |
+                                         (DTYPE == HIPKV_FP16 ? HK_STORED_FP8_E8M0_PER_64 : 0);
+    template <int KEYS>
+    using scales = tile_scales<KEYS, HAS_MANTISSAS>;
+    template <typename Filler>
+    using loader = fp8_loader<Filler, codec_fp8_scaled>;
 
-// From 1 to 253, so that the reciprocal is normal too.
-struct power_of_two {
-    int biased;
+    // A row's eight lanes call this, for ROWS rows at once so that their chains of instructions
+    // overlap. Each has one slab's scale, and one piece of the row's tail. It gets a word for each
+    // row. The low half is what its slab's fp8_as_fp16 must be multiplied by, in fp16, and the high
+    // half is the exponent that a bf16 tail must be divided by.
+    template <typename Filler, int ROWS, typename Scales>
+    static HK_DEVICE packet<uint32_t, ROWS>
+    multipliers(const hk_cache_view &cache, const uint32_t *scale_words, const tail_piece *tails,
+                Scales &to, int pass) {
+        const int slab = Filler::piece();
+        const bool has_16bit_tail = cache.fp8_width < WIDTH,
+                   has_codes = slab * SLAB_WIDTH < cache.fp8_width;
+        const bool has_groups = cache.scale_kind == HK_SCALE_FP32_PER_128;
+        const int code_room = cache.fp8_dtype == HIPKV_FP8_E5M2 ? 0 : 7;
 
-    HK_DEVICE float value() const { return bits_as<float>(biased << 23); }
-    HK_DEVICE float reciprocal() const { return bits_as<float>((254 - biased) << 23); }
-};
-
-// bf16 numbers are exact in fp16 once they are divided by the power of this biased exponent.
-HK_DEVICE int exponent_for_fp16(const bytes16 &bf16) {
-    float largest = 0;
-    UNROLL
-    for (const float value : decode_16bit(HIPKV_BF16, bf16).at)
-        largest = float_max(largest, __builtin_fabsf(value));
-    return biased_exponent(largest) - 15;
-}
-
-HK_DEVICE bytes16 bf16_as_fp16(const bytes16 &bf16, power_of_two divisor) {
-    const piece values = decode_16bit(HIPKV_BF16, bf16);
-    bytes16 fp16;
-    for_each<4>([&](int i) {
-        fp16.at[i] = pack_fp16_quickly(values.at[2 * i] * divisor.reciprocal(),
-                                       values.at[2 * i + 1] * divisor.reciprocal());
-    });
-    return fp16;
-}
-
-HK_DEVICE bool are_zeros(const bytes8 &codes) {
-    return ((codes.at[0] | codes.at[1]) & 0x7F7F7F7F) == 0;
-}
-
-// A row's eight lanes call this, for ROWS rows at once so that their chains of instructions
-// overlap. Each has one slab's scale, and one piece of the row's bf16 part. It gets a word for each
-// row. The low half is what its slab's fp8_as_fp16 must be multiplied by, in fp16, and the high
-// half is the exponent that the bf16 part must be divided by.
-template <int ROWS, typename Scales>
-HK_DEVICE packet<uint32_t, ROWS>
-split_scales(const hk_cache_view &cache, int width, const uint32_t *scale_words,
-             const packet<bytes8, 2> *wides, Scales &to, int first_row, int row_step) {
-    const int slab = (int)((unsigned)thread_index() % SLAB_PIECES);
-    const bool has_wide = cache.fp8_width < width, has_codes = slab * SLAB_WIDTH < cache.fp8_width;
-    const bool has_groups = cache.scale_kind == HK_SCALE_FP32_PER_128;
-    const int code_room = cache.fp8_dtype == HIPKV_FP8_E5M2 ? 0 : 7;
-
-    float scales[ROWS], powers[ROWS], mantissas[ROWS];
-    int exponents[ROWS];
-    for_each<ROWS>([&](int i) {
-        scales[i] = either(has_codes, decode_scale(cache, scale_words[i], slab), 0.0F);
-        scales[i] = either(cache.scale_kind == HK_SCALE_NONE, 1.0F, scales[i]);
-        const uint32_t bits = bits_as<uint32_t>(scales[i]), power = (bits + 0x7FFFFF) & 0xFF800000;
-        powers[i] = bits_as<float>(power);
-        mantissas[i] = bits_as<float>(bits - power + bits_as<uint32_t>(1.0F));
-        exponents[i] = greater(biased_exponent(powers[i]) - code_room, LEAST_EXPONENT);
-    });
-    if (has_wide)
+        float scales[ROWS], powers[ROWS], mantissas[ROWS];
+        int exponents[ROWS];
         for_each<ROWS>([&](int i) {
-            exponents[i] = greater(exponents[i], exponent_for_fp16(bits_as<bytes16>(wides[i])));
+            scales[i] = either(has_codes, decode_scale(cache, scale_words[i], slab), 0.0F);
+            scales[i] = either(cache.scale_kind == HK_SCALE_NONE, 1.0F, scales[i]);
+            const uint32_t bits = bits_as<uint32_t>(scales[i]),
+                           power = (bits + 0x7FFFFF) & 0xFF800000;
+            powers[i] = bits_as<float>(power);
+            mantissas[i] = bits_as<float>(bits - power + bits_as<uint32_t>(1.0F));
+            exponents[i] = greater(biased_exponent(powers[i]) - code_room, LEAST_EXPONENT);
         });
-    for_each<ROWS>([&](int i) {
-        exponents[i] = lesser(wave_greatest<SLAB_PIECES>(exponents[i]), MOST_EXPONENT);
-    });
+        if (has_16bit_tail)
+            for_each<ROWS>([&](int i) {
+                exponents[i] = greater(exponents[i], exponent_for_fp16(bits_as<bytes16>(tails[i])));
+            });
+        for_each<ROWS>([&](int i) {
+            exponents[i] = lesser(wave_greatest<SLAB_PIECES>(exponents[i]), MOST_EXPONENT);
+        });
 
-    packet<uint32_t, ROWS> multipliers;
-    for_each<ROWS>([&](int i) {
-        const power_of_two row_power = {exponents[i]};
-        const int row = first_row + i * row_step;
-        const float factor = row_power.value() * either(has_groups, 1.0F, mantissas[i]);
-        float own = 1, next = 1;
-        if constexpr (Scales::HAS_MANTISSAS) {
-            own = either(has_groups, mantissas[i], 1.0F);
-            next = wave_shuffle<SLAB_PIECES>(own, (slab + GROUP_SLABS) % SLAB_PIECES);
-            next = either(slab + GROUP_SLABS < SLAB_PIECES, next, 1.0F);
-            if (slab % GROUP_SLABS == 0)
-                to.mantissas[slab / GROUP_SLABS][row] = (uint16_t)pack_fp16_quickly(own, 0);
-        }
-        const bool is_reciprocal = slab == Scales::RECIPROCAL_LINE;
-        const float quotient =
-            either(is_reciprocal, 1.0F, own) * fast_reciprocal(either(is_reciprocal, factor, next));
-        to.lines[slab][row] =
-            either(slab == Scales::FACTOR_LINE, factor,
-                   either(slab == Scales::LOG2_LINE, fast_log2(factor), quotient));
-        // A scale that is not finite gives NaN.
-        const float multiplier =
-            fused_multiply_add(powers[i] * row_power.reciprocal(),
-                               fp8_as_fp16_divisor(cache.fp8_dtype), scales[i] * 0);
-        multipliers.at[i] = pack_fp16_quickly(multiplier, 0) | (uint32_t)exponents[i] << 16;
-    });
-    return multipliers;
-}
+        packet<uint32_t, ROWS> words;
+        for_each<ROWS>([&](int i) {
+            const power_of_two row_power = {exponents[i]};
+            const int row = Filler::row(pass + i);
+            const float factor = row_power.value() * either(has_groups, 1.0F, mantissas[i]);
+            float own = 1, next = 1;
+            if constexpr (HAS_MANTISSAS) {
+                own = either(has_groups, mantissas[i], 1.0F);
+                next = wave_shuffle<SLAB_PIECES>(own, (slab + GROUP_SLABS) % SLAB_PIECES);
+                next = either(slab + GROUP_SLABS < SLAB_PIECES, next, 1.0F);
+                if (slab % GROUP_SLABS == 0)
+                    to.mantissas[slab / GROUP_SLABS][row] = (uint16_t)pack_fp16_quickly(own, 0);
+            }
+            const bool is_reciprocal = slab == Scales::RECIPROCAL_LINE;
+            const float quotient = either(is_reciprocal, 1.0F, own) *
+                                   fast_reciprocal(either(is_reciprocal, factor, next));
+            to.lines[slab][row] =
+                either(slab == Scales::FACTOR_LINE, factor,
+                       either(slab == Scales::LOG2_LINE, fast_log2(factor), quotient));
+            // A scale that is not finite gives NaN.
+            const float multiplier =
+                fused_multiply_add(powers[i] * row_power.reciprocal(),
+                                   fp8_as_fp16_divisor(cache.fp8_dtype), scales[i] * 0);
+            words.at[i] = pack_fp16_quickly(multiplier, 0) | (uint32_t)exponents[i] << 16;
+        });
+        return words;
+    }
 
-// A row of zeros adds nothing to the output, whatever its scale says. With the least factor its
-// weight no longer sets the range of the others, which fp16 would then lose. The row's eight lanes
-// call this after split_scales.
-template <typename Scales>
-HK_DEVICE void discount_zero_row(const hk_cache_view &cache, const char *bytes, Scales &to,
-                                 int row) {
-    const int lane = (int)((unsigned)thread_index() % SLAB_PIECES);
-    const int value_bytes = HK_VALUE_WIDTH + greater(HK_VALUE_WIDTH - cache.fp8_width, 0);
-    bool has_values = false;
-    NO_UNROLL
-    for (int offset = 8 * lane; offset < value_bytes; offset += 8 * SLAB_PIECES)
-        has_values |= !are_zeros(load_anywhere<bytes8>(bytes + offset, cache.is_aligned));
-    if (wave_greatest<SLAB_PIECES>((int)has_values))
-        return;
-    if (lane == Scales::LOG2_LINE)
-        to.lines[lane][row] = LEAST_EXPONENT - 127;
-    if (lane == Scales::RECIPROCAL_LINE)
-        to.lines[lane][row] = power_of_two{LEAST_EXPONENT}.reciprocal();
-}
+    static HK_DEVICE bytes16 decode(hipkv_dtype fp8_dtype, const bytes8 &codes,
+                                    uint32_t multiplier) {
+        auto pairs = bits_as<bytes16>(packet<bytes8, 2>{
+            {fp8_as_fp16(fp8_dtype, codes.at[0]), fp8_as_fp16(fp8_dtype, codes.at[1])}});
+        for_each<4>([&](int i) {
+            pairs.at[i] = multiply_fp16_pairs(pairs.at[i], pick_bytes<0, 1, 0, 1>(multiplier, 0));
+        });
+        return pairs;
+    }
+
+    static HK_DEVICE bytes16 decode_tail(const tail_piece &tail, uint32_t multiplier) {
+        return bf16_as_fp16(bits_as<bytes16>(tail), {(int)(multiplier >> 16)});
+    }
+
+    static HK_DEVICE bool are_zeros(const bytes8 &codes) {
+        return ((codes.at[0] | codes.at[1]) & 0x7F7F7F7F) == 0;
+    }
+
+    // A row of zeros adds nothing to the output, whatever its scale says. With the least factor its
+    // weight no longer sets the range of the others, which fp16 would then lose. The row's eight
+    // lanes call this after multipliers.
+    template <typename Scales>
+    static HK_DEVICE void discount_zero_row(const hk_cache_view &cache, const char *bytes,
+                                            Scales &to, int row) {
+        const int lane = (int)((unsigned)thread_index() % SLAB_PIECES);
+        const int value_bytes = HK_VALUE_WIDTH + greater(HK_VALUE_WIDTH - cache.fp8_width, 0);
+        bool has_values = false;
+        NO_UNROLL
+        for (int offset = 8 * lane; offset < value_bytes; offset += 8 * SLAB_PIECES)
+            has_values |= !are_zeros(load_anywhere<bytes8>(bytes + offset, cache.is_aligned));
+        if (wave_greatest<SLAB_PIECES>((int)has_values))
+            return;
+        if (lane == Scales::LOG2_LINE)
+            to.lines[lane][row] = LEAST_EXPONENT - 127;
+        if (lane == Scales::RECIPROCAL_LINE)
+            to.lines[lane][row] = power_of_two{LEAST_EXPONENT}.reciprocal();
+    }
+};
 
 } // namespace hipkv
 

@@ -1,394 +1,375 @@
-// The main loop for many heads on Hopper. A block has 64 heads, and warpgroups with three roles:
+// The warp-specialised main loop for many heads on Hopper. Shared memory holds Q and just two tiles
+// of K, so each tile is handed over in halves (columns below 256, and the rest) to keep loads in
+// flight. O is too large for one warpgroup's accumulators, so two consumers have a half each.
 //
-//   leader    scores a tile, makes its weights, and sums the left half of the values
-//   follower  takes the leader's weights, and sums the right half
-//   loader    gathers each half of a tile as soon as its last reader lets it go
+//   producer         left(t+1)   right(t+1)  .....wait.....  left(t+2)   ..wait..   right(t+2)
+//   left consumer    gemm_qk(t)  softmax(t)  gemm_pv(t)      gemm_qk(t+1)           softmax(t+1)
+//   right consumer   gemm_pv(t-1)  .......wait.......  gemm_pv(t)
 //
-// Shared memory holds the query and just two tiles, so handing over halves keeps loads in flight.
+//   mbarrier              arrives                        waits
+//   k_ready[stage][half]  producer, once that half is    left consumer, before gemm_qk reads it
+//                         stored or its copies land
+//   k_free[stage][0]      left consumer, after gemm_pv   producer, before it refills that half
+//   k_free[stage][1]      right consumer, after gemm_pv  producer likewise; and left consumer,
+//                                                        before it overwrites P and `rescale`
+//   p_ready               left consumer, once P and      right consumer, before gemm_pv
+//                         `rescale` are stored
+//
+// Both consumers meet at a named barrier after Q is stored, and before O overwrites Q and K. The
+// left consumer's warps meet at another before P overwrites the RoPE slab.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/gather.h"
+#include "kernels/attention/loops/hopper_config.h"
 #include "kernels/attention/prologue.h"
-#include "target/nvidia/hopper.h"
 
 namespace hipkv {
 
-template <hipkv_dtype DTYPE, int WIDTH, hk_codec CODEC>
+template <typename Config>
 struct hopper_loop {
-    static constexpr bool IS_SCALED = CODEC == HK_SCALED_FP8;
-    static constexpr int HEADS = 64, KEYS = 64, STAGES = 2;
-    static constexpr int GROUP = hopper::GROUP_THREADS;
-    // One warp to a scheduler decodes to bf16 too slowly. Beside scales, two have too few
-    // registers.
-    static constexpr int LOADERS = CODEC == HK_POWER_FP8 ? 2 : 1, THREADS = (2 + LOADERS) * GROUP;
+    using source = typename Config::source;
+    using codec = typename Config::codec;
+    using query_tile = typename Config::query_tile;
+    using row_pair = typename Config::row_pair;
+    using accumulator = hopper::accumulator;
+    static constexpr int ROWS = Config::ROWS, STAGES = Config::STAGES,
+                         GROUP = hopper::WARPGROUP_THREADS;
+    static constexpr int DEPTH = Config::MMA_DEPTH, KEY_STEPS = Config::KEY_STEPS;
     static constexpr int HALF_WIDTH = HK_VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
-    static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
-    static constexpr int REGISTERS = 65536 / THREADS / 8 * 8;
+    static constexpr hipkv_dtype MMA_DTYPE = codec::MMA_DTYPE;
+    static constexpr bool HAS_FACTORS = codec::HAS_FACTORS, HAS_MANTISSAS = codec::HAS_MANTISSAS;
+    static constexpr bool CONVERTS_Q = MMA_DTYPE != codec::OUT_DTYPE;
+    static constexpr float NO_KEYS = -1; // in place of a rescale factor
 
-    using gather = key_gather<LOADERS * GROUP, KEYS, WIDTH, CODEC>;
-    using key_tile = typename gather::key_tile;
-    using key_scales = typename gather::scales;
-    static constexpr bool HAS_MANTISSAS = key_scales::HAS_MANTISSAS;
-    static constexpr hipkv_dtype OPERAND = operand_dtype(DTYPE, CODEC);
-    static constexpr int LEADER_REGISTERS = IS_SCALED      ? 208
-                                            : LOADERS == 2 ? 200
-                                                           : 224,
-                         FOLLOWER_REGISTERS = HAS_MANTISSAS ? 160 : 168;
-    static constexpr int LOADER_REGISTERS =
-        (REGISTERS * (2 + LOADERS) - LEADER_REGISTERS - FOLLOWER_REGISTERS) / LOADERS;
-    static constexpr int SLAB_BYTES = sizeof(key_tile) / key_tile::SLABS;
+    using gather = key_gather<Config::PRODUCERS * GROUP, Config::KEYS, source, codec>;
+    static constexpr int SLABS = gather::k_tile::SLABS, SLAB_BYTES = Config::KEYS * SLAB_ROW_BYTES;
 
-    // A thread has two heads, and the follower's thread the same two as the leader's.
-    using head_pair = packet<float, 2>;
-    static constexpr float NO_KEYS = -1; // in place of a factor
-
-    struct memory_layout {
-        union {
-            struct {
-                key_tile query, tiles[STAGES];
-            } loop;
-            float sums[HEADS][HK_VALUE_WIDTH + 8];
-        };
-        bytes16 weights[HAS_MANTISSAS ? 1 : KEY_STEPS * GROUP]; // see weights_in
-        // A tile's scales come with its left half, while the follower may be two tiles behind.
-        key_scales scales[STAGES + 1];
-        float query_factors[HEADS];
-        head_pair factors[GROUP];
-        float output_factors[HEADS];
-        uint8_t is_key[STAGES][KEYS];
-        hopper::signal filled[STAGES][2], freed[STAGES][2], weighed;
-    };
-
-    memory_layout &memory = shared_memory<memory_layout>();
-    const hk_attention_params &p;
-    const block_work &work;
+    typename Config::shared_storage &smem = shared_memory<typename Config::shared_storage>();
+    const hk_attention_params &params;
+    const block_work<source> &work;
+    const query_tile queries = {work.split, work.first_head};
     const int thread = (unsigned)thread_index() % GROUP;
-    const unsigned tiles = work.span.end_tile - work.span.first_tile;
+    const unsigned tiles = work.split.end_tile - work.split.first_tile;
 
-    HK_DEVICE hopper_loop(const hk_attention_params &params, const block_work &mine)
-        : p(params), work(mine) {}
+    HK_DEVICE hopper_loop(const hk_attention_params &all, const block_work<source> &mine)
+        : params(all), work(mine) {}
 
-    static HK_DEVICE step_range steps_of(int half) {
-        return {half * HALF_SLABS, half ? key_tile::SLABS : HALF_SLABS};
-    }
+    HK_DEVICE auto &scales_of(unsigned tile) { return smem.k_scales[tile % (STAGES + 1)]; }
 
-    HK_DEVICE key_scales &scales_of(unsigned tile) { return memory.scales[tile % (STAGES + 1)]; }
-
-    // Beside mantissas there is no room, so weights take the place of RoPE, which only scores need.
-    HK_DEVICE bytes16 &weights_in(unsigned tile, int step) {
-        void *all = HAS_MANTISSAS
-                        ? (void *)memory.loop.tiles[tile % STAGES].slabs[key_tile::SLABS - 1]
-                        : (void *)memory.weights;
+    HK_DEVICE bytes16 &p_in(unsigned tile, int step) {
+        void *all =
+            HAS_MANTISSAS ? (void *)smem.loop.k[tile % STAGES].slabs[SLABS - 1] : (void *)smem.p;
         return static_cast<bytes16 *>(all)[step * GROUP + thread];
     }
 
-    // The values of this thread's two keys among sums 2 * pair and 2 * pair + 1.
+    // The values of this thread's two keys among accumulators 2 * pair and 2 * pair + 1.
     static HK_DEVICE packet<float, 2> of_keys(const float *values, int pair) {
         return load<packet<float, 2>>(&values[hopper::column_of(2 * pair)]);
     }
 
-    // In one loop with the slow path, the usual one would spill the rows that are in flight.
-    template <bool IS_DIRECT>
-    HK_DEVICE void load_tiles() {
-        gather keys(p, work);
+    // In one loop with the unaligned path, the fast one would spill the rows that are in flight.
+    template <bool IS_ALIGNED>
+    HK_DEVICE void produce() {
+        gather keys(params, work);
         typename gather::in_flight held;
-        const auto start = [&](unsigned tile, int half) {
-            keys.start(tile, held, memory.loop.tiles[tile % STAGES], memory.is_key[tile % STAGES],
-                       steps_of(half));
+        const auto stage_of = [&](unsigned tile) -> typename gather::stage {
+            return {smem.loop.k[tile % STAGES], smem.token_masks[tile % STAGES], scales_of(tile)};
+        };
+        const auto steps_of = [](int half) {
+            return step_range{half * HALF_SLABS, half ? SLABS : HALF_SLABS};
         };
         if constexpr (!gather::IS_ASYNC)
-            for_each<2>([&](int half) { start(0, half); });
+            for_each<2>([&](int half) { keys.start(0, held, stage_of(0), steps_of(half)); });
         NO_UNROLL
         for (unsigned tile = 0; tile < tiles; tile++) {
             const int stage = tile % STAGES;
-            UNROLL
-            for (int half = 0; half < 2; half++) {
-                memory.freed[stage][half].wait(tile / STAGES - 1);
+            for_each<2>([&](int half) {
+                smem.k_free[stage][half].wait(tile / STAGES - 1);
                 if constexpr (gather::IS_ASYNC) {
-                    start(tile, half);
-                    memory.filled[stage][half].arrive_after_copies();
+                    keys.start(tile, held, stage_of(tile), steps_of(half));
+                    smem.k_ready[stage][half].arrive_after_copies();
                 } else {
-                    keys.finish(IS_DIRECT, tile, held, memory.loop.tiles[stage],
-                                memory.is_key[stage], scales_of(tile), steps_of(half));
+                    keys.finish(IS_ALIGNED, tile, held, stage_of(tile), steps_of(half));
                 }
-                memory.filled[stage][half].arrive();
+                smem.k_ready[stage][half].arrive();
                 if constexpr (!gather::IS_ASYNC)
-                    start(tile + 1, half);
-            }
+                    keys.start(tile + 1, held, stage_of(tile + 1), steps_of(half));
+            });
         }
-        keys.locator.report_faults();
+        keys.report_faults();
         wait_for_async_copies<0>();
     }
 
-    // Ends the products so far, and gives them their group's mantissa.
-    HK_DEVICE void end_group(const float *ratios, hopper::sums &scores) {
-        hopper::commit_products();
-        packet<float, 2> own[hopper::SUMS / 4];
-        for_each<hopper::SUMS / 4>([&](int i) { own[i] = of_keys(ratios, 2 * i); });
-        hopper::wait_for_products();
-        hopper::pin(scores);
-        for_each<hopper::SUMS>([&](int i) { scores.at[i] *= own[i / 4].at[i % 2]; });
-        hopper::pin(scores);
+    // Ends the MMAs so far, and gives their sum its group's mantissa.
+    HK_DEVICE void end_group(const float *ratios, accumulator &acc_s) {
+        hopper::wgmma_commit();
+        packet<float, 2> own[hopper::ACCUMULATORS / 4];
+        for_each<hopper::ACCUMULATORS / 4>([&](int i) { own[i] = of_keys(ratios, 2 * i); });
+        hopper::wgmma_wait();
+        hopper::fence_operand(acc_s);
+        for_each<hopper::ACCUMULATORS>([&](int i) { acc_s.at[i] *= own[i / 4].at[i % 2]; });
+        hopper::fence_operand(acc_s);
     }
 
-    HK_DEVICE void score(unsigned tile, hopper::sums &scores) {
-        const hopper::operand query(&memory.loop.query), keys(&memory.loop.tiles[tile % STAGES]);
-        UNROLL
-        for (int slab = 0; slab < key_tile::SLABS; slab++) {
+    HK_DEVICE void gemm_qk(unsigned tile, accumulator &acc_s) {
+        const hopper::descriptor q(&smem.loop.q), k(&smem.loop.k[tile % STAGES]);
+        for_each<SLABS>([&](int slab) {
             const bool starts_half = slab == 0 || slab == HALF_SLABS;
             const bool starts_group = HAS_MANTISSAS && slab > 0 && slab % GROUP_SLABS == 0;
             if constexpr (HAS_MANTISSAS)
                 if (starts_group)
-                    end_group(scales_of(tile).ratios(slab / GROUP_SLABS - 1), scores);
+                    end_group(scales_of(tile).ratios(slab / GROUP_SLABS - 1), acc_s);
             if (slab == HALF_SLABS)
-                memory.filled[tile % STAGES][1].wait(tile / STAGES);
+                smem.k_ready[tile % STAGES][1].wait(tile / STAGES);
             // Plain cp.async writes through the generic proxy, as stores do.
             if (starts_half)
-                hopper::share_with_products();
+                hopper::fence_proxy_async();
             if (starts_half || starts_group)
-                hopper::begin_products();
+                hopper::wgmma_fence();
             for_each<SLAB_WIDTH / DEPTH>([&](int step) {
                 const int bytes = slab * SLAB_BYTES + step * 2 * DEPTH;
                 if (bytes == 0)
-                    hopper::multiply<OPERAND, false>(scores, query.at(0), keys.at(0));
+                    hopper::wgmma_ss<MMA_DTYPE, false>(acc_s, q.at(0), k.at(0));
                 else
-                    hopper::multiply<OPERAND>(scores, query.at(bytes), keys.at(bytes));
+                    hopper::wgmma_ss<MMA_DTYPE>(acc_s, q.at(bytes), k.at(bytes));
             });
-        }
-        hopper::commit_products();
-        wait_for_follower(tile);
-        hopper::wait_for_products();
-        hopper::pin(scores);
-        if (HAS_MANTISSAS) // every warp has read the RoPE slab
-            hopper::leading_barrier<GROUP>();
+        });
+        hopper::wgmma_commit();
+        wait_until_p_is_free(tile);
+        hopper::wgmma_wait();
+        hopper::fence_operand(acc_s);
+        if (HAS_MANTISSAS)
+            hopper::named_barrier<GROUP>();
     }
 
-    HK_DEVICE void mask(const uint8_t *is_key, hopper::sums &scores) {
-        UNROLL
-        for (int i = 0; i < hopper::SUMS; i++)
-            scores.at[i] = is_key[hopper::column_of(i)] ? scores.at[i] : -FLOAT_INFINITY;
-    }
-
-    // Returns the factors for the earlier sums.
-    HK_DEVICE head_pair raise_references(unsigned tile, hopper::sums &scores,
-                                         hk_softmax (&softmax)[2]) {
-        head_pair tops = {{-FLOAT_INFINITY, -FLOAT_INFINITY}};
-        for_each<hopper::SUMS / 2>([&](int pair) {
-            float *two = &scores.at[2 * pair], &top = softmax[pair % 2].top;
-            top = float_max(top, float_max(two[0], two[1]));
-            if constexpr (IS_SCALED)
+    // Returns the factors that rescale O.
+    HK_DEVICE row_pair update_row_maxima(unsigned tile, accumulator &acc_s,
+                                         hk_softmax (&state)[2]) {
+        row_pair tile_max = {{-FLOAT_INFINITY, -FLOAT_INFINITY}};
+        for_each<hopper::ACCUMULATORS / 2>([&](int pair) {
+            float *two = &acc_s.at[2 * pair], &max_score = state[pair % 2].max_score;
+            max_score = float_max(max_score, float_max(two[0], two[1]));
+            if constexpr (HAS_FACTORS)
                 for_each<2>(
                     [&](int i) { two[i] += of_keys(scales_of(tile).log2_factors(), pair).at[i]; });
-            tops.at[pair % 2] =
-                IS_SCALED ? float_max(tops.at[pair % 2], float_max(two[0], two[1])) : top;
+            tile_max.at[pair % 2] =
+                HAS_FACTORS ? float_max(tile_max.at[pair % 2], float_max(two[0], two[1]))
+                            : max_score;
         });
-        head_pair factors = {{1, 1}};
-        if (wave_any(outgrows(softmax[0], OPERAND, tops.at[0]) ||
-                     outgrows(softmax[1], OPERAND, tops.at[1])))
-            for_each<2>([&](int h) {
-                factors.at[h] = move_reference(softmax[h], OPERAND, wave_max<4>(tops.at[h]));
+        row_pair rescale = {{1, 1}};
+        if (wave_any(outgrows(state[0], MMA_DTYPE, tile_max.at[0]) ||
+                     outgrows(state[1], MMA_DTYPE, tile_max.at[1])))
+            for_each<2>([&](int r) {
+                rescale.at[r] = update_row_max(state[r], MMA_DTYPE, wave_max<4>(tile_max.at[r]));
             });
-        return factors;
+        return rescale;
     }
 
-    HK_DEVICE bytes16 with_mantissas(unsigned tile, int group, int step, bytes16 weights) {
+    HK_DEVICE bytes16 with_mantissas(unsigned tile, int group, int step, bytes16 p) {
         if constexpr (HAS_MANTISSAS)
             for_each<4>([&](int i) {
                 const uint16_t *two =
                     &scales_of(tile).mantissas[group][hopper::column_of(8 * step + 2 * i)];
-                weights.at[i] = multiply_fp16_pairs(weights.at[i], load<uint32_t>(two));
+                p.at[i] = multiply_fp16_pairs(p.at[i], load<uint32_t>(two));
             });
-        return weights;
+        return p;
     }
 
-    // Each step's product runs while weights_of(step) makes the next one's weights.
-    template <typename Weights>
-    HK_DEVICE void accumulate(unsigned tile, int half, head_pair factors,
-                              hopper::sums (&sums)[HALF_SLABS], Weights weights_of) {
+    // Each step's MMA runs while p_of(step) makes the next one's operand.
+    template <typename MakeP>
+    HK_DEVICE void gemm_pv(unsigned tile, int half, row_pair rescale,
+                           accumulator (&acc_o)[HALF_SLABS], MakeP p_of) {
         constexpr int PARTS = HAS_MANTISSAS ? HALF_SLABS / GROUP_SLABS : 1;
-        if (wave_any(factors.at[0] != 1 || factors.at[1] != 1))
-            for_each<HALF_SLABS, hopper::SUMS>(
-                [&](int slab, int i) { sums[slab].at[i] *= factors.at[i / 2 % 2]; });
-        const hopper::operand values(memory.loop.tiles[tile % STAGES].slabs[half * HALF_SLABS]);
-        for_each<HALF_SLABS>([&](int slab) { hopper::pin(sums[slab]); });
-        bytes16 weights;
+        if (wave_any(rescale.at[0] != 1 || rescale.at[1] != 1))
+            for_each<HALF_SLABS, hopper::ACCUMULATORS>(
+                [&](int slab, int i) { acc_o[slab].at[i] *= rescale.at[i / 2 % 2]; });
+        const hopper::descriptor v(smem.loop.k[tile % STAGES].slabs[half * HALF_SLABS]);
+        for_each<HALF_SLABS>([&](int slab) { hopper::fence_operand(acc_o[slab]); });
+        bytes16 p;
         for_each<KEY_STEPS, PARTS>([&](int step, int part) {
-            // The follower has registers for three steps' weights, or for one with its mantissas.
+            // The right consumer has registers for three steps of P, or for one with its mantissas.
             if (half == 1 && (HAS_MANTISSAS ? step + part > 0 : step == 3))
-                hopper::wait_for_products<HAS_MANTISSAS ? 0 : 2>();
+                hopper::wgmma_wait<HAS_MANTISSAS ? 0 : 2>();
             if (part == 0)
-                weights = weights_of(step);
-            const bytes16 own = with_mantissas(tile, half * PARTS + part, step, weights);
-            hopper::begin_products();
+                p = p_of(step);
+            const bytes16 own = with_mantissas(tile, half * PARTS + part, step, p);
+            hopper::wgmma_fence();
             for_each<HALF_SLABS / PARTS>([&](int i) {
                 const int slab = part * (HALF_SLABS / PARTS) + i;
-                hopper::multiply_transposed<OPERAND>(
-                    sums[slab], own, values.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
+                hopper::wgmma_rs<MMA_DTYPE>(
+                    acc_o[slab], own, v.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
             });
-            hopper::commit_products();
+            hopper::wgmma_commit();
         });
-        hopper::wait_for_products();
-        for_each<HALF_SLABS>([&](int slab) { hopper::pin(sums[slab]); });
+        hopper::wgmma_wait();
+        for_each<HALF_SLABS>([&](int slab) { hopper::fence_operand(acc_o[slab]); });
     }
 
-    // There is room for one tile's weights, so the follower must be done with the last.
-    HK_DEVICE void wait_for_follower(unsigned tile) {
+    HK_DEVICE void wait_until_p_is_free(unsigned tile) {
         if (tile > 0)
-            memory.freed[(tile - 1) % STAGES][1].wait((tile - 1) / STAGES);
+            smem.k_free[(tile - 1) % STAGES][1].wait((tile - 1) / STAGES);
     }
 
-    HK_DEVICE void attend(unsigned tile, bool has_padding, head_pair scale,
-                          hk_softmax (&softmax)[2], hopper::sums (&sums)[HALF_SLABS]) {
-        hopper::sums scores;
-        score(tile, scores);
-        for_each<hopper::SUMS>([&](int i) {
-            if constexpr (IS_SCALED)
-                scores.at[i] *=
+    HK_DEVICE void attend(unsigned tile, bool is_masked, row_pair scale, hk_softmax (&state)[2],
+                          accumulator (&acc_o)[HALF_SLABS]) {
+        accumulator acc_s;
+        gemm_qk(tile, acc_s);
+        for_each<hopper::ACCUMULATORS>([&](int i) {
+            if constexpr (HAS_FACTORS)
+                acc_s.at[i] *=
                     of_keys(scales_of(tile).factors(), i / 2).at[i % 2] * scale.at[i / 2 % 2];
             else
-                scores.at[i] *= scale.at[0];
+                acc_s.at[i] *= scale.at[0];
         });
-        if (has_padding)
-            mask(memory.is_key[tile % STAGES], scores);
-        const head_pair factors = raise_references(tile, scores, softmax);
-        memory.factors[thread] = factors;
-        accumulate(tile, 0, factors, sums, [&](int step) {
-            bytes16 weights;
+        if (is_masked)
+            for_each<hopper::ACCUMULATORS>([&](int i) {
+                const uint8_t mask = smem.token_masks[tile % STAGES][hopper::column_of(i)];
+                acc_s.at[i] =
+                    query_tile::sees(mask, hopper::row_of(i)) ? acc_s.at[i] : -FLOAT_INFINITY;
+            });
+        const row_pair rescale = update_row_maxima(tile, acc_s, state);
+        smem.rescale[thread] = rescale;
+        gemm_pv(tile, 0, rescale, acc_o, [&](int step) {
+            bytes16 p;
             for_each<4>([&](int i) {
-                const float *pair = &scores.at[8 * step + 2 * i];
-                if constexpr (IS_SCALED)
-                    weights.at[i] =
-                        add_scaled_weights(softmax[i % 2], pair[0], pair[1],
+                const float *pair = &acc_s.at[8 * step + 2 * i];
+                if constexpr (HAS_FACTORS)
+                    p.at[i] =
+                        add_scaled_weights(state[i % 2], pair[0], pair[1],
                                            of_keys(scales_of(tile).reciprocals(), 4 * step + i));
                 else
-                    weights.at[i] = add_weights(softmax[i % 2], DTYPE, pair[0], pair[1]);
+                    p.at[i] = add_weights(state[i % 2], MMA_DTYPE, pair[0], pair[1]);
             });
-            weights_in(tile, step) = weights;
+            p_in(tile, step) = p;
             if (step == KEY_STEPS - 1)
-                memory.weighed.arrive();
-            return weights;
+                smem.p_ready.arrive();
+            return p;
         });
     }
 
-    HK_DEVICE void lead(hopper::sums (&sums)[HALF_SLABS]) {
-        head_pair scale = {{score_scale(p), score_scale(p)}};
-        if (OPERAND != DTYPE && tiles > 0)
-            for_each<2>([&](int h) { scale.at[h] *= memory.query_factors[hopper::row_of(2 * h)]; });
-        const int own_head = hopper::row_of(lane_index() % 2 * 2);
-        const float sink = load_sink(p, work.first_head + own_head);
-        hk_softmax softmax[2] = {empty_softmax(), empty_softmax()};
-        // Missing heads get weights of 0. Their products then draw less power, which is what limits
-        // the clock in a long call.
-        for_each<2>([&](int h) {
-            if (work.first_head + hopper::row_of(2 * h) >= p.heads)
-                softmax[h].reference = -softmax[h].reference;
+    HK_DEVICE void consume_left(accumulator (&acc_o)[HALF_SLABS]) {
+        row_pair scale = {{score_scale(params), score_scale(params)}};
+        if (CONVERTS_Q && tiles > 0)
+            for_each<2>([&](int r) { scale.at[r] *= smem.q_factors[hopper::row_of(2 * r)]; });
+        const int own_row = hopper::row_of(lane_index() % 2 * 2);
+        const float sink = load_sink(params, queries.row(own_row).head);
+        hk_softmax state[2] = {empty_softmax(), empty_softmax()};
+        // Missing heads get weights of 0. Their MMAs then draw less power, which is what limits the
+        // clock in a long call.
+        for_each<2>([&](int r) {
+            if (queries.row(hopper::row_of(2 * r)).head >= params.heads)
+                state[r].row_max = -state[r].row_max;
         });
         NO_UNROLL
         for (unsigned tile = 0; tile < tiles; tile++) {
             const int stage = tile % STAGES;
-            memory.filled[stage][0].wait(tile / STAGES);
-            const uint16_t flags = load<uint16_t>(memory.is_key[stage] + 2 * lane_index());
-            if (wave_any(flags != 0)) {
-                attend(tile, wave_any(flags != 0x0101), scale, softmax, sums);
+            smem.k_ready[stage][0].wait(tile / STAGES);
+            const uint16_t masks = load<uint16_t>(smem.token_masks[stage] + 2 * lane_index());
+            if (wave_any(masks != 0)) {
+                attend(tile, wave_any(masks != query_tile::ALL_TOKENS * 0x0101), scale, state,
+                       acc_o);
             } else {
-                memory.filled[stage][1].wait(tile / STAGES);
-                wait_for_follower(tile);
-                memory.factors[thread] = {{NO_KEYS}};
-                memory.weighed.arrive();
+                smem.k_ready[stage][1].wait(tile / STAGES);
+                wait_until_p_is_free(tile);
+                smem.rescale[thread] = {{NO_KEYS}};
+                smem.p_ready.arrive();
             }
-            memory.freed[stage][0].arrive();
+            smem.k_free[stage][0].arrive();
         }
-        hk_softmax whole = join_lanes<4>(softmax[0]);
-        const hk_softmax other = join_lanes<4>(softmax[1]);
+        hk_softmax whole = join_lanes<4>(state[0]);
+        const hk_softmax other = join_lanes<4>(state[1]);
         if (lane_index() % 2)
             whole = other;
         if (lane_index() % 4 < 2)
-            memory.output_factors[own_head] =
-                finish_head(p, work.span, work.first_head + own_head, whole, sink);
+            smem.output_factors[own_row] =
+                finish_softmax(params, queries.row(own_row), whole, sink);
     }
 
-    HK_DEVICE void follow(hopper::sums (&sums)[HALF_SLABS]) {
+    HK_DEVICE void consume_right(accumulator (&acc_o)[HALF_SLABS]) {
         NO_UNROLL
         for (unsigned tile = 0; tile < tiles; tile++) {
-            memory.weighed.wait(tile);
-            const head_pair factors = memory.factors[thread];
-            if (!wave_any(factors.at[0] == NO_KEYS))
-                accumulate(tile, 1, factors, sums,
-                           [&](int step) { return weights_in(tile, step); });
-            memory.freed[tile % STAGES][1].arrive();
+            smem.p_ready.wait(tile);
+            const row_pair rescale = smem.rescale[thread];
+            if (!wave_any(rescale.at[0] == NO_KEYS))
+                gemm_pv(tile, 1, rescale, acc_o, [&](int step) { return p_in(tile, step); });
+            smem.k_free[tile % STAGES][1].arrive();
         }
     }
 
-    // Each warp turns its own sums in shared memory, so that rows leave whole.
-    HK_DEVICE void write_results(int half, const hopper::sums (&sums)[HALF_SLABS]) {
-        hopper::leading_barrier<2 * GROUP>();
-        for_each<HALF_SLABS, hopper::SUMS / 2>([&](int slab, int pair) {
-            store(&memory.sums[hopper::row_of(2 * pair)]
-                              [half * HALF_WIDTH + slab * SLAB_WIDTH + hopper::column_of(2 * pair)],
-                  head_pair{{sums[slab].at[2 * pair], sums[slab].at[2 * pair + 1]}});
+    HK_DEVICE void prologue() {
+        if (tiles > 0)
+            load_q<2 * GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, queries, 0,
+                                                  smem.loop.q);
+        commit_async_copies();
+        wait_for_async_copies<0>();
+        if (CONVERTS_Q && tiles > 0) {
+            hopper::named_barrier<2 * GROUP>();
+            convert_q_to_fp16<2 * GROUP, ROWS, codec::WIDTH>(smem.loop.q, smem.q_factors);
+        }
+        hopper::fence_proxy_async();
+        hopper::named_barrier<2 * GROUP>();
+    }
+
+    // Each warp transposes its own accumulators in shared memory, so that rows leave whole.
+    HK_DEVICE void epilogue(int half, const accumulator (&acc_o)[HALF_SLABS]) {
+        hopper::named_barrier<2 * GROUP>();
+        for_each<HALF_SLABS, hopper::ACCUMULATORS / 2>([&](int slab, int pair) {
+            store(&smem.o[hopper::row_of(2 * pair)]
+                         [half * HALF_WIDTH + slab * SLAB_WIDTH + hopper::column_of(2 * pair)],
+                  packet<float, 2>{{acc_o[slab].at[2 * pair], acc_o[slab].at[2 * pair + 1]}});
         });
         wave_barrier();
         NO_UNROLL
         for (int part = 0; part < 4; part++) {
-            const int head = thread / WAVE_SIZE * 16 + part / 2 * 8;
+            const int row = thread / WAVE_SIZE * 16 + part / 2 * 8;
             const int column = half * HALF_WIDTH + (part % 2 * WAVE_SIZE + lane_index()) * 4;
-            store_staged<8>(p, DTYPE, work.span, work.first_head + head, column, &memory.sums[head],
-                            &memory.output_factors[head]);
+            store_staged_o<8>(params, codec::OUT_DTYPE, queries.row(row), column, &smem.o[row],
+                              &smem.output_factors[row]);
         }
     }
 
-    HK_DEVICE void load_query() {
-        if (tiles > 0)
-            stage_query<2 * GROUP, HEADS, WIDTH>(p, DTYPE, work.span.row, work.first_head,
-                                                 memory.loop.query);
-        commit_async_copies();
-        wait_for_async_copies<0>();
-        if (OPERAND != DTYPE && tiles > 0) {
-            hopper::leading_barrier<2 * GROUP>();
-            narrow_query<2 * GROUP, HEADS, WIDTH>(memory.loop.query, memory.query_factors);
-        }
-        hopper::share_with_products();
-        hopper::leading_barrier<2 * GROUP>();
+    HK_DEVICE void init_barriers() {
+        // A producer's thread arrives for its own stores, and again for its copies.
+        constexpr int FILLS = (gather::IS_ASYNC ? 2 : 1) * Config::PRODUCERS * GROUP;
+        for_each<STAGES, 2>([&](int stage, int half) {
+            smem.k_ready[stage][half].init(FILLS);
+            smem.k_free[stage][half].init(GROUP);
+        });
+        smem.p_ready.init(GROUP);
     }
 
-    static HK_DEVICE void run(const hk_attention_params &p, int64_t first_block) {
+    static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
         gather::warm();
-        const block_work work = work_of(p, begin_block<BEFORE_WAIT>(p, first_block), HEADS);
-        if (work.span.row < 0)
+        const auto work = work_of<source>(params, begin_block<BEFORE_WAIT>(params, first_block),
+                                          query_tile::HEADS);
+        if (work.split.row < 0)
             return;
-        hopper_loop self(p, work);
-        if (thread_index() == 0) {
-            // A loader's thread arrives for its own stores, and again for its copies.
-            constexpr int FILLS = (gather::IS_ASYNC ? 2 : 1) * LOADERS * GROUP;
-            for_each<STAGES, 2>([&](int stage, int half) {
-                self.memory.filled[stage][half].expect(FILLS);
-                self.memory.freed[stage][half].expect(GROUP);
-            });
-            self.memory.weighed.expect(GROUP);
-        }
+        hopper_loop self(params, work);
+        if (thread_index() == 0)
+            self.init_barriers();
         block_barrier();
-        const int group = hopper::group_index();
-        if (group == 0) {
-            hopper::trade_registers<REGISTERS, LEADER_REGISTERS>();
-            self.load_query();
-            hopper::sums sums[HALF_SLABS] = {};
-            self.lead(sums);
-            self.write_results(0, sums);
-        } else if (group == 1) {
-            hopper::trade_registers<REGISTERS, FOLLOWER_REGISTERS>();
-            self.load_query();
-            hopper::sums sums[HALF_SLABS] = {};
-            self.follow(sums);
-            self.write_results(1, sums);
+        const int warpgroup = hopper::warpgroup_index();
+        if (warpgroup == 0) {
+            hopper::setmaxnreg<Config::REGISTERS, Config::LEFT_REGISTERS>();
+            self.prologue();
+            accumulator acc_o[HALF_SLABS] = {};
+            self.consume_left(acc_o);
+            self.epilogue(0, acc_o);
+        } else if (warpgroup == 1) {
+            hopper::setmaxnreg<Config::REGISTERS, Config::RIGHT_REGISTERS>();
+            self.prologue();
+            accumulator acc_o[HALF_SLABS] = {};
+            self.consume_right(acc_o);
+            self.epilogue(1, acc_o);
         } else {
-            hopper::trade_registers<REGISTERS, LOADER_REGISTERS>();
-            if (gather::IS_ASYNC || p.lists[0].cache.is_aligned)
-                self.template load_tiles<true>();
+            hopper::setmaxnreg<Config::REGISTERS, Config::PRODUCER_REGISTERS>();
+            if (gather::IS_ASYNC || params.lists[0].cache.is_aligned)
+                self.template produce<true>();
             else
-                self.template load_tiles<false>();
+                self.template produce<false>();
         }
     }
 };

@@ -1,65 +1,87 @@
-// How the portable main loop deals a tile to its waves, and what it keeps in shared memory.
-#ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_SHAPE_H
-#define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_SHAPE_H
+// How the portable loop deals a tile to its waves, and what it keeps in shared memory.
+#ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
+#define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
 
-#include "kernels/attention/codecs/fp8_scaled.h"
+#include "kernels/attention/tile.h"
+#include "params/attention/kernels.h"
 
 namespace hipkv {
 
-// A block's waves are head_groups teams of team_waves. A team shares its heads. For the scores its
-// waves split the key width depth_parts ways, and the keys among the rest; for the output they
+// A block is head_groups teams of team_waves waves, and the waves of a team share their heads. In
+// gemm_qk they split the key width depth_parts ways, and the keys among the rest. In gemm_pv they
 // split the columns.
-struct shape_choice {
-    int head_groups, team_waves, depth_parts;
-    int keys;   // in a tile
+struct portable_shape {
+    uint32_t targets, storages = HK_STORED_ANYHOW; // that this shape is for
+    int head_groups = 1, team_waves, depth_parts;
+    int tile_keys;
     int stages; // tiles in shared memory
-    int blocks; // that a compute unit holds
-    int key_ns; // see hk_attention_kernel
+    // For hk_attention_cost.
+    int blocks_per_unit;
+    struct {
+        int copied, decoded;
+    } key_ns;
 };
 
-// Variant has HEADS, TARGETS, and on(target, is_fp8), which gives a shape_choice.
-template <typename Variant, uint32_t FOR_TARGET, int KEY_WIDTH, hk_codec CODEC>
-struct shape {
-    static constexpr shape_choice CHOICE = Variant::on(FOR_TARGET, CODEC != HK_WIDE_ROWS);
-    static constexpr int HEADS = Variant::HEADS, WIDTH = KEY_WIDTH;
-    static constexpr int HEAD_GROUPS = CHOICE.head_groups, TEAM_WAVES = CHOICE.team_waves;
-    static constexpr int DEPTH_PARTS = CHOICE.depth_parts, KEYS = CHOICE.keys;
-    static constexpr int STAGES = CHOICE.stages, BLOCKS = CHOICE.blocks;
-    static constexpr int THREADS = HEAD_GROUPS * TEAM_WAVES * (FOR_TARGET & HK_CDNA ? 64 : 32);
+// The first of the variant's SHAPES that fits. If none does, the result has no targets.
+template <typename Variant>
+constexpr portable_shape shape_for(uint32_t target, uint32_t storages) {
+    for (const portable_shape &shape : Variant::SHAPES)
+        if ((shape.targets & target) && (shape.storages & storages))
+            return shape;
+    portable_shape none = Variant::SHAPES[0];
+    none.targets = 0;
+    return none;
+}
+
+// Variant has a key `source`, a `query_tile` and SHAPES.
+template <typename Variant, uint32_t FOR_TARGET, typename Codec>
+struct portable_config {
+    using source = typename Variant::source;
+    using codec = Codec;
+    using query_tile = typename Variant::query_tile;
+
+    static constexpr portable_shape SHAPE = shape_for<Variant>(FOR_TARGET, Codec::STORAGES);
+    static constexpr uint32_t TARGETS = SHAPE.targets & FOR_TARGET;
+    static constexpr int ROWS = query_tile::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
+    static constexpr int HEAD_GROUPS = SHAPE.head_groups, TEAM_WAVES = SHAPE.team_waves;
+    static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;
+    static constexpr int KEY_NS = Codec::IS_COPY ? SHAPE.key_ns.copied : SHAPE.key_ns.decoded;
+    static constexpr int THREADS = HEAD_GROUPS * TEAM_WAVES * hk_traits_of(FOR_TARGET).wave_size;
+    // Whether a wave needs CDNA's accumulator registers too.
     static constexpr bool IS_LARGE =
-        (FOR_TARGET & HK_CDNA) && HEADS / HEAD_GROUPS > 16 && THREADS == 256;
-    // Results leave through shared memory, so many heads at a time.
-    static constexpr int STAGED_HEADS = HEADS < 16 ? HEADS : 16;
+        (FOR_TARGET & HK_CDNA) && ROWS / HEAD_GROUPS > 16 && THREADS == 256;
+    // The epilogue passes so many rows at a time through shared memory.
+    static constexpr int STAGED_ROWS = ROWS < 16 ? ROWS : 16;
 
     // Rows are padded against bank conflicts: AMD's 16-byte reads want an odd number of 32 bytes.
-    static constexpr int WEIGHT_PADDING = FOR_TARGET & HK_NVIDIA ? 8 : KEYS % 32 ? 0 : 16;
+    static constexpr int P_PADDING = FOR_TARGET & HK_NVIDIA ? 8 : KEYS % 32 ? 0 : 16;
 
-    // The head that a group of lanes weighs. On CDNA neighbours would meet in the same banks, so
-    // the low bits are rotated, by what the emulator's count of conflicts favours.
-    static HK_DEVICE unsigned head_of_lanes(unsigned group) {
-        constexpr int TURN = FOR_TARGET == HK_GFX950 ? 3 : HEADS == 32 ? 2 : 1;
-        constexpr int BITS = TURN == 3 && HEADS == 16 ? 4 : TURN + 2, MASK = (1 << BITS) - 1;
+    // The row whose softmax a group of lanes computes. On CDNA neighbours would meet in the same
+    // banks, so the low bits are rotated, by what the emulator's count of conflicts favours.
+    static HK_DEVICE unsigned row_of_lanes(unsigned group) {
+        constexpr int SHIFT = hk_traits_of(FOR_TARGET).lds_banks == 64 ? 3 : ROWS == 32 ? 2 : 1;
+        constexpr int BITS = SHIFT == 3 && ROWS == 16 ? 4 : SHIFT + 2, MASK = (1 << BITS) - 1;
         const unsigned low = group & MASK;
-        return FOR_TARGET & HK_CDNA ? group - low + ((low << TURN | low >> (BITS - TURN)) & MASK)
+        return FOR_TARGET & HK_CDNA ? group - low + ((low << SHIFT | low >> (BITS - SHIFT)) & MASK)
                                     : group;
     }
 
     struct loop_memory {
-        tile<KEYS, WIDTH> tiles[STAGES];
-        float scores[DEPTH_PARTS][HEADS][KEYS + 4];
-        uint16_t weights[HEADS][KEYS + WEIGHT_PADDING];
-        float rescale[HEADS];
-        uint8_t is_key[STAGES][KEYS];
-        tile_scales<KEYS, WIDTH, CODEC == HK_SCALED_FP8> scales[STAGES];
-        float query_factors[HEADS];
+        tile<KEYS, Codec::WIDTH> k[STAGES];
+        float s[DEPTH_PARTS][ROWS][KEYS + 4];
+        uint16_t p[ROWS][KEYS + P_PADDING];
+        float rescale[ROWS];
+        uint8_t token_masks[STAGES][KEYS];
+        typename Codec::template scales<KEYS> k_scales[STAGES];
+        float q_factors[ROWS];
     };
-    struct result_memory {
-        float sums[STAGED_HEADS][HK_VALUE_WIDTH + 4];
-        float factors[HEADS];
+    struct epilogue_memory {
+        float o[STAGED_ROWS][HK_VALUE_WIDTH + 4];
+        float factors[ROWS];
     };
-    union memory {
+    union shared_storage {
         loop_memory loop;
-        result_memory results;
+        epilogue_memory epilogue;
     };
 };
 

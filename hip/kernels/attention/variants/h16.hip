@@ -3,16 +3,20 @@
 
 namespace hipkv {
 struct h16 {
-    static constexpr int HEADS = 16;
-    static constexpr uint32_t TARGETS = HK_EVERY_TARGET;
-    static constexpr shape_choice on(uint32_t target, bool is_fp8) {
-        // head groups, team waves, depth parts, keys, stages, blocks, ns a key
-        const int key_ns = is_fp8 ? 35 : 22;
-        return target & HK_NVIDIA    ? shape_choice{1, 4, 4, 32, 2, 2, key_ns}
-               : target == HK_GFX950 ? shape_choice{1, 4, 2, 32, 2, 2, key_ns}
-               : target & HK_CDNA    ? shape_choice{1, 4, 2, 32, 1, 1, key_ns}
-                                     : shape_choice{1, 8, 4, 32, 1, 2, key_ns};
-    }
+    using source = listed_source;
+    using query_tile = one_token_tile<16>;
+    // clang-format off
+    static constexpr portable_shape SHAPES[] = {
+        {.targets = HK_NVIDIA, .team_waves = 4, .depth_parts = 4,
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {22, 35}},
+        {.targets = HK_GFX950, .team_waves = 4, .depth_parts = 2,
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {22, 35}},
+        {.targets = HK_CDNA, .team_waves = 4, .depth_parts = 2,
+         .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {22, 35}},
+        {.targets = HK_RDNA, .team_waves = 8, .depth_parts = 4,
+         .tile_keys = 32, .stages = 1, .blocks_per_unit = 2, .key_ns = {22, 35}},
+    };
+    // clang-format on
 };
 } // namespace hipkv
 

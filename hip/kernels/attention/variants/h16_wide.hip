@@ -3,12 +3,14 @@
 
 namespace hipkv {
 struct h16_wide {
-    static constexpr int HEADS = 16;
-    static constexpr uint32_t TARGETS = HK_NVIDIA;
-    static constexpr shape_choice on(uint32_t /* target */, bool is_fp8) {
-        // head groups, team waves, depth parts, keys, stages, blocks, ns a key
-        return {1, 8, 2, 64, 2, 1, is_fp8 ? 36 : 25};
-    }
+    using source = listed_source;
+    using query_tile = one_token_tile<16>;
+    // clang-format off
+    static constexpr portable_shape SHAPES[] = {
+        {.targets = HK_NVIDIA, .team_waves = 8, .depth_parts = 2,
+         .tile_keys = 64, .stages = 2, .blocks_per_unit = 1, .key_ns = {25, 36}},
+    };
+    // clang-format on
 };
 } // namespace hipkv
 

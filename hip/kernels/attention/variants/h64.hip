@@ -3,15 +3,18 @@
 
 namespace hipkv {
 struct h64 {
-    static constexpr int HEADS = 64;
-    static constexpr uint32_t TARGETS = HK_CDNA | HK_RDNA;
-    static constexpr shape_choice on(uint32_t target, bool is_fp8) {
-        // head groups, team waves, depth parts, keys, stages, blocks, ns a key
-        const int key_ns = is_fp8 ? 59 : 46;
-        return target == HK_GFX950 ? shape_choice{1, 4, 2, 32, 2, 1, key_ns}
-               : target & HK_CDNA  ? shape_choice{1, 4, 2, 32, 1, 1, key_ns}
-                                   : shape_choice{4, 4, 4, 16, 1, 1, key_ns};
-    }
+    using source = listed_source;
+    using query_tile = one_token_tile<64>;
+    // clang-format off
+    static constexpr portable_shape SHAPES[] = {
+        {.targets = HK_GFX950, .team_waves = 4, .depth_parts = 2,
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {46, 59}},
+        {.targets = HK_CDNA, .team_waves = 4, .depth_parts = 2,
+         .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {46, 59}},
+        {.targets = HK_RDNA, .head_groups = 4, .team_waves = 4, .depth_parts = 4,
+         .tile_keys = 16, .stages = 1, .blocks_per_unit = 1, .key_ns = {46, 59}},
+    };
+    // clang-format on
 };
 } // namespace hipkv
 

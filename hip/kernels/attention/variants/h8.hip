@@ -3,12 +3,14 @@
 
 namespace hipkv {
 struct h8 {
-    static constexpr int HEADS = 8;
-    static constexpr uint32_t TARGETS = HK_NVIDIA;
-    static constexpr shape_choice on(uint32_t /* target */, bool is_fp8) {
-        // head groups, team waves, depth parts, keys, stages, blocks, ns a key
-        return {1, 4, 4, 32, 2, 2, is_fp8 ? 32 : 19};
-    }
+    using source = listed_source;
+    using query_tile = one_token_tile<8>;
+    // clang-format off
+    static constexpr portable_shape SHAPES[] = {
+        {.targets = HK_NVIDIA, .team_waves = 4, .depth_parts = 4,
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {19, 32}},
+    };
+    // clang-format on
 };
 } // namespace hipkv
 

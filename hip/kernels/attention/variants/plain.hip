@@ -3,8 +3,8 @@
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/prologue.h"
+#include "kernels/attention/sources/listed.h"
 #include "kernels/attention/split_kv.h"
-#include "params/attention/kernels.h"
 
 namespace hipkv {
 
@@ -15,7 +15,7 @@ constexpr int PLAIN_PIECES = HK_VALUE_WIDTH / PIECE_WIDTH / PLAIN_LANES + 1;
 
 struct plain_head {
     piece query[PLAIN_PIECES];
-    piece sums[PLAIN_PIECES - 1];
+    piece acc_o[PLAIN_PIECES - 1];
     hk_softmax softmax;
 };
 
@@ -35,59 +35,57 @@ HK_DEVICE void attend_to_key(plain_head &head, const hk_cache_view &cache, int32
         product = fused_multiply_add(head.query[i].at[e], key[i].at[e], product);
     });
     const float score = wave_sum<PLAIN_LANES>(product) * scale;
-    head.softmax.top = float_max(head.softmax.top, score);
+    head.softmax.max_score = float_max(head.softmax.max_score, score);
     // No operand is narrowed here, so the weight needs no rounding and no raise.
-    const float factor = move_reference(head.softmax, HIPKV_FP32, score);
-    const float weight = fast_exp2(score - head.softmax.reference);
-    head.softmax.sum = head.softmax.exact_sum += weight;
+    const float factor = update_row_max(head.softmax, HIPKV_FP32, score);
+    const float weight = fast_exp2(score - head.softmax.row_max);
+    head.softmax.row_sum = head.softmax.exact_sum += weight;
     for_each<PLAIN_PIECES - 1, PIECE_WIDTH>([&](int i, int e) {
-        head.sums[i].at[e] = fused_multiply_add(weight, key[i].at[e], head.sums[i].at[e] * factor);
+        head.acc_o[i].at[e] =
+            fused_multiply_add(weight, key[i].at[e], head.acc_o[i].at[e] * factor);
     });
 }
 
 __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
-    sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params p, int64_t first_block) {
-    const block_work work = work_of(p, begin_block(p, first_block), PLAIN_HEADS);
-    const hk_span &span = work.span;
-    if (span.row < 0)
+    sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
+    const auto work = work_of<listed_source>(params, begin_block(params, first_block), PLAIN_HEADS);
+    if (work.split.row < 0)
         return;
-    const hipkv_dtype dtype = p.out.dtype;
-    const int head = work.first_head + thread_index() / PLAIN_LANES;
+    const hipkv_dtype dtype = params.out.dtype;
+    const query_row row =
+        one_token_tile<PLAIN_HEADS>{work.split, work.first_head}.row(thread_index() / PLAIN_LANES);
     plain_head state = {{}, {}, empty_softmax()};
     UNROLL
     for (int i = 0; i < PLAIN_PIECES; i++)
-        if (head < p.heads && plain_column(i) < p.lists[0].cache.width && work.keys.tiles > 0)
-            state.query[i] =
-                decode_16bit(dtype, load_query_piece(p, dtype, span.row, head, plain_column(i)));
+        if (row.head < params.heads && plain_column(i) < params.lists[0].cache.width &&
+            work.keys.tiles > 0)
+            state.query[i] = decode_16bit(dtype, load_q_piece(params, dtype, row, plain_column(i)));
 
-    const float scale = score_scale(p);
-    for (int index = span.first_tile; index < span.end_tile; index++) {
-        const tile_source source = source_of(p, work.keys, index, PLAIN_TILE_KEYS);
-        const uint32_t end =
-            lesser<uint32_t>(source.first_position + PLAIN_TILE_KEYS, source.range.length);
-        for (uint32_t position = source.first_position; position < end; position++) {
-            const int32_t slot = checked_index(
-                load_index(source.list.slots, span.row, source.range.start + position),
-                source.list.cache.num_slots, p.rows, HIPKV_FAULT_SLOT, span.row, position);
-            if (slot >= 0)
-                attend_to_key(state, source.list.cache, slot, scale);
-        }
-    }
+    const float scale = score_scale(params);
+    listed_source::reader<PLAIN_TILE_KEYS> source(params, work.split, work.keys);
+    for (int tile = 0; tile < source.tiles(); tile++)
+        for (int key = 0; key < PLAIN_TILE_KEYS; key++)
+            if (const int32_t slot = source.slot(tile, key); slot >= 0)
+                attend_to_key(state, source.cache(tile), slot, scale);
+    source.report_faults();
 
-    const float sink = load_sink(p, head);
+    const float sink = load_sink(params, row.head);
     if (thread_index() % PLAIN_LANES == 0)
-        finish_head(p, span, head, state.softmax, sink);
+        finish_softmax(params, row, state.softmax, sink);
     UNROLL
     for (int i = 0; i < PLAIN_PIECES - 1; i++)
-        store_sums(p, dtype, span, head, plain_column(i), state.sums[i],
-                   output_factor(state.softmax, sink));
+        store_o(params, dtype, row, plain_column(i), state.acc_o[i],
+                output_factor(state.softmax, sink));
 }
 
 } // namespace hipkv
 
-#define PLAIN_KERNEL(...)                                                                          \
-    {HK_KERNEL("sparse_mla_plain", hipkv::PLAIN_THREADS, 0, hipkv::sparse_mla_plain),              \
-     hipkv::PLAIN_TILE_KEYS, 4, 500}
-
-hk_attention_variant hk_sparse_mla_plain[] = {
-    {HK_EVERY_TARGET, hipkv::PLAIN_HEADS, HK_ATTENTION_KERNELS(PLAIN_KERNEL, any)}, {}};
+// It decodes whatever load_cache_piece does.
+hk_attention_kernel hk_sparse_mla_plain[] = {
+    {HK_KERNEL("sparse_mla_plain", hipkv::PLAIN_THREADS, 0, hipkv::sparse_mla_plain),
+     {HK_EVERY_TARGET, HK_STORED_ANYHOW, HK_LISTED_KEYS, HIPKV_DTYPE_NONE, 0},
+     {.tile_heads = hipkv::PLAIN_HEADS,
+      .tile_keys = hipkv::PLAIN_TILE_KEYS,
+      .blocks_per_unit = 4,
+      .key_ns = 500}},
+    {}};

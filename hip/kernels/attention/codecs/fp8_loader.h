@@ -1,0 +1,173 @@
+// The loader of both fp8 codecs. A row is fp8 codes, whose last slab, its tail, may be bf16.
+//
+// The row's eight threads each load one slab's scale, and Codec::multipliers turns it into the word
+// that Codec::decode and Codec::decode_tail take. The threads trade those words as they decode.
+#ifndef HK_KERNELS_ATTENTION_CODECS_FP8_LOADER_H
+#define HK_KERNELS_ATTENTION_CODECS_FP8_LOADER_H
+
+#include "kernels/attention/tile.h"
+#include "params/attention/kernels.h"
+
+namespace hipkv {
+
+// A thread's piece of the tail. Codes take only the first half.
+using tail_piece = packet<bytes8, 2>;
+
+template <typename Filler, typename Codec>
+struct fp8_loader {
+    static constexpr int PASSES = Filler::PASSES, STEPS = Filler::STEPS, LAST = STEPS - 1;
+
+    struct in_flight {
+        bytes8 pieces[PASSES][STEPS];
+        tail_piece tail[PASSES];
+        uint32_t scale_word[PASSES];
+        packet<uint32_t, PASSES> multipliers;
+    };
+
+    const hk_cache_view &format; // what all of the call's caches have in common
+    // Where this thread's pieces lie in a row, if not at a constant distance from its first.
+    const int last_column = Filler::last_column();
+    const unsigned last_offset = is_16bit(LAST) ? 0 : last_column;
+    const unsigned tail_offset = keep(
+        has_16bit_tail() ? format.offset_16bit + 16 * Filler::piece()
+                         : Codec::WIDTH - SLAB_WIDTH + Filler::piece() * PIECE_WIDTH);
+    const unsigned scale_offset = keep(scale_word_offset(format, Filler::piece()));
+
+    HK_DEVICE explicit fp8_loader(const hk_cache_view &cache) : format(cache) {}
+
+    template <typename Rows>
+    HK_DEVICE void fetch(const Rows &rows, in_flight &held, step_range steps) const {
+        const int first = Filler::column(0);
+        const char *bytes[PASSES] = {};
+        const auto fetch_scale_and_tail = [&](int pass) {
+            if (steps.has(LAST))
+                for_each<2>([&](int half) {
+                    held.tail[pass].at[half] =
+                        load_global<bytes8>(bytes[pass] + tail_offset_of(half));
+                });
+            if (steps.has(Codec::HAS_FACTORS ? LAST : 0))
+                held.scale_word[pass] = load_global<uint32_t>(rows.scales(pass) + scale_offset);
+        };
+        // A row's factor depends on these, so they come first. A first part has no registers for
+        // them, and only prefetches them.
+        if (Codec::HAS_FACTORS)
+            for_each<PASSES>([&](int pass) {
+                bytes[pass] = rows.bytes(pass);
+                fetch_scale_and_tail(pass);
+                if (!steps.has(LAST))
+                    prefetch_line(bytes[pass] + tail_offset);
+            });
+        for_each<PASSES>([&](int pass) {
+            if (!Codec::HAS_FACTORS)
+                bytes[pass] = rows.bytes(pass);
+            for_each<STEPS>([&](int step) {
+                if (steps.has(step) && !is_in_tail(step))
+                    held.pieces[pass][step] = load_global<bytes8>(
+                        step == LAST
+                            ? bytes[pass] + last_offset
+                            : bytes[pass] + first + step * Filler::SLABS_AT_ONCE * SLAB_WIDTH);
+            });
+            if (!Codec::HAS_FACTORS)
+                fetch_scale_and_tail(pass);
+        });
+    }
+
+    template <typename Rows, typename Stage>
+    HK_DEVICE void decode(const hk_cache_view &cache, const Rows &rows, in_flight &held,
+                          const Stage &to, step_range steps) const {
+        if (steps.has(0))
+            held.multipliers = Codec::template multipliers<Filler, PASSES>(
+                Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
+        with_fp8_dtype(cache.fp8_dtype, [&](auto dtype) { decode_as(dtype, held, to.k, steps); });
+        if constexpr (Codec::HAS_FACTORS)
+            if (steps.has(0))
+                discount_zero_rows(rows, held, to.scales);
+    }
+
+    template <typename Stage>
+    HK_DEVICE void load_unaligned(const hk_cache_view &cache, int32_t slot, const char *row,
+                                  int pass, const Stage &to, step_range steps) const {
+        tail_piece tail;
+        for_each<2>([&](int half) {
+            tail.at[half] = load_anywhere<bytes8>(row + tail_offset_of(half), false);
+        });
+        const uint32_t word = slot < 0 ? 0 : load_scale_word(cache, slot, Filler::piece());
+        const uint32_t multiplier =
+            Codec::template multipliers<Filler, 1>(cache, &word, &tail, to.scales, pass).at[0];
+        if constexpr (Codec::HAS_FACTORS)
+            Codec::discount_zero_row(cache, row, to.scales, Filler::row(pass));
+        Filler::loop_over_steps(steps, [&](int step) {
+            store(Filler::target(to.k, pass, step),
+                  is_16bit(step)
+                      ? Codec::decode_tail(tail, multiplier)
+                      : Codec::decode(cache.fp8_dtype,
+                                      load_anywhere<bytes8>(row + Filler::column(step), false),
+                                      of_slab(multiplier, step)));
+        });
+    }
+
+  private:
+    HK_DEVICE bool has_16bit_tail() const { return format.fp8_width < Codec::WIDTH; }
+
+    HK_DEVICE unsigned tail_offset_of(int half) const {
+        return tail_offset + (half && has_16bit_tail() ? 8 : 0);
+    }
+
+    // Every thread loads the tail, for the row's factor. Mostly that is its last step too.
+    static HK_DEVICE bool is_in_tail(int step) {
+        return step == LAST && Filler::SLABS_AT_ONCE == 1;
+    }
+
+    HK_DEVICE bool is_16bit(int step) const {
+        return step == LAST && last_column >= format.fp8_width;
+    }
+
+    static HK_DEVICE uint32_t of_slab(uint32_t multiplier, int step) {
+        return wave_shuffle<SLAB_PIECES>(multiplier, Filler::slab(step) % SLAB_PIECES);
+    }
+
+    template <typename Tile>
+    HK_DEVICE void decode_as(hipkv_dtype fp8_dtype, const in_flight &held, Tile &to,
+                             step_range steps) const {
+        uint32_t multipliers[PASSES];
+        for_each<STEPS>([&](int step) {
+            if (!steps.has(step))
+                return;
+            for_each<PASSES>(
+                [&](int pass) { multipliers[pass] = of_slab(held.multipliers.at[pass], step); });
+            if (!Filler::has(step))
+                return;
+            if (is_16bit(step))
+                return for_each<PASSES>([&](int pass) {
+                    store(Filler::target(to, pass, step),
+                          Codec::decode_tail(held.tail[pass], held.multipliers.at[pass]));
+                });
+            for_each<PASSES>([&](int pass) {
+                const bytes8 &codes =
+                    is_in_tail(step) ? held.tail[pass].at[0] : held.pieces[pass][step];
+                store(Filler::target(to, pass, step),
+                      Codec::decode(fp8_dtype, codes, multipliers[pass]));
+            });
+        });
+    }
+
+    // Such rows are rare, so the thread that found a row looks at one piece of it. Only if that is
+    // zero are the rows read again.
+    template <typename Rows, typename Scales>
+    HK_DEVICE void discount_zero_rows(const Rows &rows, const in_flight &held, Scales &to) const {
+        bool may_be_zero = false;
+        for_each<PASSES>([&](int pass) {
+            if (Codec::are_zeros(held.pieces[pass][0]))
+                may_be_zero |= rows.has_found_key(pass);
+        });
+        if (__builtin_expect(!wave_any(may_be_zero), 1))
+            return;
+        NO_UNROLL
+        for (int pass = 0; pass < PASSES; pass++)
+            Codec::discount_zero_row(format, rows.bytes(pass), to, Filler::row(pass));
+    }
+};
+
+} // namespace hipkv
+
+#endif

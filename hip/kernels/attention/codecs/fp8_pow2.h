@@ -1,0 +1,51 @@
+// fp8 rows whose scales are powers of two. Code times scale is then exact in bf16.
+#ifndef HK_KERNELS_ATTENTION_CODECS_FP8_POW2_H
+#define HK_KERNELS_ATTENTION_CODECS_FP8_POW2_H
+
+#include "kernels/attention/codecs/fp8_loader.h"
+
+namespace hipkv {
+
+template <int KEY_WIDTH>
+struct codec_fp8_pow2 {
+    static constexpr uint32_t STORAGES = HK_STORED_FP8_E8M0_PER_64;
+    static constexpr int WIDTH = KEY_WIDTH;
+    static constexpr hipkv_dtype OUT_DTYPE = HIPKV_BF16, MMA_DTYPE = HIPKV_BF16;
+    static constexpr bool IS_COPY = false, HAS_FACTORS = false, HAS_MANTISSAS = false;
+    template <int KEYS>
+    using scales = no_scales;
+    template <typename Filler>
+    using loader = fp8_loader<Filler, codec_fp8_pow2>;
+
+    // A multiplier is the scale itself.
+    template <typename Filler, int ROWS>
+    static HK_DEVICE packet<uint32_t, ROWS>
+    multipliers(const hk_cache_view &cache, const uint32_t *scale_words, const tail_piece *,
+                no_scales &, int /* pass */) {
+        packet<uint32_t, ROWS> bits;
+        for_each<ROWS>([&](int i) {
+            bits.at[i] = bits_as<uint32_t>(decode_scale(cache, scale_words[i], Filler::piece()));
+        });
+        return bits;
+    }
+
+    // The products are exact, so their high halves are their bf16.
+    static HK_DEVICE bytes16 decode(hipkv_dtype fp8_dtype, const bytes8 &codes,
+                                    uint32_t multiplier) {
+        const auto bits = bits_as<packet<uint32_t, PIECE_WIDTH>>(
+            decode_fp8(fp8_dtype, codes, bits_as<float>(multiplier)));
+        bytes16 pairs;
+        for_each<4>([&](int i) {
+            pairs.at[i] = pick_bytes<2, 3, 6, 7>(bits.at[2 * i], bits.at[2 * i + 1]);
+        });
+        return pairs;
+    }
+
+    static HK_DEVICE bytes16 decode_tail(const tail_piece &tail, uint32_t /* multiplier */) {
+        return bits_as<bytes16>(tail);
+    }
+};
+
+} // namespace hipkv
+
+#endif
