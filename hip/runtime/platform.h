@@ -11,7 +11,7 @@ enum { HK_MAX_DEVICES = 64 };
 
 typedef struct hk_device {
     int index;
-    uint32_t target; /* one of HK_GFX90A and the rest; 0 if this build has no code for it */
+    uint32_t target; /* one bit of target/targets.h; 0 if this build has no code for it */
     int compute_units;
     int xcds; /* that have an L2 each and take blocks in turn; 0 counts as 1 */
     int wave_size;

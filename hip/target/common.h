@@ -6,6 +6,7 @@
 
 #include "hip_kernel.h"
 #include "runtime/kernel.h"
+#include "target/compiled.h"
 
 #define HK_DEVICE __device__ __forceinline__
 
@@ -22,6 +23,13 @@
 #endif
 
 namespace hipkv {
+
+constexpr uint32_t TARGET = HK_TARGET; // 0 in the compiler's host pass
+constexpr int WAVE_SIZE = HK_WAVE_SIZE;
+// The e4m3 encoding that the chip converts and multiplies by itself, if any.
+constexpr hipkv_dtype NATIVE_FP8 = hk_traits_of(TARGET).native_fp8;
+// The matrix instruction takes subnormal operands for zero.
+constexpr bool FLUSHES_SUBNORMAL_OPERANDS = HK_HAS(HK_FLUSHES_SUBNORMALS);
 
 // COUNT values that are loaded or stored as one.
 template <typename Value, int COUNT>

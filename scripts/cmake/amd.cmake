@@ -16,14 +16,16 @@ set(hipkv_architectures ${HIPKV_ARCHITECTURES})
 if(NOT hipkv_architectures)
     set(probe ${PROJECT_BINARY_DIR}/probe.hip)
     file(CONFIGURE OUTPUT ${probe} CONTENT [[
-#if defined(__gfx1100__) && !__has_builtin(__builtin_amdgcn_ballot_w32)
+#include "target/compiled.h"
+#if HK_WAVE_SIZE == 32 && !__has_builtin(__builtin_amdgcn_ballot_w32)
 #error
 #endif
 ]])
-    foreach(architecture IN LISTS hipkv_amd_targets)
+    hipkv_list_chips(default_chips "^[CR]DNA .* COMPILE$")
+    foreach(architecture IN LISTS default_chips)
         execute_process(COMMAND ${hipkv_kernel_command} --offload-arch=${architecture}
-            --cuda-device-only -fsyntax-only ${probe} RESULT_VARIABLE failed ERROR_VARIABLE why
-            OUTPUT_QUIET)
+            --cuda-device-only -fsyntax-only ${hipkv_include_flags} ${probe}
+            RESULT_VARIABLE failed ERROR_VARIABLE why OUTPUT_QUIET)
         if(failed)
             message(STATUS "hipkv: ${HIPKV_HIP_COMPILER} cannot build ${architecture}")
         else()
@@ -32,11 +34,19 @@ if(NOT hipkv_architectures)
     endforeach()
     if(NOT hipkv_architectures)
         message(FATAL_ERROR
-            "${HIPKV_HIP_COMPILER} builds none of ${hipkv_amd_targets}:\n${why}\n${rocm_advice}")
+            "${HIPKV_HIP_COMPILER} builds none of ${default_chips}:\n${why}\n${rocm_advice}")
     endif()
 endif()
 list(TRANSFORM hipkv_architectures PREPEND --offload-arch= OUTPUT_VARIABLE offload_flags)
 list(APPEND hipkv_kernel_command ${offload_flags})
+
+# Chips that share a compiled chip's code get it at run time: see hip/runtime/amd/bundle.c.
+foreach(architecture IN LISTS hipkv_architectures)
+    string(TOUPPER ${architecture} target)
+    hipkv_list_chips(sharing_chips " ${target} SHARE$")
+    list(APPEND hipkv_architectures ${sharing_chips})
+endforeach()
+list(REMOVE_DUPLICATES hipkv_architectures)
 
 target_compile_definitions(hipkv_private INTERFACE __HIP_PLATFORM_AMD__)
 target_include_directories(hipkv_private SYSTEM INTERFACE ${HIPKV_HIP_INCLUDE_DIR})

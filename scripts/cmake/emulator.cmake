@@ -2,13 +2,12 @@ set(hipkv_architectures ${HIPKV_ARCHITECTURES})
 if(NOT hipkv_architectures)
     set(hipkv_architectures gfx942)
 endif()
-if(NOT "${hipkv_architectures}" IN_LIST hipkv_amd_targets)
-    message(FATAL_ERROR "The emulator runs one of ${hipkv_amd_targets}, not '${hipkv_architectures}'")
+hipkv_list_chips(amd_chips "^[CR]DNA ")
+if(NOT "${hipkv_architectures}" IN_LIST amd_chips)
+    message(FATAL_ERROR "The emulator runs one of ${amd_chips}, not '${hipkv_architectures}'")
 endif()
 
-string(TOUPPER HK_${hipkv_architectures} target)
-target_compile_definitions(hipkv_private INTERFACE
-    HK_EMULATOR __${hipkv_architectures}__ HK_EMULATED_TARGET=${target})
+target_compile_definitions(hipkv_private INTERFACE HK_EMULATOR __${hipkv_architectures}__)
 # The shadow stack would not follow a switch of fibers.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
     target_compile_options(hipkv_private INTERFACE -fcf-protection=none)

@@ -1,9 +1,22 @@
 # HIP on CUDA: nvcc compiles the .hip files, and the CUDA runtime is linked statically.
 find_package(CUDAToolkit 12 REQUIRED)
 
+# Unless told which, build every target that this toolkit knows: CUDA 12.8 brought Blackwell.
 set(hipkv_architectures ${HIPKV_ARCHITECTURES})
 if(NOT hipkv_architectures)
-    set(hipkv_architectures sm_80 sm_90a compute_90)
+    execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known)
+    hipkv_list_chips(default_chips "^NVIDIA .* COMPILE$")
+    foreach(architecture IN LISTS default_chips)
+        string(REGEX MATCH "sm_[0-9]+" without_suffix ${architecture})
+        if(known MATCHES "${without_suffix}\n")
+            list(APPEND hipkv_architectures ${architecture})
+        else()
+            message(STATUS "hipkv: ${CUDAToolkit_NVCC_EXECUTABLE} cannot build ${architecture}")
+        endif()
+    endforeach()
+    hipkv_list_chips(ptx_chips "^NVIDIA .* PTX$")
+    list(TRANSFORM ptx_chips REPLACE sm_ compute_)
+    list(APPEND hipkv_architectures ${ptx_chips})
 endif()
 
 set(host_flags -fPIC -fvisibility=hidden -fno-threadsafe-statics ${hipkv_kernel_flags})

@@ -1,5 +1,5 @@
 # Chooses the platform and defines hipkv_add_sources. Each platform's module sets:
-#   hipkv_architectures      what is built
+#   hipkv_architectures      what the library has code for
 #   hipkv_runtime_sources    its side of hip/runtime/platform.h
 #   hipkv_runtime_libraries
 #   hipkv_static_flags       the same, for pkg-config
@@ -20,10 +20,11 @@ if(NOT hipkv_platform MATCHES "^(amd|nvidia|emulator)$")
     message(FATAL_ERROR "HIPKV_PLATFORM is '${hipkv_platform}'; expected amd, nvidia or emulator")
 endif()
 
-set(hipkv_amd_targets gfx90a gfx942 gfx950 gfx1100 gfx1201)
+include(${CMAKE_CURRENT_LIST_DIR}/targets.cmake)
 set(hipkv_runtime_dir ${PROJECT_SOURCE_DIR}/hip/runtime/${hipkv_platform})
 set(hipkv_include_dirs ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src
     ${PROJECT_SOURCE_DIR}/hip ${hipkv_runtime_dir})
+list(TRANSFORM hipkv_include_dirs PREPEND -I OUTPUT_VARIABLE hipkv_include_flags)
 set(hipkv_warnings -Wall -Wextra -Wshadow)
 if(HIPKV_WERROR)
     list(APPEND hipkv_warnings -Werror)
@@ -43,7 +44,6 @@ target_compile_options(hipkv_private INTERFACE ${hipkv_warnings} -ffp-contract=o
 
 # One rule serves hipcc, amdclang++, clang++ and nvcc. CMake's own HIP language rejects hipcc.
 function(hipkv_compile_kernel source object)
-    list(TRANSFORM hipkv_include_dirs PREPEND -I OUTPUT_VARIABLE includes)
     file(RELATIVE_PATH name ${PROJECT_SOURCE_DIR} ${source})
     if(source IN_LIST hipkv_hopper_sources)
         set(hipkv_kernel_command ${hipkv_hopper_command})
@@ -54,7 +54,8 @@ function(hipkv_compile_kernel source object)
         set(postprocess COMMAND ${hipkv_kernel_postprocess} ${object})
     endif()
     add_custom_command(OUTPUT ${object}
-        COMMAND ${hipkv_kernel_command} ${includes} -MD -MF ${object}.d -c ${source} -o ${object}
+        COMMAND ${hipkv_kernel_command} ${hipkv_include_flags} -MD -MF ${object}.d
+            -c ${source} -o ${object}
         ${postprocess}
         DEPENDS ${source} DEPFILE ${object}.d COMMENT "Building HIP object ${name}" VERBATIM)
 endfunction()

@@ -86,14 +86,14 @@ hipkv_status hipkv_get_device_info(hipkv_device_info *info) {
     const hk_device *device = hk_current_device(&call);
     if (!device)
         return call.status;
+    const hipkv_dtype native_fp8 = hk_traits_of(device->target).native_fp8;
     hipkv_device_info ours = {.index = device->index,
                               .name = device->name,
                               .architecture = device->architecture,
                               .compute_units = device->compute_units,
                               .wave_size = device->wave_size,
                               .shared_memory_bytes = device->shared_bytes,
-                              .fp8_dtype = device->target == HK_GFX942 ? HIPKV_FP8_E4M3_FNUZ
-                                                                       : HIPKV_FP8_E4M3};
+                              .fp8_dtype = native_fp8 ? native_fp8 : HIPKV_FP8_E4M3};
     hk_fail_if_runtime_error(&call, hipRuntimeGetVersion(&ours.runtime_version),
                              "reading the runtime's version");
     hk_write_struct(&call, "info", info, &ours, sizeof ours);

@@ -6,9 +6,9 @@
 
 enum {
     WAVE = EMULATED_WAVE_SIZE,
-    READ_BANKS = HK_EMULATED_TARGET == HK_GFX950 ? 64 : 32,
     SAME_BANK = 256 /* bytes apart, on every target */
 };
+#define READ_BANKS hk_traits_of(HK_TARGET).lds_banks
 
 typedef struct pattern {
     int bytes, stride;
@@ -53,9 +53,9 @@ Test(lds, neighbours_and_broadcasts_are_free_and_one_bank_serves_a_lane_a_cycle)
 }
 
 Test(lds, lane_0_meets_only_the_lanes_of_its_phase) {
-    const uint64_t wide_read = HK_EMULATED_TARGET == HK_GFX950    ? 0x0FF0F00F
-                               : HK_EMULATED_TARGET == HK_GFX1201 ? 0xFF
-                                                                  : 0x00F0000F;
+    const uint64_t wide_read = READ_BANKS == 64                     ? 0x0FF0F00F
+                               : HK_HAS(HK_READS_LDS_IN_LANE_ORDER) ? 0xFF
+                                                                    : 0x00F0000F;
     for (int lane = 1; lane < WAVE; lane++) {
         const uint64_t pair = 1 | UINT64_C(1) << lane;
         cr_assert_eq(COUNT(16, SAME_BANK, .lanes = pair).conflicts, wide_read >> lane & 1);
@@ -66,7 +66,7 @@ Test(lds, lane_0_meets_only_the_lanes_of_its_phase) {
 
 Test(lds, loops_and_long_accesses_are_several_instructions) {
     const emulated_lds_counts loop = COUNT(4, 4, .repeats = 5), pieces = COUNT(32, .stride = 32);
-    cr_assert(loop.instructions == 6 && loop.phases == WAVE / READ_BANKS + 5);
+    cr_assert(loop.instructions == 6 && loop.phases == (uint64_t)WAVE / READ_BANKS + 5);
     cr_assert(pieces.instructions == 2 && pieces.conflicts == pieces.phases);
 }
 #else

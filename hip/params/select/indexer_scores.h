@@ -29,6 +29,10 @@ typedef struct hk_scores_variant {
     int32_t units; /* that fit in shared memory */
 } hk_scores_variant;
 
+/* Those that multiply in fp8 wave by wave, if they can. On NVIDIA that instruction is converted to
+ * fp16 from Hopper on, or has not been measured. */
+enum { HK_SCORES_FP8_TARGETS = HK_CDNA | HK_RDNA };
+
 /* The first takes every call. The others need aligned keys in the chip's own encoding. */
 HK_EXTERN hk_scores_variant hk_scores_fp16, hk_scores_fp8, hk_scores_hopper;
 HK_EXTERN hk_kernel hk_scores_fill_kernel;

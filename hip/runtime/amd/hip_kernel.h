@@ -5,6 +5,8 @@
 
 #include <hip/hip_runtime_api.h>
 
+#include "target/compiled.h"
+
 /* Debian's hipcc is clang 15. */
 #if __clang_major__ < 17
 #define __builtin_amdgcn_exp2f __builtin_exp2f
@@ -12,7 +14,7 @@
 #define __builtin_amdgcn_ballot_w64(vote) __builtin_amdgcn_uicmp(vote, 0, 33 /* not equal */)
 #endif
 
-#ifdef __gfx950__
+#if HK_MATRIX == HK_MFMA_K32
 using hk_bf16 = __bf16;
 #endif
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "bind.h"
+#include "bundle.h"
 #include "registry.h"
 
 /* As ROCm 6 and later have them, and the place of the architecture before that. */
@@ -19,36 +20,20 @@ _Static_assert(offsetof(hipDeviceProp_t, gcnArchName) == ARCHITECTURE_AT ||
 /* hipDeviceAttributeNumberOfXccs, which older headers lack. */
 enum { ATTRIBUTE_XCDS = 10018 };
 
-static uint32_t target_of(const char *architecture) {
-    static const struct {
-        const char *name;
-        uint32_t target;
-    } targets[] = {{"gfx90a", HK_GFX90A},
-                   {"gfx942", HK_GFX942},
-                   {"gfx950", HK_GFX950},
-                   {"gfx1100", HK_GFX1100},
-                   {"gfx1201", HK_GFX1201}};
-    for (size_t i = 0; i < sizeof targets / sizeof *targets; i++)
-        if (strcmp(architecture, targets[i].name) == 0 && strstr(HK_ARCHITECTURES, architecture))
-            return targets[i].target;
-    return 0;
-}
-
 const void *hk_platform_runtime(void) {
     return hk_hip_current();
 }
 
-/* A runtime that cannot tell gets the units of a die on MI300X and MI300A, or on MI350. */
 static int count_xcds(const hk_device *device) {
     int xcds = 0, units = 0;
-    if (!(device->target & (HK_GFX942 | HK_GFX950)))
+    if (!device->target || !hk_traits_of(device->target).has_xcds)
         return 1;
     if (hipDeviceGetAttribute(&xcds, (hipDeviceAttribute_t)ATTRIBUTE_XCDS, device->index) ==
         hipSuccess)
         return xcds;
     (void)hipGetLastError();
     (void)hipDeviceGetAttribute(&units, hipDeviceAttributeMultiprocessorCount, device->index);
-    return units / (device->target == HK_GFX942 ? 38 : 32);
+    return units / hk_traits_of(device->target).xcd_units;
 }
 
 hipError_t hk_platform_identify(hk_device *device) {
@@ -66,7 +51,7 @@ hipError_t hk_platform_identify(hk_device *device) {
     snprintf(device->name, sizeof device->name, "%.255s", properties);
     snprintf(device->architecture, sizeof device->architecture, "%.*s",
              (int)strcspn(architecture, ":"), architecture);
-    device->target = target_of(device->architecture);
+    device->target = hk_chip_named(device->architecture).target;
     device->xcds = count_xcds(device);
     return hipDeviceGetAttribute(&device->shared_bytes, hipDeviceAttributeMaxSharedMemoryPerBlock,
                                  device->index);

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 
 #include "bind.h"
+#include "bundle.h"
+#include "runtime/platform.h"
 
 typedef struct kernel_record {
     struct kernel_record *next;
@@ -15,9 +17,17 @@ typedef struct kernel_record {
     char *name;
 } kernel_record;
 
+/* What the compiler hands to __hipRegisterFatBinary. */
+typedef struct fat_binary {
+    uint32_t magic, version;
+    const char *bundle;
+    const void *unused;
+} fat_binary;
+
 typedef struct binary_record {
     struct binary_record *next;
-    const void *image;
+    const fat_binary *image;
+    fat_binary extended; /* the image, once its bundle has gained chips */
     kernel_record *kernels;
 } binary_record;
 
@@ -33,7 +43,7 @@ void *hk_keep_binary(const void *image) {
     binary_record *record = malloc(sizeof *record);
     incomplete |= !record;
     if (record) {
-        *record = (binary_record){binaries, image, NULL};
+        *record = (binary_record){.next = binaries, .image = image};
         binaries = record;
     }
     return record;
@@ -59,6 +69,30 @@ hipError_t hk_unused_launch_stub(void) {
     return hipErrorNotSupported;
 }
 
+static void extend_bundle(binary_record *binary, const hk_chip *chip) {
+    const char *bundle = hk_bundle_for(binary->image->bundle, chip);
+    incomplete |= !bundle;
+    if (!bundle || bundle == binary->image->bundle)
+        return;
+    free((void *)binary->extended.bundle);
+    binary->extended = *binary->image;
+    binary->extended.bundle = bundle;
+    binary->image = &binary->extended;
+}
+
+/* A binary is registered once, for all visible devices. */
+static void extend_bundles(void) {
+    int count = 0;
+    (void)hipGetDeviceCount(&count);
+    for (int index = 0; index < count; index++) {
+        hk_device device = {.index = index};
+        (void)hk_platform_identify(&device);
+        const hk_chip chip = hk_chip_named(device.architecture);
+        for (binary_record *binary = binaries; binary; binary = binary->next)
+            extend_bundle(binary, &chip);
+    }
+}
+
 static void register_all(void) {
     void *(*register_binary)(const void *image);
     void (*register_kernel)(void *binary, const void *function, char *name, const char *alias,
@@ -67,6 +101,7 @@ static void register_all(void) {
     *(void **)&register_binary = dlsym(library, "__hipRegisterFatBinary");
     *(void **)&register_kernel = dlsym(library, "__hipRegisterFunction");
     incomplete |= !register_binary || !register_kernel;
+    extend_bundles();
     for (const binary_record *binary = binaries; binary && !incomplete; binary = binary->next) {
         void *handle = register_binary(binary->image);
         incomplete |= !handle;

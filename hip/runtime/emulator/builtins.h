@@ -18,12 +18,12 @@
 #define __builtin_amdgcn_ds_bpermute emulator::backward_permute
 #define __builtin_amdgcn_readfirstlane emulator::read_first_lane
 #define __builtin_amdgcn_perm emulator::permute_bytes
-#if defined(__gfx1100__) || defined(__gfx1201__)
+#if HK_WAVE_SIZE == 32
 #define __builtin_amdgcn_ballot_w32 emulator::ballot
 #else
 #define __builtin_amdgcn_ballot_w64 emulator::ballot
 #endif
-#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
+#if HK_FP8 != HK_NO_FP8
 #define __builtin_amdgcn_cvt_pk_f32_fp8 emulator::decode_fp8_pair
 #define __builtin_amdgcn_cvt_pk_fp8_f32 emulator::encode_fp8_pair
 #endif

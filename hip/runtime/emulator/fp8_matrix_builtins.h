@@ -4,10 +4,10 @@
 
 #include "matrix_builtins.h"
 
-#ifdef __gfx1201__
+#if HK_MATRIX == HK_WMMA_GFX12
 #define __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(a, b, c)                              \
     emulator::multiply_add_fp8<emulator::rdna4_fp8_layout>(a, b, c)
-#elif defined(__gfx942__) || defined(__gfx950__)
+#elif HK_FP8 != HK_NO_FP8
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, ...)                                   \
     emulator::multiply_add_fp8<emulator::cdna_layout<32>>(a, b, c)
 #endif

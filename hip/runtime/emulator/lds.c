@@ -38,7 +38,7 @@ static _Thread_local struct {
 } counter;
 
 static int banks_for(const site *s) {
-    return HK_EMULATED_TARGET == HK_GFX950 && !s->is_write ? 64 : 32;
+    return s->is_write ? 32 : hk_traits_of(HK_TARGET).lds_banks;
 }
 
 static int words_of(const site *s) {
@@ -46,7 +46,7 @@ static int words_of(const site *s) {
 }
 
 static int phase_of(const site *s, int lane) {
-    if (s->is_write || s->bytes < WIDEST_BYTES || HK_EMULATED_TARGET == HK_GFX1201)
+    if (s->is_write || s->bytes < WIDEST_BYTES || HK_HAS(HK_READS_LDS_IN_LANE_ORDER))
         return lane * words_of(s) / banks_for(s);
     /* Wide reads deal each 32 lanes to phases in fours. */
     static const int of_32_banks[] = {0, 1, 2, 3, 1, 0, 3, 2};

@@ -3,17 +3,11 @@
 #define HK_RUNTIME_EMULATOR_MACHINE_H
 
 #include "hip_api.h"
+#include "target/compiled.h"
 
-#if defined(__gfx1100__) || defined(__gfx1201__)
-enum { EMULATED_WAVE_SIZE = 32 };
-#else
-enum { EMULATED_WAVE_SIZE = 64 };
-#endif
-#ifdef __gfx950__
-enum { EMULATED_SHARED_BYTES = 160 * 1024 };
-#else
-enum { EMULATED_SHARED_BYTES = 64 * 1024 };
-#endif
+#define HK_KIB_COLUMN(name, family, matrix, fp8, wave, xcd, units, banks, kib, ...) kib
+enum { EMULATED_WAVE_SIZE = HK_WAVE_SIZE };
+enum { EMULATED_SHARED_BYTES = HK_COMPILED(HK_KIB_COLUMN) * 1024 };
 enum { EMULATED_MAX_THREADS = 1024, EMULATED_COMPUTE_UNITS = 8 };
 enum { EMULATED_XCDS = 6 }; /* as an MI300A has; the simulator has the usual eight */
 

@@ -10,23 +10,23 @@
 #define HK_EMULATE_MATRIX(value, layout, a, b, c)                                                  \
     emulator::multiply_add<emulator::value, emulator::layout>(a, b, c)
 
-#if defined(__gfx1100__)
+#if HK_MATRIX == HK_WMMA_GFX11
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(a, b, c)                                       \
     HK_EMULATE_MATRIX(bf16_value, rdna3_layout, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(a, b, c)                                        \
     HK_EMULATE_MATRIX(fp16_value, rdna3_layout, a, b, c)
-#elif defined(__gfx1201__)
+#elif HK_MATRIX == HK_WMMA_GFX12
 #define __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(a, b, c)                                 \
     HK_EMULATE_MATRIX(bf16_value, rdna4_layout, a, b, c)
 #define __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(a, b, c)                                  \
     HK_EMULATE_MATRIX(fp16_value, rdna4_layout, a, b, c)
-#else
+#elif HK_MATRIX == HK_MFMA_K16 || HK_MATRIX == HK_MFMA_K32
 #define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(a, b, c, ...)                                    \
     HK_EMULATE_MATRIX(bf16_value, cdna_layout<16>, a, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x16f16(a, b, c, ...)                                        \
     HK_EMULATE_MATRIX(fp16_value, cdna_layout<16>, a, b, c)
 #endif
-#ifdef __gfx950__
+#if HK_MATRIX == HK_MFMA_K32
 #define __builtin_amdgcn_mfma_f32_16x16x32_bf16(a, b, c, ...)                                      \
     HK_EMULATE_MATRIX(bf16_value, cdna_layout<32>, a, b, c)
 #define __builtin_amdgcn_mfma_f32_16x16x32_f16(a, b, c, ...)                                       \

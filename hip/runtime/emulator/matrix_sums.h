@@ -11,9 +11,9 @@ namespace emulator {
 // gfx90a takes subnormal factors of both types for zero, and RDNA 3 those of bf16.
 template <float (*VALUE)(uint16_t)>
 HK_UNSANITIZED float factor_value(uint16_t bits) {
-#if defined(__gfx90a__)
+#if HK_HAS(HK_FLUSHES_SUBNORMALS)
     const uint16_t exponent_bits = VALUE == bf16_value ? 0x7F80 : 0x7C00;
-#elif defined(__gfx1100__)
+#elif HK_MATRIX == HK_WMMA_GFX11
     const uint16_t exponent_bits = VALUE == bf16_value ? 0x7F80 : 0x7FFF;
 #else
     const uint16_t exponent_bits = 0x7FFF;
@@ -21,7 +21,7 @@ HK_UNSANITIZED float factor_value(uint16_t bits) {
     return VALUE(bits & exponent_bits ? bits : bits & 0x8000);
 }
 
-#ifdef __gfx1100__
+#if HK_MATRIX == HK_WMMA_GFX11
 // RDNA 3 adds two products a step. It cuts all three terms to one unit, and negates a term whose
 // sign is not the sum's by complementing it, which is off by that unit. So even small integers do
 // not sum exactly. The rule is that of AMD's rocjitsu, which fitted it to a gfx1100's results.

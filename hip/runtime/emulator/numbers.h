@@ -4,6 +4,8 @@
 
 #include <stdint.h>
 
+#include "target/compiled.h"
+
 namespace emulator {
 
 template <int COUNT>
@@ -26,7 +28,7 @@ inline float fp16_value(uint16_t bits) {
 
 // e4m3: FNUZ on gfx942, OCP on later chips.
 inline float native_fp8_value(uint32_t code) {
-#ifdef __gfx942__
+#if HK_FP8 == HK_FNUZ
     const bool is_nan = code == 0x80;
     const float unit = 0x1p-10F;
 #else
@@ -40,7 +42,7 @@ inline float native_fp8_value(uint32_t code) {
 
 // The nearest code, and the even one of two. There is no saturation: overflow gives NaN.
 inline uint32_t native_fp8_code(float value) {
-#ifdef __gfx942__
+#if HK_FP8 == HK_FNUZ
     const uint32_t largest = 0x7F, nan = 0x80, negative_zero = 0;
 #else
     const uint32_t largest = 0x7E, nan = 0xFF, negative_zero = 0x80;

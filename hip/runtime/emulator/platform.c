@@ -9,7 +9,7 @@ const void *hk_platform_runtime(void) {
 }
 
 hipError_t hk_platform_identify(hk_device *device) {
-    device->target = HK_EMULATED_TARGET;
+    device->target = HK_TARGET;
     device->xcds = EMULATED_XCDS;
     device->shared_bytes = EMULATED_SHARED_BYTES;
     snprintf(device->name, sizeof device->name, "CPU emulating %s", HK_ARCHITECTURES);

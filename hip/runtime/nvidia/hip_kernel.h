@@ -2,16 +2,18 @@
 #ifndef HK_RUNTIME_HIP_KERNEL_H
 #define HK_RUNTIME_HIP_KERNEL_H
 
+#include "target/compiled.h"
+
 /* Lets a kernel index and point into its parameters without a private copy. */
 #define HK_KERNEL_ARGUMENT const __grid_constant__
 #define HK_KERNEL_ADDRESS(...) reinterpret_cast<const void *>(&__VA_ARGS__)
 
 /* ptxas warns of more resident threads than the chip has room for. */
-#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900
-#define HK_RESIDENT_THREADS 2048
-#else
-#define HK_RESIDENT_THREADS 1536
-#endif
+#define HK_THREADS_IF_CHIP(unused, chip, build, number, threads)                                   \
+    HK_CUDA_ARCH == (number) ? (threads):
+enum {
+    HK_RESIDENT_THREADS = HK_NVIDIA_TABLE(HK_SKIP_ROW, HK_THREADS_IF_CHIP, ) 1024 /* host pass */
+};
 #define HK_LAUNCH_BOUNDS(threads, blocks)                                                          \
     __launch_bounds__(threads, (threads) * (blocks) > HK_RESIDENT_THREADS                          \
                                    ? HK_RESIDENT_THREADS / (threads)                               \

@@ -27,7 +27,7 @@ hipError_t hk_platform_identify(hk_device *device) {
         return hipSuccess;
     }
     if (error == hipSuccess)
-        device->target = (uint32_t)probe.maxThreadsPerBlock;
+        device->target = 1U << (probe.maxThreadsPerBlock / properties.warpSize - 1);
     return error;
 }
 
@@ -63,8 +63,9 @@ hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32
         return error;
     cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
                                    .val.programmaticStreamSerializationAllowed = 1};
-    /* sm_80 code has no wait, even where it runs on a later chip. */
-    const bool kernel_waits = device->target != HK_SM80;
+    /* The target is that of the code: sm_80 code has no wait, even where it runs on a later chip.
+     */
+    const bool kernel_waits = hk_traits_of(device->target).features & HK_PDL;
     const cudaLaunchConfig_t config = {.gridDim = {blocks, 1, 1},
                                        .blockDim = {(unsigned)kernel->threads, 1, 1},
                                        .dynamicSmemBytes = (size_t)kernel->shared_bytes,

@@ -1,9 +1,11 @@
 // The driver chooses among our machine code and PTX. This kernel is never run: its launch bound
-// tells the host which target the driver chose.
+// tells the host the index of the target that the driver chose, as one less than a count of warps.
 #include "target/target.h"
 
 namespace hipkv {
-__global__ void __launch_bounds__(TARGET) target_probe() {}
+#define HK_INDEX_COLUMN(name, ...) HK_INDEX_##name
+constexpr int TARGET_INDEX = HK_COMPILED(HK_INDEX_COLUMN);
+__global__ void __launch_bounds__((TARGET_INDEX + 1) * WAVE_SIZE) target_probe() {}
 } // namespace hipkv
 
 extern "C" const void *hk_target_probe() {

@@ -11,7 +11,7 @@
 namespace hipkv::dots {
 
 constexpr int TILE = 16, PARTS = WAVE_SIZE / TILE, PART_DISTANCE = TILE;
-constexpr int SHARES = TARGET == HK_GFX1100 ? 1 : PARTS;
+constexpr int SHARES = matrix::IS_RDNA3 ? 1 : PARTS;
 constexpr int LANE_KEYS = WAVE_SIZE == 64 ? 2 : 1;
 constexpr bool HAS_FP8 = NATIVE_FP8 != HIPKV_DTYPE_NONE;
 
@@ -36,13 +36,13 @@ HK_DEVICE void add_fp16(sums &total, const packet<operand, LANE_KEYS> &keys, con
         matrix::multiply_add<HIPKV_FP16>(total.at[i], heads, keys.at[i]);
 }
 
-#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
+#if HK_FP8 != HK_NO_FP8
 HK_DEVICE void add_fp8(sums &total, const packet<operand, LANE_KEYS> &keys, const operand &heads) {
     for_each<2, LANE_KEYS>([&](int half, int i) {
         const bytes8 a = bits_as<packet<bytes8, 2>>(heads).at[half];
         const bytes8 b = bits_as<packet<bytes8, 2>>(keys.at[i]).at[half];
         const auto c = matrix::as_vector<float>(total.at[i]);
-#ifdef __gfx1201__
+#if HK_MATRIX == HK_WMMA_GFX12
         const auto d = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(
             matrix::as_vector<int>(a), matrix::as_vector<int>(b), c);
 #else

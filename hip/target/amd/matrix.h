@@ -10,8 +10,10 @@ constexpr int ROWS = 16, COLUMNS = 16;
 // Before gfx950 this is two instructions, so that a lane's share is one 16-byte read.
 constexpr int DEPTH = WAVE_SIZE == 64 ? 32 : 16;
 constexpr int ACCUMULATORS = ROWS * COLUMNS / WAVE_SIZE;
-// On gfx1100 both halves of the wave hold the whole operand.
-constexpr int LANE_CHUNKS = TARGET == HK_GFX1100 ? 2 : 1;
+// On RDNA 3 both halves of the wave hold the whole operand, and take the accumulator's rows in
+// turn.
+constexpr bool IS_RDNA3 = HK_MATRIX == HK_WMMA_GFX11;
+constexpr int LANE_CHUNKS = IS_RDNA3 ? 2 : 1;
 constexpr int TRANSPOSED_TILES = WAVE_SIZE == 64 ? 8 : 4;
 
 using left = packet<uint32_t, 4 * LANE_CHUNKS>;
@@ -20,7 +22,7 @@ using accumulator = packet<float, ACCUMULATORS>;
 
 HK_DEVICE int row_of(int index) {
     const int group = lane_index() / 16;
-    return TARGET == HK_GFX1100 ? 2 * index + group : ACCUMULATORS * group + index;
+    return IS_RDNA3 ? 2 * index + group : ACCUMULATORS * group + index;
 }
 
 HK_DEVICE int column_of(int /* index */) {
@@ -29,7 +31,7 @@ HK_DEVICE int column_of(int /* index */) {
 
 HK_DEVICE void store_transposed(const accumulator &total, int stride, float *to) {
     to += column_of(0) * stride;
-    if (TARGET != HK_GFX1100)
+    if (!IS_RDNA3)
         return store(to + row_of(0), total);
     UNROLL
     for (int i = 0; i < ACCUMULATORS; i++)
@@ -63,8 +65,9 @@ template <typename At>
 HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
     using columns = packet<uint32_t, TRANSPOSED_TILES / 2>;
     const int column = transposed_column(0, lane_index() % 16);
-    // gfx950's banks span two rows of 64 columns, so lanes past those take the odd row first.
-    const bool is_swapped = TARGET == HK_GFX950 && column >= 64;
+    // 64 banks span two rows of 64 columns, so lanes past those take the odd row first.
+    constexpr bool HAS_64_BANKS = hk_traits_of(TARGET).lds_banks == 64;
+    const bool is_swapped = HAS_64_BANKS && column >= 64;
     const uint32_t low_halves = is_swapped ? 0x01000504 : 0x05040100;
     const uint32_t high_halves = low_halves + 0x02020202;
     UNROLL
@@ -93,22 +96,22 @@ template <hipkv_dtype DTYPE>
 HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
     auto d = as_vector<float>(total);
     constexpr bool IS_BF16 = DTYPE == HIPKV_BF16;
-#if defined(__gfx1100__)
+#if HK_MATRIX == HK_WMMA_GFX11
     d = IS_BF16 ? __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(as_vector<short>(a),
                                                               as_vector<short>(b), d)
                 : __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(as_vector<_Float16>(a),
                                                              as_vector<_Float16>(b), d);
-#elif defined(__gfx1201__)
+#elif HK_MATRIX == HK_WMMA_GFX12
     d = IS_BF16 ? __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32_gfx12(as_vector<short>(a),
                                                                     as_vector<short>(b), d)
                 : __builtin_amdgcn_wmma_f32_16x16x16_f16_w32_gfx12(as_vector<_Float16>(a),
                                                                    as_vector<_Float16>(b), d);
-#elif defined(__gfx950__)
+#elif HK_MATRIX == HK_MFMA_K32
     d = IS_BF16 ? __builtin_amdgcn_mfma_f32_16x16x32_bf16(as_vector<hk_bf16>(a),
                                                           as_vector<hk_bf16>(b), d, 0, 0, 0)
                 : __builtin_amdgcn_mfma_f32_16x16x32_f16(as_vector<_Float16>(a),
                                                          as_vector<_Float16>(b), d, 0, 0, 0);
-#else
+#elif HK_MATRIX == HK_MFMA_K16
     UNROLL
     for (int half = 0; half < 2; half++) {
         const bytes8 x = {{a.at[2 * half], a.at[2 * half + 1]}};
@@ -118,6 +121,8 @@ HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
                     : __builtin_amdgcn_mfma_f32_16x16x16f16(as_vector<_Float16>(x),
                                                             as_vector<_Float16>(y), d, 0, 0, 0);
     }
+#else
+#error "this matrix instruction has no code here"
 #endif
     total = bits_as<accumulator>(d);
 }

@@ -5,9 +5,6 @@
 
 namespace hipkv {
 
-// The matrix instruction takes subnormal operands for zero.
-constexpr bool FLUSHES_SUBNORMAL_OPERANDS = TARGET == HK_GFX90A;
-
 // Good to a few units in the last place; results below 2^-126 may be 0.
 HK_DEVICE float fast_exp2(float x) {
     return __builtin_amdgcn_exp2f(x);
@@ -85,7 +82,7 @@ HK_DEVICE uint32_t pack_fp16_quickly(float low, float high) {
 }
 
 HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
-#if defined(__gfx950__) && !defined(HK_EMULATOR)
+#if HK_HAS(HK_CONVERTS_BF16) && !defined(HK_EMULATOR)
     return bits_as<uint32_t>(packet<__bf16, 2>{{(__bf16)low, (__bf16)high}});
 #else
     const auto round = [](uint32_t bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
@@ -93,14 +90,7 @@ HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
 #endif
 }
 
-// The e4m3 encoding that the chip converts by itself.
-#if defined(__gfx942__) || defined(__gfx950__) || defined(__gfx1201__)
-#ifdef __gfx942__
-constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3_FNUZ;
-#else
-constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3;
-#endif
-
+#if HK_FP8 != HK_NO_FP8
 HK_DEVICE packet<float, 4> decode_native_fp8(uint32_t codes) {
     const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(codes, false);
     const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true);
@@ -131,7 +121,6 @@ HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
     return (uint32_t)__builtin_amdgcn_cvt_pk_fp8_f32(bounded[2], bounded[3], low, true) | nans;
 }
 #else
-constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
 __device__ packet<float, 4> decode_native_fp8(uint32_t codes);
 __device__ bytes8 native_fp8_as_fp16(uint32_t codes);
 __device__ uint32_t encode_native_fp8(const packet<float, 4> &values);

@@ -5,24 +5,6 @@
 
 namespace hipkv {
 
-#if defined(__gfx90a__)
-constexpr uint32_t TARGET = HK_GFX90A;
-#elif defined(__gfx942__)
-constexpr uint32_t TARGET = HK_GFX942;
-#elif defined(__gfx950__)
-constexpr uint32_t TARGET = HK_GFX950;
-#elif defined(__gfx1100__)
-constexpr uint32_t TARGET = HK_GFX1100;
-#elif defined(__gfx1201__)
-constexpr uint32_t TARGET = HK_GFX1201;
-#elif defined(__HIP_DEVICE_COMPILE__)
-#error "hipkv has no primitives for this AMD target"
-#else
-constexpr uint32_t TARGET = 0; // the compiler's host pass
-#endif
-
-constexpr int WAVE_SIZE = hk_traits_of(TARGET).wave_size;
-
 HK_DEVICE int thread_index() {
     return (int)__builtin_amdgcn_workitem_id_x();
 }
@@ -63,7 +45,7 @@ HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
 
 // Bit i is lane i's vote.
 HK_DEVICE uint64_t wave_ballot(bool vote) {
-#if defined(__gfx1100__) || defined(__gfx1201__)
+#if HK_WAVE_SIZE == 32
     return __builtin_amdgcn_ballot_w32(vote);
 #else
     return __builtin_amdgcn_ballot_w64(vote);

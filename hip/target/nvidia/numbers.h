@@ -5,8 +5,6 @@
 
 namespace hipkv {
 
-constexpr bool FLUSHES_SUBNORMAL_OPERANDS = false;
-
 HK_DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
@@ -82,9 +80,7 @@ HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
     return pack_bf16(low, high);
 }
 
-#if __CUDA_ARCH__ >= 890
-constexpr hipkv_dtype NATIVE_FP8 = HIPKV_FP8_E4M3;
-
+#if HK_FP8 != HK_NO_FP8
 HK_DEVICE bytes8 native_fp8_as_fp16(uint32_t codes) {
     bytes8 pairs;
     // Splitting the word here lets the instruction select its upper half.
@@ -113,7 +109,6 @@ HK_DEVICE uint32_t encode_native_fp8(const packet<float, 4> &values) {
     return pick_bytes<0, 1, 4, 5>(pairs[0], pairs[1]);
 }
 #else
-constexpr hipkv_dtype NATIVE_FP8 = HIPKV_DTYPE_NONE;
 __device__ packet<float, 4> decode_native_fp8(uint32_t codes);
 __device__ bytes8 native_fp8_as_fp16(uint32_t codes);
 __device__ uint32_t encode_native_fp8(const packet<float, 4> &values);

@@ -5,19 +5,6 @@
 
 namespace hipkv {
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-constexpr uint32_t TARGET = HK_SM90A;
-#elif __CUDA_ARCH__ >= 900
-constexpr uint32_t TARGET = HK_SM90;
-#elif __CUDA_ARCH__ >= 800
-constexpr uint32_t TARGET = HK_SM80;
-#elif defined(__CUDA_ARCH__)
-#error "hipkv needs sm_80 or later"
-#else
-constexpr uint32_t TARGET = 0; // the compiler's host pass
-#endif
-
-constexpr int WAVE_SIZE = 32;
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
 HK_DEVICE int thread_index() {
@@ -76,7 +63,7 @@ HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
 
 // The clobber keeps loads below the wait. So does the absence of __restrict__ in every kernel.
 HK_DEVICE void wait_for_previous_kernel() {
-#if __CUDA_ARCH__ >= 900
+#if HK_HAS(HK_PDL)
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
@@ -91,7 +78,7 @@ HK_DEVICE void settle(uint64_t value) {
 }
 
 HK_DEVICE void let_next_kernel_start() {
-#if __CUDA_ARCH__ >= 900
+#if HK_HAS(HK_PDL)
     asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

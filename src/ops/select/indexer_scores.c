@@ -21,12 +21,13 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
 }
 
 static hk_scores_variant *choose_variant(uint32_t target, const hk_key_view *keys, uint32_t flags) {
-    const bool is_fnuz = keys->dtype == HIPKV_FP8_E4M3_FNUZ;
-    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !keys->is_aligned)
+    const hk_traits traits = hk_traits_of(target);
+    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !keys->is_aligned ||
+        keys->dtype != traits.native_fp8)
         return &hk_scores_fp16;
-    if (target & (is_fnuz ? HK_GFX942 : HK_GFX950 | HK_GFX1201))
-        return &hk_scores_fp8;
-    return target == HK_SM90A && !is_fnuz ? &hk_scores_hopper : &hk_scores_fp16;
+    if (traits.features & HK_WGMMA)
+        return &hk_scores_hopper;
+    return target & HK_SCORES_FP8_TARGETS ? &hk_scores_fp8 : &hk_scores_fp16;
 }
 
 void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {

@@ -1,0 +1,22 @@
+# hipkv_list_chips(VARIABLE PATTERN): the chips of hip/target/targets.def whose description matches.
+# A description is "FAMILY TARGET BUILD", such as "RDNA GFX1100 SHARE".
+set(hipkv_target_table ${PROJECT_SOURCE_DIR}/hip/target/targets.def)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${hipkv_target_table})
+
+function(hipkv_list_chips variable pattern)
+    file(READ ${hipkv_target_table} table)
+    set(word "([A-Za-z0-9_]+)")
+    set(row_start "(TARGET|CHIP)\\(a, *${word}, *${word}")
+    string(REGEX MATCHALL ${row_start} rows "${table}")
+    set(chips "")
+    foreach(row IN LISTS rows)
+        string(REGEX MATCH ${row_start} row "${row}")
+        set(name ${CMAKE_MATCH_2})
+        if(CMAKE_MATCH_1 STREQUAL "TARGET")
+            set(owner "${CMAKE_MATCH_3} ${name}")
+        elseif("${owner} ${CMAKE_MATCH_3}" MATCHES "${pattern}")
+            list(APPEND chips ${name})
+        endif()
+    endforeach()
+    set(${variable} ${chips} PARENT_SCOPE)
+endfunction()
