@@ -55,32 +55,30 @@ typedef struct hk_memory_record {
     uint8_t if_wanted[HK_PROBE_THREADS][16], chosen[HK_PROBE_THREADS][16];
 } hk_memory_record;
 
-enum { HK_PROBE_ROWS = 128, HK_PROBE_COLUMNS = 16, HK_PROBE_DEPTH = 64 };
+enum { HK_PROBE_ROWS = 128, HK_PROBE_COLUMNS = 64, HK_PROBE_ROW_BYTES = 128 };
 
+/* Rows of 16-bit or fp8 elements. Only the former are also transposed. */
 typedef struct hk_matrix_operands {
-    uint16_t left[HK_PROBE_ROWS][HK_PROBE_DEPTH], transposed[HK_PROBE_DEPTH][HK_PROBE_ROWS];
-    uint16_t right[HK_PROBE_COLUMNS][HK_PROBE_DEPTH];
+    uint8_t left[HK_PROBE_ROWS][HK_PROBE_ROW_BYTES], right[HK_PROBE_COLUMNS][HK_PROBE_ROW_BYTES];
+    uint16_t transposed[HK_PROBE_ROW_BYTES / 2][HK_PROBE_ROWS];
 } hk_matrix_operands;
 
-/* Three ways to the same product. */
+/* Ways to the same product. */
+enum {
+    HK_BY_COORDINATES,
+    HK_BY_STORE,
+    HK_BY_TRANSPOSED_LOAD,
+    HK_BY_REGISTERS,
+    HK_BY_WGMMA,
+    HK_PROBE_WAYS
+};
+
+/* A way that the type or the target lacks is left as it was. */
 typedef struct hk_matrix_record {
     hk_matrix_operands operands;
 
-    float by_coordinates[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
-    float by_store[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
-    float by_transposed_load[HK_PROBE_COLUMNS][HK_PROBE_ROWS];
+    float products[HK_PROBE_WAYS][HK_PROBE_COLUMNS][HK_PROBE_ROWS];
 } hk_matrix_record;
-
-enum { HK_PROBE_KEYS = 32, HK_PROBE_HEADS = 64, HK_PROBE_KEY_WIDTH = 128 };
-
-/* The keys' rows come first, then the heads'. */
-typedef struct hk_dots_record {
-    uint16_t fp16[HK_PROBE_KEYS + HK_PROBE_HEADS][HK_PROBE_KEY_WIDTH];
-    uint8_t fp8[2][HK_PROBE_KEYS + HK_PROBE_HEADS][HK_PROBE_KEY_WIDTH]; /* OCP, FNUZ */
-
-    float by_fp16[HK_PROBE_KEYS][HK_PROBE_HEADS], by_fp8[HK_PROBE_KEYS][HK_PROBE_HEADS];
-    int32_t has_fp8; /* whether the target has an fp8 product, and so wrote by_fp8 */
-} hk_dots_record;
 
 /* Lets the next kernel start, idles for some tens of microseconds if asked, and only then copies.
  */
@@ -92,7 +90,7 @@ typedef struct hk_late_copy_params {
 
 HK_EXTERN hk_kernel hk_probe_threads_kernel, hk_probe_arithmetic_kernel,
     hk_probe_conversions_kernel, hk_probe_memory_kernel, hk_probe_bf16_matrix_kernel,
-    hk_probe_fp16_matrix_kernel, hk_probe_dots_kernel, hk_late_copy_kernel;
+    hk_probe_fp16_matrix_kernel, hk_probe_fp8_matrix_kernel, hk_late_copy_kernel;
 
 /* Reverses `count` words through shared memory. Set its shared_bytes before the first launch. */
 HK_EXTERN hk_kernel hk_probe_shared_kernel;

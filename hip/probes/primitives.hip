@@ -2,8 +2,8 @@
 
 #include "device/entry.h"
 #include "device/quantize.h"
-#include "target/dots.h"
 #include "target/matrix.h"
+#include "target/wgmma_fp8.h"
 
 #define PROBE(name)                                                                                \
     __global__ void HK_LAUNCH_BOUNDS(HK_PROBE_THREADS, 1)                                          \
@@ -123,23 +123,51 @@ PROBE(probe_memory) {
     store(r.copied[thread], shared);
 }
 
-// The chunks of a block of an operand, from (row, column).
-template <int WIDTH>
-HK_DEVICE auto chunks_from(uint16_t (*operand)[WIDTH], int row, int column) {
-    return [=](int i, int chunk) {
-        return reinterpret_cast<char *>(&operand[row + i][column + 8 * chunk]);
+using operand_row = uint8_t[HK_PROBE_ROW_BYTES];
+constexpr int STEP_BYTES = 2 * matrix::DEPTH, STEPS = HK_PROBE_ROW_BYTES / STEP_BYTES;
+
+// The chunks of a block of an operand that starts at this byte of these rows.
+template <typename Row>
+HK_DEVICE auto chunks_from(Row *rows, int byte) {
+    return [=](int row, int chunk) {
+        return reinterpret_cast<char *>(rows + row) + byte + 16 * chunk;
     };
+}
+
+template <typename Operand>
+HK_DEVICE Operand assemble(const operand_row *rows, int step) {
+    constexpr int WORDS = sizeof(Operand) / 4, SHARE_WORDS = sizeof(matrix::right) / 4;
+    constexpr int LANE_ROWS = WORDS / SHARE_WORDS;
+    const int share = step * matrix::SHARES + matrix::operand_part() % matrix::SHARES;
+    Operand operand;
+    for_each<WORDS>([&](int i) {
+        operand.at[i] =
+            load<uint32_t>(rows[matrix::operand_row() + i % LANE_ROWS * matrix::COLUMNS] +
+                           4 * (share * SHARE_WORDS + i / LANE_ROWS));
+    });
+    return operand;
+}
+
+HK_DEVICE void store_tile(hk_matrix_record &r, int way, int row, int column,
+                          const matrix::accumulator &total) {
+    for_each<matrix::ACCUMULATORS>([&](int i) {
+        r.products[way][column + matrix::column_of(i)][row + matrix::row_of(i)] = total.at[i];
+    });
 }
 
 template <hipkv_dtype DTYPE>
 HK_DEVICE void multiply_plain(hk_matrix_operands &in, int row, int column, hk_matrix_record &r) {
-    matrix::accumulator total = {};
-    for (int k = 0; k < HK_PROBE_DEPTH; k += matrix::DEPTH)
-        matrix::multiply_add<DTYPE>(total, matrix::load_left(chunks_from(in.left, row, k)),
-                                    matrix::load_right(chunks_from(in.right, column, k)));
-    for (int i = 0; i < matrix::ACCUMULATORS; i++)
-        r.by_coordinates[column + matrix::column_of(i)][row + matrix::row_of(i)] = total.at[i];
-    matrix::store_transposed(total, HK_PROBE_ROWS, &r.by_store[column][row]);
+    matrix::accumulator loaded = {}, assembled = {};
+    for (int step = 0; step < STEPS; step++) {
+        matrix::multiply_add<DTYPE>(
+            loaded, matrix::load_left(chunks_from(in.left + row, step * STEP_BYTES)),
+            matrix::load_right(chunks_from(in.right + column, step * STEP_BYTES)));
+        matrix::multiply_add<DTYPE>(assembled, assemble<matrix::left>(in.left + row, step),
+                                    assemble<matrix::right>(in.right + column, step));
+    }
+    store_tile(r, HK_BY_COORDINATES, row, column, loaded);
+    matrix::store_transposed(loaded, HK_PROBE_ROWS, &r.products[HK_BY_STORE][column][row]);
+    store_tile(r, HK_BY_REGISTERS, row, column, assembled);
 }
 
 template <hipkv_dtype DTYPE>
@@ -147,115 +175,76 @@ HK_DEVICE void multiply_transposed(hk_matrix_operands &in, int row, int column,
                                    hk_matrix_record &r) {
     constexpr int TILES = matrix::TRANSPOSED_TILES;
     matrix::accumulator totals[TILES] = {};
-    for (int k = 0; k < HK_PROBE_DEPTH; k += matrix::DEPTH) {
+    for (int k = 0; k < HK_PROBE_ROW_BYTES / 2; k += matrix::DEPTH) {
         matrix::left tiles[TILES];
-        matrix::load_left_transposed(tiles, chunks_from(in.transposed, k, row));
-        const matrix::right right = matrix::load_right(chunks_from(in.right, column, k));
+        matrix::load_left_transposed(tiles, chunks_from(in.transposed + k, 2 * row));
+        const matrix::right right = matrix::load_right(chunks_from(in.right + column, 2 * k));
         UNROLL
         for (int t = 0; t < TILES; t++)
             matrix::multiply_add<DTYPE>(totals[t], tiles[t], right);
     }
     for_each<TILES, matrix::ACCUMULATORS>([&](int t, int i) {
-        r.by_transposed_load[column + matrix::column_of(i)]
-                            [row + matrix::transposed_column(t, matrix::row_of(i))] =
-            totals[t].at[i];
+        r.products[HK_BY_TRANSPOSED_LOAD][column + matrix::column_of(i)]
+                  [row + matrix::transposed_column(t, matrix::row_of(i))] = totals[t].at[i];
+    });
+}
+
+struct matrix_memory {
+    alignas(128) wgmma_fp8::panel panel;
+    hk_matrix_operands operands;
+};
+
+// Each wave takes a tile of rows.
+HK_DEVICE void multiply_by_wgmma(matrix_memory &memory, hk_matrix_record &r) {
+    const int row = thread_index() / WAVE_SIZE * matrix::ROWS;
+    if (thread_index() < WAVE_SIZE)
+        for_each<wgmma_fp8::TILES, wgmma_fp8::STEPS>([&](int tile, int step) {
+            const auto right =
+                assemble<matrix::right>(memory.operands.right + tile * matrix::COLUMNS, step);
+            for_each<2>(
+                [&](int word) { memory.panel[tile][step][word][lane_index()] = right.at[word]; });
+        });
+    wgmma_fp8::publish_panels();
+    block_barrier();
+    packet<matrix::left, wgmma_fp8::STEPS> left;
+    for_each<wgmma_fp8::STEPS>([&](int step) {
+        left.at[step] = assemble<matrix::left>(memory.operands.left + row, step);
+    });
+    packet<matrix::accumulator, wgmma_fp8::TILES> totals;
+    wgmma_fp8::multiply(totals, left, memory.panel);
+    for_each<wgmma_fp8::TILES>([&](int tile) {
+        store_tile(r, HK_BY_WGMMA, row, tile * matrix::COLUMNS, totals.at[tile]);
     });
 }
 
 template <hipkv_dtype DTYPE>
-PROBE(probe_matrix) {
-    begin_block(p, first_block);
-    hk_matrix_record &r = *static_cast<hk_matrix_record *>(p.records);
-    hk_matrix_operands &in = shared_memory<hk_matrix_operands>();
+HK_DEVICE void multiply_every_way(hk_matrix_record &r) {
+    constexpr bool IS_FP8 = DTYPE == NATIVE_FP8;
+    matrix_memory &memory = shared_memory<matrix_memory>();
+    hk_matrix_operands &in = memory.operands;
     for (unsigned i = thread_index(); i < sizeof in / 16; i += HK_PROBE_THREADS)
         reinterpret_cast<bytes16 *>(&in)[i] = reinterpret_cast<bytes16 *>(&r.operands)[i];
     block_barrier();
+    if constexpr (IS_FP8 && HK_HAS(HK_WGMMA))
+        multiply_by_wgmma(memory, r);
     if (thread_index() >= WAVE_SIZE)
         return;
     for (int column = 0; column < HK_PROBE_COLUMNS; column += matrix::COLUMNS) {
         for (int row = 0; row < HK_PROBE_ROWS; row += matrix::ROWS)
             multiply_plain<DTYPE>(in, row, column, r);
-        for (int row = 0; row < HK_PROBE_ROWS; row += matrix::ROWS * matrix::TRANSPOSED_TILES)
-            multiply_transposed<DTYPE>(in, row, column, r);
+        if constexpr (!IS_FP8)
+            for (int row = 0; row < HK_PROBE_ROWS; row += matrix::ROWS * matrix::TRANSPOSED_TILES)
+                multiply_transposed<DTYPE>(in, row, column, r);
     }
 }
 
-using dot_products = float[HK_PROBE_KEYS][HK_PROBE_HEADS];
-
-// Every wave has the same sums.
-HK_DEVICE void store_dots(dot_products &to, int first_key, int first_head,
-                          const dots::sums &total) {
-    if (thread_index() < WAVE_SIZE)
-        for_each<dots::LANE_KEYS, sizeof total.at[0] / sizeof(float)>([&](int key, int i) {
-            to[first_key + key * dots::TILE + dots::tile_row()][first_head + dots::head_of(i)] =
-                total.at[key].at[i];
-        });
-}
-
-template <typename Value, typename Row>
-HK_DEVICE Value share_of(const Row *rows, int first_row, int step) {
-    return reinterpret_cast<const Value *>(
-        rows[first_row + dots::tile_row()])[step * dots::SHARES + dots::part() % dots::SHARES];
-}
-
-template <typename Row, typename Add>
-HK_DEVICE void multiply_tiles(dot_products &to, const Row *rows, int first_key, Add add) {
-    constexpr int STEPS = sizeof(Row) / (dots::SHARES * sizeof(dots::operand));
-    for (int head = 0; head < HK_PROBE_HEADS; head += dots::TILE) {
-        dots::sums total = {};
-        for (int step = 0; step < STEPS; step++) {
-            packet<dots::operand, dots::LANE_KEYS> keys;
-            for (int i = 0; i < dots::LANE_KEYS; i++)
-                keys.at[i] = share_of<dots::operand>(rows, first_key + i * dots::TILE, step);
-            add(total, keys, share_of<dots::operand>(rows, HK_PROBE_KEYS + head, step));
-        }
-        store_dots(to, first_key, head, total);
-    }
-}
-
-constexpr int PANEL_TILES = 8, PANEL_WORDS = 8;
-using panel = uint32_t[PANEL_TILES][PANEL_WORDS][32];
-
-template <typename Row>
-HK_DEVICE void multiply_as_panel(dot_products &to, const Row *rows, int first_key) {
-    panel &heads = shared_memory<panel>();
-    block_barrier();
-    if (thread_index() < WAVE_SIZE)
-        for_each<PANEL_TILES, PANEL_WORDS>([&](int tile, int word) {
-            heads[tile][word][lane_index()] =
-                share_of<uint32_t>(rows, HK_PROBE_KEYS + tile * dots::TILE, word);
-        });
-    dots::publish_panels();
-    block_barrier();
-    packet<packet<uint32_t, dots::LANE_KEYS>, PANEL_WORDS> keys;
-    for_each<PANEL_WORDS, dots::LANE_KEYS>([&](int word, int i) {
-        keys.at[word].at[i] = share_of<uint32_t>(rows, first_key + i * dots::TILE, word);
-    });
-    packet<dots::sums, PANEL_TILES> totals;
-    dots::multiply_panel(totals, keys, reinterpret_cast<const char *>(heads));
-    UNROLL
-    for (int tile = 0; tile < PANEL_TILES; tile++)
-        store_dots(to, first_key, tile * dots::TILE, totals.at[tile]);
-}
-
-// A template, so that a target never names the products that it lacks.
-template <typename Record>
-PROBE(probe_dots) {
+// A kernel has one name on all targets, so HIPKV_FP8_E4M3 stands for the target's own encoding.
+template <hipkv_dtype DTYPE>
+PROBE(probe_matrix) {
     begin_block(p, first_block);
-    Record &r = *static_cast<Record *>(p.records);
-    for (int key = 0; key < HK_PROBE_KEYS; key += dots::LANE_KEYS * dots::TILE) {
-        multiply_tiles(r.by_fp16, r.fp16, key, [](auto &total, auto keys, auto heads) {
-            dots::add_fp16(total, keys, heads);
-        });
-        if constexpr (dots::HAS_FP8)
-            multiply_tiles(
-                r.by_fp8, r.fp8[NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ], key,
-                [](auto &total, auto keys, auto heads) { dots::add_fp8(total, keys, heads); });
-        else if constexpr (TARGET == HK_SM90A)
-            multiply_as_panel(r.by_fp8, r.fp8[0], key);
-    }
-    if (thread_index() == 0)
-        r.has_fp8 = dots::HAS_FP8 || TARGET == HK_SM90A;
+    constexpr hipkv_dtype OWN_DTYPE = DTYPE == HIPKV_FP8_E4M3 ? NATIVE_FP8 : DTYPE;
+    if constexpr (OWN_DTYPE != HIPKV_DTYPE_NONE)
+        multiply_every_way<OWN_DTYPE>(*static_cast<hk_matrix_record *>(p.records));
 }
 
 __global__ void HK_LAUNCH_BOUNDS(HK_PROBE_THREADS, 1)
@@ -280,7 +269,7 @@ PROBE_KERNEL(probe_shared, 0, probe_shared);
 PROBE_KERNEL(probe_arithmetic, 0, probe_arithmetic);
 PROBE_KERNEL(probe_conversions, 0, probe_conversions);
 PROBE_KERNEL(probe_memory, sizeof(hipkv::copied_pieces), probe_memory);
-PROBE_KERNEL(probe_bf16_matrix, sizeof(hk_matrix_operands), probe_matrix<HIPKV_BF16>);
-PROBE_KERNEL(probe_fp16_matrix, sizeof(hk_matrix_operands), probe_matrix<HIPKV_FP16>);
-PROBE_KERNEL(probe_dots, sizeof(hipkv::panel), probe_dots<hk_dots_record>);
+PROBE_KERNEL(probe_bf16_matrix, sizeof(hipkv::matrix_memory), probe_matrix<HIPKV_BF16>);
+PROBE_KERNEL(probe_fp16_matrix, sizeof(hipkv::matrix_memory), probe_matrix<HIPKV_FP16>);
+PROBE_KERNEL(probe_fp8_matrix, sizeof(hipkv::matrix_memory), probe_matrix<HIPKV_FP8_E4M3>);
 PROBE_KERNEL(late_copy, 0, late_copy);

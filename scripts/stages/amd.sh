@@ -1,6 +1,7 @@
 # shellcheck shell=bash
 # The AMD build, without an AMD GPU: its installations and runtimes, and a reading of its code.
 source scripts/lib/stage.sh
+source scripts/lib/targets.sh
 
 # build_amd [OPTION...]
 # shellcheck disable=SC2120 # other files pass options
@@ -31,7 +32,7 @@ stage_amd_code() {
     local targets=()
     build_amd
     want llvm-22=llvm-objdump-22
-    have_rocm || targets=(gfx90a gfx942 gfx950 gfx1100 gfx1201)
+    have_rocm || mapfile -t targets < <(list_chips 'DNA.*COMPILE')
     scripts/check-amd-code build/amd/libhipkv.so "${targets[@]}" | tee "$scratch/code.log" |
         sed 's/^/note: /'
     # Other compilers spill, which costs only speed. The default one must go on without.

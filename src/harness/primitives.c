@@ -208,62 +208,63 @@ static double sum_tolerance(void) {
     return sums_mixed_signs_exactly() ? 0 : 0.125;
 }
 
-/* Small integers, so that every order of summing gives the same. */
-static const char *check_product(hk_kernel *kernel, hipkv_dtype dtype) {
+/* Small integers, so that every order of summing gives the same. Those of fp8 are so small that
+ * even Hopper's short accumulator is exact. */
+static void fill_operands(hk_matrix_operands *in, hipkv_dtype dtype) {
+    const int size = (int)hipkv_dtype_size(dtype), most = size == 1 ? 4 : 100;
+    for (int byte = 0; byte < HK_PROBE_ROW_BYTES; byte += size)
+        for (int i = 0; i < HK_PROBE_ROWS; i++) {
+            write_number(dtype, &in->left[i][byte], (double)random_below(2 * most + 1) - most);
+            write_number(dtype, &in->right[i % HK_PROBE_COLUMNS][byte],
+                         (double)random_below(2 * most + 1) - most);
+            memcpy(&in->transposed[byte / 2][i], &in->left[i][byte & ~1], sizeof(uint16_t));
+        }
+}
+
+/* `ways` has a bit for each way that must give the product. */
+static const char *check_product(hipkv_dtype dtype, uint32_t ways) {
     void *device = mirror_alloc(sizeof(hk_matrix_record));
     hk_matrix_record *r = mirror_host(device);
     hk_matrix_operands *in = &r->operands;
-    for (int k = 0; k < HK_PROBE_DEPTH; k++)
-        for (int i = 0; i < HK_PROBE_ROWS; i++) {
-            write_number(dtype, &in->left[i][k], (double)random_below(201) - 100);
-            write_number(dtype, &in->right[i % HK_PROBE_COLUMNS][k],
-                         (double)random_below(201) - 100);
-            in->transposed[k][i] = in->left[i][k];
-        }
-    run_probe(kernel, 1, device, sizeof *r);
+    fill_operands(in, dtype);
+    run_probe(dtype == HIPKV_BF16   ? &hk_probe_bf16_matrix_kernel
+              : dtype == HIPKV_FP16 ? &hk_probe_fp16_matrix_kernel
+                                    : &hk_probe_fp8_matrix_kernel,
+              1, device, sizeof *r);
     const double tolerance = sum_tolerance();
+    const size_t size = hipkv_dtype_size(dtype);
     for (int i = 0; i < HK_PROBE_ROWS * HK_PROBE_COLUMNS; i++) {
         const int row = i % HK_PROBE_ROWS, column = i / HK_PROBE_ROWS;
         double sum = 0;
-        for (int k = 0; k < HK_PROBE_DEPTH; k++)
-            sum +=
-                decode_number(dtype, in->left[row][k]) * decode_number(dtype, in->right[column][k]);
-        EXPECT_NEAR(i, r->by_coordinates[column][row], sum, tolerance);
-        EXPECT_NEAR(i, r->by_store[column][row], sum, tolerance);
-        EXPECT_NEAR(i, r->by_transposed_load[column][row], sum, tolerance);
+        for (size_t byte = 0; byte < HK_PROBE_ROW_BYTES; byte += size)
+            sum += read_number(dtype, &in->left[row][byte]) *
+                   read_number(dtype, &in->right[column][byte]);
+        for (int way = 0; way < HK_PROBE_WAYS; way++)
+            if (ways >> way & 1)
+                EXPECT_NEAR(way * HK_PROBE_ROWS * HK_PROBE_COLUMNS + i,
+                            r->products[way][column][row], sum, tolerance);
     }
     return NULL;
 }
 
+/* In each type that the target multiplies. */
+static const char *check_products(uint32_t ways_of_16_bits, uint32_t ways_of_fp8) {
+    const hipkv_dtype fp8 = current_traits().native_fp8;
+    const char *problem = check_product(HIPKV_BF16, ways_of_16_bits);
+    problem = problem ? problem : check_product(HIPKV_FP16, ways_of_16_bits);
+    return problem || !fp8 ? problem : check_product(fp8, ways_of_fp8);
+}
+
+/* Operands from shared memory. */
 const char *check_matrix(void) {
-    const char *problem = check_product(&hk_probe_bf16_matrix_kernel, HIPKV_BF16);
-    return problem ? problem : check_product(&hk_probe_fp16_matrix_kernel, HIPKV_FP16);
+    const uint32_t ways = 1 << HK_BY_COORDINATES | 1 << HK_BY_STORE;
+    return check_products(ways | 1 << HK_BY_TRANSPOSED_LOAD, ways);
 }
 
-/* Integers so small that even Hopper's short fp8 sums are exact. */
+/* Operands from registers, as the indexer's dot products have them. */
 const char *check_dots(void) {
-    void *device = mirror_alloc(sizeof(hk_dots_record));
-    hk_dots_record *r = mirror_host(device);
-    for (int row = 0; row < HK_PROBE_KEYS + HK_PROBE_HEADS; row++)
-        for (int d = 0; d < HK_PROBE_KEY_WIDTH; d++) {
-            const double value = (double)random_below(9) - 4;
-            write_number(HIPKV_FP16, &r->fp16[row][d], value);
-            write_number(HIPKV_FP8_E4M3, &r->fp8[0][row][d], value);
-            write_number(HIPKV_FP8_E4M3_FNUZ, &r->fp8[1][row][d], value);
-        }
-    run_probe(&hk_probe_dots_kernel, 1, device, sizeof *r);
-    const double tolerance = sum_tolerance();
-    for (int i = 0; i < HK_PROBE_KEYS * HK_PROBE_HEADS; i++) {
-        const int key = i / HK_PROBE_HEADS, head = i % HK_PROBE_HEADS;
-        double sum = 0;
-        for (int d = 0; d < HK_PROBE_KEY_WIDTH; d++)
-            sum += decode_number(HIPKV_FP16, r->fp16[key][d]) *
-                   decode_number(HIPKV_FP16, r->fp16[HK_PROBE_KEYS + head][d]);
-        EXPECT_NEAR(i, r->by_fp16[key][head], sum, tolerance);
-        if (r->has_fp8)
-            EXPECT(i, r->by_fp8[key][head], sum);
-    }
-    return NULL;
+    const bool has_wgmma = current_traits().features & HK_WGMMA;
+    return check_products(1 << HK_BY_REGISTERS, 1 << HK_BY_REGISTERS | has_wgmma << HK_BY_WGMMA);
 }
 
 static void queue_copy(void *to, const void *from, size_t bytes, bool idles,

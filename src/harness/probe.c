@@ -19,10 +19,6 @@ bool runs_on_cpu(void) {
     return strncmp(current_device().name, "CPU ", strlen("CPU ")) == 0;
 }
 
-bool sums_mixed_signs_exactly(void) {
-    return strncmp(current_device().architecture, "gfx11", strlen("gfx11")) != 0;
-}
-
 static const hk_device *identify_device(void) {
     static _Thread_local hk_device device = {.index = -1};
     const int index = current_device().index;
@@ -32,6 +28,14 @@ static const hk_device *identify_device(void) {
         HIP_MUST(hipDeviceGetAttribute(&device.max_blocks, hipDeviceAttributeMaxGridDimX, index));
     }
     return &device;
+}
+
+hk_traits current_traits(void) {
+    return hk_traits_of(identify_device()->target);
+}
+
+bool sums_mixed_signs_exactly(void) {
+    return current_traits().matrix != HK_WMMA_GFX11;
 }
 
 hipError_t probe_launch(hk_kernel *kernel, int64_t blocks, const void *params,

@@ -8,6 +8,9 @@
 /* The current device. Exits if there is none. */
 hipkv_device_info current_device(void);
 
+/* Those of the target whose code the current device runs. */
+hk_traits current_traits(void);
+
 /* Whether the current device is the emulator or the simulator. */
 bool runs_on_cpu(void);
 

@@ -2,6 +2,7 @@
  * HIPKV_TEST_RUNTIME names a libamdhip64.so.N: a real one for the suite `real`, and for the suite
  * `mock`, another than this build's. */
 #include <criterion/criterion.h>
+#include <criterion/parameterized.h>
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <hipkv/hipkv.h>
@@ -130,6 +131,104 @@ Test(mock, an_unknown_chip_has_its_own_status) {
     mock->architecture = "gfx906:xnack-";
     ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_NO_CODE_FOR_DEVICE, "is gfx906; this build has gfx");
     cr_assert(mock->binaries == 0 && mock->launches == 0);
+}
+
+typedef struct code_object {
+    const char *bytes;
+    size_t size;
+} code_object;
+
+/* As a runtime does it: by the id of the bundle's entry, of which there must be just one. */
+static code_object find_code(const char *bundle, const char *chip) {
+    code_object found = {0};
+    uint64_t count, entry[3]; /* offset, size, and the length of the id */
+    memcpy(&count, bundle + 24, sizeof count);
+    for (const char *at = bundle + 32; count--; at += sizeof entry + entry[2]) {
+        memcpy(entry, at, sizeof entry);
+        const char *id_end = at + sizeof entry + entry[2];
+        if (memcmp(id_end - strlen(chip), chip, strlen(chip)) == 0) {
+            cr_assert_null(found.bytes, "%s has two entries", chip);
+            found = (code_object){bundle + entry[0], entry[1]};
+        }
+    }
+    cr_assert_not_null(found.bytes, "%s has no entry", chip);
+    return found;
+}
+
+/* From LLVM's AMDGPUUsage, and not from the table under test. */
+typedef struct chip {
+    char name[8], code_of[8];
+    uint32_t elf_machine;
+    hipkv_dtype fp8;
+} chip;
+static chip chips[] = {
+    {"gfx90a", "gfx90a", 0x3f, HIPKV_FP8_E4M3},   {"gfx942", "gfx942", 0x4c, HIPKV_FP8_E4M3_FNUZ},
+    {"gfx950", "gfx950", 0x4f, HIPKV_FP8_E4M3},   {"gfx1100", "gfx1100", 0x41, HIPKV_FP8_E4M3},
+    {"gfx1101", "gfx1100", 0x46, HIPKV_FP8_E4M3}, {"gfx1102", "gfx1100", 0x47, HIPKV_FP8_E4M3},
+    {"gfx1103", "gfx1100", 0x44, HIPKV_FP8_E4M3}, {"gfx1150", "gfx1100", 0x43, HIPKV_FP8_E4M3},
+    {"gfx1151", "gfx1100", 0x4a, HIPKV_FP8_E4M3}, {"gfx1152", "gfx1100", 0x55, HIPKV_FP8_E4M3},
+    {"gfx1153", "gfx1100", 0x58, HIPKV_FP8_E4M3}, {"gfx1154", "gfx1100", 0x57, HIPKV_FP8_E4M3},
+    {"gfx1200", "gfx1201", 0x48, HIPKV_FP8_E4M3}, {"gfx1201", "gfx1201", 0x4e, HIPKV_FP8_E4M3}};
+enum { NUM_CHIPS = sizeof chips / sizeof *chips };
+
+/* Each binary has that other chip's code under this chip's labels, and with no other change. */
+static void assert_has_code(const mock_state *mock, const char *name) {
+    const chip *c = chips;
+    while (strcmp(c->name, name) != 0)
+        c++;
+    char label[32];
+    snprintf(label, sizeof label, "amdgcn-amd-amdhsa--%s", name);
+    cr_assert_gt(mock->binaries, 0);
+    for (int i = 0; i < mock->binaries; i++) {
+        const code_object code = find_code(mock->bundles[i], name);
+        const code_object original = find_code(mock->bundles[i], c->code_of);
+        const Elf64_Ehdr *header = (const Elf64_Ehdr *)code.bytes;
+        cr_assert((uintptr_t)header % 4096 == 0 && code.size == original.size);
+        cr_assert_eq(header->e_flags & 0xFF, c->elf_machine);
+        cr_assert_eq(header->e_ident[EI_ABIVERSION], 2, "ROCm 5.2 to 7 all load version 4");
+        cr_assert_not_null(memmem(code.bytes, code.size, label, strlen(label)));
+        int changed = 0, expected = strcmp(name, c->code_of) != 0;
+        for (size_t at = 0; at < code.size; at++)
+            changed += code.bytes[at] != original.bytes[at];
+        for (size_t at = 0; at < sizeof c->name; at++)
+            expected += c->name[at] != c->code_of[at];
+        cr_assert_eq(changed, expected);
+    }
+}
+
+ParameterizedTestParameters(mock, each_chip_gets_its_code) {
+    return cr_make_param_array(chip, chips, NUM_CHIPS);
+}
+
+/* An old compiler leaves out the chips that it does not know. */
+ParameterizedTest(chip *c, mock, each_chip_gets_its_code) {
+    mock_state *mock = load_mock();
+    mock->architecture = c->name;
+    if (!strstr(hipkv_architectures(), c->code_of)) {
+        ASSERT_ERROR(write_rows(NULL), HIPKV_ERROR_NO_CODE_FOR_DEVICE, c->name);
+        return;
+    }
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    assert_has_code(mock, c->name);
+    hipkv_device_info info = HIPKV_INIT(hipkv_device_info);
+    cr_assert(hipkv_get_device_info(&info) == HIPKV_SUCCESS && info.fp8_dtype == c->fp8);
+    cr_assert_str_eq(info.architecture, c->name);
+}
+
+Test(mock, an_integrated_gpu_and_a_radeon_both_get_code) {
+    mock_state *mock = load_mock();
+    mock->architecture = "gfx1103";
+    mock->second_architecture = "gfx1102";
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    assert_has_code(mock, "gfx1103");
+    assert_has_code(mock, "gfx1102");
+}
+
+Test(mock, two_cards_of_one_chip_share_an_entry) {
+    mock_state *mock = load_mock();
+    mock->architecture = mock->second_architecture = "gfx1101";
+    cr_assert_eq(write_rows(NULL), HIPKV_SUCCESS, "%s", hipkv_last_error());
+    assert_has_code(mock, "gfx1101");
 }
 
 Test(mock, a_refused_launch_is_reported) {
@@ -268,13 +367,13 @@ static hk_schedule schedule_of(mock_state *mock, int64_t rows) {
     return ((const hk_attention_params *)mock->argument)->schedule;
 }
 
-Test(mock, the_dies_are_those_that_the_runtime_reports) {
+Test(mock, the_xcds_are_those_that_the_runtime_reports) {
     mock_state *mock = load_mock();
     mock->xcds = 4;
     cr_assert_eq(schedule_of(mock, 1000).xcds.value, 4);
 }
 
-Test(mock, an_mi300a_has_six_dies_under_an_older_runtime) {
+Test(mock, an_mi300a_has_six_xcds_under_an_older_runtime) {
     mock_state *mock = load_mock();
     mock->compute_units = 228;
     const hk_schedule schedule = schedule_of(mock, 1000);
@@ -283,7 +382,7 @@ Test(mock, an_mi300a_has_six_dies_under_an_older_runtime) {
               schedule.ordered_blocks % (6 << schedule.log2_die_run) == 0);
 }
 
-Test(mock, a_radeons_pair_of_units_holds_two_blocks) {
+Test(mock, a_radeons_wgp_holds_two_blocks) {
     mock_state *mock = load_mock();
     mock->architecture = "gfx1100";
     mock->compute_units = 48;

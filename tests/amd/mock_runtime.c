@@ -30,10 +30,11 @@ void *__hipRegisterFatBinary(const void *image) {
         const char *bundle;
     } *wrapper = image;
     static const char bundle_magic[] = "__CLANG_OFFLOAD_BUNDLE__";
-    if (mock.refuses_binaries || wrapper->magic != 0x48495046 /* HIPF */ ||
+    if (mock.refuses_binaries || mock.binaries == MOCK_MAX_BINARIES ||
+        wrapper->magic != 0x48495046 /* HIPF */ ||
         memcmp(wrapper->bundle, bundle_magic, strlen(bundle_magic)) != 0)
         return NULL;
-    mock.binaries++;
+    mock.bundles[mock.binaries++] = wrapper->bundle;
     return &mock;
 }
 

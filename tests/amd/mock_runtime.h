@@ -5,6 +5,8 @@
 
 #include <stddef.h>
 
+enum { MOCK_MAX_BINARIES = 256 };
+
 typedef struct mock_state {
     const char *architecture;
     int memory_device; /* that owns every pointer; -1 for pinned memory, -2 for unknown memory */
@@ -18,6 +20,7 @@ typedef struct mock_state {
 
     const char *second_architecture; /* if there is a second device */
     int refuses_binaries;
+    const char *bundles[MOCK_MAX_BINARIES]; /* of the binaries */
     int compute_units, xcds;  /* with no xcds, the runtime does not know that attribute */
     int keeps_argument_bytes; /* of a launch's first argument, in `argument` */
     _Alignas(16) char argument[4096];

@@ -8,46 +8,43 @@
 
 namespace hipkv {
 
-constexpr int WAVES = HK_SCORES_BATCH / WAVE_SIZE, WAVE_KEYS = dots::LANE_KEYS * dots::TILE;
+constexpr int WAVES = HK_SCORES_BATCH / WAVE_SIZE, WAVE_KEYS = LANE_KEYS * TILE;
 static_assert(WAVES * WAVE_KEYS == HK_SCORES_STEP);
 
 // Those of a unit's heads whose sums a lane gets.
 using lane_weights = packet<float, UNIT_TILES * TILE_SUMS>;
-using key_sums = packet<float, dots::LANE_KEYS>;
+using key_sums = packet<float, LANE_KEYS>;
 
 template <typename Products>
 struct scores_memory {
     alignas(128) char heads[Products::UNITS * Products::UNIT_BYTES];
-    lane_weights weights[Products::UNITS][dots::PARTS];
+    lane_weights weights[Products::UNITS][matrix::PARTS];
     batch_plan plan;
 };
 
 // Of the keys that a lane helps to multiply, it finds and scales one. It stores that key's score
 // for one row of two.
-static_assert(dots::PARTS == 2 * dots::LANE_KEYS);
-
 HK_DEVICE int own_key() {
-    return dots::part() % dots::LANE_KEYS;
+    return matrix::operand_part() % LANE_KEYS;
 }
 
 HK_DEVICE int own_row() {
-    return dots::part() / dots::LANE_KEYS;
+    return matrix::operand_part() / LANE_KEYS;
 }
 
 // Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
 HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
-    const int other = lane_index() ^ parts_apart * dots::PART_DISTANCE;
+    const int other = lane_index() ^ parts_apart * matrix::PART_DISTANCE;
     return (keeps_second ? second : first) + wave_shuffle(keeps_second ? first : second, other);
 }
 
 HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
     const auto of_own_key = [](const key_sums &sums) {
-        return dots::LANE_KEYS == 1
-                   ? sums.at[0]
-                   : trade_sums(sums.at[0], sums.at[dots::LANE_KEYS - 1], own_key(), 1);
+        return LANE_KEYS == 1 ? sums.at[0]
+                              : trade_sums(sums.at[0], sums.at[LANE_KEYS - 1], own_key(), 1);
     };
     const float first = of_own_key(rows[0]), second = of_own_key(rows[1]);
-    return trade_sums(first, second, own_row(), dots::LANE_KEYS);
+    return trade_sums(first, second, own_row(), LANE_KEYS);
 }
 
 template <typename Products>
@@ -62,7 +59,7 @@ struct run_scorer {
     // What is on its way from memory: nothing touches it before the next step.
     struct {
         pending_index page;
-        row_share keys[dots::LANE_KEYS];
+        row_share keys[LANE_KEYS];
         uint32_t scale;
     } ahead;
 
@@ -73,16 +70,16 @@ struct run_scorer {
         const int log2_units = log2_units_a_row(p);
         for (int t = wave_index(); t < units() * UNIT_TILES; t += WAVES) {
             const int unit = t / UNIT_TILES, row = first_row + (unit >> log2_units);
-            const int first_head = (t & ((UNIT_TILES << log2_units) - 1)) * dots::TILE;
+            const int first_head = (t & ((UNIT_TILES << log2_units) - 1)) * TILE;
             packet<float, TILE_SUMS> weights = {};
             UNROLL
             for (int i = 0; i < TILE_SUMS; i++)
-                if (first_head + dots::head_of(i) < p.heads)
+                if (first_head + head_of(i) < p.heads)
                     weights.at[i] =
-                        load<float>(element_at(p.weights, row, first_head + dots::head_of(i)));
+                        load<float>(element_at(p.weights, row, first_head + head_of(i)));
             row_share share = {};
-            if (first_head + dots::tile_row() < p.heads)
-                share = load_share(element_at(p.query, row, first_head + dots::tile_row()),
+            if (first_head + matrix::operand_row() < p.heads)
+                share = load_share(element_at(p.query, row, first_head + matrix::operand_row()),
                                    KEY_CHUNK * p.query.strides[2], p.query.strides[2],
                                    p.query.is_packed);
 
@@ -93,9 +90,9 @@ struct run_scorer {
                     tiles()[t].at[i].at[lane_index()] = operands.at[i];
             UNROLL
             for (int i = 0; i < TILE_SUMS; i++)
-                if (dots::tile_row() == 0)
-                    memory.weights[unit][dots::part()].at[t % UNIT_TILES * TILE_SUMS + i] =
-                        weights.at[i];
+                if (matrix::operand_row() == 0)
+                    memory.weights[unit][matrix::operand_part()]
+                        .at[t % UNIT_TILES * TILE_SUMS + i] = weights.at[i];
         }
         Products::publish();
     }
@@ -139,11 +136,11 @@ struct run_scorer {
         if (own_slot >= 0)
             ahead.scale = load_anywhere<uint32_t>(key_scale_at(keys, own_slot), is_aligned);
         UNROLL
-        for (int i = 0; i < dots::LANE_KEYS; i++) {
+        for (int i = 0; i < LANE_KEYS; i++) {
             const int32_t slot =
-                dots::LANE_KEYS == 1
-                    ? own_slot
-                    : wave_shuffle(own_slot, lane_index() + (i - own_key()) * dots::PART_DISTANCE);
+                LANE_KEYS == 1 ? own_slot
+                               : wave_shuffle(own_slot, lane_index() + (i - own_key()) *
+                                                                           matrix::PART_DISTANCE);
             if (slot >= 0)
                 ahead.keys[i] = load_share(key_at(keys, slot), key_chunk_stride(keys),
                                            keys.element_stride, is_aligned);
@@ -153,7 +150,7 @@ struct run_scorer {
     HK_DEVICE typename Products::keys take_keys() const {
         typename Products::keys keys;
         UNROLL
-        for (int i = 0; i < dots::LANE_KEYS; i++) {
+        for (int i = 0; i < LANE_KEYS; i++) {
             const auto operands = Products::prepare(p.visible.keys.dtype, ahead.keys[i]);
             UNROLL
             for (int j = 0; j < Products::OPERANDS; j++)
@@ -170,9 +167,9 @@ struct run_scorer {
         lane_weights weights[Products::PANEL_UNITS];
         UNROLL
         for (int i = 0; i < Products::PANEL_UNITS; i++)
-            weights[i] = memory.weights[unit + i][dots::part()];
+            weights[i] = memory.weights[unit + i][matrix::operand_part()];
         Products::multiply(products, keys, tiles() + unit * UNIT_TILES);
-        for_each<Products::PANEL_UNITS * UNIT_SUMS, dots::LANE_KEYS>([&](int i, int key) {
+        for_each<Products::PANEL_UNITS * UNIT_SUMS, LANE_KEYS>([&](int i, int key) {
             float &sum = sums[i / UNIT_SUMS % PANEL_ROWS].at[key];
             const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
             sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
@@ -211,7 +208,7 @@ struct run_scorer {
     HK_DEVICE void score() {
         hk_view pages = p.visible.table.pages;
         pages.data = element_at(pages, memory.plan.requests[part.first]);
-        const int own = wave_index() * WAVE_KEYS + own_key() * dots::TILE + dots::tile_row();
+        const int own = wave_index() * WAVE_KEYS + own_key() * TILE + matrix::operand_row();
         fetch_page(pages, part.keys.start + own);
         stage_queries();
         fetch_keys(part.keys.start + own);

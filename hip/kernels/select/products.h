@@ -5,21 +5,56 @@
 
 #include "device/formats/indexer.h"
 #include "params/select/indexer_scores.h"
-#include "target/dots.h"
+#include "target/matrix.h"
+#include "target/wgmma_fp8.h"
 
 namespace hipkv {
 
-constexpr int UNIT_TILES = HK_SCORES_UNIT / dots::TILE, TILE_SUMS = dots::TILE / dots::PARTS;
-constexpr int SHARING_LANES = dots::TILE * dots::SHARES;
+// Rows go from memory to the matrix instruction with no exchange between lanes. Keys take the side
+// on which a lane's accumulator belongs to the rows that it holds, so that it can scale them.
+constexpr bool KEYS_ARE_LEFT = matrix::LEFT_ROWS == 2;
+constexpr int TILE = matrix::COLUMNS;        // keys or heads
+constexpr int LANE_KEYS = matrix::PARTS / 2; // a lane holds a row of so many tiles of keys
+
+constexpr int UNIT_TILES = HK_SCORES_UNIT / TILE, TILE_SUMS = TILE / matrix::PARTS;
+constexpr int SHARING_LANES = TILE * matrix::SHARES;
+
+// What a lane takes of a row at a time: its share of one instruction's depth, or of two.
+using operand = matrix::left;
+// at[key].at[i] is the product of one of the lane's keys with head head_of(i) of a tile.
+using tile_sums = packet<packet<float, TILE_SUMS>, LANE_KEYS>;
+
+HK_DEVICE int head_of(int sum) {
+    return KEYS_ARE_LEFT ? matrix::column_of(sum) : matrix::row_of(sum);
+}
+
+// A template of its operands, so that a target compiles only its own side.
+template <hipkv_dtype DTYPE, typename Sums, typename Operand>
+HK_DEVICE void add_products(Sums &total, const packet<Operand, LANE_KEYS> &keys,
+                            const Operand &heads) {
+    if constexpr (KEYS_ARE_LEFT) {
+        const uint32_t *a = keys.at[0].at, *b = keys.at[LANE_KEYS - 1].at;
+        auto sums = bits_as<matrix::accumulator>(total);
+        UNROLL
+        for (int i = 0; i < 4; i += 2)
+            matrix::multiply_add<DTYPE>(sums, {{a[i], b[i], a[i + 1], b[i + 1]}},
+                                        {{heads.at[i], heads.at[i + 1]}});
+        total = bits_as<Sums>(sums);
+    } else {
+        UNROLL
+        for (int i = 0; i < LANE_KEYS; i++)
+            matrix::multiply_add<DTYPE>(total.at[i], heads, keys.at[i]);
+    }
+}
 
 // A lane's share of a row's codes.
-constexpr int SHARE_CHUNKS = HIPKV_INDEXER_DIM / KEY_CHUNK / dots::SHARES;
+constexpr int SHARE_CHUNKS = HIPKV_INDEXER_DIM / KEY_CHUNK / matrix::SHARES;
 using row_share = packet<bytes16, SHARE_CHUNKS>;
 
 HK_DEVICE row_share load_share(const char *row, int64_t chunk_stride, int64_t element_stride,
                                bool is_aligned) {
-    row += dots::part() % dots::SHARES * chunk_stride;
-    chunk_stride *= dots::SHARES;
+    row += matrix::operand_part() % matrix::SHARES * chunk_stride;
+    chunk_stride *= matrix::SHARES;
     row_share share = {};
     if (is_aligned || (!LOADS_NEED_ALIGNMENT && element_stride == 1)) {
         UNROLL
@@ -56,7 +91,7 @@ struct operands_of {
     static constexpr bool NEEDS_ALIGNED_KEYS = IS_FP8;
     using row = packet<Operand, OPERANDS>;
     using tile = packet<packet<Operand, SHARING_LANES>, OPERANDS>;
-    using keys = packet<packet<Operand, dots::LANE_KEYS>, OPERANDS>;
+    using keys = packet<packet<Operand, LANE_KEYS>, OPERANDS>;
 
     static HK_DEVICE row prepare(hipkv_dtype dtype, const row_share &share) {
         if constexpr (IS_FP8) {
@@ -75,11 +110,12 @@ struct operands_of {
 };
 
 template <bool IS_FP8>
-struct wave_products : operands_of<dots::operand, IS_FP8> {
-    using operands = operands_of<dots::operand, IS_FP8>;
-    static constexpr bool IS_AVAILABLE = TARGET != 0 && (!IS_FP8 || dots::HAS_FP8);
+struct wave_products : operands_of<operand, IS_FP8> {
+    using operands = operands_of<operand, IS_FP8>;
+    static constexpr bool IS_AVAILABLE =
+        IS_FP8 ? matrix::HAS_FP8 && (TARGET & HK_SCORES_FP8_TARGETS) : TARGET != 0;
     static constexpr int PANEL_UNITS = 1, UNITS = 48 * 1024 / operands::UNIT_BYTES;
-    using sums = packet<dots::sums, UNIT_TILES>;
+    using sums = packet<tile_sums, UNIT_TILES>;
 
     static HK_DEVICE void publish() {}
 
@@ -87,24 +123,25 @@ struct wave_products : operands_of<dots::operand, IS_FP8> {
                                    const typename operands::tile *panel) {
         total = {};
         for_each<operands::OPERANDS, UNIT_TILES>([&](int i, int tile) {
-            const dots::operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
-            if constexpr (IS_FP8)
-                dots::add_fp8(total.at[tile], keys.at[i], heads);
-            else
-                dots::add_fp16(total.at[tile], keys.at[i], heads);
+            const operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
+            add_products<IS_FP8 ? NATIVE_FP8 : HIPKV_FP16>(total.at[tile], keys.at[i], heads);
         });
     }
 };
 
 struct hopper_products : operands_of<uint32_t, true> {
-    static constexpr bool IS_AVAILABLE = TARGET == HK_SM90A;
+    static constexpr bool IS_AVAILABLE = HK_HAS(HK_WGMMA);
     static constexpr int PANEL_UNITS = 2, UNITS = 32;
-    using sums = packet<dots::sums, PANEL_UNITS * UNIT_TILES>;
+    using sums = packet<tile_sums, PANEL_UNITS * UNIT_TILES>;
 
-    static HK_DEVICE void publish() { dots::publish_panels(); }
+    static HK_DEVICE void publish() { wgmma_fp8::publish_panels(); }
 
-    static HK_DEVICE void multiply(sums &total, const keys &own, const tile *panel) {
-        dots::multiply_panel(total, own, reinterpret_cast<const char *>(panel));
+    // The words of the lane's two keys alternate, as in a left operand.
+    template <typename Sums, typename Keys>
+    static HK_DEVICE void multiply(Sums &total, const Keys &own, const tile *panel) {
+        packet<matrix::accumulator, wgmma_fp8::TILES> products;
+        wgmma_fp8::multiply(products, bits_as<packet<matrix::left, wgmma_fp8::STEPS>>(own), panel);
+        total = bits_as<Sums>(products);
     }
 };
 

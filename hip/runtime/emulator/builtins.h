@@ -2,6 +2,7 @@
 #ifndef HK_RUNTIME_EMULATOR_BUILTINS_H
 #define HK_RUNTIME_EMULATOR_BUILTINS_H
 
+#include "fp8_matrix_builtins.h"
 #include "machine.h"
 #include "matrix_builtins.h"
 #include "numbers.h"

@@ -20,6 +20,16 @@ using left = packet<uint32_t, 4 * LANE_CHUNKS>;
 using right = left;
 using accumulator = packet<float, ACCUMULATORS>;
 
+constexpr int PART_DISTANCE = 16;
+
+HK_DEVICE int operand_row() {
+    return lane_index() % 16;
+}
+
+HK_DEVICE int operand_part() {
+    return lane_index() / 16;
+}
+
 HK_DEVICE int row_of(int index) {
     const int group = lane_index() / 16;
     return IS_RDNA3 ? 2 * index + group : ACCUMULATORS * group + index;
@@ -92,8 +102,12 @@ HK_DEVICE auto as_vector(const Packet &packed) {
     return elements;
 }
 
+HK_DEVICE bytes8 half_of(const left &operand, int half) {
+    return {{operand.at[2 * half], operand.at[2 * half + 1]}};
+}
+
 template <hipkv_dtype DTYPE>
-HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
+HK_DEVICE void multiply_add_16bit(accumulator &total, const left &a, const right &b) {
     auto d = as_vector<float>(total);
     constexpr bool IS_BF16 = DTYPE == HIPKV_BF16;
 #if HK_MATRIX == HK_WMMA_GFX11
@@ -114,8 +128,7 @@ HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
 #elif HK_MATRIX == HK_MFMA_K16
     UNROLL
     for (int half = 0; half < 2; half++) {
-        const bytes8 x = {{a.at[2 * half], a.at[2 * half + 1]}};
-        const bytes8 y = {{b.at[2 * half], b.at[2 * half + 1]}};
+        const bytes8 x = half_of(a, half), y = half_of(b, half);
         d = IS_BF16 ? __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(as_vector<short>(x),
                                                                 as_vector<short>(y), d, 0, 0, 0)
                     : __builtin_amdgcn_mfma_f32_16x16x16f16(as_vector<_Float16>(x),
@@ -126,6 +139,27 @@ HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
 #endif
     total = bits_as<accumulator>(d);
 }
+
+#if HK_FP8 != HK_NO_FP8
+// Two instructions, each on 8 bytes of a lane's share.
+HK_DEVICE void multiply_add_fp8(accumulator &total, const left &a, const right &b) {
+    auto d = as_vector<float>(total);
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        const bytes8 x = half_of(a, half), y = half_of(b, half);
+#if HK_MATRIX == HK_WMMA_GFX12
+        d = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(as_vector<int>(x),
+                                                                 as_vector<int>(y), d);
+#else
+        d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bits_as<long>(x), bits_as<long>(y), d, 0, 0,
+                                                       0);
+#endif
+    }
+    total = bits_as<accumulator>(d);
+}
+#else
+__device__ void multiply_add_fp8(accumulator &total, const left &a, const right &b);
+#endif
 
 } // namespace hipkv::matrix
 

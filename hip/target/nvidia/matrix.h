@@ -1,4 +1,4 @@
-// mma.sync m16n8k16, fed by ldmatrix.
+// mma.sync m16n8k16, or m16n8k32 for fp8, fed by ldmatrix.
 #ifndef HK_TARGET_NVIDIA_MATRIX_H
 #define HK_TARGET_NVIDIA_MATRIX_H
 
@@ -13,6 +13,16 @@ constexpr int TRANSPOSED_TILES = 4;
 using left = packet<uint32_t, 4>;
 using right = packet<uint32_t, 2>;
 using accumulator = packet<float, ACCUMULATORS>;
+
+constexpr int PART_DISTANCE = 1;
+
+HK_DEVICE int operand_row() {
+    return lane_index() / 4;
+}
+
+HK_DEVICE int operand_part() {
+    return lane_index() % 4;
+}
 
 HK_DEVICE int row_of(int index) {
     return lane_index() / 4 + index / 2 * 8;
@@ -64,19 +74,24 @@ HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
                      : "memory");
 }
 
-template <hipkv_dtype DTYPE>
-HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
-#define HK_MMA(type)                                                                               \
-    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+#define HK_MMA(depth, type)                                                                        \
+    asm("mma.sync.aligned.m16n8k" #depth ".row.col.f32." type "." type ".f32 "                     \
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                          \
         : "+f"(total.at[0]), "+f"(total.at[1]), "+f"(total.at[2]), "+f"(total.at[3])               \
         : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), "r"(b.at[1]))
+
+template <hipkv_dtype DTYPE>
+HK_DEVICE void multiply_add_16bit(accumulator &total, const left &a, const right &b) {
     if constexpr (DTYPE == HIPKV_BF16)
-        HK_MMA("bf16");
+        HK_MMA(16, "bf16");
     else
-        HK_MMA("f16");
-#undef HK_MMA
+        HK_MMA(16, "f16");
 }
+
+HK_DEVICE void multiply_add_fp8(accumulator &total, const left &a, const right &b) {
+    HK_MMA(32, "e4m3");
+}
+#undef HK_MMA
 
 } // namespace hipkv::matrix
 
