@@ -2,12 +2,8 @@
 # The AMD build, without an AMD GPU: its installations and runtimes, and a reading of its code.
 source scripts/lib/stage.sh
 
-# build_amd [OPTION...]
-# shellcheck disable=SC2120 # other files pass options
 build_amd() {
-    optional "a compiler for AMD" have_amd_compiler
-    need_amd_compiler
-    scripts/build amd -DHIPKV_BUILD_TESTS=ON --target hipkv_tool --target hipkv_amd_tests "$@"
+    scripts/build amd -DHIPKV_BUILD_TESTS=ON --target all --target hipkv_simulator_tests
 }
 
 # test_binding SUITE [NAME=VALUE...]: the real runtimes must find no device, even beside one.
@@ -18,19 +14,16 @@ test_binding() {
 
 stage_amd() {
     local bytes
-    build_amd
     test_binding mock
     check_library build/amd
     bytes=$(stat -Lc %s build/amd/libhipkv.so)
     note "libhipkv.so has $bytes bytes"
     ((bytes < 20000000))
 }
-add_stage amd "builds for AMD; binds a mock runtime" stage_amd
 
 stage_amd_code() {
     local targets=()
-    build_amd
-    want llvm-22=llvm-objdump-22
+    need llvm-22=llvm-objdump-22
     have_rocm || targets=(gfx90a gfx942 gfx950 gfx1100 gfx1201)
     scripts/check-amd-code build/amd/libhipkv.so "${targets[@]}" | tee "$scratch/code.log" |
         sed 's/^/note: /'
@@ -43,23 +36,24 @@ fetch_rocm7_headers() {
         rm -r "$1.wheel"
 }
 
-# The mock is built from ROCm 7's structs and enumerations, and the library from other headers.
-stage_amd_rocm7() {
-    optional "ROCm 7's headers" test -e "$downloads/rocm7-headers.done"
-    need_amd_compiler
+need_rocm7_headers() {
     download rocm7-headers fetch_rocm7_headers
     grep -q 'define HIP_VERSION_MAJOR 7' "$downloads/rocm7-headers/hip/hip_version.h"
+}
+
+# The mock is built from ROCm 7's structs and enumerations, and the library from other headers.
+# The stage amd-clang20 builds the library from ROCm 7's.
+stage_amd_rocm7() {
+    need_rocm7_headers
     scripts/build amd --into build/amd-rocm7 -DHIPKV_BUILD_TESTS=ON -DHIPKV_ARCHITECTURES=gfx942 \
-        "-DHIPKV_HIP_INCLUDE_DIR=$downloads/rocm7-headers" --target hipkv_tool --target hipkv_amd_tests
-    build_amd
+        "-DHIPKV_HIP_INCLUDE_DIR=$downloads/rocm7-headers" --target hipkv_mock_runtime
     test_binding mock "HIPKV_TEST_RUNTIME=$PWD/build/amd-rocm7/mock/libamdhip64.so.7"
 }
 
 stage_amd_runtime5() {
     local runtime
-    build_amd
     runtime=/usr/lib/$(gcc -print-multiarch)/libamdhip64.so.5
-    want "libamdhip64-5=$runtime"
+    need "libamdhip64-5=$runtime"
     test_binding real "HIPKV_TEST_RUNTIME=$runtime"
 }
 
@@ -68,15 +62,14 @@ fetch_runtime6() {
 }
 
 stage_amd_runtime6() {
-    want_from_conda hip-runtime-6 fetch_runtime6
-    build_amd
+    download_from_conda hip-runtime-6 fetch_runtime6
     test_binding real "HIPKV_TEST_RUNTIME=$downloads/hip-runtime-6/lib/libamdhip64.so.6"
 }
 
 # A mock-up of pip's ROCm: its commands are scripts that fail while pip isolates a build.
 stage_amd_pip_rocm() {
     local root=$scratch/site-packages/_rocm_sdk_devel
-    want "${debian_amd_compiler[@]}"
+    need "${debian_amd_compiler[@]}"
     mkdir -p "$scratch/bin" "$root/lib/llvm/bin" "$root/include"
     ln -s /usr/include/hip "$root/include/hip"
     ln -s "$(command -v clang++-22)" "$root/lib/llvm/bin/amdclang++"
@@ -89,9 +82,3 @@ stage_amd_pip_rocm() {
     grep -x "HIPKV_HIP_COMPILER:FILEPATH=$root/lib/llvm/bin/amdclang++" "$scratch/build/CMakeCache.txt"
     grep -x "HIPKV_HIP_INCLUDE_DIR:PATH=$root/include" "$scratch/build/CMakeCache.txt"
 }
-
-add_stage amd-pip-rocm "finds a ROCm that pip installed" stage_amd_pip_rocm
-add_stage amd-rocm7 "builds with ROCm 7's headers; binds a mock of its runtime" stage_amd_rocm7
-add_stage amd-code "no scratch on CDNA; matrix instructions in attention" stage_amd_code
-add_stage amd-runtime5 "binds Debian's HIP runtime 5" stage_amd_runtime5
-add_stage amd-runtime6 "binds conda-forge's HIP runtime 6" stage_amd_runtime6

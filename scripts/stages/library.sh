@@ -31,32 +31,25 @@ readme_program() {
 
 stage_readme() {
     local folder=$PWD/build/emulator-gfx942
-    scripts/build emulator --target hipkv
     readme_program >"$scratch/readme.c"
     cc -std=c99 "${strict[@]}" -Iinclude "$scratch/readme.c" -o "$scratch/readme" \
         "-L$folder" -lhipkv "-Wl,-rpath,$folder"
     "$scratch/readme" | grep -x 0x4040
 }
 
-# With ccache, the library's objects are those of the emulator's own build.
 stage_subproject() {
     local from
-    scripts/build emulator --target hipkv
+    copy_checkout
+    cd "$scratch/source"
     for from in add_subdirectory FetchContent; do
-        cmake -S tests/package -B build/subproject "-DFROM=$from" -DHIPKV_PLATFORM=emulator \
+        cmake -S tests/package -B build "-DFROM=$from" -DHIPKV_PLATFORM=emulator \
             -DCMAKE_BUILD_TYPE=Release "-DHIPKV_WERROR=${HIPKV_WERROR:-OFF}"
-        cmake --build build/subproject --parallel "$(nproc)"
-        build/subproject/decode_hipkv
-        build/subproject/decode_static
+        cmake --build build --parallel "$(nproc)"
+        build/decode_hipkv
+        build/decode_static
     done
 }
 
 stage_abi() {
-    want abigail-tools=abidiff
     scripts/abi check | sed 's/^/note: /'
 }
-
-add_stage headers "each public header alone, as C99 and C++17" stage_headers
-add_stage readme "the README's program" stage_readme
-add_stage subproject "add_subdirectory and FetchContent" stage_subproject
-add_stage abi "the ABI against its baseline" stage_abi

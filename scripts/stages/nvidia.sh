@@ -2,20 +2,12 @@
 # The NVIDIA build, without an NVIDIA GPU.
 source scripts/lib/stage.sh
 
-want_nvcc() {
-    optional nvcc have_nvidia_compiler
-    need_nvidia_compiler
-}
-
 stage_nvidia() {
-    want_nvcc
-    scripts/build nvidia -DHIPKV_BUILD_TESTS=ON
     check_library build/nvidia
     if [[ $(present_platform) != nvidia ]]; then
         { build/nvidia/hipkv info 2>&1 || true; } | grep 'no device'
     fi
 }
-add_stage nvidia "builds for NVIDIA, the suite included" stage_nvidia
 
 have_disassembler() {
     PATH=$PATH:$downloads/cuobjdump/nvidia/cu13/bin
@@ -24,12 +16,10 @@ have_disassembler() {
 
 stage_nvidia_code() {
     local ptx
-    want_nvcc
+    need_nvidia_compiler
     need ninja-build=ninja # make cannot build one object by name
-    optional cuobjdump have_disassembler
     have_disassembler ||
         download cuobjdump unpack_wheels nvidia-cuda-{cuobjdump,nvdisasm}=='13.2.*'
-    scripts/build nvidia --target hipkv
     scripts/check-pdl-wait build/nvidia/libhipkv.so | sed 's/^/note: /'
 
     # Later chips get their code from the PTX. Assembling it does what their driver will do.
@@ -45,8 +35,5 @@ stage_nvidia_code() {
 }
 
 stage_hip_names() {
-    optional hipify-perl have_hipify
     scripts/check-hip-names | sed 's/^/note: /'
 }
-add_stage nvidia-code "no global access before the PDL wait; builds for sm_120" stage_nvidia_code
-add_stage nvidia-names "hipify-perl translates each CUDA name back to its HIP name" stage_hip_names

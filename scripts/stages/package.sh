@@ -39,10 +39,8 @@ simulate_installed() {
 
 stage_package() {
     local checkout=$PWD usr=$scratch/root/usr examples program shared static
-    want dpkg-dev=dpkg-shlibdeps lintian
-    [[ $1 != amd ]] || optional "a compiler for AMD" have_amd_compiler
-    [[ $1 != amd ]] || want_simulator
-    [[ $1 != nvidia ]] || want_nvcc
+    need dpkg-dev=dpkg-shlibdeps lintian
+    [[ $1 != nvidia ]] || need_nvidia_compiler
     install_packages "$1"
     examples=$usr/share/doc/libhipkv-$1-dev/examples
 
@@ -69,8 +67,3 @@ stage_package() {
     expect_to_run "$1" "$usr/bin/hipkv" demo
     [[ $1 != amd ]] || simulate_installed
 }
-
-for platform in emulator amd nvidia; do
-    add_stage "package-$platform" "lintian; programs built against the installed .deb files" \
-        stage_package "$platform"
-done

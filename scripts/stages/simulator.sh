@@ -4,10 +4,6 @@ source scripts/lib/stage.sh
 
 cdna=(gfx90a gfx942 gfx950)
 
-want_simulator() {
-    optional "LLVM's headers" test -e /usr/lib/llvm-22/include/llvm-c
-}
-
 # selftest_in_simulator FOLDER TARGET...: here the simulator must be able to judge.
 selftest_in_simulator() {
     local target
@@ -19,8 +15,6 @@ selftest_in_simulator() {
 }
 
 stage_suite() {
-    want_simulator
-    build_amd --target hipkv_tests
     export HIPKV_SIMULATOR_COVERAGE=$scratch
     run_criterion scripts/simulate "$1" build/amd/hipkv-tests
     selftest_in_simulator build/amd "$1"
@@ -65,9 +59,7 @@ test_verdicts() {
 
 stage_simulator() {
     local target
-    want_simulator
     need perl
-    build_amd --target hipkv_simulator_tests --target hipkv_tests
     for target in "${cdna[@]}"; do
         run_criterion scripts/simulate "$target" build/amd/hipkv-simulator-tests
     done
@@ -77,20 +69,19 @@ stage_simulator() {
     test_verdicts
 }
 
-# test_compiler NAME COMPILER TARGET...
+# test_compiler NAME COMPILER HEADERS TARGET...
 test_compiler() {
     local IFS=';'
-    scripts/build amd --into "build/amd-$1" --target hipkv_tool "-DHIPKV_ARCHITECTURES=${*:3}" \
-        "-DHIPKV_HIP_COMPILER=$2" -DHIPKV_HIP_INCLUDE_DIR=/usr/include
+    scripts/build amd --into "build/amd-$1" --target hipkv_tool "-DHIPKV_ARCHITECTURES=${*:4}" \
+        "-DHIPKV_HIP_COMPILER=$2" "-DHIPKV_HIP_INCLUDE_DIR=$3"
     IFS=' '
-    selftest_in_simulator "build/amd-$1" "${@:3}"
-    scripts/check-amd-code "build/amd-$1/libhipkv.so" "${@:3}" | sed 's/^/note: /'
+    selftest_in_simulator "build/amd-$1" "${@:4}"
+    scripts/check-amd-code "build/amd-$1/libhipkv.so" "${@:4}" | sed 's/^/note: /'
 }
 
 stage_hipcc() {
-    want_simulator
-    want hipcc=/usr/bin/hipcc "$debian_hip"
-    test_compiler hipcc /usr/bin/hipcc gfx90a
+    need hipcc=/usr/bin/hipcc "$debian_hip"
+    test_compiler hipcc /usr/bin/hipcc /usr/include gfx90a
 }
 
 # conda-forge lacks clang 23's linker and bundler, so both versions borrow Debian's. The old driver
@@ -101,16 +92,19 @@ fetch_clang() {
             "$2/bin/clang++-$1" >"$2/compiler" && chmod +x "$2/compiler"
 }
 
-stage_clang() {
-    want_simulator
-    want "${debian_amd_compiler[@]}"
-    want_from_conda "clang-$1" fetch_clang "$1"
-    test_compiler "clang$1" "$downloads/clang-$1/compiler" "${cdna[@]}"
+# test_clang VERSION HEADERS
+test_clang() {
+    need "${debian_amd_compiler[@]}"
+    download_from_conda "clang-$1" fetch_clang "$1"
+    test_compiler "clang$1" "$downloads/clang-$1/compiler" "$2" "${cdna[@]}"
 }
 
-add_stage simulator "planted faults stop the simulator; its trace; gfx90a's selftest" stage_simulator
-add_stage simulator-gfx942 "the suite as MI300's machine code" stage_suite gfx942
-add_stage simulator-gfx950 "the suite as MI350's machine code" stage_suite gfx950
-add_stage amd-hipcc "selftest as gfx90a's machine code from Debian's hipcc" stage_hipcc
-add_stage amd-clang20 "selftest as CDNA machine code from clang 20" stage_clang 20
-add_stage amd-clang23 "selftest as CDNA machine code from clang 23" stage_clang 23
+# ROCm 7's compiler is based on clang 20, so one build stands for both its compiler and its headers.
+stage_clang20() {
+    need_rocm7_headers
+    test_clang 20 "$downloads/rocm7-headers"
+}
+
+stage_clang23() {
+    test_clang 23 /usr/include
+}

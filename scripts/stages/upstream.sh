@@ -11,10 +11,8 @@ fetch_sources() {
 
 stage_upstream() {
     local release name folders=()
-    want_python
     for release in "${upstream_releases[@]}"; do
         name=${release/==/-}
-        optional "the wheel of $name" test -e "$downloads/$name.done"
         download "$name" fetch_sources "$release"
         folders+=("$downloads/$name")
     done
@@ -22,5 +20,3 @@ stage_upstream() {
     build_module "$python" emulator
     "$python" tests/python/check_upstream_signatures.py "${folders[@]}"
 }
-
-add_stage upstream "each drop-in takes the arguments of its pinned upstream" stage_upstream
