@@ -2,13 +2,25 @@
 # What a C user relies on.
 source scripts/lib/stage.sh
 
+public_functions() {
+    printf '#include "%s"\n' include/hipkv/*.h >"$scratch/all.c"
+    gcc -I. -fsyntax-only "$scratch/all.c" -aux-info "$scratch/prototypes"
+    grep -oP 'include/hipkv/\S+ \*/ extern [^(]*?\K\w+(?= \()' "$scratch/prototypes" | sort
+}
+
 # check_library FOLDER: its name, what it exports, and what it needs.
 check_library() {
     local library=$1/libhipkv.so
+    public_functions >"$scratch/declared"
+    nm -D --defined-only "$library" | grep -oP '\w+(?=@@HIPKV_[0-9])' | sort >"$scratch/exported"
     objdump -p "$library" | grep -x ' *SONAME *libhipkv\.so\.0'
     refuse "exports that are not versioned hipkv functions" \
         "$(nm -D --defined-only "$library" | awk '$2 != "A" { print $3 }' |
             grep -vxE 'hipkv_emulator_\w+@@HIPKV_PRIVATE|hipkv_\w+@@HIPKV_[0-9.]+' || true)"
+    refuse "functions of the public headers that scripts/cmake/exports.map does not export" \
+        "$(comm -23 "$scratch"/{declared,exported})"
+    refuse "exports that no public header declares" \
+        "$(comm -13 "$scratch"/{declared,exported})"
     refuse "needs libraries besides the C and C++ runtimes" \
         "$(objdump -p "$library" | awk '$1 == "NEEDED" { print $2 }' |
             grep -vE '^(ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so)' || true)"
