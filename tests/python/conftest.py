@@ -1,6 +1,7 @@
 """The `call` fixture runs a test once for each way in which users reach an operation."""
 
 import functools
+import gc
 
 import pytest
 import torch
@@ -9,6 +10,9 @@ import hipkv.torch
 from hipkv import _call
 from support import IS_EMULATOR
 from tracers import TRACERS, traced
+
+# A full collection walks all of PyTorch's objects, and compiling sets off many.
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)
