@@ -2,13 +2,25 @@
 # What a C user relies on.
 source scripts/lib/stage.sh
 
+public_functions() {
+    printf '#include "%s"\n' include/hipkv/*.h >"$scratch/all.c"
+    gcc -I. -fsyntax-only "$scratch/all.c" -aux-info "$scratch/prototypes"
+    grep -oP 'include/hipkv/\S+ \*/ extern [^(]*?\K\w+(?= \()' "$scratch/prototypes" | sort
+}
+
 # check_library FOLDER: its name, what it exports, and what it needs.
 check_library() {
     local library=$1/libhipkv.so
+    public_functions >"$scratch/declared"
+    nm -D --defined-only "$library" | grep -oP '\w+(?=@@HIPKV_[0-9])' | sort >"$scratch/exported"
     objdump -p "$library" | grep -x ' *SONAME *libhipkv\.so\.0'
     refuse "exports that are not versioned hipkv functions" \
         "$(nm -D --defined-only "$library" | awk '$2 != "A" { print $3 }' |
             grep -vxE 'hipkv_emulator_\w+@@HIPKV_PRIVATE|hipkv_\w+@@HIPKV_[0-9.]+' || true)"
+    refuse "functions of the public headers that scripts/cmake/exports.map does not export" \
+        "$(comm -23 "$scratch"/{declared,exported})"
+    refuse "exports that no public header declares" \
+        "$(comm -13 "$scratch"/{declared,exported})"
     refuse "needs libraries besides the C and C++ runtimes" \
         "$(objdump -p "$library" | awk '$1 == "NEEDED" { print $2 }' |
             grep -vE '^(ld-linux|lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so)' || true)"
@@ -31,32 +43,25 @@ readme_program() {
 
 stage_readme() {
     local folder=$PWD/build/emulator-gfx942
-    scripts/build emulator --target hipkv
     readme_program >"$scratch/readme.c"
     cc -std=c99 "${strict[@]}" -Iinclude "$scratch/readme.c" -o "$scratch/readme" \
         "-L$folder" -lhipkv "-Wl,-rpath,$folder"
     "$scratch/readme" | grep -x 0x4040
 }
 
-# With ccache, the library's objects are those of the emulator's own build.
 stage_subproject() {
     local from
-    scripts/build emulator --target hipkv
+    copy_checkout
+    cd "$scratch/source"
     for from in add_subdirectory FetchContent; do
-        cmake -S tests/package -B build/subproject "-DFROM=$from" -DHIPKV_PLATFORM=emulator \
+        cmake -S tests/package -B build "-DFROM=$from" -DHIPKV_PLATFORM=emulator \
             -DCMAKE_BUILD_TYPE=Release "-DHIPKV_WERROR=${HIPKV_WERROR:-OFF}"
-        cmake --build build/subproject --parallel "$(nproc)"
-        build/subproject/decode_hipkv
-        build/subproject/decode_static
+        cmake --build build --parallel "$(nproc)"
+        build/decode_hipkv
+        build/decode_static
     done
 }
 
 stage_abi() {
-    want abigail-tools=abidiff
     scripts/abi check | sed 's/^/note: /'
 }
-
-add_stage headers "each public header alone, as C99 and C++17" stage_headers
-add_stage readme "the README's program" stage_readme
-add_stage subproject "add_subdirectory and FetchContent" stage_subproject
-add_stage abi "the ABI against its baseline" stage_abi
