@@ -28,6 +28,10 @@ from support import (
 SCALE = 576**-0.5
 
 
+def eagerly(function, *args, **kwargs):
+    return function(*args, **kwargs)
+
+
 def indptr_of(lengths, dtype=torch.int32):
     return ints([0, *itertools.accumulate(lengths)], dtype)
 
@@ -72,6 +76,26 @@ def test_requests_of_any_number_of_queries(call, dtype):
     check_decode(call, lists, kv, [1, 0, 3, 2], [3, 4, 2, 3], slots)
 
 
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_a_request_without_a_query_takes_no_row(call, dtype):
+    kv, lists = randn(9, 1, 1, 576), [[0, 1], [5, 6, 7, 8], []]
+    check_decode(call, lists, kv, [1, 0, 1], [2, 3, 4], ints(range(9), dtype))
+
+
+@pytest.mark.parametrize("queries", itertools.product([0, 1], repeat=4), ids=str)
+@pytest.mark.parametrize("pages", [(2, 3, 1, 4), (0, 3, 0, 2), (0, 0, 1, 0)], ids=str)
+def test_any_requests_may_lack_their_query(queries, pages):
+    slots = distinct(sum(pages), 12, torch.int32)
+    lists = [each.tolist() for each in itertools.compress(slots.split(pages), queries)]
+    lists += [[]] * (4 - len(lists))
+    check_decode(eagerly, lists, randn(12, 1, 1, 576), queries, pages, slots, max_seqlen_q=1)
+
+
+def test_padding_may_leave_kv_indptr_stale(call):
+    kv, lists = randn(6, 1, 1, 576), [[0, 1], [2, 3, 4], [], [], []]
+    check_decode(call, lists, kv, [1, 1, 0, 0, 0], [2, 3, -5, 0, 99], ints(range(6)))
+
+
 def test_pages_of_several_rows(call):
     kv = randn(5, 4, 1, 576)
     lists = [[12, 13, 14, 15], [12, 13, 14, 15, 0], [4, 5], [4, 5, 6]]
@@ -103,7 +127,7 @@ def test_a_schedule_may_fold_heads_into_requests(queries, fold):
     ]
     lists = [range(start, end - later) for start, end in bounds for later in range(queries)[::-1]]
     arguments = lists, kv, [queries] * 2, [8, 8], ints(range(16))
-    check_decode(lambda f, *a, **k: f(*a, **k), *arguments, heads=32, **schedule_of(works))
+    check_decode(eagerly, *arguments, heads=32, **schedule_of(works))
 
 
 def test_an_empty_schedule_leaves_the_keys_to_kv_indptr(call):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import ArgumentError, Cache, Keys, UnsupportedError
+from hipkv import ArgumentError, BlockTable, Cache, Keys, UnsupportedError
 
 from .._shared.attention import attend, check_value_dim, ragged_keys
 from .._shared.rows import count_up, mla_cache, owners
@@ -32,6 +32,21 @@ def _listed_keys(cache: Cache, slots: Tensor, starts: Tensor, ends: Tensor, most
     row = owners(indptr, most).clamp(max=starts.shape[0] - 1)
     places = count_up(most, slots) + (starts - indptr[:-1]).int()[row]
     return Keys(cache, slots[places.clamp(0, slots.shape[0] - 1)], indptr=indptr)
+
+
+def _keys_of_single_queries(
+    cache: Cache, slots: Tensor, qo_indptr: Tensor, kv_indptr: Tensor
+) -> Keys:
+    """The keys of a request that has no query become padding, and join the next row's."""
+    requests = qo_indptr.shape[0] - 1
+    bounds = kv_indptr[: requests + 1].cummax(0).values  # padding may have stale entries
+    # Each request sees all of `slots` as pages of one row, and its range as its last tokens.
+    table = BlockTable(slots.expand(requests, -1), 1)
+    ends = bounds[1:].where(qo_indptr[1:] > qo_indptr[:-1], -1)
+    kept = slots.new_empty(slots.shape)
+    hipkv.slot_mapping(table, ends, slots.shape[0], query_indptr=bounds, slots=kept)
+    firsts = torch.searchsorted(qo_indptr[:-1].contiguous(), count_up(requests + 1, slots))
+    return Keys(cache, kept, indptr=bounds[firsts])
 
 
 def mla_decode_fwd(
@@ -81,16 +96,19 @@ def mla_decode_fwd(
     # Programs for hipkv 0.1 may leave out what it did not read: qo_indptr, and the works.
     has_schedule = work_meta_data is not None and work_info_set is not None
     is_simple = (max_seqlen_q, page_size, cp_world_size) == (1, 1, 1) and not has_schedule
-    if qo_indptr is None or qo_indptr.numel() == 0:
-        if max_seqlen_q != 1:
-            raise ArgumentError(f"max_seqlen_q is {max_seqlen_q}; expected qo_indptr with it")
-        qo_indptr = count_up(rows + 1, q)
-    requests = qo_indptr.shape[0] - 1
-    if is_simple and requests == rows:
+    if qo_indptr is not None and qo_indptr.numel() == 0:
+        qo_indptr = None
+    if qo_indptr is None and max_seqlen_q != 1:
+        raise ArgumentError(f"max_seqlen_q is {max_seqlen_q}; expected qo_indptr with it")
+    requests = rows if qo_indptr is None else qo_indptr.shape[0] - 1
+    if is_simple and qo_indptr is None:
         keys = ragged_keys(cache, slots, kv_indptr, rows)
-    elif min(rows, requests, slots.shape[0]) == 0:
+    elif rows == 0 or requests == 0 or slots.shape[0] == 0:
         keys = Keys(cache, slots, indptr=kv_indptr.new_zeros(rows + 1))
+    elif is_simple and qo_indptr is not None and requests == rows:
+        keys = _keys_of_single_queries(cache, slots, qo_indptr, kv_indptr)
     else:
+        qo_indptr = count_up(rows + 1, q) if qo_indptr is None else qo_indptr
         request, later, is_live = Queries.of(qo_indptr, rows)
         ends = kv_indptr[request + 1]
         ranges = Ranges(kv_indptr[request], ends, ends)
