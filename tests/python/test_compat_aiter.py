@@ -82,7 +82,7 @@ def test_a_request_without_a_query_takes_no_row(call, dtype):
     check_decode(call, lists, kv, [1, 0, 1], [2, 3, 4], ints(range(9), dtype))
 
 
-@pytest.mark.parametrize("queries", itertools.product([0, 1], repeat=4), ids=str)
+@pytest.mark.parametrize("queries", list(itertools.product([0, 1], repeat=4)), ids=str)
 @pytest.mark.parametrize("pages", [(2, 3, 1, 4), (0, 3, 0, 2), (0, 0, 1, 0)], ids=str)
 def test_any_requests_may_lack_their_query(queries, pages):
     slots = distinct(sum(pages), 12, torch.int32)

@@ -154,6 +154,57 @@ def test_a_negated_view_is_never_read_or_written_as_it_lies(is_compiled):
     assert_same_bits(data, before)
 
 
+@pytest.mark.usefixtures("_either_interface")
+@pytest.mark.parametrize("kind", ["cache", "kv_cache", "pool", "layers"])
+def test_a_negated_view_is_refused_in_a_descriptor_that_was_used(kind):
+    data, rows = randn(2, 1, 1, 8), randn(1, 1, 8)
+    layers, before = [data], data.clone()
+    descriptor, write = {
+        "cache": (Cache(data), lambda *args: hipkv.mla_set(*args, rows)),
+        "kv_cache": (KVCache(before + 1, data), lambda *args: hipkv.kv_set(*args, rows, rows)),
+        "pool": (Pool(data), hipkv.zero_pages),
+        "layers": (Pool(layers=layers), hipkv.zero_pages),
+    }[kind]
+    write(descriptor, ints([-1]))
+    if kind == "layers":
+        layers[0] = torch._neg_view(data)
+    else:
+        torch._C._set_neg(data, True)
+    with pytest.raises(hipkv.UnsupportedError, match="lazily negated"):
+        write(descriptor, ints([0]))
+    torch._C._set_neg(data, False)
+    assert_same_bits(data, before)
+
+
+@pytest.mark.usefixtures("_either_interface")
+@pytest.mark.parametrize("wrap", [lambda tensor: tensor, AsyncCollectiveTensor])
+def test_autograd_notices_a_write_to_what_it_saved(wrap):
+    data, weight = wrap(floats([[1, 2]])), floats([[3, 4]]).requires_grad_()
+    loss, arguments = (data * weight).sum(), (Cache(data), ints([0]), floats([[5, 6]]))
+    hipkv.plan(hipkv.mla_set, *arguments)
+    hipkv.mla_get(*arguments[:2])
+    assert torch.autograd.grad(loss, weight, retain_graph=True)[0].tolist() == [[1, 2]]
+    hipkv.mla_set(*arguments)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_only_written_tensors_get_a_new_version():
+    source, first, second, slots, fault = *(randn(2, 8) for _ in range(3)), ints([0]), ints([0])
+    tensors = source, first, second, slots, fault.long()
+    launch = hipkv.Launch(fault=tensors[-1])
+    pools = Pool(layers=[source, source]), Pool(layers=[first, second])
+    hipkv.copy_pages(pools[0], slots, pools[1], slots, launch=launch)
+    assert [tensor._version for tensor in tensors] == [0, 1, 1, 0, 1]
+
+
+def test_a_tensor_without_a_version_can_be_written():
+    with torch.inference_mode():
+        data = floats([[1, 2]])
+    hipkv.mla_set(Cache(data), ints([0]), floats([[5, 6]]))
+    assert data.tolist() == [[5, 6]]
+
+
 def test_a_tensor_of_implicit_zeros_is_zeros():
     data = randn(2, 8, dtype=torch.float32)
     zeros = torch._efficientzerotensor((2, 8), device=data.device)

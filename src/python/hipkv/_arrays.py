@@ -3,7 +3,7 @@
 import functools
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from ._native import constants
@@ -115,8 +115,6 @@ def shape_of(array: Array, name: str, *ranks: int) -> tuple[int, ...]:
 def strides_of(array: Array, name: str) -> tuple[int, ...]:
     """In elements, of an array that a descriptor will point to."""
     if is_torch(array):
-        if array.is_neg():
-            raise UnsupportedError(f"{name} {NEGATED}")
         try:
             return tuple(array.stride())
         except RuntimeError as error:
@@ -227,6 +225,16 @@ def kind_of(array_type: Any) -> int:
         function in usual and array_type.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
     )
     return 2 if is_plain else 3
+
+
+def version_bumper() -> Callable[[list[Array]], object]:
+    """Makes autograd refuse a backward pass that saved one of these tensors before."""
+    import torch
+
+    bump: Callable[[Any], None] = torch._C._increment_version
+    if torch.__version__ >= "2.5":
+        return bump
+    return lambda tensors: [bump(tensor) for tensor in tensors if not tensor.is_inference()]
 
 
 # For arrays that lack DLPack's C exchange interface.

@@ -34,7 +34,11 @@ WRITES = {
     "window_slots": "slots counts",
     "zero_pages": "pool.data pool.layers",
 }
+WRITTEN_PATHS = {
+    operation: [*paths.split(), "launch.fault", "launch.workspace"]
+    for operation, paths in WRITES.items()
+}
 
 
 def is_written(operation: str, path: str) -> bool:
-    return path in ("launch.fault", "launch.workspace") or path in WRITES[operation].split()
+    return path in WRITTEN_PATHS[operation]

@@ -13,7 +13,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 
 from . import _native, _views
-from ._arrays import NEGATED
+from ._arrays import NEGATED, version_bumper
 from ._flat import LEAVES, arrays_in, flatten, unflatten
 from ._tracers import is_watched
 from ._views import LIBRARY
@@ -80,6 +80,8 @@ def dispatch(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
         getattr(torch.ops.hipkv, name).default(*arguments)
     else:
         _dispatch_eagerly(name, arguments)
+        # The kernel sees only what a wrapper holds.
+        version_bumper()([array for path, array in arrays if is_written(name, path)])
 
 
 def _dispatch_eagerly(name: str, arguments: list[Any]) -> None:

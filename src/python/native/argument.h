@@ -37,6 +37,14 @@ struct argument {
     /* Such as "mla_set.cache.data". */
     std::string path() const { return (parent ? parent->path() + "." : "") + std::string(name); }
 
+    /* Whether path() is the operation and then `tail`, such as "cache.data". */
+    bool is(std::string_view tail) const {
+        const size_t dot = tail.rfind('.');
+        if (!parent || tail.substr(dot + 1) != name)
+            return false;
+        return dot == tail.npos ? !parent->parent : parent->is(tail.substr(0, dot));
+    }
+
     /* Worded like the library's own texts. */
     [[noreturn]] void refuse(hipkv_status status, const std::string &why) const {
         std::string text = "hipkv_" + path() + " " + why;

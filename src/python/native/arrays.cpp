@@ -1,7 +1,9 @@
 #include "arrays.h"
 
 #include <hipkv/device.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <utility>
@@ -139,7 +141,23 @@ std::string place_of(std::string_view platform) {
                                   : "an unknown device";
 }
 
+const std::vector<std::string> &written_paths_of(std::string_view operation) {
+    using table = std::map<std::string, std::vector<std::string>, std::less<>>;
+    static table paths; /* an initialiser that calls Python could deadlock with the GIL */
+    if (paths.empty()) {
+        auto found = nb::cast<table>(nb::module_::import_("hipkv._writes").attr("WRITTEN_PATHS"));
+        paths.merge(found);
+    }
+    const auto entry = paths.find(operation);
+    if (entry == paths.end())
+        throw nb::value_error("hipkv._writes lacks this operation");
+    return entry->second;
+}
+
 } // namespace
+
+call_arrays::call_arrays(std::string_view operation, bool is_dispatched)
+    : written_paths_(written_paths_of(operation)), is_dispatched_(is_dispatched) {}
 
 void call_arrays::check_device(nb::dlpack::device device, const argument &name) const {
     static const std::string_view built_for = hipkv_platform();
@@ -217,6 +235,12 @@ call_arrays::view call_arrays::import_torch(nb::handle tensor, const exchange_ap
     }
     if (!has_memory(tensor, seen.dl))
         refuse_wrapper(name);
+    static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+    if (tensor.attr(is_neg)().ptr() == Py_True)
+        name.refuse(HIPKV_ERROR_UNSUPPORTED, nb::cast<std::string>(helper("NEGATED")));
+    if (std::any_of(written_paths_.begin(), written_paths_.end(),
+                    [&](const std::string &path) { return name.is(path); }))
+        written_.append(tensor);
     return seen;
 }
 
@@ -241,17 +265,8 @@ call_arrays::view call_arrays::import(nb::handle array, const argument &name, bo
     return seen;
 }
 
-/* Asking is slow, so a descriptor asks once, with its geometry. */
-call_arrays::view call_arrays::import_unless_negated(nb::handle array, const argument &name) {
-    static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
-    const view seen = import(array, name);
-    if (kind_of(array.type()) >= array_kind::torch && array.attr(is_neg)().ptr() == Py_True)
-        name.refuse(HIPKV_ERROR_UNSUPPORTED, nb::cast<std::string>(helper("NEGATED")));
-    return seen;
-}
-
 hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
-    const view seen = import_unless_negated(array, name);
+    const view seen = import(array, name);
     if (!seen.dtype)
         name.refuse(HIPKV_ERROR_UNSUPPORTED,
                     std::string("has type ") +
@@ -274,7 +289,7 @@ hipkv_tensor call_arrays::tensor(nb::handle array, const argument &name) {
 }
 
 void *call_arrays::scalar(nb::handle array, const argument &name, hipkv_dtype dtype) {
-    const view seen = import_unless_negated(array, name);
+    const view seen = import(array, name);
     if (seen.dtype != dtype)
         name.refuse(is_index(seen.dtype) == is_index(dtype) ? HIPKV_ERROR_UNSUPPORTED
                                                             : HIPKV_ERROR_DTYPE,
@@ -310,6 +325,15 @@ void *call_arrays::stream() const {
 void *call_arrays::allocate(size_t bytes, const argument &name) {
     workspace_ = helper("empty")(first_, nb::make_tuple(bytes), "uint8");
     return data(workspace_, name);
+}
+
+void call_arrays::mark_written() const {
+    static nb::handle mark; /* owned, once a tensor was written */
+    if (written_.size() == 0)
+        return;
+    if (!mark)
+        mark = helper("version_bumper")().release();
+    mark(written_);
 }
 
 } // namespace hk

@@ -16,7 +16,7 @@ struct exchange_api;
 /* Checks that they share one device of this build's kind. Views last as long as this object. */
 class call_arrays {
   public:
-    explicit call_arrays(bool is_dispatched) : is_dispatched_(is_dispatched) {}
+    call_arrays(std::string_view operation, bool is_dispatched);
 
     hipkv_tensor tensor(nb::handle array, const argument &name);
     /* The address of an array of one element. */
@@ -30,6 +30,9 @@ class call_arrays {
     void *stream() const;
     void *allocate(size_t bytes, const argument &name);
 
+    /* Tells autograd that the operation's outputs have changed. */
+    void mark_written() const;
+
   private:
     struct view {
         nb::dlpack::dltensor dl;
@@ -38,7 +41,6 @@ class call_arrays {
     };
 
     view import(nb::handle array, const argument &name, bool may_be_on_host = false);
-    view import_unless_negated(nb::handle array, const argument &name);
     view import_capsule(nb::handle array, const argument &name);
     view import_dlpack(nb::handle array, const exchange_api *api, const argument &name);
     view import_blank(nb::handle blank);
@@ -46,7 +48,9 @@ class call_arrays {
     [[noreturn]] void refuse_wrapper(const argument &name) const;
     void check_device(nb::dlpack::device device, const argument &name) const;
 
+    const std::vector<std::string> &written_paths_;
     bool is_dispatched_;
+    nb::list written_;
     nb::object first_;
     const exchange_api *first_api_ = nullptr;
     nb::dlpack::device device_;

@@ -219,7 +219,7 @@ void fill_and_run(std::string_view name, const nb::dict &fields, nb::handle give
     if (!op)
         throw nb::value_error("no such operation");
     const argument root = {name, nullptr}, launch_name = {"launch", &root};
-    call_arrays arrays(is_dispatched);
+    call_arrays arrays(name, is_dispatched);
     struct_builder structs(arrays);
     const char *args = structs.build(*op->args, fields, root);
     nb::object answer;
@@ -243,6 +243,8 @@ void fill_and_run(std::string_view name, const nb::dict &fields, nb::handle give
     check(status);
     if (answer)
         answer.attr("_set")(plan.num_kernels, plan.workspace_bytes, plan.kernel);
+    else
+        arrays.mark_written();
 }
 
 /* See hipkv._tracers. */
