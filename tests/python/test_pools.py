@@ -80,6 +80,9 @@ def test_pages_of_a_cache_swap_to_plain_bytes_and_back():
         ("scales lie apart", lambda: Pool(zero_bytes(1, 2, 64, 132), page_size=64)),
         ("scales lie apart", lambda: Pool(layers=[zero_bytes(2, 8448)], page_size=64)),
         ("scales lie apart", lambda: Pool(layers=[zero_bytes(2, 2, 1, 584)], page_size=2)),
+        ("scales lie apart", lambda: Pool(randn(1, 2, 64, 33).float(), page_size=64)),
+        ("scales lie apart", lambda: Pool(layers=[randn(2, 2112).float()], page_size=64)),
+        ("scales lie apart", lambda: Pool(randn(1, 2, 37440 // 2), page_size=64)),
         ("16 rows outermost", lambda: Pool(randn(1, 2, 4, 16, 8), page_size=16)),
         ("scales lie apart", lambda: Pool(zero_bytes(1, 2, 64, 132), page_size=32)),
         ("scales lie apart", lambda: Pool(zero_bytes(1, 2, 37440), page_size=64)),
@@ -102,6 +105,13 @@ def test_rows_that_are_outermost_move(page):
     pool = Pool(data, page_size=16)
     hipkv.copy_rows(pool, ints([0]), pool, ints([17]))
     assert_same_bits(data.view(32, -1)[17], data.view(32, -1)[0])
+
+
+def test_plain_rows_of_an_indexers_size_move_when_they_say_so():
+    data = randn(1, 2, 64, 33).float()
+    pool = Pool(data, format="plain")
+    hipkv.copy_rows(pool, ints([0]), pool, ints([65]))
+    assert_same_bits(data[0, 1, 1], data[0, 0, 0])
 
 
 def indexer_keys(dtype):

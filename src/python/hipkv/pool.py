@@ -167,7 +167,8 @@ def _check_whole_rows(pool: Pool, name: str) -> None:
         raise UnsupportedError(
             f"{name} has pages of shape {list(page)}; expected its {rows} rows outermost"
         )
-    if array.dtype.itemsize == 1 and (width := _width_with_scales_apart(page, rows)):
+    page_in_bytes = (*page[:-1], math.prod(page[-1:]) * array.dtype.itemsize)
+    if width := _width_with_scales_apart(page_in_bytes, rows):
         raise ArgumentError(
             f"{name} has rows of {width} bytes, as in a format whose scales lie apart from them; "
             "expected a Pool of Caches, or with a format"
