@@ -13,7 +13,7 @@ import torch
 
 import hipkv
 from disguise import DEVICE_TYPES, OnDevice
-from hipkv import BlockTable, Cache, Keys, KVCache, Launch, Pool, _native, _writes
+from hipkv import BlockTable, Cache, Keys, KVCache, Launch, Pool, _call, _native, _writes
 from support import (
     IS_EMULATOR,
     assert_near,
@@ -40,6 +40,48 @@ def test_each_c_operation_has_a_function_that_fills_every_field(name):
     schema = getattr(torch.ops.hipkv, name).default._schema
     written = {each.name for each in schema.arguments if each.is_write}
     assert written >= set(_writes.WRITES[name].replace(".", "_").split())
+
+
+DESCRIPTORS = {each.__name__ for each in _call.Descriptor.__subclasses__()}
+DESCRIBED = [
+    (name, each.name)
+    for name in _native.operations
+    for each in inspect.signature(getattr(hipkv, name)).parameters.values()
+    if each.annotation.removesuffix(" | None") in DESCRIPTORS
+]
+
+
+def plausible(parameter):
+    """Of the right type and rank, which is all that Python looks at."""
+    slots = ints([0])
+    ranks = {"q": 3, "query": 3, "indices": 2}
+    is_gather = parameter.kind != parameter.KEYWORD_ONLY
+    cache, table = Cache(rows()), BlockTable(slots[None], 1)
+    return {
+        "Array": slots.view([1] * ranks.get(parameter.name, 1)),
+        "Array | None": slots if parameter.name == "slots" and is_gather else None,
+        "AnyDType": "fp8_e4m3",
+        "Cache": cache,
+        "KVCache": KVCache(randn(1, 1, 8), randn(1, 1, 8)),
+        "Pool": Pool(cache),
+        "BlockTable": table,
+        "Keys": Keys(cache, slots),
+        "IndexerKeys": hipkv.IndexerKeys(cache, table),
+    }.get(parameter.annotation, 1 if parameter.default is parameter.empty else parameter.default)
+
+
+@pytest.mark.parametrize(("name", "argument"), DESCRIBED)
+def test_a_bare_tensor_is_no_descriptor(name, argument):
+    function = getattr(hipkv, name)
+    parameters = inspect.signature(function).parameters
+    arguments = {key: plausible(each) for key, each in parameters.items()} | {argument: rows()}
+    with pytest.raises(hipkv.DTypeError, match=f"{argument} is a .*Tensor; expected"):
+        function(**arguments)
+
+
+def test_a_pool_names_a_cache_that_holds_no_array():
+    with pytest.raises(hipkv.DTypeError, match="cache is a list; expected an array"):
+        Pool(Cache([1]))
 
 
 def test_importing_needs_no_framework():

@@ -4,6 +4,7 @@ from typing import Any
 
 from . import _native
 from ._tracers import is_in_dynamo as is_tracing
+from .errors import DTypeError
 from .launch import Launch
 
 FLAGS = _native.constants
@@ -32,6 +33,14 @@ def write_flags(reserved_slot: int | None, sanitize: bool = False) -> int:
 
 def flag(name: str, is_set: bool) -> int:
     return FLAGS[name] if is_set else 0
+
+
+def check_descriptor(value: Any, name: str, expected: type) -> None:
+    """For a function that reads it before the native module does."""
+    if not isinstance(value, expected):
+        raise DTypeError(
+            f"{name} is a {type(value).__name__}; expected a hipkv.{expected.__name__}"
+        )
 
 
 class Descriptor:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from . import _call, _native
 from ._arrays import dtype_name
-from .errors import DTypeError
 from .launch import Launch
 
 _DESCRIPTORS = {each.__name__.lower(): each for each in _call.Descriptor.__subclasses__()}
@@ -58,9 +57,8 @@ def _flatten(field: _Field, value: Any) -> list[Any]:
         return [[] if value is None else list(value)]
     if not field.members:
         return [dtype_name(value) if field.annotation == "AnyDType" else value]
-    if value is not None and not isinstance(value, field.descriptor):
-        expected = field.descriptor.__name__
-        raise DTypeError(f"{field.name} is a {type(value).__name__}; expected a hipkv.{expected}")
+    if value is not None:
+        _call.check_descriptor(value, field.name, field.descriptor)
     flat = []
     for member in field.members:
         flat += _flatten(member, None if value is None else getattr(value, member.name))

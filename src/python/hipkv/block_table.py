@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from ._arrays import Array, optional_output, output, shape_of
-from ._call import Descriptor, run
+from ._call import Descriptor, check_descriptor, run
 from .launch import Launch
 
 
@@ -57,6 +57,7 @@ def list_pages(
     launch: Launch | None = None,
 ) -> PageLists:
     """Each request's pages in ragged form, as FlashInfer and AITER take them."""
+    check_descriptor(table, "table", BlockTable)
     (requests,) = shape_of(seq_lens, "seq_lens", 1)
     columns = shape_of(table.pages, "table.pages", 2)[1]
     pages = output(pages, seq_lens, (requests * columns,), "int32")

@@ -17,7 +17,7 @@ from ._arrays import (
     shape_of,
     sized_output,
 )
-from ._call import Descriptor, flag, run, write_flags
+from ._call import Descriptor, check_descriptor, flag, run, write_flags
 from .block_table import BlockTable, Sequences
 from .caches import Cache, Scaling
 from .errors import ArgumentError, DTypeError, UnsupportedError
@@ -73,6 +73,7 @@ def indexer_get(
     launch: Launch | None = None,
 ) -> QuantizedKeys:
     """The fp8 keys and fp32 scales at `slots`, bit for bit. Options are as in `mla_get`."""
+    check_descriptor(cache, "cache", Cache)
     rows = gathered_rows(slots, rows, keys)
     if keys is None:
         keys = empty(cache.data, (rows, cache.widths[0]), cache.dtype)
@@ -279,6 +280,7 @@ def select(
     lengths: the columns after which a row holds only -1.
     top_keys, top_scores: [rows, k]; under context parallelism, this rank's candidates.
     """
+    check_descriptor(keys, "keys", IndexerKeys)
     rows = shape_of(query, "query", 3)[0]
     width = k if keep_pools else (k + 1) * (keys.pool_size or 1) - 1
     # The two have one width, and a given one may be wider than it need be.

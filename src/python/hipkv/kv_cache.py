@@ -14,7 +14,7 @@ from ._arrays import (
     output,
     shape_of,
 )
-from ._call import run, write_flags
+from ._call import check_descriptor, run, write_flags
 from .block_table import Sequences
 from .caches import Scaling
 from .kv_layouts import KVCache
@@ -67,6 +67,7 @@ def kv_get(
     launch: Launch | None = None,
 ) -> KVRows:
     """keys[i], values[i] = cache[slots[i]]; zeros for padding. Options are as in `mla_get`."""
+    check_descriptor(cache, "cache", KVCache)
     heads, key_dim, value_dim = cache.head_shape
     rows = gathered_rows(slots, rows, keys)
     if keys is None:

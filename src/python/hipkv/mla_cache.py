@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ._arrays import AnyDType, Array, dtype_name, empty, gathered_rows, gathered_type, shape_of
-from ._call import Descriptor, run, write_flags
+from ._call import Descriptor, check_descriptor, run, write_flags
 from .block_table import Sequences
 from .caches import Cache, Scaling
 from .launch import Launch
@@ -95,6 +95,7 @@ def mla_get(
     New outputs have `dtype`: by default that of the cache's array, or bf16 if the cache has
     scales or names an fp8 encoding.
     """
+    check_descriptor(cache, "cache", Cache)
     nope_dim, rope_dim = cache.widths
     rows = gathered_rows(slots, rows, nope)
     if nope is None:

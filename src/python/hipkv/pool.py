@@ -51,6 +51,7 @@ class Pool(Descriptor):
                 raise UnsupportedError(
                     f"a pool has a {type(cache).__name__}; expected only Caches, or only arrays"
                 )
+            shape_of(cache.data, "a pool's cache")
             if cache.format != (self.format or given[0].format):
                 raise UnsupportedError(
                     f"a pool has a cache of format {cache.format}; expected one format for all"
