@@ -26,6 +26,8 @@ from support import (
     zero_bytes,
 )
 
+MORE_TRACERS = ["jit"]
+
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
 def test_tokenspeed_round_trip(call, dtype):

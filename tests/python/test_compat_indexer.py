@@ -32,6 +32,8 @@ from support import (
     zero_bytes,
 )
 
+MORE_TRACERS = ["jit"]
+
 
 def assert_scores(logits, expected, ranges):
     for row, (start, end) in enumerate(ranges):
@@ -211,6 +213,36 @@ def test_aiters_top_k_gives_columns_and_values(call):
     call(aiter.top_k_per_row_decode, logits, 1, ints([5, 2]), indices, 2, 6, 1, 3, values=values)
     assert indices.tolist() == [[0, 2, 4], [0, 1, -1]]
     assert values.tolist() == [[5, 4, 6], [5, 1, -INF]]
+
+
+def test_aiters_top_k_of_no_columns(call):
+    logits, indices, values, none = (
+        floats([[], []]),
+        full((2, 3), 99),
+        randn(2, 3).float(),
+        ints([0, 0]),
+    )
+    call(aiter.top_k_per_row_prefill, logits, none, none, indices, values, 2, 0, 1, k=3)
+    assert (indices.tolist(), values.tolist()) == ([[-1] * 3] * 2, [[0] * 3] * 2)
+    call(aiter.top_k_per_row_decode, logits, 1, none, indices, 2, 0, 1, 3, values=values)
+    assert values.tolist() == [[-INF] * 3] * 2
+
+
+@pytest.mark.parametrize(
+    "new_scales",
+    [
+        lambda: zero_bytes(4, 5).T,
+        lambda: zero_bytes(5, 7)[:, 1:5],
+        lambda: zero_bytes(5, 8)[:, ::2],
+        lambda: randn(5, 3).float()[:, 1],
+        lambda: randn(5, 1, 3).float()[..., 1:2],
+    ],
+)
+def test_gathered_scales_may_have_any_strides(call, new_scales):
+    (data, _, scales), out = indexer_pages(1, 16), new_scales()
+    keys = zero_bytes(5, 128).view(DEVICE_FP8)
+    call(vllm.cp_gather_indexer_k_quant_cache, data, keys, out, ints([[0]]), ints([0, 5]))
+    assert_same_bits(out.reshape(-1).clone().view(torch.float32), scales[:5])
 
 
 def scores_with(q=None, q_scales=None, keys=None, scales=None, **options):

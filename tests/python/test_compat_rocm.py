@@ -21,6 +21,8 @@ from support import (
     zero_bytes,
 )
 
+MORE_TRACERS = ["jit"]
+
 
 @pytest.mark.parametrize(
     ("lengths", "seen"), [([99, 2], [[3, -1, 5, 7], [1, 2]]), (None, [[3, -1, 5], [1, 2, 4, 6]])]

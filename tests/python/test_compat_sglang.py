@@ -25,6 +25,8 @@ from support import (
     zero_bytes,
 )
 
+MORE_TRACERS = ["jit"]
+
 
 @pytest.mark.parametrize(
     ("options", "written"),

@@ -26,6 +26,8 @@ from support import (
 )
 from tracers import TRACERS, traced
 
+MORE_TRACERS = ["jit"]
+
 
 @pytest.mark.parametrize(
     ("kv_cache_dtype", "width", "dtype", "tolerance"),
@@ -412,6 +414,22 @@ def test_kv_cache_update_op(call):
     slices = ints([[26, 33, 0], [0, 7, 0], [7, 33, 5]])
     assert call(vllm.kv_cache_update_op, new, slices, cache, ints([2]), 33, 4) is cache
     assert_same_bits(cache, expected)
+
+
+def test_kv_cache_update_op_takes_one_layer_of_a_pool_and_strided_rows(call):
+    pool, new = randn(9, 3, 2, 16), randn(16, 2, 4).permute(2, 1, 0)
+    expected = pool.clone()
+    expected[5:9, 1] = new
+    call(vllm.kv_cache_update_op, new, ints([[5], [0], [4]]), pool[:, 1], ints([1]), 16, 1)
+    assert_same_bits(pool, expected)
+
+
+def test_an_output_whose_rows_cannot_be_viewed_is_named():
+    odd, one = randn(4, 16, 2).mT, ints([1])
+    with pytest.raises(hipkv.UnsupportedError, match=r"kv_cache has .* strides \(32, 1, 2\)"):
+        vllm.kv_cache_update_op(randn(1, 2, 16), ints([[0], [0], [1]]), odd, one, 4, 1)
+    with pytest.raises(hipkv.UnsupportedError, match=r"dst has .* strides \(32, 1, 2\)"):
+        vllm.cp_gather_cache(randn(1, 4, 32), odd, ints([[0]]), ints([0, 4]), 1)
 
 
 def test_block_tables_transform(call):

@@ -83,7 +83,7 @@ def traced(tracer, function, *args, **kwargs):
     def flat_call(tensors):  # a graph must return something
         return (
             tensors[0].new_zeros(1),
-            *[each for each in pytree.tree_leaves(call(tensors)) if each is not None],
+            *[each for each in pytree.tree_leaves(call(tensors)) if torch.is_tensor(each)],
         )
 
     like = call(copy.deepcopy(tensors))

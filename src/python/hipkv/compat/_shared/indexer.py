@@ -9,7 +9,8 @@ from hipkv._arrays import dtype_of
 from hipkv.errors import UnsupportedTypeError
 
 from .encoding import check_byte_copy, fp8_encoding, torch_type
-from .rows import copy_where, is_in_sequence, paged
+from .rows import copy_where, flat_rows, is_in_sequence, paged
+from .views import as_type
 
 KEY_DIM = 128
 TILE = 16
@@ -78,15 +79,17 @@ def gather_keys(
     if keys.dtype.itemsize != 1 or keys.shape[1:] != (KEY_DIM,):
         raise UnsupportedError(f"the keys are {keys.dtype} {list(keys.shape)}; expected 128 bytes")
     check_byte_copy(cache.data, keys, module)
-    scales = scales[:rows].view(torch.float32)
-    if scales.numel() != rows:
-        raise UnsupportedError(f"{scales.numel()} scales are wanted; expected one for each key")
+    scales = flat_rows(scales[:rows], "the output of scales")
+    if scales.shape[0] != rows or scales.shape[1] * scales.dtype.itemsize != 4:
+        raise UnsupportedError(
+            f"the scales are {scales.dtype} {list(scales.shape)}; expected 4 bytes for each key"
+        )
     found = hipkv.indexer_get(
         cache, sequences=hipkv.Sequences(BlockTable(table), indptr), rows=rows
     )
     is_written = is_in_sequence(indptr, rows) if is_wanted is None else is_wanted
     copy_where(is_written, found.keys, keys)
-    copy_where(is_written, found.scales[:, None], scales.view(rows, 1))
+    copy_where(is_written, as_type(found.scales[:, None], scales.dtype), scales)
 
 
 def query_encoding(q: Tensor) -> DType:
@@ -127,7 +130,7 @@ def ragged_scores(
         )
     encoding = fp8_encoding(data, module, of_bytes)
     if data.dtype.itemsize == 1:
-        data = data.view(torch_type(encoding))
+        data = as_type(data, torch_type(encoding))
     # To hipkv, a negative start empties the row.
     starts, ends = starts[: q.shape[0]].clamp(min=0), ends[: q.shape[0]]
     keys = IndexerKeys(

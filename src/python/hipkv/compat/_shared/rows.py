@@ -1,11 +1,14 @@
 """Rows of a batch, and rows of MLA caches, as the engines shape them."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from hipkv import Cache, DType, Format, Scaling, UnsupportedError
 
 from .encoding import fp8_encoding
+from .views import as_shape, as_type
 
 # The formula of FlashMLA's reference for rows of 656 bytes, which the engines took over.
 POWER_OF_TWO_SCALES = Scaling(least_scale=1e-4, is_power_of_two=True)
@@ -39,8 +42,12 @@ def is_in_sequence(indptr: Tensor, count: int) -> Tensor:
 def copy_where(is_written: Tensor, source: Tensor, destination: Tensor) -> None:
     """Upstream's gathers leave the other rows untouched, where hipkv's write zeros."""
     if destination.dtype.itemsize == 1:  # PyTorch cannot select among fp8 everywhere
-        source, destination = source.view(torch.uint8), destination.view(torch.uint8)
+        source, destination = as_type(source, torch.uint8), as_type(destination, torch.uint8)
     destination.copy_(source.where(is_written[:, None], destination))
+
+
+def flat_rows(tensor: Tensor, name: str) -> Tensor:
+    return as_shape(tensor, (tensor.shape[0], math.prod(tensor.shape[1:])), name)
 
 
 def memory_order(tensor: Tensor, first: int = 0) -> list[int]:
@@ -79,7 +86,9 @@ def mla_cache(
     )
 
 
-def split_rows(buffer: Tensor, nope: Tensor, rope: Tensor | None) -> tuple[Cache, Tensor | None]:
+def split_rows(
+    buffer: Tensor, nope: Tensor, rope: Tensor | None, dtype: torch.dtype | None = None
+) -> tuple[Cache, Tensor | None]:
     """The columns of `buffer` that the two parts fill, and the RoPE part unless it is empty."""
     rope_dim = 0 if rope is None else rope.shape[-1]
     if rope is not None and rope.numel() == 0 and nope.numel() > 0:
@@ -87,4 +96,4 @@ def split_rows(buffer: Tensor, nope: Tensor, rope: Tensor | None) -> tuple[Cache
     buffer = paged(buffer, "kv_buffer")
     if buffer.shape[-1] > nope.shape[-1] + rope_dim:
         buffer = buffer[..., : nope.shape[-1] + rope_dim]
-    return Cache(buffer, rope_dim=rope_dim), rope if rope_dim else None
+    return Cache(buffer, dtype=dtype, rope_dim=rope_dim), rope if rope_dim else None

@@ -29,7 +29,7 @@ def leading_rows(logits: Tensor, rows: int, stride0: int, stride1: int) -> Tenso
     if logits.ndim != 2 or not 0 <= rows <= logits.shape[0]:
         raise ArgumentError(f"logits has shape {list(logits.shape)}; expected {rows} rows")
     for axis, (extent, stride) in enumerate([(rows, stride0), (logits.shape[1], stride1)]):
-        if extent > 1 and stride != logits.stride(axis):
+        if extent > 1 and logits.numel() and stride != logits.stride(axis):
             raise UnsupportedError(
                 f"stride{axis} is {stride}; expected that of logits, {logits.stride(axis)}"
             )

@@ -81,6 +81,8 @@ def _store_choice(
 ) -> None:
     topk.store_rows(columns, indices, "indices")
     if values is not None:
+        if scores.shape[1] == 0:  # padding needs some column to gather
+            scores = scores.new_zeros(scores.shape[0], 1)
         chosen = scores.gather(1, columns.long().clamp(0, scores.shape[1] - 1))
         topk.store_rows(chosen.where(columns >= 0, padding), values, "values")
 

@@ -8,6 +8,7 @@ from hipkv import Cache, UnsupportedError
 
 from .._shared.indexer import check_group_size
 from .._shared.rows import POWER_OF_TWO_SCALES, count_up, mla_cache, one_head, split_rows
+from .._shared.views import as_type
 
 _ROW_BYTES, _NOPE_BYTES = 656, 528
 
@@ -15,6 +16,24 @@ _ROW_BYTES, _NOPE_BYTES = 656, 528
 def _token_rows(kv_buffer: Tensor) -> Tensor:
     """To SGLang, the middle of three dimensions counts heads, and not a page's rows."""
     return kv_buffer if kv_buffer.ndim == 2 else one_head(kv_buffer, "kv_buffer")
+
+
+def _write(
+    kv_buffer: Tensor,
+    loc: Tensor,
+    nope: Tensor,
+    rope: Tensor | None,
+    reserved: int,
+    world_size: int = 1,
+    rank: int = 0,
+    dtype: torch.dtype | None = None,
+) -> None:
+    if world_size != 1 or rank != 0:
+        is_own = (loc != reserved) & (loc % world_size == rank)
+        loc, reserved = (loc // world_size).where(is_own, -1), -1
+    cache, rope = split_rows(_token_rows(kv_buffer), nope, rope, dtype)
+    reserved_slot = reserved if reserved >= 0 else None
+    hipkv.mla_set(cache, loc.flatten(), nope, rope, reserved_slot=reserved_slot)
 
 
 def set_mla_kv_buffer_triton(
@@ -26,9 +45,7 @@ def set_mla_kv_buffer_triton(
     reserved_skip_index: int = 0,
 ) -> None:
     """kv_buffer[loc[i]] = cache_k_nope[i] ++ cache_k_rope[i]. -1 reserves no slot."""
-    cache, rope = split_rows(_token_rows(kv_buffer), cache_k_nope, cache_k_rope)
-    reserved = reserved_skip_index if reserved_skip_index >= 0 else None
-    hipkv.mla_set(cache, loc.flatten(), cache_k_nope, rope, reserved_slot=reserved)
+    _write(kv_buffer, loc, cache_k_nope, cache_k_rope, reserved_skip_index)
 
 
 def set_mla_kv_buffer_cast_triton(
@@ -42,12 +59,8 @@ def set_mla_kv_buffer_cast_triton(
     reserved_skip_index: int = 0,
 ) -> None:
     """Likewise, where `loc` deals slots to the ranks in turn, and this rank writes its own."""
-    if dcp_world_size != 1 or dcp_rank != 0:
-        is_own = (loc != reserved_skip_index) & (loc % dcp_world_size == dcp_rank)
-        loc, reserved_skip_index = (loc // dcp_world_size).where(is_own, -1), -1
-    set_mla_kv_buffer_triton(
-        kv_buffer, loc, cache_k_nope, cache_k_rope, reserved_skip_index=reserved_skip_index
-    )
+    rows = cache_k_nope, cache_k_rope
+    _write(kv_buffer, loc, *rows, reserved_skip_index, dcp_world_size, dcp_rank)
 
 
 def set_mla_kv_buffer_triton_fp8_quant(
@@ -62,15 +75,10 @@ def set_mla_kv_buffer_triton_fp8_quant(
     dcp_rank: int = 0,
 ) -> None:
     """`set_mla_kv_buffer_cast_triton` into a view of type `fp8_dtype`, with no scale."""
-    set_mla_kv_buffer_cast_triton(
-        kv_buffer.view(fp8_dtype),
-        loc,
-        cache_k_nope,
-        cache_k_rope,
-        dcp_world_size=dcp_world_size,
-        dcp_rank=dcp_rank,
-        reserved_skip_index=reserved_skip_index,
-    )
+    if kv_buffer.dtype.itemsize != 1:  # bytes need no view, which a compiler would copy
+        kv_buffer = as_type(kv_buffer, fp8_dtype)
+    rows = cache_k_nope, cache_k_rope
+    _write(kv_buffer, loc, *rows, reserved_skip_index, dcp_world_size, dcp_rank, fp8_dtype)
 
 
 def get_mla_kv_buffer_triton(

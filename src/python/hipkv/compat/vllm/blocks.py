@@ -10,6 +10,7 @@ from hipkv import Pool, UnsupportedError
 from hipkv._tracers import is_in_dynamo
 
 from .._shared.rows import memory_order
+from .._shared.views import as_type
 
 
 def copy_blocks(
@@ -60,7 +61,11 @@ def _as_blocks(tensor: Tensor, size: int, name: str) -> Pool:
     data = tensor.permute(memory_order(tensor))
     if not data.is_contiguous():
         raise UnsupportedError(f"{name} has strides {tensor.stride()}; expected no gaps")
-    return Pool(data.view(-1).view(torch.uint8).unfold(0, size, size)[None])
+    data = data.view(-1)
+    if size % data.dtype.itemsize:  # a compiled write to a view of another type costs a copy
+        data = as_type(data, torch.uint8)
+    step = size // data.dtype.itemsize
+    return Pool(data.unfold(0, step, step)[None])
 
 
 def swap_blocks(src: Tensor, dst: Tensor, block_size_in_bytes: int, block_mapping: Tensor) -> None:

@@ -1,7 +1,5 @@
 """The cache writers and gathers of vllm._custom_ops."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,8 @@ from hipkv import ArgumentError, BlockTable, Cache, DType, KVCache, UnsupportedE
 
 from .._shared.attention import refuse_given
 from .._shared.encoding import fp8_encoding
-from .._shared.rows import POWER_OF_TWO_SCALES, copy_where, is_in_sequence, memory_order
+from .._shared.rows import POWER_OF_TWO_SCALES, copy_where, flat_rows, is_in_sequence, memory_order
+from .._shared.views import as_shape
 
 _DS_MLA_BYTES, _DS_MLA_ROPE_DIM = 656, 64
 _WIDEST_FAST_ROW = 2048
@@ -90,7 +89,8 @@ def reshape_and_cache(
     """Writes to the paged-attention layout, whose keys are [pages, H, D / x, P, x]."""
     if interleaved_v:
         pages, heads, _, page_size, x = key_cache.shape
-        value_cache = value_cache.view(pages, heads, page_size // x, value.shape[-1], x)
+        shape = pages, heads, page_size // x, value.shape[-1], x
+        value_cache = as_shape(value_cache, shape, "value_cache")
     if is_quantized(kv_cache_dtype):  # upstream has no scale for each head here
         k_scale, v_scale = k_scale.flatten()[:1], v_scale.flatten()[:1]
     layout: hipkv.Layout = "shuffled" if interleaved_v else "rocm_paged"
@@ -132,10 +132,6 @@ def _gather(
     copy_where(is_in_sequence(indptr, dst.shape[0]), rows, dst)
 
 
-def _rows_of(dst: Tensor) -> Tensor:
-    return dst.view(dst.shape[0], math.prod(dst.shape[1:]))
-
-
 def gather_and_maybe_dequant_cache(
     src_cache: Tensor,
     dst: Tensor,
@@ -152,7 +148,7 @@ def gather_and_maybe_dequant_cache(
         cache = _mla_cache(src_cache, kv_cache_dtype, None, _DS_MLA_ROPE_DIM)
     else:
         cache = _mla_cache(src_cache[..., : dst.shape[-1]], kv_cache_dtype, scale, 0)
-    _gather(cache, _rows_of(dst[:num_tokens]), block_table, cu_seq_lens, seq_starts)
+    _gather(cache, flat_rows(dst[:num_tokens], "dst"), block_table, cu_seq_lens, seq_starts)
 
 
 def cp_gather_cache(
@@ -169,7 +165,7 @@ def cp_gather_cache(
     if batch_size != cu_seq_lens.shape[0] - 1:
         raise ArgumentError(f"batch_size is {batch_size}; expected {cu_seq_lens.shape[0] - 1}")
     cache = Cache(src_cache.flatten(2), rope_dim=0)
-    _gather(cache, _rows_of(dst), block_table, cu_seq_lens, seq_starts)
+    _gather(cache, flat_rows(dst, "dst"), block_table, cu_seq_lens, seq_starts)
 
 
 def cp_gather_and_upconvert_fp8_kv_cache(

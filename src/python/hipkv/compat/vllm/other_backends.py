@@ -5,6 +5,8 @@ from torch import Tensor
 import hipkv
 from hipkv import BlockTable, Cache
 
+from .._shared.rows import flat_rows
+
 
 def advance_step(
     num_seqs: int,
@@ -38,7 +40,7 @@ def kv_cache_update_op(
     num_slices_per_block: int,
 ) -> Tensor:
     """Copies the slices [3, slices] of `kv` into `kv_cache`, in place, and returns that."""
-    cache = Cache(kv_cache.view(kv_cache.shape[0], -1))
+    cache = Cache(flat_rows(kv_cache, "kv_cache"))
     hipkv.slice_update(cache, kv.flatten(1), slot_mapping, live_count=num_kv_update_slices)
     return kv_cache
 
@@ -53,7 +55,7 @@ def block_tables_transform(
 ) -> Tensor:
     """The table for Neuron's indirect loads: see hipkv.block_table_transform."""
     assert block_tables.numel() == num_tiles * num_blocks_per_tile, "the tiles are not the table"
-    pages = block_tables.view(num_tiles, num_blocks_per_tile)
+    pages = block_tables.reshape(num_tiles, num_blocks_per_tile)
     table: Tensor = hipkv.block_table_transform(
         pages, num_heads=num_head, head=head_id, factor=block_size_tiling_factor
     )
