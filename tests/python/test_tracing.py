@@ -14,7 +14,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hipkv
 from hipkv import BlockTable, Cache, Keys, KVCache, Pool
-from support import DEVICE, IS_EMULATOR, assert_same_bits, floats, full, ints, key_lists, randn
+from support import (
+    DEVICE,
+    IS_EMULATOR,
+    assert_same_bits,
+    floats,
+    full,
+    ints,
+    key_lists,
+    randn,
+    zero_bytes,
+)
 from tracers import TRACERS, traced
 
 
@@ -287,3 +297,97 @@ def test_a_compiled_write_reaches_each_layer_of_a_pool(form, backend, dynamic):
         with torch.compiler.set_stance("fail_on_recompile" if is_settled else "default"):
             compiled(*inputs_of(pool[layer]))
         assert_same_bits(pool, expected)
+
+
+@pytest.mark.parametrize("form", ["interleaved", "split_inside"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_pool_under_inference_mode_is_written_or_the_cause_is_named(form, dynamic):
+    cache_of, inputs_of = SHARED_STORAGE[form]
+    slots, rows = ints([1, 6]), randn(2, 3, 8)
+
+    def write(*inputs):
+        hipkv.kv_set(cache_of(*inputs), slots, rows, rows)
+
+    torch.compiler.reset()
+    compiled = torch.compile(write, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+    with torch.inference_mode():
+        pool, expected = zeros(2, 2, 2, 4, 3, 8), zeros(2, 2, 2, 4, 3, 8)
+        if dynamic and form == "interleaved":
+            with pytest.raises(RuntimeError, match="inputs that interleave, have dynamic shapes"):
+                compiled(*inputs_of(pool[0]))
+        else:
+            expected[:, 0, :, 1], expected[:, 1, :, 2] = rows
+            for layer in pool:
+                compiled(*inputs_of(layer))
+        assert_same_bits(pool, expected)
+
+
+def write_ones(data):
+    hipkv.mla_set(Cache(data), ints([1]), data.new_ones(1, 8))
+    return data + 1
+
+
+def write_after_a_snapshot(data):
+    snapshot = data.view(torch.int16).clone()
+    write_ones(data.view(torch.half))
+    return snapshot + 1
+
+
+RETYPED_WRITES = {
+    "view then clone": lambda data: write_ones(data.view(torch.half).clone()),
+    "clone then view": lambda data: write_ones(data.clone().view(torch.half)),
+    "part of a clone": lambda data: write_ones(data.view(torch.half)[1:].clone()[:2]),
+    "copy": lambda data: write_ones(zeros(4, 8).half().copy_(data.view(torch.half))),
+    "snapshot": write_after_a_snapshot,
+}
+
+
+@pytest.mark.parametrize("form", RETYPED_WRITES)
+def test_inductor_keeps_a_copy_of_a_retyped_input_apart(form):
+    data, expected = zero_bytes(4, 16), zero_bytes(4, 16)
+    torch.compiler.reset()
+    result = torch.compile(RETYPED_WRITES[form], fullgraph=True)(data)
+    assert_same_bits(result, RETYPED_WRITES[form](expected))
+    assert_same_bits(data, expected)
+    assert bool(data.any()) == (form == "snapshot")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_calls_in_the_branches_of_a_condition(backend):
+    def extreme(is_best, scores):
+        branches = (lambda x: hipkv.topk(x, 1).indices, lambda x: hipkv.topk(-x, 1).indices)
+        return torch.cond(is_best, *branches, (scores,))
+
+    torch.compiler.reset()
+    compiled, scores = torch.compile(extreme, fullgraph=True, backend=backend), floats([[2, 3, 1]])
+    assert [compiled(ints(each).bool(), scores).item() for each in (1, 0)] == [1, 2]
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_branch_may_write_its_operands_without_gradients(backend):
+    def clear(first, second, pages):
+        hipkv.zero_pages(Pool(layers=[first, second]), pages)
+        return pages + 1
+
+    def clear_if(is_wanted, *operands):
+        return torch.cond(is_wanted, clear, lambda first, second, pages: pages - 1, operands)
+
+    torch.compiler.reset()
+    compiled = torch.compile(clear_if, fullgraph=True, backend=backend)
+    layers = floats([[1], [2]]), floats([[3], [4]])
+    with torch.no_grad():
+        assert compiled(ints(0).bool(), *layers, ints([0])).item() == -1
+        assert compiled(ints(1).bool(), *layers, ints([1])).item() == 2
+    assert torch.cat(layers).flatten().tolist() == [1, 0, 3, 0]
+
+
+def test_calls_in_a_loop():
+    def follow(scores):
+        def jump(steps, row):
+            return steps + 1, hipkv.topk(scores[row[0]], 1).indices
+
+        return torch.while_loop(lambda steps, _: steps < 2, jump, (ints(0), ints([[0]])))[1]
+
+    torch.compiler.reset()
+    compiled = torch.compile(follow, fullgraph=True, backend="aot_eager")
+    assert compiled(floats([[0, 0, 1], [1, 0, 0], [0, 1, 0]])).item() == 1

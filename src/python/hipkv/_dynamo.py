@@ -17,6 +17,8 @@ from ._arrays import Blank
 from ._flat import LEAVES, unflatten
 from .launch import Launch, Plan
 
+_CONTROL_FLOW = ("cond", "while_loop", "map_impl", "scan")
+
 
 def _constant(value: Any, annotation: str) -> Any:
     """Fixes dynamic sizes at their present values."""
@@ -72,10 +74,25 @@ def _written_storages(call: Any) -> set[int | None]:
     return {_storage_of(node) for node in written if node is not None} - {None}
 
 
+def _check_base_can_be_made(tensor: Any) -> None:
+    """PyTorch will do the same, and its error would not say why."""
+    try:
+        with tensor.fake_mode:
+            tensor.new_empty(0).set_(tensor.untyped_storage())
+    except RuntimeError as error:
+        raise errors.UnsupportedError(
+            "hipkv writes inputs that interleave, have dynamic shapes, and are detached or made "
+            "under torch.inference_mode, which PyTorch cannot compile; expected the tensor that "
+            "holds them as the input, dynamic=False, or torch.no_grad"
+        ) from error
+
+
 def _guard_offsets_of(sharing: list[torch.fx.Node]) -> list[int]:
     """Guards those inputs of one storage whose offset the graph will assume, and returns them."""
     tensors = [node.meta["example_value"] for node in sharing]
     interleaved = torch._C._dynamo.guards.compute_overlapping_tensors(tensors, symbolic=True)
+    if interleaved and all(tensor._base is None for tensor in tensors):
+        _check_base_can_be_made(tensors[0])
     offsets = []
     for i, (node, tensor) in enumerate(zip(sharing, tensors, strict=True)):
         # Among dynamic sizes, an offset of 0 or 1 is a constant; the next graph has a symbol.
@@ -112,3 +129,14 @@ def guard_shared_inputs() -> bool:
     if _views.HAS_HOOKS and _guard_offsets not in output.register_finalizer_fns:
         output.add_graph_finalizer(_guard_offsets)
     return True
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def is_in_control_flow() -> bool:
+    """Such as in a branch of torch.cond."""
+    tracer: Any = InstructionTranslator.current_tx().output.current_tracer
+    while tracer.parent is not None:
+        if getattr(tracer.source_target, "__name__", "") in _CONTROL_FLOW:
+            return True
+        tracer = tracer.parent
+    return False

@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops import auto_functionalize
 from torch._subclasses import functional_tensor
+from torch.fx.experimental import proxy_tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ._flat import LEAVES
 from ._writes import is_written
@@ -51,11 +53,43 @@ def _storage_of(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def _may_be_view_of(node: Any, source: Any) -> bool:
+    """Once a compiler has removed clones, and all else that changes no value."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    value, given = node.meta.get("val"), source.meta.get("val")
+    if not isinstance(value, Tensor) or not isinstance(given, Tensor):
+        return False
+    is_copy = "empty" not in node.target.name() and value.dtype == given.dtype
+    return node.target.is_view or (
+        is_copy and statically_known_true(value.numel() == given.numel())
+    )
+
+
+def _may_retype_an_input(tensor: Tensor) -> bool:
+    """Inductor 2.13 writes such a tensor in place, even if the graph needs the input unchanged."""
+    mode = proxy_tensor.get_proxy_mode()
+    inner = functional_tensor.mb_unwrap_functional_tensor(tensor)
+    tracked: Any = mode and proxy_tensor.get_proxy_slot(inner, mode.tracer, None)
+    pending = [tracked.proxy.node] if tracked else []
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if node.op == "placeholder" and node.meta["val"].dtype != tensor.dtype:
+            return True
+        sources = {each for each in node.all_input_nodes if _may_be_view_of(node, each)} - seen
+        pending += sources
+        seen |= sources
+    return False
+
+
 def _needs_copy(tensor: Tensor, sharing: collections.Counter[int]) -> bool:
     """Only for what the graph has given another type. `sharing` counts each storage's bases."""
     if sharing[_storage_of(tensor)] > 1:  # each would be written back whole, over the others
         return True
     base: Any = _base_of(tensor)
+    if _may_retype_an_input(base):
+        return True
     # Older releases of Inductor copy such a base themselves, from the wrong offset.
     return torch.__version__ < "2.13" and not base.is_base_tensor() and base.storage_offset() != 0
 

@@ -7,10 +7,12 @@ do not pay for the dispatcher.
 """
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
+from torch.utils._pytree import tree_map_only
 
 from . import _native, _views
 from ._arrays import NEGATED, version_bumper
@@ -30,7 +32,7 @@ _SCHEMA_TYPES = {
 }
 
 
-def _schema(name: str, shows_writes: bool) -> str:
+def _schema(name: str, shows_writes: bool, result: str = "()") -> str:
     leaves = [(path, _SCHEMA_TYPES.get(annotation, "str?")) for path, annotation in LEAVES[name]]
     leaves += [("bases", "Tensor{}[]"), ("views", "SymInt[]"), ("input_offsets", "int[]")]
     arguments = []
@@ -38,12 +40,28 @@ def _schema(name: str, shows_writes: bool) -> str:
         writes = _views.HAS_HOOKS if path == "bases" else is_written(name, path)
         alias = f"(a{i}!)" if shows_writes and writes else ""
         arguments.append(f"{schema_type.format(alias)} {path.replace('.', '_')}")
-    return f"({', '.join(arguments)}) -> ()"
+    return f"({', '.join(arguments)}) -> {result}"
 
 
 def _arguments(name: str, fields: dict[str, Any], launch: Launch | None) -> list[Any]:
     """`_views` fills in the bases and the views, and `_dynamo` the offsets."""
     return [*flatten(name, fields, launch), [], [], []]
+
+
+def _written(name: str, arguments: Sequence[Any]) -> list[Any]:
+    arrays = arrays_in(name, list(arguments[:-3]))
+    return [array for path, array in arrays if is_written(name, path)]
+
+
+def _with_written_copies(name: str, arguments: Sequence[Any]) -> list[Any]:
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+    flat = [
+        tree_map_only(torch.Tensor, copy, value) if is_written(name, path) else value
+        for (path, _), value in zip(LEAVES[name], arguments, strict=False)
+    ]
+    return [*flat, *arguments[-3:]]
 
 
 def _check_tensors(name: str, arrays: list[tuple[str, Any]]) -> None:
@@ -74,14 +92,19 @@ def dispatch(name: str, fields: dict[str, Any], launch: Launch | None) -> None:
             "hipkv has no gradients and no batching rules"
         )
     elif is_compiling:
-        from ._dynamo import guard_shared_inputs
+        from ._dynamo import guard_shared_inputs, is_in_control_flow
 
-        guard_shared_inputs()
-        getattr(torch.ops.hipkv, name).default(*arguments)
+        if is_in_control_flow():
+            results = getattr(torch.ops.hipkv, f"pure_{name}").default(*arguments)
+            for array, result in zip(_written(name, arguments), results, strict=True):
+                array.copy_(result)
+        else:
+            guard_shared_inputs()
+            getattr(torch.ops.hipkv, name).default(*arguments)
     else:
         _dispatch_eagerly(name, arguments)
         # The kernel sees only what a wrapper holds.
-        version_bumper()([array for path, array in arrays if is_written(name, path)])
+        version_bumper()(_written(name, arguments))
 
 
 def _dispatch_eagerly(name: str, arguments: list[Any]) -> None:
@@ -111,6 +134,11 @@ def _register(name: str) -> None:
                     f"hipkv_{name}: {path} is on {array.device}; expected all or none on meta"
                 )
 
+    def on_copies(write: Callable[..., None], *arguments: Any) -> list[Any]:
+        copied = _with_written_copies(name, arguments)
+        write(*copied)
+        return _written(name, copied)
+
     LIBRARY.define(name + _schema(name, shows_writes=True))
     # TorchScript drops a call that writes only lists or constants, unless it knows nothing of it.
     LIBRARY.define(f"jit_{name}{_schema(name, shows_writes=False)}", alias_analysis="CONSERVATIVE")
@@ -119,6 +147,10 @@ def _register(name: str) -> None:
         # PyTorch's own handling of negated views assumes that an op returns what it writes.
         LIBRARY.impl(each, torch.library.fallthrough_kernel, "Negative")
     torch.library.register_fake(f"hipkv::{name}", fake_kernel)
+    # PyTorch's control flow fails on a custom op that has optional or listed outputs.
+    LIBRARY.define(f"pure_{name}{_schema(name, shows_writes=False, result='Tensor[]')}")
+    LIBRARY.impl(f"pure_{name}", functools.partial(on_copies, kernel), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hipkv::pure_{name}", functools.partial(on_copies, fake_kernel))
     if _views.HAS_HOOKS:
         rule = functools.partial(_views.functionalize, name)
         torch.library.register_torch_dispatch(f"hipkv::{name}", FunctionalTensorMode, rule)
