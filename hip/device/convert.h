@@ -5,8 +5,8 @@
 #ifndef HK_DEVICE_CONVERT_H
 #define HK_DEVICE_CONVERT_H
 
+#include "device/formats/fp8.h"
 #include "device/pieces.h"
-#include "device/quantize.h"
 #include "params/convert.h"
 
 namespace hipkv {

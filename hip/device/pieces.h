@@ -2,7 +2,7 @@
 #ifndef HK_DEVICE_PIECES_H
 #define HK_DEVICE_PIECES_H
 
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 #include "params/views.h"
 
 namespace hipkv {

@@ -5,7 +5,7 @@
 #include <hipkv/indexer.h>
 
 #include "device/entry.h"
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 #include "probes/random.h"
 
 namespace hipkv {

@@ -1,7 +1,7 @@
 #include "probes/primitives.h"
 
 #include "device/entry.h"
-#include "device/quantize.h"
+#include "device/formats/fp8.h"
 #include "target/dots.h"
 #include "target/matrix.h"
 

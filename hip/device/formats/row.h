@@ -3,7 +3,7 @@
 #ifndef HK_DEVICE_FORMATS_ROW_H
 #define HK_DEVICE_FORMATS_ROW_H
 
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 #include "device/pieces.h"
 #include "params/views.h"
 

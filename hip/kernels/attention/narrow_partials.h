@@ -3,7 +3,7 @@
 #ifndef HK_KERNELS_ATTENTION_NARROW_PARTIALS_H
 #define HK_KERNELS_ATTENTION_NARROW_PARTIALS_H
 
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 
 namespace hipkv {
 

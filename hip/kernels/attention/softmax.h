@@ -2,8 +2,8 @@
 #ifndef HK_KERNELS_ATTENTION_SOFTMAX_H
 #define HK_KERNELS_ATTENTION_SOFTMAX_H
 
+#include "device/formats/16bit.h"
 #include "device/indices.h"
-#include "device/numbers.h"
 #include "device/wave.h"
 #include "params/attention/attention.h"
 

@@ -4,7 +4,7 @@
 #include <hipkv/topk.h>
 
 #include "device/entry.h"
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 #include "kernels/select/radix_select.h"
 #include "kernels/select/ranges.h"
 

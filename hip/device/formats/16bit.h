@@ -1,6 +1,6 @@
 // Between floats and the stored element types. Every target gives the same bits.
-#ifndef HK_DEVICE_NUMBERS_H
-#define HK_DEVICE_NUMBERS_H
+#ifndef HK_DEVICE_FORMATS_16BIT_H
+#define HK_DEVICE_FORMATS_16BIT_H
 
 #include "target/target.h"
 

@@ -1,10 +1,10 @@
 // From floats to fp8, and the scales for it. Every target gives the same bytes.
-#ifndef HK_DEVICE_QUANTIZE_H
-#define HK_DEVICE_QUANTIZE_H
+#ifndef HK_DEVICE_FORMATS_FP8_H
+#define HK_DEVICE_FORMATS_FP8_H
 
 #include <hipkv/cache.h>
 
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 #include "params/views.h"
 
 namespace hipkv {
