@@ -6,7 +6,6 @@
 #define HK_DEVICE_CONVERT_H
 
 #include "device/formats/fp8.h"
-#include "device/pieces.h"
 #include "params/convert.h"
 
 namespace hipkv {
@@ -33,10 +32,6 @@ HK_DEVICE piece_place place_in_row(const hk_view &view, int last, int64_t offset
             view.is_packed && count >= PIECE_WIDTH && column % PIECE_WIDTH == 0};
 }
 
-HK_DEVICE bool is_fp8(hipkv_dtype dtype) {
-    return dtype == HIPKV_FP8_E4M3 || dtype == HIPKV_FP8_E4M3_FNUZ || dtype == HIPKV_FP8_E5M2;
-}
-
 HK_DEVICE bool has_one_byte(hipkv_dtype dtype) {
     return is_fp8(dtype) || dtype == HIPKV_UINT8;
 }
@@ -57,11 +52,6 @@ HK_DEVICE To resized(const From &from) {
     return to;
 }
 
-// A DeepSeek row may start on any byte, and so may its bf16 part. Those pieces are whole and dense.
-HK_DEVICE bool is_odd(const char *address) {
-    return (uintptr_t)address % 2 != 0;
-}
-
 // Zeros where there are no elements.
 template <bool IS_FAST_PATH>
 HK_DEVICE raw_piece load_raw(const piece_place &from) {
@@ -73,9 +63,7 @@ HK_DEVICE raw_piece load_raw(const piece_place &from) {
         return resized<raw_piece>(load_elements<uint8_t>(at, from.stride, is_packed, from.count));
     if (!IS_FAST_PATH && from.dtype == HIPKV_FP32)
         return load_elements<uint32_t>(at, from.stride, is_packed, from.count);
-    if (!IS_FAST_PATH && is_odd(at))
-        return resized<raw_piece>(load_anywhere<bytes16>(at, false));
-    return resized<raw_piece>(load_elements<uint16_t>(at, from.stride, is_packed, from.count));
+    return resized<raw_piece>(load_16bit<!IS_FAST_PATH>(at, from.stride, is_packed, from.count));
 }
 
 template <bool IS_FAST_PATH>
@@ -88,21 +76,19 @@ HK_DEVICE void store_raw(const piece_place &to, const raw_piece &raw) {
         store_elements<uint8_t>(at, to.stride, is_packed, resized<bytes8>(raw), to.count);
     else if (!IS_FAST_PATH && to.dtype == HIPKV_FP32)
         store_elements<uint32_t>(at, to.stride, is_packed, raw, to.count);
-    else if (!IS_FAST_PATH && is_odd(at))
-        store_elements<uint8_t>(at, 1, false, resized<bytes16>(raw), sizeof(bytes16));
     else
-        store_elements<uint16_t>(at, to.stride, is_packed, resized<bytes16>(raw), to.count);
+        store_16bit<!IS_FAST_PATH>(at, to.stride, is_packed, resized<bytes16>(raw), to.count);
 }
 
-// "Real" is bf16, fp16 or fp32: a type with no scale.
+// The unscaled types are bf16, fp16 and fp32.
 template <bool IS_FAST_PATH>
 HK_DEVICE piece decode_unscaled(hipkv_dtype dtype, const raw_piece &raw) {
     const bool is_fp32 = !IS_FAST_PATH && dtype == HIPKV_FP32;
     if (is_fp32 && TARGET & HK_NVIDIA) // the branch is faster, but on AMD see `either`
         return bits_as<piece>(raw);
-    const bytes16 wide = resized<bytes16>(raw);
+    const bytes16 bits = resized<bytes16>(raw);
     piece values =
-        dtype == HIPKV_BF16 ? decode_16bit(HIPKV_BF16, wide) : decode_16bit(HIPKV_FP16, wide);
+        dtype == HIPKV_BF16 ? decode_16bit(HIPKV_BF16, bits) : decode_16bit(HIPKV_FP16, bits);
     for_each<PIECE_WIDTH>(
         [&](int i) { values.at[i] = either(is_fp32, bits_as<float>(raw.at[i]), values.at[i]); });
     return values;
@@ -152,7 +138,7 @@ HK_DEVICE raw_piece convert_piece(const hk_conversion &conversion, hipkv_dtype f
     if (conversion.is_copy)
         return raw;
     const piece values = decode_piece<IS_FAST_PATH>(conversion, from, raw, from_scale);
-    return is_fp8(to) ? resized<raw_piece>(quantize(to, values, fp8_divisor_of(to_scale)))
+    return is_fp8(to) ? resized<raw_piece>(quantize(to, values, divisor_of_scale(to_scale)))
                       : encode_unscaled<IS_FAST_PATH>(to, values);
 }
 

@@ -1,11 +1,17 @@
-// Pieces of a tensor's rows, at any strides.
+// Pieces of a row, and their loads and stores at any strides.
 #ifndef HK_DEVICE_PIECES_H
 #define HK_DEVICE_PIECES_H
 
-#include "device/formats/16bit.h"
 #include "params/views.h"
+#include "target/target.h"
 
 namespace hipkv {
+
+constexpr float FLOAT_INFINITY = __builtin_huge_valf();
+
+// Kernels move rows in pieces of eight elements.
+constexpr int PIECE_WIDTH = 8;
+using piece = packet<float, PIECE_WIDTH>;
 
 // Eight elements that lie `stride` bytes apart. Unless they are packed, those from `count` on are
 // neither read nor written.

@@ -16,21 +16,31 @@ typedef struct hk_view {
     int32_t is_packed; /* the last dimension is dense, and starts on 16 bytes everywhere */
 } hk_view;
 
-typedef int32_t hk_scale_kind;
-enum { HK_SCALE_NONE, HK_SCALE_TENSOR, HK_SCALE_FP32_PER_128, HK_SCALE_E8M0_PER_64 };
+typedef int32_t hk_scale_type;
+enum {
+    HK_SCALE_NONE,
+    HK_SCALE_TENSOR, /* one fp32 for a whole plain cache */
+    HK_SCALE_FP32,   /* from here on, each row has its own: one for each group of columns */
+    HK_SCALE_E8M0
+};
 
-/* A row of any format is `fp8_width` fp8 elements with their scales, then 16-bit elements. */
+/* A row's own scale serves 16, 32, 64 or 128 columns. */
+enum { HK_LOG2_MIN_GROUP_WIDTH = 4, HK_LOG2_MAX_GROUP_WIDTH = 7 };
+
+/* A row of any format is `code_width` quantised elements, its codes, and then 16-bit elements. */
 typedef struct hk_cache_view {
     char *data;
     hipkv_addressing rows;
     int32_t num_slots;
     int32_t is_aligned; /* rows start on 16 bytes, and their scales on 4 */
     int32_t width;
-    int32_t fp8_width;
-    hipkv_dtype fp8_dtype;
+    int32_t code_width;
+    hipkv_dtype code_dtype;
     hipkv_dtype dtype_16bit;
     int32_t offset_16bit; /* of the first 16-bit element in its row */
-    hk_scale_kind scale_kind;
+    hk_scale_type scale_type;
+    int32_t log2_group_width; /* a plain row is one group */
+    int32_t num_scales;       /* of a row's own, with the zeros that fill their last word */
     char *scales;
     hipkv_addressing scale_rows;
 } hk_cache_view;

@@ -2,8 +2,8 @@
 #include "probes/generate.h"
 
 #include "device/entry.h"
+#include "device/formats/16bit.h"
 #include "device/indices.h"
-#include "device/pieces.h"
 #include "probes/random.h"
 
 namespace hipkv {

@@ -20,6 +20,13 @@ enum {
     HIPKV_FORMAT_INDEXER_SHUFFLED = 4
 };
 
+/* Which operations take a format. Pools take both families. */
+typedef int32_t hipkv_format_family;
+enum {
+    HIPKV_FAMILY_MLA = 1,    /* those of mla_cache.h, and attention */
+    HIPKV_FAMILY_INDEXER = 2 /* those of indexer.h and kpool.h */
+};
+
 typedef struct hipkv_cache {
     uint32_t struct_size;
     hipkv_format format;

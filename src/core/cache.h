@@ -2,13 +2,12 @@
 #ifndef HK_CORE_CACHE_H
 #define HK_CORE_CACHE_H
 
-#include <hipkv/cache.h>
+#include "core/formats.h"
 
-#include "core/tensor.h"
-
-/* All zeros if it was refused. */
+/* All zeros but its format if it was refused. */
 typedef struct hk_cache {
     hipkv_cache given; /* with the strides filled in */
+    const hk_format *format;
     hk_cache_view view;
     int32_t row_bytes; /* without the scales that a page keeps apart from its rows */
 } hk_cache;
@@ -22,20 +21,11 @@ hk_cache hk_check_cache(hk_call *call, const char *name, const hipkv_cache *cach
 hk_cache hk_check_indexer_cache(hk_call *call, const char *name, const hipkv_cache *cache,
                                 bool has_rows);
 
-/* A format as bytes, for what moves them and decodes nothing. A plain one is all zeros. */
-typedef struct hk_format_bytes {
-    int32_t row;          /* with all its scales */
-    int32_t scales_apart; /* those that follow the page's rows */
-    int64_t page_padding; /* after a usual page */
-} hk_format_bytes;
-hk_format_bytes hk_check_format_bytes(hk_call *call, const char *name, hipkv_format format,
-                                      int32_t page_size);
-
 /* The slot that a writer skips, from its HIPKV_WRITE_* flags, or -1. */
 int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_slot);
 
 /* The formula with its defaults filled in, for fp8 of this type. */
 hipkv_scaling hk_check_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype,
-                               float usual_least_amax);
+                               float default_least_amax);
 
 #endif

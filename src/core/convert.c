@@ -26,14 +26,14 @@ uint32_t hk_row_types(hipkv_dtype dtype, bool has_given_scale, bool has_own_scal
     return has_given_scale ? HK_UNSCALED_TYPES | HK_TYPE(dtype) : HK_FLOAT_TYPES;
 }
 
-bool hk_has_usual_pieces(const hk_view *view, int32_t width) {
+bool hk_fits_fast_path(const hk_view *view, int32_t width) {
     return width == 0 || (view->is_packed && width % 8 == 0 && hk_dtype_bytes(view->dtype) <= 2);
 }
 
 hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool makes_scales,
-                                        hipkv_dtype dtype, float usual_least_amax) {
+                                        hipkv_dtype dtype, float default_least_amax) {
     if (makes_scales)
-        return hk_check_scaling(call, given, dtype, usual_least_amax);
+        return hk_check_scaling(call, given, dtype, default_least_amax);
     HK_REQUIRE(call,
                given.divisor == 0 && given.least_amax == 0 && given.least_scale == 0 &&
                    !given.is_power_of_two,

@@ -21,12 +21,12 @@ hk_conversion hk_plan_conversion(hipkv_dtype from, bool is_from_scaled, hipkv_dt
 /* The types that rows may have outside a cache of this type. */
 uint32_t hk_row_types(hipkv_dtype dtype, bool has_given_scale, bool has_own_scales);
 
-/* Whether all of a view's pieces are usual: see convert.h. */
-bool hk_has_usual_pieces(const hk_view *view, int32_t width);
+/* Whether a view's pieces are as IS_FAST_PATH promises: see device/convert.h. */
+bool hk_fits_fast_path(const hk_view *view, int32_t width);
 
 /* As hk_check_scaling if the writer makes scales; if not, the formula must be zeros. */
 hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool makes_scales,
-                                        hipkv_dtype dtype, float usual_least_amax);
+                                        hipkv_dtype dtype, float default_least_amax);
 
 /* `rope_dim` may be HK_ANY. */
 hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,

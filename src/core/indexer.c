@@ -7,12 +7,12 @@ hk_key_view hk_key_view_of(const hk_cache *cache) {
                          .scale_rows = cache->view.scale_rows,
                          .element_stride = 1,
                          .dtype = cache->given.dtype,
-                         .is_shuffled = cache->given.format == HIPKV_FORMAT_INDEXER_SHUFFLED,
+                         .is_shuffled = cache->format->shuffled_rows > 0,
                          .is_aligned = cache->view.is_aligned};
 }
 
 hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype) {
-    return hk_check_scaling(call, given, dtype, 1e-4F);
+    return hk_check_scaling(call, given, dtype, HK_VLLM_LEAST_AMAX);
 }
 
 /* Each of these two returns the most keys that a row can have. */

@@ -21,11 +21,12 @@ char *hk_pool_layer(const hipkv_pool *pool, int32_t layer) {
     return pool->layers ? pool->layers[layer] : (char *)pool->data + layer * pool->layer_stride;
 }
 
-/* Fills in the usual strides, and refuses any that would make two pages overlap. */
-static void check_strides(hk_call *call, const char *name, hipkv_pool *pool, int64_t page_padding) {
+/* Fills in the default strides, and refuses any that would make two pages overlap. */
+static void check_strides(hk_call *call, const char *name, hipkv_pool *pool,
+                          int64_t default_page_stride) {
     const int64_t page_bytes = hk_pool_page_bytes(pool), pages = hk_max(pool->num_pages, 1);
     if (!pool->page_stride)
-        pool->page_stride = pool->page_size * row_stride_of(pool) + page_padding;
+        pool->page_stride = default_page_stride;
     hk_check_field_size(call, name, "page_stride", pool->page_stride, page_bytes,
                         HK_MAX_SPAN_BYTES / pages);
     if (pool->layers)
@@ -45,15 +46,17 @@ static void check_strides(hk_call *call, const char *name, hipkv_pool *pool, int
                name, pool->layer_stride, pool->page_stride);
 }
 
-static hk_format_bytes check_rows(hk_call *call, const char *name, const hipkv_pool *pool) {
-    const hk_format_bytes format = hk_check_format_bytes(call, name, pool->format, pool->page_size);
+static void check_rows(hk_call *call, const char *name, const hipkv_pool *pool,
+                       hk_row_layout layout) {
+    if (call->status)
+        return;
+    const int32_t row_bytes = layout.row_bytes + layout.page_scale_bytes;
     const int64_t most = MAX_PAGE_BYTES / pool->page_size;
     hk_check_field_size(call, name, "row_bytes", pool->row_bytes, 1, most);
-    if (format.row)
-        hk_check_supported(call, name, "row_bytes", pool->row_bytes, 1, format.row, format.row);
+    if (row_bytes)
+        hk_check_supported(call, name, "row_bytes", pool->row_bytes, 1, row_bytes, row_bytes);
     hk_check_supported(call, name, "row_stride", row_stride_of(pool), pool->row_bytes,
-                       pool->row_bytes, format.scales_apart ? pool->row_bytes : most);
-    return format;
+                       pool->row_bytes, layout.page_scale_bytes ? pool->row_bytes : most);
 }
 
 hk_pool hk_check_pool(hk_call *call, const char *name, const hipkv_pool *given, bool has_pairs) {
@@ -66,10 +69,14 @@ hk_pool hk_check_pool(hk_call *call, const char *name, const hipkv_pool *given, 
     hk_check_field_size(call, name, "page_size", pool.page_size, 1, HIPKV_MAX_SLOTS);
     hk_check_field_size(call, name, "num_pages", pool.num_pages, 0,
                         HIPKV_MAX_SLOTS / pool.page_size);
-    const hk_format_bytes format = check_rows(call, name, &pool);
+    const hk_format *format = hk_check_format(call, name, pool.format, 0, pool.page_size);
+    const hk_row_layout layout = hk_row_layout_of(format);
+    check_rows(call, name, &pool, layout);
     HK_REQUIRE(call, !pool.data || !pool.layers, "%s has both data and layers; expected one", name);
-    if (!call->status)
-        check_strides(call, name, &pool, format.page_padding);
+    if (call->status)
+        return (hk_pool){0};
+    const int64_t row_stride = row_stride_of(&pool) - layout.page_scale_bytes;
+    check_strides(call, name, &pool, hk_default_page_stride(format, pool.page_size, row_stride));
     const bool is_required = has_pairs && pool.num_pages > 0;
     if (!pool.layers)
         hk_check_pointer(call, name, pool.data, 1, is_required);
@@ -78,7 +85,7 @@ hk_pool hk_check_pool(hk_call *call, const char *name, const hipkv_pool *given, 
                    "%s.layers[%" PRId32 "] is null; expected device or pinned memory", name, i);
     if (call->status)
         return (hk_pool){0};
-    return (hk_pool){pool, row_stride_of(&pool) - format.scales_apart, format.scales_apart};
+    return (hk_pool){pool, format, row_stride, layout.page_scale_bytes};
 }
 
 /* A kernel that touched pageable memory would end the process's GPU context. Where the runtime does

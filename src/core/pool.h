@@ -8,7 +8,8 @@
 
 /* All zeros if it was refused. */
 typedef struct hk_pool {
-    hipkv_pool given;    /* with its defaults filled in, except row_stride */
+    hipkv_pool given; /* with its defaults filled in, except row_stride */
+    const hk_format *format;
     int64_t row_stride;  /* without the scales that a page keeps apart from its rows */
     int32_t scale_bytes; /* of those, for each row */
 } hk_pool;

@@ -1,15 +1,87 @@
-// From floats to fp8, and the scales for it. Every target gives the same bytes.
+// The codec of fp8, in all three encodings. Every target gives the same bits.
 #ifndef HK_DEVICE_FORMATS_FP8_H
 #define HK_DEVICE_FORMATS_FP8_H
 
-#include <hipkv/cache.h>
-
 #include "device/formats/16bit.h"
-#include "params/views.h"
+#include "device/formats/scales.h"
 
 namespace hipkv {
 
-constexpr uint32_t FLOAT_EXPONENT_BITS = 0x7F800000;
+HK_DEVICE bool is_fp8(hipkv_dtype dtype) {
+    return dtype == HIPKV_FP8_E4M3 || dtype == HIPKV_FP8_E4M3_FNUZ || dtype == HIPKV_FP8_E5M2;
+}
+
+// Calls body(dtype) with a constant, so that a loop inside it tests the encoding once.
+template <typename Body>
+HK_DEVICE void with_fp8_dtype(hipkv_dtype dtype, Body body) {
+    if (dtype == HIPKV_FP8_E4M3)
+        body(constant<HIPKV_FP8_E4M3>{});
+    else if (dtype == HIPKV_FP8_E4M3_FNUZ)
+        body(constant<HIPKV_FP8_E4M3_FNUZ>{});
+    else
+        body(constant<HIPKV_FP8_E5M2>{});
+}
+
+// A dense piece.
+HK_DEVICE bytes8 load_fp8(const char *from, bool is_aligned) {
+    return load_anywhere<bytes8>(from, is_aligned);
+}
+
+// One dense piece, or two neighbours.
+template <typename Codes>
+HK_DEVICE void store_fp8(char *to, bool is_aligned, const Codes &codes) {
+    store_elements<uint8_t>(to, 1, is_aligned, codes, sizeof codes);
+}
+
+// Two codes, each in the high byte of its half, as fp16 of 2^-8 (OCP) or 2^-7 (FNUZ) their value.
+HK_DEVICE uint32_t e4m3_pair_as_fp16(hipkv_dtype dtype, uint32_t codes) {
+    constexpr uint32_t TOP_EXPONENT_BITS = 0x40004000;
+    const uint32_t magnitudes = codes >> 1 & 0x3F803F80;
+    const uint32_t pair = (codes & 0x80008000) | magnitudes;
+    // Carries out of the magnitudes find the NaN codes: all ones in OCP, minus zero in FNUZ.
+    if (dtype == HIPKV_FP8_E4M3)
+        return pair | ((magnitudes + 0x00800080) & TOP_EXPONENT_BITS);
+    const uint32_t is_nan = codes >> 1 & ~(magnitudes + 0x3F803F80) & TOP_EXPONENT_BITS;
+    return pair | is_nan | (is_nan - (is_nan >> 6));
+}
+
+// Four codes as fp16 of exactly their value over fp8_as_fp16_divisor.
+HK_DEVICE bytes8 fp8_as_fp16(hipkv_dtype dtype, uint32_t codes) {
+    if constexpr (NATIVE_FP8 != HIPKV_DTYPE_NONE)
+        if (dtype == NATIVE_FP8)
+            return native_fp8_as_fp16(codes);
+    bytes8 pairs = {{pick_bytes<4, 0, 4, 1>(codes, 0), pick_bytes<4, 2, 4, 3>(codes, 0)}};
+    if (dtype != HIPKV_FP8_E5M2)
+        for_each<2>([&](int i) { pairs.at[i] = e4m3_pair_as_fp16(dtype, pairs.at[i]); });
+    return pairs;
+}
+
+HK_DEVICE float fp8_as_fp16_divisor(hipkv_dtype dtype) {
+    return dtype == NATIVE_FP8 || dtype == HIPKV_FP8_E5M2 ? 1 : dtype == HIPKV_FP8_E4M3 ? 256 : 128;
+}
+
+HK_DEVICE packet<float, 4> decode_fp8_word(hipkv_dtype dtype, uint32_t codes) {
+    if constexpr (NATIVE_FP8 != HIPKV_DTYPE_NONE)
+        if (dtype == NATIVE_FP8)
+            return decode_native_fp8(codes);
+    const bytes8 pairs = fp8_as_fp16(dtype, codes);
+    packet<float, 4> values;
+    for_each<4>([&](int i) {
+        values.at[i] =
+            unpack_16bit(HIPKV_FP16, pairs.at[i / 2], i % 2) * fp8_as_fp16_divisor(dtype);
+    });
+    return values;
+}
+
+HK_DEVICE piece decode_fp8(hipkv_dtype dtype, const bytes8 &codes, float scale) {
+    const packet<float, 4> halves[2] = {decode_fp8_word(dtype, codes.at[0]),
+                                        decode_fp8_word(dtype, codes.at[1])};
+    piece values;
+    UNROLL
+    for (int i = 0; i < PIECE_WIDTH; i++)
+        values.at[i] = halves[i / 4].at[i % 4] * scale;
+    return values;
+}
 
 // Rounds to nearest even and saturates, infinities too. NaN becomes 0x7F, or 0x80 in FNUZ.
 HK_DEVICE uint32_t encode_fp8_code(hipkv_dtype dtype, float value) {
@@ -44,72 +116,8 @@ HK_DEVICE bytes8 encode_fp8(hipkv_dtype dtype, const piece &values) {
     return codes;
 }
 
-// A scale, prepared so that many values share one division. `unit` is a signed power of two that
-// both the scale and the values are multiplied by, so that no remainder underflows.
-struct fp8_divisor {
-    float unit, scale, reciprocal;
-};
-
-HK_DEVICE fp8_divisor fp8_divisor_of(float scale) {
-    const float size = __builtin_fabsf(scale);
-    const float unit = size < 0x1p-40F ? 0x1p80F : size > 0x1p40F ? 0x1p-80F : 1;
-    return {bits_as<int32_t>(scale) < 0 ? -unit : unit, size * unit, 1 / (size * unit)};
-}
-
-// The product with the reciprocal can be an ulp off, which matters at a tie; one step on its exact
-// remainder mends that. NaN where the product is not finite.
-HK_DEVICE float divide_exactly(float value, const fp8_divisor &divisor) {
-    const float rough = value * divisor.reciprocal;
-    const float excess = fused_multiply_add(rough, divisor.scale, -value);
-    return fused_multiply_add(-excess, divisor.reciprocal, rough);
-}
-
-// The codes of value / scale, as an fp32 division gives them. Here and below, a sum finds the rare
-// pieces that need care: additions cost less than comparisons.
-HK_DEVICE bytes8 quantize(hipkv_dtype dtype, const piece &values, const fp8_divisor &divisor) {
-    piece quotients;
-    float sum = -0.0F;
-    UNROLL
-    for (int i = 0; i < PIECE_WIDTH; i++) {
-        quotients.at[i] = divide_exactly(values.at[i], divisor);
-        sum += quotients.at[i];
-    }
-    if (sum != sum || divisor.unit != 1) {
-        UNROLL
-        for (int i = 0; i < PIECE_WIDTH; i++) {
-            const float value = values.at[i] * divisor.unit, exact = divide_exactly(value, divisor);
-            quotients.at[i] = exact == exact ? exact : value * divisor.reciprocal;
-        }
-    }
-    return encode_fp8(dtype, quotients);
-}
-
-// NaN and infinities are left out, so that they do not spoil the rest of their group. The maximum
-// alone cannot find them all: that of a signalling NaN and a number loses the number.
-HK_DEVICE float largest_finite_magnitude(const piece &values) {
-    float largest = 0, sum = -0.0F;
-    UNROLL
-    for (const float value : values.at) {
-        largest = float_max(largest, __builtin_fabsf(value));
-        sum += value;
-    }
-    if (__builtin_fabsf(sum) < FLOAT_INFINITY)
-        return largest;
-    largest = 0;
-    UNROLL
-    for (const float value : values.at)
-        if (__builtin_fabsf(value) < FLOAT_INFINITY)
-            largest = float_max(largest, __builtin_fabsf(value));
-    return largest;
-}
-
-// The formula comes from hk_check_scaling, so the scale is a normal number.
-HK_DEVICE float make_scale(const hipkv_scaling &scaling, float amax) {
-    const float scale =
-        float_max(float_max(amax, scaling.least_amax) / scaling.divisor, scaling.least_scale);
-    if (!scaling.is_power_of_two)
-        return scale;
-    return bits_as<float>((bits_as<uint32_t>(scale) + 0x7FFFFF) & FLOAT_EXPONENT_BITS);
+HK_DEVICE bytes8 quantize(hipkv_dtype dtype, const piece &values, const scale_divisor &divisor) {
+    return encode_fp8(dtype, divide_by_scale(values, divisor));
 }
 
 } // namespace hipkv

@@ -72,9 +72,8 @@ HK_DEVICE piece hadamard(hipkv_dtype dtype, piece values) {
                     : wave_shuffle(before.at[i], lane_index() ^ distance / PIECE_WIDTH);
             values.at[i] = other + ((own_column() | i) & distance ? -before.at[i] : before.at[i]);
         }
-    } UNROLL
-    for (float &value : values.at)
-        value *= NORMALISER;
+    }
+    for_each<PIECE_WIDTH>([&](int i) { values.at[i] *= NORMALISER; });
     return round_to(dtype, values);
 }
 
@@ -86,7 +85,7 @@ struct quantized_piece {
 HK_DEVICE quantized_piece quantize_row(hipkv_dtype dtype, const hipkv_scaling &scaling,
                                        const piece &values) {
     const float scale = make_scale(scaling, wave_max<ROW_LANES>(largest_finite_magnitude(values)));
-    return {quantize(dtype, values, fp8_divisor_of(scale)), scale};
+    return {quantize(dtype, values, divisor_of_scale(scale)), scale};
 }
 
 HK_DEVICE char *own_codes(const hk_key_view &cache, int32_t slot) {
@@ -100,10 +99,9 @@ HK_DEVICE void store_key(const hk_key_view &cache, const hipkv_scaling &scaling,
     const quantized_piece key = quantize_row(cache.dtype, scaling, values);
     if (slot < 0)
         return;
-    store_elements<uint8_t>(own_codes(cache, slot), 1, cache.is_aligned, key.codes);
+    store_fp8(own_codes(cache, slot), cache.is_aligned, key.codes);
     if (own_column() == 0)
-        store_elements<uint8_t>(key_scale_at(cache, slot), 1, cache.is_aligned,
-                                bits_as<packet<uint32_t, 1>>(key.scale));
+        store_fp32_scale(key_scale_at(cache, slot), cache.is_aligned, key.scale);
 }
 
 } // namespace hipkv

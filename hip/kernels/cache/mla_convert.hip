@@ -7,7 +7,6 @@
 #include "device/formats/row.h"
 #include "device/rotate.h"
 #include "device/slots.h"
-#include "device/wave.h"
 
 namespace hipkv {
 
@@ -16,7 +15,7 @@ using mla_params = hk_mla_convert_params;
 // The jobs that mla_convert.h lists.
 enum mla_job { WRITE, QUANTIZE, ROTATE, GATHER, CONVERT, ANY };
 
-HK_DEVICE void assume_wide_tensors(hk_mla_side &side) {
+HK_DEVICE void assume_16bit_tensors(hk_mla_side &side) {
     side.slots.kind = HK_SLOT_IS_ROW;
     side.cache = {};
     assume_16bit(side.parts[HK_NOPE], 1);
@@ -30,25 +29,28 @@ HK_DEVICE void assume_aligned_cache(hk_mla_side &side) {
 
 // Restates as constants what the job says of the parameters, so that other jobs' code folds away.
 // That halves the instructions of a row, which would otherwise take longer than its bytes.
-template <mla_job JOB>
+template <mla_job JOB, int LOG2_GROUP_WIDTH>
 HK_DEVICE mla_params specialize(mla_params p) {
     if (JOB == WRITE || JOB == QUANTIZE || JOB == ROTATE) {
-        assume_wide_tensors(p.from);
+        assume_16bit_tensors(p.from);
         assume_aligned_cache(p.to);
         p.to.slots.kind = HK_SLOT_LISTED;
         p.conversions[HK_NOPE].is_from_scaled = p.conversions[HK_ROPE].is_from_scaled = false;
     }
     if (JOB == GATHER) {
         assume_aligned_cache(p.from);
-        assume_wide_tensors(p.to);
+        assume_16bit_tensors(p.to);
         p.conversions[HK_NOPE].sanitized_infinity = p.conversions[HK_ROPE].sanitized_infinity = 0;
     }
+    if (JOB == CONVERT)
+        p.from.cache.is_aligned = p.to.cache.is_aligned = true;
     if (JOB == WRITE || JOB == QUANTIZE || JOB == GATHER)
         p.makes_scales = JOB == QUANTIZE;
     if (JOB == QUANTIZE) {
-        p.log2_lanes = HK_MLA_SCALING_LOG2_LANES;
+        p.log2_lanes = HK_MLA_QUANTIZE_LOG2_LANES;
+        p.to.cache.log2_group_width = LOG2_GROUP_WIDTH;
         p.conversions[HK_ROPE].is_to_scaled = false;
-        p.widths[HK_ROPE] = SLAB_WIDTH;
+        p.widths[HK_ROPE] = HK_MLA_QUANTIZE_ROPE_WIDTH;
         p.to.parts[HK_ROPE].dtype = HIPKV_BF16;
         p.to.parts[HK_ROPE].strides[1] = 2;
     }
@@ -78,19 +80,16 @@ HK_DEVICE loaded_piece load_piece(const mla_params &p, int part, int32_t slot, i
     const piece_place place = place_in_part(p.from, part, slot, column, p.widths[part] - column);
     loaded_piece loaded = {load_raw<IS_FAST_PATH>(place), 0, column};
     if (p.conversions[part].is_from_scaled && place.count > 0)
-        loaded.scale_word = load_scale_word(p.from.cache, slot, column / SLAB_WIDTH);
+        loaded.scale_word =
+            load_scale_word(p.from.cache, slot, scale_group_of(p.from.cache, column));
     return loaded;
 }
 
 HK_DEVICE float scale_of(const mla_params &p, int part, const loaded_piece &loaded) {
     return p.conversions[part].is_from_scaled
-               ? decode_scale(p.from.cache, loaded.scale_word, loaded.column / SLAB_WIDTH)
+               ? decode_scale(p.from.cache, loaded.scale_word,
+                              scale_group_of(p.from.cache, loaded.column))
                : 1;
-}
-
-// That of a plain cache.
-HK_DEVICE float load_given_scale(const mla_params &p) {
-    return p.to.cache.scale_kind == HK_SCALE_TENSOR ? load<float>(p.to.cache.scales) : 1;
 }
 
 template <bool IS_FAST_PATH>
@@ -115,34 +114,15 @@ HK_DEVICE void prefetch_shared_sector(const hk_cache_view &cache, int32_t slot) 
 template <bool IS_FAST_PATH>
 HK_DEVICE void store_with_new_scale(const mla_params &p, int32_t slot,
                                     const loaded_piece (&loaded)[2]) {
-    constexpr int SLAB_LANES = SLAB_WIDTH / HK_MLA_LANE_COLUMNS;
     const hk_cache_view &cache = p.to.cache;
-    if (cache.scale_kind == HK_SCALE_FP32_PER_128 && slot >= 0 && loaded[0].column == 0)
+    if (cache.offset_16bit % 32 != 0 && slot >= 0 && loaded[0].column == 0)
         prefetch_shared_sector(cache, slot);
     piece values[2];
     UNROLL
     for (int i = 0; i < 2; i++)
         values[i] = decode_piece<IS_FAST_PATH>(p.conversions[HK_NOPE], p.from.parts[HK_NOPE].dtype,
                                                loaded[i].raw, scale_of(p, HK_NOPE, loaded[0]));
-    float amax = wave_max<SLAB_LANES>(
-        float_max(largest_finite_magnitude(values[0]), largest_finite_magnitude(values[1])));
-    if (cache.scale_kind == HK_SCALE_FP32_PER_128)
-        amax = float_max(amax, wave_shuffle(amax, lane_index() ^ SLAB_LANES));
-    if (slot < 0)
-        return;
-
-    const float scale = make_scale(p.scaling, amax);
-    const int column = loaded[0].column;
-    if (column % SLAB_WIDTH == 0)
-        store_scale(cache, slot, column / SLAB_WIDTH, scale);
-    if (column >= cache.fp8_width)
-        return;
-    const fp8_divisor divisor = fp8_divisor_of(scale);
-    const bytes8 codes[2] = {quantize(cache.fp8_dtype, values[0], divisor),
-                             quantize(cache.fp8_dtype, values[1], divisor)};
-    store_elements<uint8_t>(row_at(cache, slot) + column_offset(cache, column), 1,
-                            IS_FAST_PATH || cache.is_aligned, bits_as<bytes16>(codes),
-                            HK_MLA_LANE_COLUMNS);
+    store_quantized(cache, p.scaling, slot, loaded[0].column, values);
 }
 
 template <bool IS_FAST_PATH>
@@ -161,7 +141,7 @@ HK_DEVICE void convert_row(const mla_params &p, const lane_group &group) {
             load_piece<IS_FAST_PATH>(p, HK_ROPE, from, first / 2 + group.lane * PIECE_WIDTH);
 
         // These loads come second, so that they overlap with those of the row.
-        const float given_scale = makes_scales ? 1 : load_given_scale(p);
+        const float given_scale = makes_scales ? 1 : load_tensor_scale(p.to.cache);
         int32_t to = slot_to_write(p.to.slots, p.rows, group.row, is_live);
         if (p.rotation.angles.pairs &&
             position_of(p.rotation.angles, p.rows, group.row, is_live) < 0)
@@ -215,7 +195,7 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     for (int i = 0; i < 2; i++)
         angles[i] = load_angles(r.angles, position, first_pair, i);
     const int32_t slot = head ? -1 : slot_to_write(p.to.slots, p.rows, row, is_live);
-    const float given_scale = load_given_scale(p);
+    const float given_scale = load_tensor_scale(p.to.cache);
 
     piece values[2] = {decode_unscaled<IS_FAST_PATH>(dtype, raws[0]),
                        decode_unscaled<IS_FAST_PATH>(dtype, raws[1])};
@@ -233,12 +213,12 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t thread) {
     }
 }
 
-template <mla_job JOB>
+template <mla_job JOB, int LOG2_GROUP_WIDTH = 0>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                        ? 1
                                                   : JOB == ROTATE || JOB == CONVERT ? 8
                                                                                     : 12)
     mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
-    const mla_params p = specialize<JOB>(given);
+    const mla_params p = specialize<JOB, LOG2_GROUP_WIDTH>(given);
     const int64_t block = begin_block(given, first_block);
     if (p.rotation.angles.pairs && block >= p.rotation.first_block)
         rotate_pairs<JOB != ANY>(p, (block - p.rotation.first_block) * HK_COPY_THREADS +
@@ -249,9 +229,12 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                    
 
 } // namespace hipkv
 
-#define MLA_KERNEL(name, job) HK_KERNEL(name, HK_COPY_THREADS, 0, hipkv::mla_convert<hipkv::job>)
+#define MLA_KERNEL(name, ...)                                                                      \
+    HK_KERNEL(name, HK_COPY_THREADS, 0, hipkv::mla_convert<hipkv::__VA_ARGS__>)
 hk_kernel hk_mla_write_kernel = MLA_KERNEL("mla_write", WRITE);
-hk_kernel hk_mla_quantize_kernel = MLA_KERNEL("mla_quantize", QUANTIZE);
+hk_kernel hk_mla_quantize_kernels[HK_MLA_QUANTIZE_GROUP_WIDTHS] = {
+    MLA_KERNEL("mla_quantize", QUANTIZE, HK_LOG2_MAX_GROUP_WIDTH),
+    MLA_KERNEL("mla_quantize", QUANTIZE, HK_LOG2_MAX_GROUP_WIDTH - 1)};
 hk_kernel hk_mla_rotate_kernel = MLA_KERNEL("mla_rotate", ROTATE);
 hk_kernel hk_mla_gather_kernel = MLA_KERNEL("mla_gather", GATHER);
 hk_kernel hk_mla_convert_kernel = MLA_KERNEL("mla_convert", CONVERT);

@@ -9,9 +9,8 @@
 
 enum { HK_NOPE, HK_ROPE, HK_PARTS };
 
-/* A lane converts two pieces of nope and one of rope at a time. 32 lanes hold a whole row of any
- * format whose scales the writer makes. */
-enum { HK_MLA_LANE_COLUMNS = 16, HK_MLA_SCALING_LOG2_LANES = 5 };
+/* A lane converts two pieces of nope and one of rope at a time. */
+enum { HK_MLA_LANE_COLUMNS = 16 };
 
 /* Two tensors, or a cache. A part's row is at slot * strides[0] + the cache's row offset: one of
  * the two is zero. */
@@ -41,13 +40,21 @@ typedef struct hk_mla_convert_params {
     hk_mla_rotation rotation;
 } hk_mla_convert_params;
 
-/* These need usual pieces (see convert.h), and a row that its lanes cover in one round. All but the
- * last need 16-bit tensors. */
-HK_EXTERN hk_kernel hk_mla_write_kernel;    /* to a plain cache */
-HK_EXTERN hk_kernel hk_mla_quantize_kernel; /* to a cache with scales of its own */
-HK_EXTERN hk_kernel hk_mla_rotate_kernel;   /* to either, with RoPE */
-HK_EXTERN hk_kernel hk_mla_gather_kernel;   /* from either */
-HK_EXTERN hk_kernel hk_mla_convert_kernel;  /* between any two sides, without RoPE */
+/* These are the fast path (see device/convert.h). They need a row that its lanes cover in one
+ * round. All but the last need 16-bit tensors. */
+HK_EXTERN hk_kernel hk_mla_write_kernel;   /* to a plain cache */
+HK_EXTERN hk_kernel hk_mla_rotate_kernel;  /* to any cache, with RoPE */
+HK_EXTERN hk_kernel hk_mla_gather_kernel;  /* from any cache */
+HK_EXTERN hk_kernel hk_mla_convert_kernel; /* between any two sides, without RoPE */
+
+/* The fast path from 16-bit tensors to a cache with scales of its own, for rows of this shape. Each
+ * kernel has one group width, from the widest down. Other rows take hk_mla_convert_kernel. */
+enum {
+    HK_MLA_QUANTIZE_LOG2_LANES = 5,
+    HK_MLA_QUANTIZE_ROPE_WIDTH = 64,
+    HK_MLA_QUANTIZE_GROUP_WIDTHS = 2
+};
+HK_EXTERN hk_kernel hk_mla_quantize_kernels[HK_MLA_QUANTIZE_GROUP_WIDTHS];
 
 /* Does every job, and needs nothing. */
 HK_EXTERN hk_kernel hk_mla_convert_any_kernel;

@@ -26,8 +26,7 @@ static void launch_move(hk_call *call, hk_kernel *usual_kernel, hk_kernel *any_k
     bool is_usual = true;
     for (int i = 0; i < HK_HALVES; i++) {
         const hk_kv_half *half = &p->halves[i];
-        is_usual &= half->cache.is_packed &&
-                    hk_has_usual_pieces(&half->tensor, half->cache.width) &&
+        is_usual &= half->cache.is_packed && hk_fits_fast_path(&half->tensor, half->cache.width) &&
                     hk_dtype_bytes(half->tensor.dtype) == 2 &&
                     half->cache.width <= 8 << HK_KV_MOST_LOG2_LANES;
         while (p->log2_lanes < HK_KV_MOST_LOG2_LANES &&

@@ -4,14 +4,10 @@
 #include "params/cache/mla_convert.h"
 #include "params/cache/mla_copy.h"
 
-static bool has_own_scales(const hk_cache *cache) {
-    return cache->given.format != HIPKV_FORMAT_PLAIN;
-}
-
 static hk_mla_side side_of_cache(const hk_cache *cache, hk_slots slots) {
     const hk_cache_view *view = &cache->view;
     const hipkv_dtype dtype = cache->given.dtype;
-    const hipkv_dtype rope_dtype = has_own_scales(cache) ? view->dtype_16bit : dtype;
+    const hipkv_dtype rope_dtype = hk_has_own_scales(cache->format) ? view->dtype_16bit : dtype;
     const int rope_size = hk_dtype_bytes(rope_dtype);
     const int32_t rope_offset = cache->row_bytes - cache->given.rope_dim * rope_size;
     return (hk_mla_side){
@@ -29,7 +25,7 @@ static hk_mla_side check_tensors(hk_call *call, const hk_cache *cache, const hip
                                  const hipkv_tensor *rope, int64_t rows, uint32_t usage) {
     const hipkv_cache *given = &cache->given;
     const uint32_t allowed =
-        hk_row_types(given->dtype, given->scale, has_own_scales(cache)) | usage;
+        hk_row_types(given->dtype, given->scale, hk_has_own_scales(cache->format)) | usage;
     hk_mla_side side = {.slots.kind = HK_SLOT_IS_ROW};
     side.parts[HK_NOPE] =
         hk_check_tensor(call, "nope", nope, allowed, HK_SHAPE(HK_AT_LEAST(rows), given->nope_dim))
@@ -86,23 +82,22 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
 
 static void check_scaling(hk_call *call, hipkv_scaling given, const hk_cache *cache,
                           hk_mla_convert_params *p) {
-    const bool is_e8m0 = cache->view.scale_kind == HK_SCALE_E8M0_PER_64;
-    p->makes_scales = has_own_scales(cache);
+    p->makes_scales = hk_has_own_scales(cache->format);
     p->scaling = hk_check_optional_scaling(call, given, p->makes_scales, cache->given.dtype,
-                                           is_e8m0 ? 1e-4F : 0);
-    p->scaling.is_power_of_two |= is_e8m0;
+                                           cache->format->least_amax);
+    p->scaling.is_power_of_two |= cache->view.scale_type == HK_SCALE_E8M0;
 }
 
 static bool is_scaled(const hk_mla_side *side, int part) {
-    return side->cache.scale_kind == HK_SCALE_TENSOR ||
-           (side->cache.scale_kind != HK_SCALE_NONE && part == HK_NOPE);
+    return side->cache.scale_type == HK_SCALE_TENSOR ||
+           (side->cache.scale_type != HK_SCALE_NONE && part == HK_NOPE);
 }
 
 /* Codes under a plain cache's scale need no conversion while they stay under it. */
 static bool keeps_codes(const hk_mla_side *cache, const hk_mla_side *other, int part) {
-    return cache->cache.scale_kind == HK_SCALE_TENSOR &&
+    return cache->cache.scale_type == HK_SCALE_TENSOR &&
            cache->parts[part].dtype == other->parts[part].dtype &&
-           (other->slots.kind == HK_SLOT_IS_ROW || (other->cache.scale_kind == HK_SCALE_TENSOR &&
+           (other->slots.kind == HK_SLOT_IS_ROW || (other->cache.scale_type == HK_SCALE_TENSOR &&
                                                     other->cache.scales == cache->cache.scales));
 }
 
@@ -123,37 +118,47 @@ static bool is_copy(const hk_mla_convert_params *p) {
            (p->conversions[HK_ROPE].is_copy || !p->widths[HK_ROPE]) && !p->rotation.angles.pairs;
 }
 
-static bool has_usual_pieces(const hk_mla_convert_params *p) {
+static bool fits_fast_path(const hk_mla_convert_params *p) {
     const hk_mla_rotation *r = &p->rotation;
     const hk_view *rotated[] = {&r->rope_out, &r->query, &r->query_out};
-    bool is_usual = r->angles.pairs % 8 == 0;
+    bool is_fast = r->angles.pairs % 8 == 0;
     for (int i = 0; i < 3; i++)
-        is_usual &= !rotated[i]->dtype || hk_has_usual_pieces(rotated[i], r->angles.pairs);
+        is_fast &= !rotated[i]->dtype || hk_fits_fast_path(rotated[i], r->angles.pairs);
     for (int part = 0; part < HK_PARTS; part++)
-        is_usual &= hk_has_usual_pieces(&p->from.parts[part], p->widths[part]) &&
-                    hk_has_usual_pieces(&p->to.parts[part], p->widths[part]);
-    return is_usual;
+        is_fast &= hk_fits_fast_path(&p->from.parts[part], p->widths[part]) &&
+                   hk_fits_fast_path(&p->to.parts[part], p->widths[part]);
+    return is_fast;
 }
 
-static bool has_wide_tensors(const hk_mla_convert_params *p, const hk_mla_side *side) {
+static bool has_16bit_tensors(const hk_mla_convert_params *p, const hk_mla_side *side) {
     return side->slots.kind == HK_SLOT_IS_ROW && hk_dtype_bytes(side->parts[HK_NOPE].dtype) == 2 &&
            (!p->widths[HK_ROPE] || hk_dtype_bytes(side->parts[HK_ROPE].dtype) == 2);
 }
 
-static hk_kernel *usual_kernel(const hk_mla_convert_params *p) {
+static hk_kernel *quantize_kernel(const hk_mla_convert_params *p) {
+    const int32_t index = HK_LOG2_MAX_GROUP_WIDTH - p->to.cache.log2_group_width;
+    const bool is_compiled = index < HK_MLA_QUANTIZE_GROUP_WIDTHS &&
+                             p->log2_lanes == HK_MLA_QUANTIZE_LOG2_LANES &&
+                             p->widths[HK_ROPE] == HK_MLA_QUANTIZE_ROPE_WIDTH;
+    return is_compiled ? &hk_mla_quantize_kernels[index] : &hk_mla_convert_kernel;
+}
+
+static hk_kernel *fast_kernel(const hk_mla_convert_params *p) {
     if (p->rotation.angles.pairs)
-        return has_wide_tensors(p, &p->from) ? &hk_mla_rotate_kernel : &hk_mla_convert_any_kernel;
-    if (has_wide_tensors(p, &p->from))
-        return p->makes_scales ? &hk_mla_quantize_kernel : &hk_mla_write_kernel;
-    return has_wide_tensors(p, &p->to) ? &hk_mla_gather_kernel : &hk_mla_convert_kernel;
+        return has_16bit_tensors(p, &p->from) ? &hk_mla_rotate_kernel : &hk_mla_convert_any_kernel;
+    if (has_16bit_tensors(p, &p->from))
+        return p->makes_scales ? quantize_kernel(p) : &hk_mla_write_kernel;
+    return has_16bit_tensors(p, &p->to) ? &hk_mla_gather_kernel : &hk_mla_convert_kernel;
 }
 
 static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
-    const int64_t columns = hk_max(p->widths[HK_NOPE], INT64_C(2) * p->widths[HK_ROPE]);
+    const int64_t scaled_columns = (int64_t)p->to.cache.num_scales << p->to.cache.log2_group_width;
+    const int64_t columns =
+        hk_max(hk_max(p->widths[HK_NOPE], scaled_columns), INT64_C(2) * p->widths[HK_ROPE]);
     while (1 << p->log2_lanes < HK_COPY_THREADS && HK_MLA_LANE_COLUMNS << p->log2_lanes < columns)
         p->log2_lanes++;
-    hk_kernel *kernel = has_usual_pieces(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes
-                            ? usual_kernel(p)
+    hk_kernel *kernel = fits_fast_path(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes
+                            ? fast_kernel(p)
                             : &hk_mla_convert_any_kernel;
     if (p->rotation.angles.pairs)
         p->widths[HK_ROPE] = 0;

@@ -25,7 +25,7 @@ static hk_pool check_side(hk_call *call, const side_args *side, bool moves_rows,
 }
 
 static bool is_shuffled(const hk_pool *pool) {
-    return pool->given.format == HIPKV_FORMAT_INDEXER_SHUFFLED;
+    return pool->format->shuffled_rows > 0;
 }
 
 static void check_alike(hk_call *call, const hk_pool *source, const hk_pool *destination,

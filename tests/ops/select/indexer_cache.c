@@ -180,7 +180,8 @@ Test(indexer_cache, bad_arguments_are_named) {
     const hipkv_indexer_set_args set = new_set(&cache, INTS(0, 1));
 #define REFUSED(change, ...)                                                                       \
     ASSERT_CHANGE_REFUSED(indexer_set, set, (cache = good, change), __VA_ARGS__)
-    REFUSED(cache.format = HIPKV_FORMAT_PLAIN, UNSUPPORTED, "cache.format is 0; expected 3 to 4");
+    REFUSED(cache.format = HIPKV_FORMAT_PLAIN, UNSUPPORTED,
+            "cache.format is 0 (plain); expected an indexer format");
     REFUSED(cache.format = HIPKV_FORMAT_INDEXER_SHUFFLED, ARGUMENT, "a multiple of 16");
     REFUSED(cache.dtype = HIPKV_FP8_E5M2, UNSUPPORTED, "cache has type fp8_e5m2");
     REFUSED(cache.nope_dim = 64, UNSUPPORTED, "nope_dim is 64; expected 128");

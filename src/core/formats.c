@@ -1,0 +1,76 @@
+#include "core/formats.h"
+
+#include <hipkv/indexer.h>
+#include <inttypes.h>
+
+#define E4M3_CODES(width) .code_width = (width), .code_bits = 8, .code_types = HK_E4M3_TYPES
+#define SCALES(type, width, place)                                                                 \
+    .scale_type = (type), .group_width = (width), .scale_place = (place)
+#define FP8_INDEXER_KEYS                                                                           \
+    .family = HIPKV_FAMILY_INDEXER, .nope_dim = HIPKV_INDEXER_DIM, E4M3_CODES(HIPKV_INDEXER_DIM),  \
+    SCALES(HK_SCALE_FP32, HIPKV_INDEXER_DIM, HK_SCALES_AFTER_ROWS),                                \
+    .least_amax = HK_VLLM_LEAST_AMAX
+
+static const hk_format formats[] = {
+    [HIPKV_FORMAT_PLAIN] = {.name = "plain", .family = HIPKV_FAMILY_MLA},
+    [HIPKV_FORMAT_DEEPSEEK_V32] = {.name = "deepseek_v32",
+                                   .family = HIPKV_FAMILY_MLA,
+                                   .nope_dim = 512,
+                                   .rope_dim = 64,
+                                   E4M3_CODES(512),
+                                   SCALES(HK_SCALE_FP32, 128, HK_SCALES_AFTER_CODES)},
+    [HIPKV_FORMAT_DEEPSEEK_V4] = {.name = "deepseek_v4",
+                                  .family = HIPKV_FAMILY_MLA,
+                                  .nope_dim = 448,
+                                  .rope_dim = 64,
+                                  E4M3_CODES(448),
+                                  SCALES(HK_SCALE_E8M0, 64, HK_SCALES_AFTER_ROWS),
+                                  .least_amax = HK_VLLM_LEAST_AMAX,
+                                  .page_multiple = 576},
+    [HIPKV_FORMAT_INDEXER] = {.name = "indexer", FP8_INDEXER_KEYS},
+    [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.name = "indexer_shuffled",
+                                       FP8_INDEXER_KEYS,
+                                       .shuffled_rows = 16},
+};
+enum { NUM_FORMATS = sizeof formats / sizeof formats[0] };
+
+const hk_format *hk_check_format(hk_call *call, const char *name, hipkv_format format,
+                                 hipkv_format_family family, int32_t page_size) {
+    hk_check_supported(call, name, "format", format, INT32_MIN, 0, NUM_FORMATS - 1);
+    if (call->status)
+        return &formats[HIPKV_FORMAT_PLAIN];
+    const hk_format *found = &formats[format];
+    HK_SUPPORT(call, !family || found->family == family,
+               "%s.format is %" PRId32 " (%s); expected an %s format", name, format, found->name,
+               family == HIPKV_FAMILY_MLA ? "MLA" : "indexer");
+    HK_REQUIRE(call, !found->shuffled_rows || page_size % found->shuffled_rows == 0,
+               "%s.page_size is %" PRId32 "; expected a multiple of %" PRId32
+               " in the shuffled format",
+               name, page_size, found->shuffled_rows);
+    return call->status ? &formats[HIPKV_FORMAT_PLAIN] : found;
+}
+
+static int64_t round_up(int64_t value, int64_t multiple) {
+    return hk_ceil_div(value, multiple) * multiple;
+}
+
+hk_row_layout hk_row_layout_of(const hk_format *format) {
+    if (!hk_has_own_scales(format))
+        return (hk_row_layout){0};
+    const int32_t scale_size = format->scale_type == HK_SCALE_FP32 ? 4 : 1;
+    const int32_t groups = format->code_width / format->group_width;
+    const int32_t scale_bytes = (int32_t)round_up((int64_t)groups * scale_size, 4);
+    const int32_t in_row = format->scale_place == HK_SCALES_AFTER_CODES ? scale_bytes : 0;
+    const int32_t code_bytes = format->code_width * format->code_bits / 8;
+    const int32_t width_16bit = format->nope_dim + format->rope_dim - format->code_width;
+    return (hk_row_layout){.code_bytes = code_bytes,
+                           .offset_16bit = code_bytes + in_row,
+                           .row_bytes = code_bytes + in_row + 2 * width_16bit,
+                           .page_scale_bytes = scale_bytes - in_row,
+                           .num_scales = scale_bytes / scale_size};
+}
+
+int64_t hk_default_page_stride(const hk_format *format, int64_t page_size, int64_t row_stride) {
+    return round_up(page_size * (row_stride + hk_row_layout_of(format).page_scale_bytes),
+                    hk_max(format->page_multiple, 1));
+}
