@@ -2,7 +2,7 @@
 #ifndef HK_KERNELS_ATTENTION_BF16_AS_FP16_H
 #define HK_KERNELS_ATTENTION_BF16_AS_FP16_H
 
-#include "device/numbers.h"
+#include "device/formats/16bit.h"
 
 namespace hipkv {
 

@@ -3,7 +3,7 @@
 #ifndef HK_KERNELS_ATTENTION_EPILOGUE_H
 #define HK_KERNELS_ATTENTION_EPILOGUE_H
 
-#include "device/pieces.h"
+#include "device/formats/16bit.h"
 #include "kernels/attention/narrow_partials.h"
 #include "kernels/attention/query_tile.h"
 #include "kernels/attention/softmax.h"

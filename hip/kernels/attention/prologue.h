@@ -2,8 +2,8 @@
 #ifndef HK_KERNELS_ATTENTION_PROLOGUE_H
 #define HK_KERNELS_ATTENTION_PROLOGUE_H
 
+#include "device/formats/16bit.h"
 #include "device/indices.h"
-#include "device/pieces.h"
 #include "kernels/attention/bf16_as_fp16.h"
 #include "kernels/attention/query_tile.h"
 #include "kernels/attention/tile.h"

@@ -11,18 +11,19 @@ hk_attention_kernel *const hk_attention_variants[] = {
 
 /* The fp8 codecs take a 16-bit part only as a row's last 64 elements. */
 static uint32_t storage_of(const hk_cache_view *cache) {
-    const int32_t tail = cache->width - cache->fp8_width;
-    if (cache->fp8_width == 0)
+    const int32_t tail = cache->width - cache->code_width;
+    const int32_t group_width = 1 << cache->log2_group_width;
+    if (cache->code_width == 0)
         return HK_STORED_16BIT;
     if (tail != 0 && tail != 64)
         return HK_STORED_OTHERWISE;
-    switch (cache->scale_kind) {
-    case HK_SCALE_NONE:
-    case HK_SCALE_TENSOR: return HK_STORED_FP8;
-    case HK_SCALE_FP32_PER_128: return HK_STORED_FP8_FP32_PER_128;
-    case HK_SCALE_E8M0_PER_64: return HK_STORED_FP8_E8M0_PER_64;
-    default: return HK_STORED_OTHERWISE;
-    }
+    if (cache->scale_type == HK_SCALE_NONE || cache->scale_type == HK_SCALE_TENSOR)
+        return HK_STORED_FP8;
+    if (cache->scale_type == HK_SCALE_FP32 && group_width == 128)
+        return HK_STORED_FP8_FP32_PER_128;
+    if (cache->scale_type == HK_SCALE_E8M0 && group_width == 64)
+        return HK_STORED_FP8_E8M0_PER_64;
+    return HK_STORED_OTHERWISE;
 }
 
 hk_attention_features hk_attention_needs(const hk_device *device,

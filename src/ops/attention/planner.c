@@ -84,7 +84,7 @@ static batch batch_of(const hk_device *device, const hk_attention_params *params
         b.most_keys[i] = list->width;
         b.keys[i] = hk_ceil_div(list->width, list->is_ragged ? b.rows : 1);
         const float rows_read = (float)hk_min(b.rows * b.keys[i], list->cache.num_slots);
-        b.memory_ns += rows_read * (float)(2 * list->cache.width - list->cache.fp8_width) /
+        b.memory_ns += rows_read * (float)(2 * list->cache.width - list->cache.code_width) /
                        device_bytes_per_ns(device);
     }
     return b;
@@ -199,10 +199,10 @@ static void choose_invariant_splits(const choice *c, hk_attention_params *params
         FP8_128_HEADS_KEYS = 320
     };
     params->has_narrow_partials = hk_max(c->kernel->cost.tile_heads, params->heads) > 32;
-    const int keys = !params->has_narrow_partials            ? FEW_HEADS_KEYS
-                     : params->lists[0].cache.fp8_width == 0 ? MANY_HEADS_KEYS
-                     : params->heads > 64                    ? FP8_128_HEADS_KEYS
-                                                             : FP8_64_HEADS_KEYS;
+    const int keys = !params->has_narrow_partials             ? FEW_HEADS_KEYS
+                     : params->lists[0].cache.code_width == 0 ? MANY_HEADS_KEYS
+                     : params->heads > 64                     ? FP8_128_HEADS_KEYS
+                                                              : FP8_64_HEADS_KEYS;
     params->schedule.least_tiles = keys / c->kernel->cost.tile_keys;
     params->schedule.divisor = hk_divisor_of(params->has_narrow_partials ? 16 : 8);
 }

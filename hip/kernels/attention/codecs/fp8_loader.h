@@ -28,10 +28,10 @@ struct fp8_loader {
     // Where this thread's pieces lie in a row, if not at a constant distance from its first.
     const int last_column = Filler::last_column();
     const unsigned last_offset = is_16bit(LAST) ? 0 : last_column;
-    const unsigned tail_offset = keep(
-        has_16bit_tail() ? format.offset_16bit + 16 * Filler::piece()
-                         : Codec::WIDTH - SLAB_WIDTH + Filler::piece() * PIECE_WIDTH);
-    const unsigned scale_offset = keep(scale_word_offset(format, Filler::piece()));
+    const unsigned tail_offset =
+        keep(has_16bit_tail() ? format.offset_16bit + 16 * Filler::piece()
+                              : Codec::WIDTH - SLAB_WIDTH + Filler::piece() * PIECE_WIDTH);
+    const unsigned scale_offset = keep(scale_word_offset(format, own_group()));
 
     HK_DEVICE explicit fp8_loader(const hk_cache_view &cache) : format(cache) {}
 
@@ -78,7 +78,7 @@ struct fp8_loader {
         if (steps.has(0))
             held.multipliers = Codec::template multipliers<Filler, PASSES>(
                 Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
-        with_fp8_dtype(cache.fp8_dtype, [&](auto dtype) { decode_as(dtype, held, to.k, steps); });
+        with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k, steps); });
         if constexpr (Codec::HAS_FACTORS)
             if (steps.has(0))
                 discount_zero_rows(rows, held, to.scales);
@@ -91,7 +91,7 @@ struct fp8_loader {
         for_each<2>([&](int half) {
             tail.at[half] = load_anywhere<bytes8>(row + tail_offset_of(half), false);
         });
-        const uint32_t word = slot < 0 ? 0 : load_scale_word(cache, slot, Filler::piece());
+        const uint32_t word = slot < 0 ? 0 : load_scale_word(cache, slot, own_group());
         const uint32_t multiplier =
             Codec::template multipliers<Filler, 1>(cache, &word, &tail, to.scales, pass).at[0];
         if constexpr (Codec::HAS_FACTORS)
@@ -100,14 +100,16 @@ struct fp8_loader {
             store(Filler::target(to.k, pass, step),
                   is_16bit(step)
                       ? Codec::decode_tail(tail, multiplier)
-                      : Codec::decode(cache.fp8_dtype,
+                      : Codec::decode(cache.code_dtype,
                                       load_anywhere<bytes8>(row + Filler::column(step), false),
                                       of_slab(multiplier, step)));
         });
     }
 
   private:
-    HK_DEVICE bool has_16bit_tail() const { return format.fp8_width < Codec::WIDTH; }
+    HK_DEVICE int own_group() const { return scale_group_of(format, Filler::piece() * SLAB_WIDTH); }
+
+    HK_DEVICE bool has_16bit_tail() const { return format.code_width < Codec::WIDTH; }
 
     HK_DEVICE unsigned tail_offset_of(int half) const {
         return tail_offset + (half && has_16bit_tail() ? 8 : 0);
@@ -119,7 +121,7 @@ struct fp8_loader {
     }
 
     HK_DEVICE bool is_16bit(int step) const {
-        return step == LAST && last_column >= format.fp8_width;
+        return step == LAST && last_column >= format.code_width;
     }
 
     static HK_DEVICE uint32_t of_slab(uint32_t multiplier, int step) {

@@ -62,16 +62,16 @@ struct codec_fp8_scaled {
     multipliers(const hk_cache_view &cache, const uint32_t *scale_words, const tail_piece *tails,
                 Scales &to, int pass) {
         const int slab = Filler::piece();
-        const bool has_16bit_tail = cache.fp8_width < WIDTH,
-                   has_codes = slab * SLAB_WIDTH < cache.fp8_width;
-        const bool has_groups = cache.scale_kind == HK_SCALE_FP32_PER_128;
-        const int code_room = cache.fp8_dtype == HIPKV_FP8_E5M2 ? 0 : 7;
+        const bool has_16bit_tail = cache.code_width < WIDTH,
+                   has_codes = slab * SLAB_WIDTH < cache.code_width;
+        const bool has_groups = cache.scale_type == HK_SCALE_FP32;
+        const int code_room = cache.code_dtype == HIPKV_FP8_E5M2 ? 0 : 7;
 
         float scales[ROWS], powers[ROWS], mantissas[ROWS];
         int exponents[ROWS];
         for_each<ROWS>([&](int i) {
             scales[i] = either(has_codes, decode_scale(cache, scale_words[i], slab), 0.0F);
-            scales[i] = either(cache.scale_kind == HK_SCALE_NONE, 1.0F, scales[i]);
+            scales[i] = either(cache.scale_type == HK_SCALE_NONE, 1.0F, scales[i]);
             const uint32_t bits = bits_as<uint32_t>(scales[i]),
                            power = (bits + 0x7FFFFF) & 0xFF800000;
             powers[i] = bits_as<float>(power);
@@ -108,7 +108,7 @@ struct codec_fp8_scaled {
             // A scale that is not finite gives NaN.
             const float multiplier =
                 fused_multiply_add(powers[i] * row_power.reciprocal(),
-                                   fp8_as_fp16_divisor(cache.fp8_dtype), scales[i] * 0);
+                                   fp8_as_fp16_divisor(cache.code_dtype), scales[i] * 0);
             words.at[i] = pack_fp16_quickly(multiplier, 0) | (uint32_t)exponents[i] << 16;
         });
         return words;
@@ -139,7 +139,7 @@ struct codec_fp8_scaled {
     static HK_DEVICE void discount_zero_row(const hk_cache_view &cache, const char *bytes,
                                             Scales &to, int row) {
         const int lane = (int)((unsigned)thread_index() % SLAB_PIECES);
-        const int value_bytes = HK_VALUE_WIDTH + greater(HK_VALUE_WIDTH - cache.fp8_width, 0);
+        const int value_bytes = HK_VALUE_WIDTH + greater(HK_VALUE_WIDTH - cache.code_width, 0);
         bool has_values = false;
         NO_UNROLL
         for (int offset = 8 * lane; offset < value_bytes; offset += 8 * SLAB_PIECES)
