@@ -11,13 +11,12 @@
 /* ptxas warns of more resident threads than the chip has room for. */
 #define HK_THREADS_IF_CHIP(unused, chip, build, number, threads)                                   \
     HK_CUDA_ARCH == (number) ? (threads):
-enum {
-    HK_RESIDENT_THREADS = HK_NVIDIA_TABLE(HK_SKIP_ROW, HK_THREADS_IF_CHIP, ) 1024 /* host pass */
-};
+static constexpr __host__ __device__ int hk_resident_blocks(int threads, int wanted) {
+    const int room = HK_NVIDIA_TABLE(HK_SKIP_ROW, HK_THREADS_IF_CHIP, ) 1024 /* in the host pass */;
+    return threads * wanted > room ? room / threads : wanted;
+}
 #define HK_LAUNCH_BOUNDS(threads, blocks)                                                          \
-    __launch_bounds__(threads, (threads) * (blocks) > HK_RESIDENT_THREADS                          \
-                                   ? HK_RESIDENT_THREADS / (threads)                               \
-                                   : (blocks))
+    __launch_bounds__(threads, hk_resident_blocks(threads, blocks))
 #define HK_LARGE_LAUNCH_BOUNDS(threads, blocks, is_large) HK_LAUNCH_BOUNDS(threads, blocks)
 
 static inline __device__ char *hk_dynamic_shared() {
