@@ -11,7 +11,7 @@ namespace hipkv {
 // gemm_qk they split the key width depth_parts ways, and the keys among the rest. In gemm_pv they
 // split the columns. No field has a default value, because nvcc ignores those beside designators.
 struct portable_shape {
-    uint32_t targets, storages; // that this shape is for; with no storages, it is for all
+    uint32_t targets, storages; // that this shape is for
     int head_groups, team_waves, depth_parts;
     int tile_keys;
     int stages; // tiles in shared memory
@@ -26,7 +26,7 @@ struct portable_shape {
 template <typename Variant>
 constexpr portable_shape shape_for(uint32_t target, uint32_t storages) {
     for (const portable_shape &shape : Variant::SHAPES)
-        if ((shape.targets & target) && (!shape.storages || (shape.storages & storages)))
+        if ((shape.targets & target) && (shape.storages & storages))
             return shape;
     portable_shape none = Variant::SHAPES[0];
     none.targets = 0;

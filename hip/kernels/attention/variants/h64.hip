@@ -7,11 +7,14 @@ struct h64 {
     using query_tile = one_token_tile<64>;
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
-        {.targets = HK_GFX950, .head_groups = 1, .team_waves = 4, .depth_parts = 2,
+        {.targets = HK_GFX950, .storages = HK_STORED_ANYHOW,
+         .head_groups = 1, .team_waves = 4, .depth_parts = 2,
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {46, 59}},
-        {.targets = HK_CDNA, .head_groups = 1, .team_waves = 4, .depth_parts = 2,
+        {.targets = HK_CDNA, .storages = HK_STORED_ANYHOW,
+         .head_groups = 1, .team_waves = 4, .depth_parts = 2,
          .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {46, 59}},
-        {.targets = HK_RDNA, .head_groups = 4, .team_waves = 4, .depth_parts = 4,
+        {.targets = HK_RDNA, .storages = HK_STORED_ANYHOW,
+         .head_groups = 4, .team_waves = 4, .depth_parts = 4,
          .tile_keys = 16, .stages = 1, .blocks_per_unit = 1, .key_ns = {46, 59}},
     };
     // clang-format on
