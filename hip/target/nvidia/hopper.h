@@ -129,7 +129,7 @@ HK_DEVICE void fence_operand(accumulator &total) {
 #define HK_ACCUMULATORS_16(i)                                                                      \
     HK_ACCUMULATORS_4(i), HK_ACCUMULATORS_4(i + 4), HK_ACCUMULATORS_4(i + 8),                      \
         HK_ACCUMULATORS_4(i + 12)
-#define HK_WGMMA(shape_and_types, operands, ...)                                                   \
+#define HK_WGMMA_ASM(shape_and_types, operands, ...)                                               \
     asm volatile(                                                                                  \
         "wgmma.mma_async.sync.aligned.m64n64" shape_and_types                                      \
         " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "            \
@@ -139,9 +139,9 @@ HK_DEVICE void fence_operand(accumulator &total) {
         : __VA_ARGS__)
 #define HK_16BIT_WGMMA(...)                                                                        \
     if constexpr (DTYPE == HIPKV_BF16)                                                             \
-        HK_WGMMA("k16.f32.bf16.bf16", __VA_ARGS__);                                                \
+        HK_WGMMA_ASM("k16.f32.bf16.bf16", __VA_ARGS__);                                            \
     else                                                                                           \
-        HK_WGMMA("k16.f32.f16.f16", __VA_ARGS__)
+        HK_WGMMA_ASM("k16.f32.f16.f16", __VA_ARGS__)
 
 // total (+)= left[64][16] * right[64][16]^T
 template <hipkv_dtype DTYPE, bool ADDS = true>
