@@ -8,6 +8,7 @@
 #include "cache.h"
 #include "device.h"
 #include "fixed_shape.h"
+#include "format_info.h"
 #include "indexer.h"
 #include "indices.h"
 #include "kpool.h"

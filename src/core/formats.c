@@ -1,5 +1,6 @@
 #include "core/formats.h"
 
+#include <hipkv/format_info.h>
 #include <hipkv/indexer.h>
 #include <inttypes.h>
 
@@ -73,4 +74,24 @@ hk_row_layout hk_row_layout_of(const hk_format *format) {
 int64_t hk_default_page_stride(const hk_format *format, int64_t page_size, int64_t row_stride) {
     return round_up(page_size * (row_stride + hk_row_layout_of(format).page_scale_bytes),
                     hk_max(format->page_multiple, 1));
+}
+
+hipkv_status hipkv_get_format_info(hipkv_format format, int32_t page_size,
+                                   hipkv_format_info *info) {
+    hk_call call = {.operation = __func__};
+    hk_check_range(&call, "page_size", page_size, 0, INT32_MAX);
+    const hk_format *found = hk_check_format(&call, "cache", format, 0, page_size);
+    const hk_row_layout layout = hk_row_layout_of(found);
+    const hipkv_format_info ours = {.family = found->family,
+                                    .name = found->name,
+                                    .nope_dim = found->nope_dim,
+                                    .rope_dim = found->rope_dim,
+                                    .row_bytes = layout.row_bytes + layout.page_scale_bytes,
+                                    .scale_bytes_apart = layout.page_scale_bytes,
+                                    .page_size_multiple = (int32_t)hk_max(found->shuffled_rows, 1),
+                                    .page_alignment = (int32_t)hk_max(found->page_multiple, 1),
+                                    .page_bytes =
+                                        hk_default_page_stride(found, page_size, layout.row_bytes)};
+    hk_write_struct(&call, "info", info, &ours, sizeof ours);
+    return call.status;
 }

@@ -40,6 +40,31 @@ Test(basics, the_build_and_the_device_describe_themselves) {
     cr_assert_eq(hipkv_get_device_info(&(hipkv_device_info){0}), HIPKV_ERROR_ARGUMENT);
 }
 
+Test(basics, formats_have_their_documented_geometry) {
+    static const hipkv_format_info expected[] = {
+        {0, HIPKV_FAMILY_MLA, "plain", 0, 0, 0, 0, 1, 1, 0},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v32", 512, 64, 656, 0, 1, 1, 41984},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v4", 448, 64, 584, 8, 1, 576, 37440},
+        {0, HIPKV_FAMILY_INDEXER, "indexer", 128, 0, 132, 4, 1, 1, 8448},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_shuffled", 128, 0, 132, 4, 16, 1, 8448}};
+    enum { FORMATS = sizeof expected / sizeof expected[0] };
+    hipkv_format_info info = HIPKV_INIT(hipkv_format_info);
+    for (hipkv_format format = 0; format < FORMATS; format++) {
+        ASSERT_SUCCESS(hipkv_get_format_info(format, 64, &info));
+        cr_assert_eq(info.family, expected[format].family);
+        cr_assert_str_eq(info.name, expected[format].name);
+        cr_assert_arr_eq(&info.nope_dim, &expected[format].nope_dim,
+                         sizeof info - offsetof(hipkv_format_info, nope_dim), "%s", info.name);
+    }
+    ASSERT_SUCCESS(hipkv_get_format_info(HIPKV_FORMAT_DEEPSEEK_V32, INT32_MAX, &info));
+    cr_assert_eq(info.page_bytes, INT64_C(656) * INT32_MAX);
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "format is", hipkv_get_format_info(FORMATS, 0, &info));
+    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "page_size is -1", hipkv_get_format_info(0, -1, &info));
+    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "a multiple of 16",
+                   hipkv_get_format_info(HIPKV_FORMAT_INDEXER_SHUFFLED, 24, &info));
+    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "info", hipkv_get_format_info(0, 0, NULL));
+}
+
 Test(basics, device_memory_makes_a_round_trip) {
     const char sent[] = "there and back";
     char received[sizeof sent] = "";

@@ -1,4 +1,5 @@
 import math
+from typing import get_args
 
 import pytest
 import torch
@@ -230,3 +231,21 @@ def test_a_pool_may_be_in_pinned_memory():
     device, host = randn(2, 3, 8), pinned(randn(2, 4, 8))
     hipkv.copy_pages(Pool(host), ints([3]), Pool(device), ints([0]))
     assert_same_bits(device[:, 0].cpu(), host[:, 3])
+
+
+@pytest.mark.parametrize("format", get_args(hipkv.Format)[1:])
+def test_a_cache_can_be_allocated_from_its_format_info(format):
+    info = hipkv.format_info(format, 64)
+    cache = hipkv.Cache(
+        torch.zeros(2, info.page_bytes // info.row_bytes, info.row_bytes, dtype=torch.uint8),
+        format,
+        "fp8_e4m3",
+    )
+    assert (info.name, cache.data.shape[1]) == (format, 64)
+    assert cache.widths == (info.nope_dim, info.rope_dim)
+
+
+def test_python_names_every_format_of_the_library():
+    assert list(get_args(hipkv.Format)) == list(hipkv.formats.FORMATS)
+    with pytest.raises(hipkv.UnsupportedError, match="expected one of plain"):
+        hipkv.format_info("mxfp3")

@@ -17,7 +17,7 @@ from .block_table import (
     list_pages,
     split_pages,
 )
-from .caches import Cache, Format, Scaling
+from .caches import Cache, Scaling
 from .device import DeviceInfo, architectures, device_info, platform
 from .errors import ArgumentError, DTypeError, Error, UnsupportedError
 from .fixed_shape import (
@@ -28,6 +28,7 @@ from .fixed_shape import (
     routes_to_sparse_mla,
     unpad_heads,
 )
+from .formats import Format, FormatInfo, format_info
 from .indexer import (
     IndexerKeys,
     QuantizedKeys,
@@ -70,6 +71,7 @@ __all__ = [
     "Error",
     "Fault",
     "Format",
+    "FormatInfo",
     "IndexerKeys",
     "KVCache",
     "KVRows",
@@ -104,6 +106,7 @@ __all__ = [
     "copy_rows",
     "decode_fault",
     "device_info",
+    "format_info",
     "index_to_slot",
     "indexer_get",
     "indexer_quantize",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from ._arrays import (
     AnyDType,
@@ -20,22 +20,7 @@ from ._arrays import (
 )
 from ._call import Descriptor
 from .errors import ArgumentError, DTypeError, UnsupportedError, UnsupportedTypeError
-
-Format: TypeAlias = Literal["plain", "deepseek_v32", "deepseek_v4", "indexer", "indexer_shuffled"]
-
-# Bytes of a page for each of its rows, nope_dim and rope_dim.
-_SCALED_FORMATS = {
-    "deepseek_v32": (656, 512, 64),
-    "deepseek_v4": (584, 448, 64),
-    "indexer": (132, 128, 0),
-    "indexer_shuffled": (132, 128, 0),
-}
-
-
-# Where scales follow a page's rows, the array's rows are not the format's.
-SCALES_APART = {
-    name: _SCALED_FORMATS[name][0] for name in ("deepseek_v4", "indexer", "indexer_shuffled")
-}
+from .formats import FORMATS, Format, check_format
 
 
 def element_type(stored: Any, name: str, named: AnyDType) -> DType:
@@ -115,8 +100,9 @@ class Cache(Descriptor):
 
 
 def _widths(format: Format, width: int, rope_dim: int | None) -> tuple[int, int]:
-    if format in _SCALED_FORMATS:
-        return _SCALED_FORMATS[format][1:]
+    check_format(format)
+    if format != "plain":
+        return FORMATS[format].nope_dim, FORMATS[format].rope_dim
     if rope_dim is None:
         rope_dim = 64 if width == 576 else 0
     return width - rope_dim, rope_dim
@@ -143,11 +129,12 @@ def _in_pages(
         return (shape[0], shape[rows], shape[3]), (strides[0], strides[rows], strides[3])
     if len(shape) == 3:
         return shape, strides
-    if format not in SCALES_APART:
+    info = FORMATS[format]
+    if not info.scale_bytes_apart:
         return (shape[0], 1, shape[1]), (strides[0], 0, strides[1])
-    width = SCALES_APART[format]
+    width = info.row_bytes
     page_size, padding = divmod(shape[1], width)
-    is_padded = format == "deepseek_v4" and padding < 576 and shape[1] % 576 == 0
+    is_padded = padding < info.page_alignment and shape[1] % info.page_alignment == 0
     # [slots, width] would pass for pages of one row, whose scales lie elsewhere.
     if shape[1] <= width or (padding and not is_padded):
         raise ArgumentError(
@@ -159,14 +146,12 @@ def _in_pages(
 
 def rows_of(shape: Sequence[int], strides: Sequence[int], format: str) -> Rows:
     """Of an array that holds a cache of this format."""
-    if format != "plain" and format not in _SCALED_FORMATS:
-        names = " ".join(["plain", *_SCALED_FORMATS])
-        raise UnsupportedError(f"cache.format is {format!r}; expected one of {names}")
+    check_format(format)
     shape, strides = _in_pages(shape, strides, format)
     pages, page_size, width = shape
-    if format != "plain" and width != (expected := _SCALED_FORMATS[format][0]):
+    if format != "plain" and width != (expected := FORMATS[format].row_bytes):
         raise UnsupportedError(f"cache has rows of {width}; expected {expected} in {format}")
-    if format in SCALES_APART:
+    if FORMATS[format].scale_bytes_apart:
         return Rows(pages, page_size, width, nested_strides(shape, strides, [0], "cache")[0], 0)
     return Rows(pages, page_size, width, *nested_strides(shape, strides, [0, 1], "cache"))
 

@@ -10,8 +10,9 @@ from typing import Any, ClassVar
 
 from ._arrays import ANY_TYPE, Array, dtype_name, geometry, our_name, shape_of, strides_of
 from ._call import Descriptor, flag, run
-from .caches import SCALES_APART, Cache, Format, nested_strides, rows_of
+from .caches import Cache, nested_strides, rows_of
 from .errors import ArgumentError, DTypeError, UnsupportedError
+from .formats import FORMATS, Format
 from .launch import Launch
 
 
@@ -149,11 +150,13 @@ def _has_rows_inside(page: tuple[int, ...], rows: int) -> bool:
 
 def _width_with_scales_apart(page: tuple[int, ...], rows: int) -> int | None:
     """Of a page of bytes that is shaped as in such a format."""
-    for width in SCALES_APART.values():
-        if math.prod(page) == rows * width or page[-1:] == (width,):
+    for info in FORMATS.values():
+        width, alignment = info.row_bytes, info.page_alignment
+        padded = -(rows * width // -alignment) * alignment
+        fits = math.prod(page) == rows * width or page[-1:] == (width,) or page == (padded,)
+        if info.scale_bytes_apart and fits:
             return width
-    width = SCALES_APART["deepseek_v4"]
-    return width if page == (-(rows * width // -576) * 576,) else None  # with its padding
+    return None
 
 
 def _check_whole_rows(pool: Pool, name: str) -> None:

@@ -51,6 +51,22 @@ nb::tuple device_info() {
                           hipkv_dtype_name(info.fp8_dtype));
 }
 
+nb::dict format_info(hipkv_format format, int32_t page_size) {
+    auto info = HIPKV_INIT(hipkv_format_info);
+    hk::check(hipkv_get_format_info(format, page_size, &info));
+    nb::dict fields;
+    fields["name"] = info.name;
+    fields["family"] = info.family == HIPKV_FAMILY_MLA ? "mla" : "indexer";
+    fields["nope_dim"] = info.nope_dim;
+    fields["rope_dim"] = info.rope_dim;
+    fields["row_bytes"] = info.row_bytes;
+    fields["scale_bytes_apart"] = info.scale_bytes_apart;
+    fields["page_size_multiple"] = info.page_size_multiple;
+    fields["page_alignment"] = info.page_alignment;
+    fields["page_bytes"] = info.page_bytes;
+    return fields;
+}
+
 nb::tuple decode_fault(int64_t record) {
     const hipkv_fault_info fault = hipkv_decode_fault(static_cast<hipkv_fault>(record));
     return nb::make_tuple(fault.kind, fault.row, fault.column);
@@ -62,6 +78,7 @@ NB_MODULE(_native, module) {
     nb::register_exception_translator(raise_failure);
     module.def("call", hk::call, nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = false);
     module.def("device_info", device_info);
+    module.def("format_info", format_info);
     module.def("decode_fault", decode_fault);
     module.def("sparse_mla_variant", hipkv_sparse_mla_variant);
     module.def("padded_heads", hipkv_padded_heads);

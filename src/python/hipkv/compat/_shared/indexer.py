@@ -12,9 +12,8 @@ from .encoding import check_byte_copy, fp8_encoding, torch_type
 from .rows import copy_where, flat_rows, is_in_sequence, paged
 from .views import as_type
 
-KEY_DIM = 128
-TILE = 16
-_ROW_BYTES = 132
+_SHUFFLED = hipkv.format_info("indexer_shuffled")
+KEY_DIM, TILE, _ROW_BYTES = _SHUFFLED.nope_dim, _SHUFFLED.page_size_multiple, _SHUFFLED.row_bytes
 
 
 def indexer_cache(

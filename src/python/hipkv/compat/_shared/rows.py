@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hipkv import Cache, DType, Format, Scaling, UnsupportedError
+from hipkv import Cache, DType, Format, Scaling, UnsupportedError, format_info
 
 from .encoding import fp8_encoding
 from .views import as_shape, as_type
@@ -13,11 +13,11 @@ from .views import as_shape, as_type
 # The formula of FlashMLA's reference for rows of 656 bytes, which the engines took over.
 POWER_OF_TWO_SCALES = Scaling(least_scale=1e-4, is_power_of_two=True)
 
+_SCALED_FORMATS = (format_info("deepseek_v4"), format_info("deepseek_v32"))
 _FORMATS_BY_BYTES: dict[int, Format] = {
     512: "plain",
     576: "plain",
-    584: "deepseek_v4",
-    656: "deepseek_v32",
+    **{info.row_bytes: info.name for info in _SCALED_FORMATS},
 }
 
 
