@@ -18,6 +18,8 @@ SOURCES = {
         "vllm/_custom_ops.py",
         "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py",
         "vllm/v1/attention/backends/mla/rocm_aiter_mla_sparse.py",
+        "vllm/v1/attention/backends/mla/compressor_utils.py",
+        "vllm/v1/attention/backends/mla/sparse_swa.py",
         "vllm/models/deepseek_v4/amd/rocm.py",
         "vllm/models/glm5next/amd/ops/kpool_compress.py",
         "vllm/models/glm5next/nvidia/ops/kpool_compress.py",
@@ -56,11 +58,25 @@ WITHOUT_SOURCE = {
 # It changes no result, and keeps the default of hipkv 0.1.
 OWN_DEFAULTS = {"enable_pdl"}
 
+# Upstream's constants that serve as defaults.
+CONSTANTS = {"INDEX_HEAD_DIM": "128"}
+
 
 @functools.cache
 def functions_in(path):
-    nodes = ast.walk(ast.parse(path.read_text()))
-    return {node.name: node for node in nodes if isinstance(node, ast.FunctionDef)}
+    """Also the module's callable objects, as their `__call__` without `self`."""
+    module = ast.parse(path.read_text())
+    functions = {node.name: node for node in ast.walk(module) if isinstance(node, ast.FunctionDef)}
+    calls = {}
+    for node in module.body:
+        if isinstance(node, ast.ClassDef):
+            for method in node.body:
+                if getattr(method, "name", "") == "__call__":
+                    del method.args.args[0]
+                    calls[f"{node.name}()"] = method
+        elif isinstance(node, ast.Assign) and ast.unparse(node.value) in calls:
+            functions[ast.unparse(node.targets[0])] = calls[ast.unparse(node.value)]
+    return functions
 
 
 def upstream_parameters(function):
@@ -86,12 +102,12 @@ def differences(ours, theirs):
     parameters = dict(inspect.signature(ours).parameters)
     order = list(parameters)
     for position, (name, kind, default) in enumerate(upstream_parameters(theirs)):
-        own = parameters.pop(name, None)
+        own, value = parameters.pop(name, None), CONSTANTS.get(default, default)
         if own is None:
             yield f"lacks {name}"
         elif kind != Parameter.KEYWORD_ONLY and (own.kind, order.index(name)) != (kind, position):
             yield f"does not take {name} as argument {position}"
-        elif default is not None and repr(own.default) != default and name not in OWN_DEFAULTS:
+        elif value is not None and repr(own.default) != value and name not in OWN_DEFAULTS:
             yield f"does not give {name} the default {default}"
     yield from (f"requires {name}" for name, own in parameters.items() if own.default is own.empty)
 

@@ -107,6 +107,13 @@ def indexer_scores(query, weights, keys, scales):
     return (products * weights[..., None]).sum(1) * scales
 
 
+def hadamard(rows):
+    matrix = floats([[1]])
+    for _ in range(7):
+        matrix = torch.kron(floats([[1, 1], [1, -1]]), matrix)
+    return (rows.float() @ matrix * 128**-0.5).to(rows.dtype)
+
+
 def quantize(rows, dtype=FP8, divisor=448, is_power_of_two=False):
     scales = rows.float().abs().amax(-1).clamp(min=1e-4) / floats(divisor)
     if is_power_of_two:

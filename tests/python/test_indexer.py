@@ -10,6 +10,7 @@ from support import (
     assert_same_bits,
     distinct,
     floats,
+    hadamard,
     indexer_cache,
     indexer_scores,
     ints,
@@ -20,13 +21,6 @@ from support import (
 )
 
 MORE_TRACERS = ["dynamic", "symbolic_fx", "jit"]
-
-
-def hadamard(rows):
-    matrix = floats([[1]])
-    for _ in range(7):
-        matrix = torch.kron(floats([[1, 1], [1, -1]]), matrix)
-    return (rows.float() @ matrix * 128**-0.5).to(rows.dtype)
 
 
 @pytest.mark.parametrize("format", ["indexer", "indexer_shuffled"])

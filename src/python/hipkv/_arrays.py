@@ -231,7 +231,7 @@ def version_bumper() -> Callable[[list[Array]], object]:
     """Makes autograd refuse a backward pass that saved one of these tensors before."""
     import torch
 
-    bump: Callable[[Any], None] = torch._C._increment_version
+    bump: Callable[[Any], object] = torch._C._increment_version
     if torch.__version__ >= "2.5":
         return bump
     return lambda tensors: [bump(tensor) for tensor in tensors if not tensor.is_inference()]

@@ -40,7 +40,7 @@ def nested_strides(
 ) -> list[int]:
     """Those of the leading `axes`, from the outermost, as the C library takes them.
 
-    To it, 0 means the usual stride. The remaining dimensions must be dense.
+    To it, 0 means the default stride. The remaining dimensions must be dense.
     """
     inner = len(axes)
     if not is_dense(shape[inner:], strides[inner:]):
@@ -109,7 +109,7 @@ def _widths(format: Format, width: int, rope_dim: int | None) -> tuple[int, int]
 
 
 class Rows(NamedTuple):
-    """In elements. A stride of 0 is the usual one."""
+    """In elements. A stride of 0 is the default."""
 
     num_pages: int
     page_size: int

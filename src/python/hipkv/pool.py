@@ -93,7 +93,7 @@ class Pool(Descriptor):
             "num_pages": shape[0],
             "page_size": page_size,
             "row_bytes": row_bytes,
-            # With one page, the usual stride would add padding that a layer need not have.
+            # With one page, the default stride would add padding that a layer need not have.
             "page_stride": page_stride * size or page_size * (row_stride * size or row_bytes),
             "row_stride": row_stride * size,
         }

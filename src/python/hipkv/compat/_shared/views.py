@@ -14,7 +14,7 @@ def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor
     view: Tensor = (
         torch.ops.prims.view_of_dtype(tensor, dtype)
-        if torch.jit.is_tracing()
+        if torch._C._is_tracing()
         else tensor.view(dtype)
     )
     return view

@@ -39,6 +39,7 @@ from .indexer import (
     top_k_per_row_prefill,
 )
 from .indices import (
+    _COMPUTE_SWA_INDICES_AND_LENS_KERNEL,
     _sparse_kv_row_offset,
     build_prefill_topk_ragged_indices,
     build_ragged_indices_from_dense,
@@ -46,11 +47,18 @@ from .indices import (
     expand_pools_and_append_tail,
     fit_kpool_indices_to_aiter,
     generate_sparse_seqlen_triton,
+    get_compressed_slot_mapping,
     triton_convert_req_index_to_global_index,
+)
+from .kpool import (
+    kpool_compress_and_write_cache,
+    kpool_decode_update_and_maybe_write_cache_batched,
+    kpool_seed_tail_cache,
 )
 from .other_backends import advance_step, block_tables_transform, kv_cache_update_op
 
 __all__ = [
+    "_COMPUTE_SWA_INDICES_AND_LENS_KERNEL",
     "_sparse_kv_row_offset",
     "_use_rocm_sparse_triton",
     "_validate_dsv4_sparse_dims",
@@ -72,9 +80,13 @@ __all__ = [
     "fwht128_quant_fp8",
     "gather_and_maybe_dequant_cache",
     "generate_sparse_seqlen_triton",
+    "get_compressed_slot_mapping",
     "indexer_k_cache_is_shuffled",
     "indexer_k_quant_and_cache",
     "indexer_k_quant_and_cache_triton",
+    "kpool_compress_and_write_cache",
+    "kpool_decode_update_and_maybe_write_cache_batched",
+    "kpool_seed_tail_cache",
     "kv_cache_update_op",
     "merge_attn_states",
     "reshape_and_cache",
