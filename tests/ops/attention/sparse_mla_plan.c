@@ -96,6 +96,19 @@ Test(sparse_mla_plan, every_call_has_a_kernel_in_99_kib_of_shared_memory) {
     }
 }
 
+/* On gfx942, 46 KiB hold the kernels of 32 heads for rows of 512, but not for rows of 576. */
+Test(sparse_mla_plan, a_forced_variant_without_a_kernel_for_the_call_leaves_the_choice) {
+    if (strcmp(HK_ARCHITECTURES, "gfx942") != 0)
+        cr_skip_test("the sizes are those of the gfx942 emulator");
+    setenv("HIPKV_TEST_SHARED_KIB", "46", true);
+    MAKE_SAMPLE(narrow, .rows = 1, .heads = 32, .keys = 100);
+    MAKE_SAMPLE(wide, .rows = 1, .heads = 32, .keys = 100, .rope_dim = 64);
+    narrow.args.variant = wide.args.variant = "sparse_mla_h32";
+    cr_assert_str_eq(plan_of(&narrow.args).kernel, "sparse_mla_h32");
+    cr_assert_str_eq(plan_of(&wide.args).kernel, "sparse_mla_h16");
+    ASSERT_EVERY_VARIANT_ATTENDS(&wide);
+}
+
 Test(sparse_mla_plan, a_device_with_too_little_shared_memory_is_refused) {
     setenv("HIPKV_TEST_SHARED_KIB", "16", true);
     MAKE_SAMPLE(sample, .rows = 1, .heads = 1, .keys = 1);
