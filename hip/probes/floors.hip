@@ -48,7 +48,9 @@ __global__ void HK_LAUNCH_BOUNDS(HK_FLOOR_THREADS, 6)
             const hk_division at =
                 hk_divide(lesser(first + i * HK_FLOOR_THREADS, pieces - 1), p.row_pieces);
             held[i] = load<bytes16>(addresses[at.quotient] + int64_t{16} * at.remainder);
-        } UNROLL
+        }
+
+        UNROLL
         for (int i = 0; i < DEPTH; i++)
             digest += held[i].at[0] ^ held[i].at[1] ^ held[i].at[2] ^ held[i].at[3];
     }

@@ -34,8 +34,8 @@ typedef struct hipkv_cache {
     hipkv_dtype dtype; /* unless it is plain: HIPKV_FP8_E4M3 or HIPKV_FP8_E4M3_FNUZ */
     int32_t page_size; /* rows in a page */
     int64_t num_pages;
-    int64_t page_stride; /* in elements of `dtype`; 0 is the format's usual stride */
-    int64_t row_stride;  /* likewise; V4 and the indexer take only the usual one */
+    int64_t page_stride; /* in elements of `dtype`; 0 is the format's default stride */
+    int64_t row_stride;  /* likewise; V4 and the indexer take only the default */
     int32_t nope_dim;    /* required in every format: 512 in V32, 448 in V4, 128 in the indexer */
     int32_t rope_dim;    /* must be 64 in V32 and V4, and 0 in the indexer */
     const float *scale;  /* plain fp8 only: one value in device memory; null means 1 */

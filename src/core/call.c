@@ -53,10 +53,9 @@ void hk_check_limit(hk_call *call, const char *name, int64_t value, int64_t most
                 value, most);
 }
 
-void hk_check_row_chunks(hk_call *call, int64_t rows, int64_t rows_in_turn) {
+void hk_check_row_chunks(hk_call *call, int64_t rows, int64_t chunk_rows) {
     enum { MAX_ROW_CHUNKS = 1 << 16 };
-    hk_check_limit(call, "the number of rows, at these sizes,", rows,
-                   MAX_ROW_CHUNKS * rows_in_turn);
+    hk_check_limit(call, "the number of rows, at these sizes,", rows, MAX_ROW_CHUNKS * chunk_rows);
 }
 
 static void check_field(hk_call *call, hipkv_status status, const char *name, const char *field,

@@ -53,8 +53,8 @@ void hk_write_struct(hk_call *call, const char *name, void *theirs, const void *
 
 void hk_check_flags(hk_call *call, const char *name, uint32_t flags, uint32_t known_flags);
 void hk_check_range(hk_call *call, const char *name, int64_t value, int64_t least, int64_t most);
-/* For rows that take turns in the workspace. Even planning a call walks through its turns. */
-void hk_check_row_chunks(hk_call *call, int64_t rows, int64_t rows_in_turn);
+/* For rows that use the workspace a chunk at a time. Even planning walks through the chunks. */
+void hk_check_row_chunks(hk_call *call, int64_t rows, int64_t chunk_rows);
 void hk_check_field(hk_call *call, const char *name, const char *field, int64_t value,
                     int64_t least, int64_t most);
 

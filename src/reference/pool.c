@@ -18,14 +18,14 @@ static int64_t row_stride_of(const hipkv_pool *pool) {
     return pool->row_stride ? pool->row_stride : pool->row_bytes;
 }
 
-static int64_t usual_page_stride(const hipkv_pool *pool) {
+static int64_t default_page_stride(const hipkv_pool *pool) {
     const int64_t bytes = page_size_of(pool) * row_stride_of(pool);
     return pool->format == HIPKV_FORMAT_DEEPSEEK_V4 ? (bytes + 575) / 576 * 576 : bytes;
 }
 
 char *pool_row(const hipkv_pool *pool, int32_t layer, int64_t slot) {
     const int64_t rows = page_size_of(pool);
-    const int64_t page_stride = pool->page_stride ? pool->page_stride : usual_page_stride(pool);
+    const int64_t page_stride = pool->page_stride ? pool->page_stride : default_page_stride(pool);
     const int64_t layer_stride =
         pool->layer_stride ? pool->layer_stride : pool->num_pages * page_stride;
     char *start = pool->layers ? pool->layers[layer] : (char *)pool->data + layer * layer_stride;
@@ -47,7 +47,7 @@ static char *row_byte(const hipkv_pool *pool, int32_t layer, int64_t slot, int64
 }
 
 void allocate_pool(hipkv_pool *pool, pool_layout layout, int64_t gap, bool is_pinned) {
-    const int64_t page = gap + usual_page_stride(pool), layer = pool->num_pages * page;
+    const int64_t page = gap + default_page_stride(pool), layer = pool->num_pages * page;
     const size_t bytes = (size_t)(pool->num_layers * layer);
     char *start = is_pinned ? mirror_alloc_pinned(bytes) : mirror_alloc(bytes);
     random_bytes(mirror_host(start), bytes);

@@ -70,7 +70,9 @@ HK_DEVICE float make_head_scale(const kv_params &p, const hk_kv_half &half, cons
             amax, largest_finite_magnitude(decode_unscaled<IS_FAST_PATH>(half.tensor.dtype, raw)));
         if (IS_FAST_PATH)
             break;
-    } NO_UNROLL
+    }
+
+    NO_UNROLL
     for (int distance = 1; distance < 1 << p.log2_lanes; distance *= 2)
         amax = float_max(amax, wave_shuffle(amax, lane_index() ^ distance));
     return make_scale(p.scaling, amax);
@@ -138,7 +140,9 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 12 : 6)
                 cut<COLUMNS>(place_in_cache(half.cache, slot, lane.head, column)));
             if (half.conversion.is_from_scaled && slot >= 0)
                 scales[i] = load<float>(scale_at(half.cache, slot, lane.head));
-        } UNROLL
+        }
+
+        UNROLL
         for (int i = 0; i < HK_HALVES; i++) {
             const hk_kv_half &half = p.halves[i];
             store_raw<IS_FAST_PATH>(cut<COLUMNS>(place_in_tensor(half, lane, column, true)),

@@ -21,7 +21,9 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
         if (first == 0 && group.lane == 0)
             report_fault(p.count, passes_cache ? HIPKV_FAULT_SLOT : HIPKV_FAULT_LENGTH, slice);
         return;
-    } NO_UNROLL
+    }
+
+    NO_UNROLL
     for (int64_t i = first; i < length; i += groups)
         copy_row(group, p.width, p.element_bytes,
                  p.cache + hipkv_row_offset(p.cache_rows, (int32_t)(slot + i)), p.element_bytes,

@@ -23,19 +23,19 @@ HK_DEVICE float load_weight(const hk_view &weights, int64_t row, int64_t head) {
 HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype dtype,
                         const piece &own) {
     const int column = own_column();
-    const bool turns = column < 2 * angles.pairs;
+    const bool rotates = column < 2 * angles.pairs;
     const int distance = angles.is_adjacent ? PIECE_WIDTH : angles.pairs;
     const bool is_second = angles.is_adjacent ? column & PIECE_WIDTH : column >= angles.pairs;
     const int first_column = is_second ? column - distance : column;
     const int first_pair = angles.is_adjacent ? first_column / 2 : first_column;
-    const int first_lane = lane_index() + (turns ? first_column - column : 0) / PIECE_WIDTH;
+    const int first_lane = lane_index() + (rotates ? first_column - column : 0) / PIECE_WIDTH;
 
     piece both[2], cos_sin[2];
     UNROLL
     for (int which = 0; which < 2; which++) {
         cos_sin[which] = decode_unscaled<false>(
-            angles.cos_sin.dtype, load_angles(angles, turns ? position : -1, first_pair, which));
-        const int lane = first_lane + (turns ? which * distance : 0) / PIECE_WIDTH;
+            angles.cos_sin.dtype, load_angles(angles, rotates ? position : -1, first_pair, which));
+        const int lane = first_lane + (rotates ? which * distance : 0) / PIECE_WIDTH;
         UNROLL
         for (int i = 0; i < PIECE_WIDTH; i++)
             both[which].at[i] = wave_shuffle(own.at[i], lane);
@@ -45,7 +45,7 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
     UNROLL
     for (int i = 0; i < PIECE_WIDTH; i++)
         result.at[i] = position < 0 ? 0
-                       : !turns     ? own.at[i]
+                       : !rotates   ? own.at[i]
                        : is_second  ? both[1].at[i]
                                     : both[0].at[i];
     return round_to(dtype, result);

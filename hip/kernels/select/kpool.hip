@@ -71,7 +71,9 @@ HK_DEVICE piece pool_piece(const hk_kpool_set_params &p, int64_t row, const new_
             weights.at[d] = fused_multiply_add(weights.at[d], fading, weight);
             sums.at[d] = fused_multiply_add(sums.at[d], fading, weight * keys.at[d]);
         }
-    } UNROLL
+    }
+
+    UNROLL
     for (int d = 0; d < PIECE_WIDTH; d++)
         sums.at[d] /= weights.at[d];
     return round_to(p.keys.dtype, sums);

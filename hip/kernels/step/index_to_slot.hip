@@ -85,7 +85,9 @@ HK_DEVICE void map_row(const hk_index_to_slot_params &p, int64_t row, bool is_li
                                                       lane_index() == WAVE_SIZE - 1 ? in_wave : 0);
             before = count + (int32_t)waves.before;
             count += (int32_t)waves.total;
-        } UNROLL
+        }
+
+        UNROLL
         for (int i = 0; i < DEPTH; i++)
             if (p.compacts ? slots.at[i] >= 0 : column_of(first, i) < mapped)
                 store_index(out.slots, p.compacts ? before + ranks[i] : column_of(first, i), 0,

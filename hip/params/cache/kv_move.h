@@ -29,8 +29,8 @@ typedef struct hk_kv_move_params {
     hk_sequences sequences;
 } hk_kv_move_params;
 
-/* The first two need usual pieces (see convert.h), 16-bit tensors, and a head that its lanes cover
- * in one round. */
+/* The first two are the fast path. They need aligned pieces (see convert.h), 16-bit tensors, and a
+ * head that its lanes cover in one round. */
 HK_EXTERN hk_kernel hk_kv_set_kernel, hk_kv_get_kernel, hk_kv_set_any_kernel, hk_kv_get_any_kernel;
 /* For fp32 caches, whose runs of 16 bytes hold half a piece. */
 HK_EXTERN hk_kernel hk_kv_set_fp32_kernel, hk_kv_get_fp32_kernel;

@@ -18,26 +18,26 @@ static bool is_rescaled(const hk_kv_half *half) {
     return half->cache.scales.dtype && half->tensor.dtype != half->cache.dtype;
 }
 
-static void launch_move(hk_call *call, hk_kernel *usual_kernel, hk_kernel *any_kernel,
+static void launch_move(hk_call *call, hk_kernel *fast_kernel, hk_kernel *any_kernel,
                         hk_kernel *fp32_kernel, int64_t heads, hk_kv_move_params *p) {
     hk_check_size(call, "the number of rows", p->rows.count, 0, INT32_MAX / hk_max(heads, 1));
     const bool is_fp32 = p->halves[HK_KEYS].cache.dtype == HIPKV_FP32;
     const int columns = is_fp32 ? HK_KV_FP32_COLUMNS : 8;
-    bool is_usual = true;
+    bool is_fast = true;
     for (int i = 0; i < HK_HALVES; i++) {
         const hk_kv_half *half = &p->halves[i];
-        is_usual &= half->cache.is_packed && hk_fits_fast_path(&half->tensor, half->cache.width) &&
-                    hk_dtype_bytes(half->tensor.dtype) == 2 &&
-                    half->cache.width <= 8 << HK_KV_MOST_LOG2_LANES;
+        is_fast &= half->cache.is_packed && hk_fits_fast_path(&half->tensor, half->cache.width) &&
+                   hk_dtype_bytes(half->tensor.dtype) == 2 &&
+                   half->cache.width <= 8 << HK_KV_MOST_LOG2_LANES;
         while (p->log2_lanes < HK_KV_MOST_LOG2_LANES &&
                columns << p->log2_lanes < half->cache.width)
             p->log2_lanes++;
     }
     p->heads = hk_divisor_of(heads);
     hk_launch(call,
-              is_fp32    ? fp32_kernel
-              : is_usual ? usual_kernel
-                         : any_kernel,
+              is_fp32   ? fp32_kernel
+              : is_fast ? fast_kernel
+                        : any_kernel,
               hk_copy_blocks(p->rows.count * heads, p->log2_lanes), p);
 }
 

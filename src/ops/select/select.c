@@ -2,8 +2,8 @@
 #include "ops/select/kpool.h"
 #include "ops/select/topk.h"
 
-/* Rows take turns in this much workspace, unless one alone needs more. */
-enum { TURN_BYTES = 224 << 20 };
+/* A chunk of rows has this much workspace, unless one row alone needs more. */
+enum { CHUNK_BYTES = 224 << 20 };
 
 typedef struct selection {
     hk_scores_params scoring;
@@ -76,8 +76,8 @@ static void use_extents(selection *s, char *extents) {
     s->expansion.requests = int32_column(extents, offsetof(hk_extent, request));
 }
 
-static void launch_turn(hk_call *call, selection s, uint32_t flags, int64_t first, int64_t rows,
-                        char *workspace) {
+static void launch_chunk(hk_call *call, selection s, uint32_t flags, int64_t first, int64_t rows,
+                         char *workspace) {
     s.scoring.first_row = s.topk.first_row = s.expansion.first_row = (int32_t)first;
     s.scoring.end_row = (int32_t)(first + rows);
     s.scoring.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, s.topk.ranges.columns);
@@ -97,11 +97,11 @@ static void launch_turn(hk_call *call, selection s, uint32_t flags, int64_t firs
 }
 
 /* Whole batches if one fits, or else whole runs. */
-static int64_t rows_in_turn(int64_t fitting, int64_t rows) {
-    enum { LONGEST_USUAL_RUN = 16 };
-    const int64_t unit = fitting >= HK_SCORES_BATCH     ? HK_SCORES_BATCH
-                         : fitting >= LONGEST_USUAL_RUN ? LONGEST_USUAL_RUN
-                                                        : 1;
+static int64_t rows_in_chunk(int64_t fitting, int64_t rows) {
+    enum { LONGEST_COMMON_RUN = 16 };
+    const int64_t unit = fitting >= HK_SCORES_BATCH      ? HK_SCORES_BATCH
+                         : fitting >= LONGEST_COMMON_RUN ? LONGEST_COMMON_RUN
+                                                         : 1;
     return fitting == rows ? rows : fitting / unit * unit;
 }
 
@@ -132,12 +132,12 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
     const int64_t rows = s.scoring.rows.count, columns = s.scoring.visible.ranges.columns;
     const int64_t row_bytes = hk_workspace_row_bytes(columns) + hk_workspace_row_bytes(args.k) +
                               hk_topk_row_bytes(columns, args.k);
-    const int64_t turn_bytes = hk_min(rows * row_bytes, hk_max(TURN_BYTES, row_bytes));
-    char *workspace = hk_claim_workspace(&call, (size_t)turn_bytes + rows * sizeof(hk_extent));
-    use_extents(&s, workspace ? workspace + turn_bytes : NULL);
-    const int64_t turn = rows_in_turn(turn_bytes / row_bytes, rows);
-    hk_check_row_chunks(&call, rows, turn);
-    for (int64_t first = 0; first < rows && !call.status; first += turn)
-        launch_turn(&call, s, args.flags, first, hk_min(turn, rows - first), workspace);
+    const int64_t chunk_bytes = hk_min(rows * row_bytes, hk_max(CHUNK_BYTES, row_bytes));
+    char *workspace = hk_claim_workspace(&call, (size_t)chunk_bytes + rows * sizeof(hk_extent));
+    use_extents(&s, workspace ? workspace + chunk_bytes : NULL);
+    const int64_t chunk_rows = rows_in_chunk(chunk_bytes / row_bytes, rows);
+    hk_check_row_chunks(&call, rows, chunk_rows);
+    for (int64_t first = 0; first < rows && !call.status; first += chunk_rows)
+        launch_chunk(&call, s, args.flags, first, hk_min(chunk_rows, rows - first), workspace);
     return hk_end(&call);
 }

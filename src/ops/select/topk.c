@@ -4,7 +4,7 @@
 
 #include "core/ranges.h"
 
-/* Rows take turns in a workspace of this size, unless one alone needs more. */
+/* A chunk of rows has this much workspace, unless one row alone needs more. */
 enum { WORKSPACE_BYTES = 64 << 20 };
 
 /* The columns of the level after one of `columns`; 0 if that is the last. */
@@ -74,13 +74,13 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     const int64_t row_bytes = hk_topk_row_bytes(columns, k);
     const int64_t bytes = hk_min(rows * row_bytes, hk_max(WORKSPACE_BYTES, row_bytes));
     char *workspace = hk_claim_workspace(&call, (size_t)bytes);
-    const int64_t turn = row_bytes ? bytes / row_bytes : rows;
-    hk_check_row_chunks(&call, rows, turn);
-    for (int64_t first = 0; first < rows && !call.status; first += turn) {
+    const int64_t chunk_rows = row_bytes ? bytes / row_bytes : rows;
+    hk_check_row_chunks(&call, rows, chunk_rows);
+    for (int64_t first = 0; first < rows && !call.status; first += chunk_rows) {
         params.first_row = (int32_t)first;
         params.given = skip_rows((hk_candidates){scores.view, ids.view}, first);
         params.chosen = skip_rows((hk_candidates){top_scores.view, indices.view}, first);
-        hk_launch_topk(&call, params, hk_min(turn, rows - first), workspace);
+        hk_launch_topk(&call, params, hk_min(chunk_rows, rows - first), workspace);
     }
     return hk_end(&call);
 }

@@ -9,7 +9,7 @@
 enum { DEMO_MAX_SEQUENCES = 256 };
 
 typedef struct demo_model {
-    const char *name, *usual_format;
+    const char *name, *default_format;
     int heads; /* on one GPU of four */
     int nope_dim, rope_dim, page_size;
     int top_k;

@@ -82,7 +82,7 @@ static void read_job(demo_job *job, int argc, char **argv) {
              .text = &job->variant},
             {0}});
     job->model = model_named(model);
-    job->format = format_named(format ? format : job->model.usual_format, &job->model);
+    job->format = format_named(format ? format : job->model.default_format, &job->model);
     job->model.heads = heads ? heads : job->model.heads;
     if (has_small_sizes()) {
         job->model.page_size = 16;

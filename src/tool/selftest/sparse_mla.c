@@ -31,7 +31,7 @@ static const char *check_shape(attention_shape shape, int splits) {
     return check_variants(&sample);
 }
 
-/* One row in one span, with both output types. */
+/* One row in one KV split, with both output types. */
 static const char *check_formats(const attention_shape *formats, int count) {
     for (int i = 0; i < 2 * count; i++) {
         attention_shape shape = formats[i / 2];
@@ -77,7 +77,8 @@ const char *selftest_sparse_mla_splits(void) {
     return check_shape((attention_shape){.rows = 1, .heads = 2, .keys = 6 * KEYS}, 32);
 }
 
-/* More rows than any device splits evenly, so that the scheduler kernel runs. All but a few are dead. */
+/* More rows than any device splits evenly, so that the scheduler kernel runs. All but a few are
+ * dead. */
 const char *selftest_sparse_mla_uneven(void) {
     attention_sample sample;
     make_attention_sample(
