@@ -224,11 +224,11 @@ hipError_t __wrap_hk_platform_launch(const hk_device *device, hk_kernel *kernel,
 }
 
 int LLVMFuzzerInitialize(int * /* argc */, char *** /* argv */) {
-#define SELFTEST(name)                                                                             \
-    random_seed(0);                                                                                \
-    require(!selftest_##name(), "selftest " #name " failed");                                      \
-    mirror_free_all();
-#include "tool/selftest/list.h"
+    for (int i = 0; const selftest *check = selftest_at(i); i++) {
+        random_seed(0);
+        require(!check->run(), ("selftest " + std::string(check->name) + " failed").c_str());
+        mirror_free_all();
+    }
     is_recording = false;
     for (const hk::operation &operation : hk::operations)
         require(recorded.count(operation.name),

@@ -39,7 +39,7 @@ def test_each_c_operation_has_a_function_that_fills_every_field(name):
     assert passed == {*_native.operations[name], "flags"}
     schema = getattr(torch.ops.hipkv, name).default._schema
     written = {each.name for each in schema.arguments if each.is_write}
-    assert written >= set(_writes.WRITES[name].replace(".", "_").split())
+    assert written >= {path.replace(".", "_") for path in _writes.WRITTEN_PATHS[name]}
 
 
 DESCRIPTORS = {each.__name__ for each in _call.Descriptor.__subclasses__()}

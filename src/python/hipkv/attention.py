@@ -9,6 +9,7 @@ from typing import NamedTuple
 from . import _native
 from ._arrays import Array, optional_output, output, shape_of
 from ._call import Descriptor, flag, run
+from ._writes import writes
 from .caches import Cache
 from .errors import ArgumentError
 from .launch import Launch
@@ -35,6 +36,7 @@ class Attention(NamedTuple):
     max_logit: Array | None = None
 
 
+@writes("out", "lse", "max_logit")
 def sparse_mla(
     q: Array,
     keys: Keys,
@@ -100,6 +102,7 @@ def sparse_mla_variants() -> list[str]:
     return names
 
 
+@writes("out", "lse")
 def merge_attention(
     part_outs: Sequence[Array],
     part_lses: Sequence[Array],

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ._arrays import Array, optional_output, output, shape_of
 from ._call import Descriptor, check_descriptor, run
+from ._writes import writes
 from .launch import Launch
 
 
@@ -46,6 +47,7 @@ class PageLists(NamedTuple):
     last_page_lens: Array | None
 
 
+@writes("pages", "indptr", "last_page_lens")
 def list_pages(
     table: BlockTable,
     seq_lens: Array,
@@ -76,6 +78,7 @@ def list_pages(
     return PageLists(pages, indptr, last_page_lens)
 
 
+@writes("out")
 def split_pages(
     pages: Array,
     factor: int,
@@ -91,6 +94,7 @@ def split_pages(
     return out
 
 
+@writes("out")
 def block_table_transform(
     pages: Array,
     *,

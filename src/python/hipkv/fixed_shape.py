@@ -5,6 +5,7 @@ from __future__ import annotations
 from . import _native
 from ._arrays import AnyDType, Array, dtype_name, shape_of, sized_output
 from ._call import run
+from ._writes import writes
 from .launch import Launch
 
 
@@ -38,6 +39,7 @@ def _with_heads(source: Array, heads: int) -> tuple[int, ...]:
     return (heads,) if len(shape) == 1 else (shape[0], heads, *shape[2:])
 
 
+@writes("out")
 def pad_heads(
     source: Array,
     heads: int,
@@ -55,6 +57,7 @@ def pad_heads(
     return out
 
 
+@writes("out")
 def unpad_heads(
     source: Array,
     heads: int,

@@ -18,6 +18,7 @@ from ._arrays import (
     sized_output,
 )
 from ._call import Descriptor, check_descriptor, flag, run, write_flags
+from ._writes import writes
 from .block_table import BlockTable, Sequences
 from .caches import Cache, Scaling
 from .errors import ArgumentError, DTypeError, UnsupportedError
@@ -25,6 +26,7 @@ from .launch import Launch
 from .mla_cache import Rotation
 
 
+@writes("cache.data")
 def indexer_set(
     cache: Cache,
     slots: Array,
@@ -61,6 +63,7 @@ class QuantizedKeys(NamedTuple):
     scales: Array
 
 
+@writes("keys", "scales")
 def indexer_get(
     cache: Cache,
     slots: Array | None = None,
@@ -96,6 +99,7 @@ class QuantizedQuery(NamedTuple):
     weights: Array
 
 
+@writes("out", "out_weights")
 def indexer_quantize(
     query: Array,
     weights: Array | None = None,
@@ -167,6 +171,7 @@ class IndexerKeys(Descriptor):
     pool_size: int = 1
 
 
+@writes("scores")
 def indexer_scores(
     query: Array,
     weights: Array,
@@ -204,6 +209,7 @@ class TopK(NamedTuple):
     top_scores: Array | None
 
 
+@writes("indices", "top_scores")
 def topk(
     scores: Array,
     k: int,
@@ -251,6 +257,7 @@ class Selection(NamedTuple):
     top_scores: Array | None
 
 
+@writes("slots", "tokens", "lengths", "top_keys", "top_scores")
 def select(
     query: Array,
     weights: Array,

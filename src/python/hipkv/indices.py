@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ._arrays import Array, optional_output, output, shape_of, sized_output
 from ._call import flag, run
+from ._writes import writes
 from .block_table import BlockTable
 from .caches import Cache
 from .launch import Launch
@@ -16,6 +17,7 @@ class Slots(NamedTuple):
     counts: Array | None
 
 
+@writes("slots", "counts")
 def index_to_slot(
     table: BlockTable,
     indices: Array,
@@ -53,6 +55,7 @@ def index_to_slot(
     return Slots(slots, counts)
 
 
+@writes("slots", "counts")
 def window_slots(
     table: BlockTable,
     positions: Array,
@@ -91,6 +94,7 @@ class PackedIndices(NamedTuple):
     indptr: Array
 
 
+@writes("packed", "indptr")
 def pack_indices(
     indices: Array,
     lengths: Array,
@@ -121,6 +125,7 @@ def pack_indices(
     return PackedIndices(packed, indptr)
 
 
+@writes("out")
 def kpool_fit(
     indices: Array,
     topk_tokens: int,
@@ -147,6 +152,7 @@ def kpool_fit(
     return indices if out is None else out
 
 
+@writes("offsets")
 def row_offsets(
     cache: Cache,
     slots: Array,

@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from ._arrays import Array, optional_output, output, shape_of
 from ._call import run
+from ._writes import writes
 from .block_table import BlockTable
 from .caches import Cache, Scaling
 from .launch import Launch
 
 
+@writes("cache.data", "key_rings", "gate_rings")
 def kpool_set(
     cache: Cache,
     table: BlockTable,
@@ -58,6 +60,7 @@ class Tokens(NamedTuple):
     lengths: Array | None
 
 
+@writes("tokens", "lengths")
 def kpool_expand(
     pools: Array,
     pool_size: int,

@@ -15,12 +15,14 @@ from ._arrays import (
     shape_of,
 )
 from ._call import check_descriptor, run, write_flags
+from ._writes import writes
 from .block_table import Sequences
 from .caches import Scaling
 from .kv_layouts import KVCache
 from .launch import Launch
 
 
+@writes("cache.keys", "cache.values", "cache.key_scales", "cache.value_scales")
 def kv_set(
     cache: KVCache,
     slots: Array,
@@ -54,6 +56,7 @@ class KVRows(NamedTuple):
     values: Array
 
 
+@writes("keys", "values")
 def kv_get(
     cache: KVCache,
     slots: Array | None = None,

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from ._arrays import AnyDType, Array, dtype_name, empty, gathered_rows, gathered_type, shape_of
 from ._call import Descriptor, check_descriptor, run, write_flags
+from ._writes import writes
 from .block_table import Sequences
 from .caches import Cache, Scaling
 from .launch import Launch
@@ -29,6 +30,7 @@ class Rotation(Descriptor):
     cos_sin: Array
 
 
+@writes("cache.data", "rope_out", "query_out")
 def mla_set(
     cache: Cache,
     slots: Array,
@@ -77,6 +79,7 @@ class MLARows(NamedTuple):
     rope: Array | None
 
 
+@writes("nope", "rope")
 def mla_get(
     cache: Cache,
     slots: Array | None = None,
@@ -118,6 +121,7 @@ def mla_get(
     return MLARows(nope, rope)
 
 
+@writes("destination.data")
 def mla_convert(
     source: Cache,
     source_slots: Array,
@@ -146,6 +150,7 @@ def mla_convert(
     )
 
 
+@writes("cache.data")
 def slice_update(
     cache: Cache,
     source: Array,

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from ._arrays import ANY_TYPE, Array, dtype_name, geometry, our_name, shape_of, strides_of
 from ._call import Descriptor, flag, run
+from ._writes import writes
 from .caches import Cache, nested_strides, rows_of
 from .errors import ArgumentError, DTypeError, UnsupportedError
 from .formats import FORMATS, Format
@@ -179,6 +180,7 @@ def _check_whole_rows(pool: Pool, name: str) -> None:
         )
 
 
+@writes("destination.data", "destination.layers")
 def copy_pages(
     source: Pool,
     source_pages: Array,
@@ -207,6 +209,7 @@ def copy_pages(
     )
 
 
+@writes("destination.data", "destination.layers")
 def copy_rows(
     source: Pool,
     source_slots: Array,
@@ -234,6 +237,7 @@ def copy_rows(
     )
 
 
+@writes("pool.data", "pool.layers")
 def zero_pages(
     pool: Pool,
     pages: Array,

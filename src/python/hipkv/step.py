@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ._arrays import Array, optional_output, output, shape_of, sized_output
 from ._call import flag, run
+from ._writes import writes
 from .block_table import BlockTable
 from .launch import Launch
 
@@ -16,6 +17,7 @@ class NextStep(NamedTuple):
     slots: Array
 
 
+@writes("seq_lens", "tokens", "positions", "slots")
 def advance_step(
     table: BlockTable,
     sampled: Array,
@@ -64,6 +66,7 @@ class SlotMapping(NamedTuple):
     requests: Array | None
 
 
+@writes("slots", "positions", "requests")
 def slot_mapping(
     table: BlockTable,
     seq_lens: Array,
@@ -104,6 +107,7 @@ class SliceTable(NamedTuple):
     live_count: Array
 
 
+@writes("slices", "count")
 def slice_table(
     slots: Array,
     page_size: int,

@@ -150,7 +150,7 @@ const std::vector<std::string> &written_paths_of(std::string_view operation) {
     }
     const auto entry = paths.find(operation);
     if (entry == paths.end())
-        throw nb::value_error("hipkv._writes lacks this operation");
+        throw nb::value_error("this operation's function lacks @writes");
     return entry->second;
 }
 

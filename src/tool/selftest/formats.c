@@ -57,7 +57,7 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
     return MIRROR_RUN(mla_convert, &convert, &launch);
 }
 
-const char *selftest_mla_formats(void) {
+static const char *selftest_mla_formats(void) {
     for (hipkv_dtype dtype = HIPKV_FP8_E4M3; dtype <= HIPKV_FP8_E4M3_FNUZ; dtype++)
         for (hipkv_format format = 0; format <= HIPKV_FORMAT_DEEPSEEK_V4; format++) {
             const hipkv_cache cache =
@@ -86,7 +86,7 @@ static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,
     return MIRROR_RUN(kv_get, &get, &launch);
 }
 
-const char *selftest_kv_layouts(void) {
+static const char *selftest_kv_layouts(void) {
     const hipkv_dtype dtypes[] = {HIPKV_BF16, HIPKV_FP8_E5M2, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ};
     for (hipkv_kv_layout layout = HIPKV_KV_NHD; layout <= HIPKV_KV_COMBINED; layout++) {
         RETURN_PROBLEM(check_kv_layout(layout, HIPKV_FP32, KV_NO_SCALES));
@@ -97,3 +97,5 @@ const char *selftest_kv_layouts(void) {
     }
     return NULL;
 }
+
+const selftest formats_selftests[] = {SELFTEST(mla_formats), SELFTEST(kv_layouts), {0}};

@@ -10,7 +10,7 @@ static const struct {
 } caches[] = {{HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3},
               {HIPKV_FORMAT_INDEXER_SHUFFLED, HIPKV_FP8_E4M3_FNUZ}};
 
-const char *selftest_indexer_cache(void) {
+static const char *selftest_indexer_cache(void) {
     for (int i = 0; i < COUNT_OF(caches); i++) {
         const hipkv_dtype dtype = caches[i].dtype;
         const hipkv_cache cache = new_indexer_cache(caches[i].format, dtype, 32, 2);
@@ -41,7 +41,7 @@ const char *selftest_indexer_cache(void) {
     return NULL;
 }
 
-const char *selftest_indexer_scores(void) {
+static const char *selftest_indexer_scores(void) {
     for (int i = 0; i < COUNT_OF(caches); i++) {
         indexer_sample sample;
         make_queries(&sample, caches[i].dtype, LAYOUT_DENSE, 3, i ? 20 : 64);
@@ -56,7 +56,7 @@ const char *selftest_indexer_scores(void) {
 }
 
 /* Two rows for a long request and for a short one, with pools of four. */
-const char *selftest_select(void) {
+static const char *selftest_select(void) {
     enum { K = 16, WIDTH = 4 * K + 3 };
     for (int i = 0; i < COUNT_OF(caches); i++) {
         indexer_sample sample;
@@ -76,7 +76,7 @@ const char *selftest_select(void) {
     return NULL;
 }
 
-const char *selftest_kpool(void) {
+static const char *selftest_kpool(void) {
     const hipkv_cache cache = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 4, 4);
     const hipkv_block_table table = new_shuffled_table(4, 2, 2);
     const hipkv_kpool_set_args set =
@@ -92,3 +92,6 @@ const char *selftest_kpool(void) {
                    .tokens = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 16));
     return MIRROR_RUN(kpool_expand, &expand, NULL);
 }
+
+const selftest indexer_selftests[] = {
+    SELFTEST(indexer_cache), SELFTEST(indexer_scores), SELFTEST(select), SELFTEST(kpool), {0}};

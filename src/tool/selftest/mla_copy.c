@@ -15,7 +15,7 @@ static hipkv_tensor new_slots(void) {
     return NEW_INDICES(HIPKV_INT64, 98, -1, 0, 99, 32, 33);
 }
 
-const char *selftest_mla_set(void) {
+static const char *selftest_mla_set(void) {
     const hipkv_cache cache = new_cache();
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
@@ -28,7 +28,7 @@ const char *selftest_mla_set(void) {
     return NULL;
 }
 
-const char *selftest_mla_get(void) {
+static const char *selftest_mla_get(void) {
     const hipkv_cache cache = new_cache();
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
@@ -40,3 +40,5 @@ const char *selftest_mla_get(void) {
     }
     return NULL;
 }
+
+const selftest mla_copy_selftests[] = {SELFTEST(mla_set), SELFTEST(mla_get), {0}};

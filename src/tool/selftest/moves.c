@@ -2,7 +2,7 @@
 #include "reference/pool.h"
 #include "tool/selftest/selftest.h"
 
-const char *selftest_slice_update(void) {
+static const char *selftest_slice_update(void) {
     hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 33,
                                    .num_pages = 3, .nope_dim = 256);
     allocate_cache(&cache, 0);
@@ -40,7 +40,7 @@ static const char *check_overlapping_moves(hipkv_format format, int64_t row_byte
 }
 
 /* Pages go to the pinned host pool, rows come back, and a page is zeroed. */
-const char *selftest_pool_moves(void) {
+static const char *selftest_pool_moves(void) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     const hipkv_tensor from = NEW_INDICES(HIPKV_INT64, 3, -1, 0, 1000);
     const hipkv_tensor to = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3);
@@ -67,7 +67,7 @@ const char *selftest_pool_moves(void) {
     return check_overlapping_moves(HIPKV_FORMAT_INDEXER_SHUFFLED, 132);
 }
 
-const char *selftest_head_padding(void) {
+static const char *selftest_head_padding(void) {
     for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
         const int heads = layout % 2 ? 12 : 8;
         const hipkv_pad_heads_args pad = HIPKV_MAKE(
@@ -83,7 +83,7 @@ const char *selftest_head_padding(void) {
 }
 
 /* In place, so that a sanitiser sees the accesses that could race. */
-const char *selftest_merge_attention(void) {
+static const char *selftest_merge_attention(void) {
     enum { PARTS = 3, ROWS = 2, HEADS = 3, DIM = 512 };
     for (tensor_layout layout = 0; layout < LAYOUT_COUNT; layout++) {
         const hipkv_dtype dtype = (hipkv_dtype[]){HIPKV_BF16, HIPKV_FP32, HIPKV_FP16}[layout % 3];
@@ -100,3 +100,9 @@ const char *selftest_merge_attention(void) {
     }
     return NULL;
 }
+
+const selftest moves_selftests[] = {SELFTEST(slice_update),
+                                    SELFTEST(pool_moves),
+                                    SELFTEST(head_padding),
+                                    SELFTEST(merge_attention),
+                                    {0}};

@@ -2,8 +2,5 @@
 
 #include "tool/selftest/selftest.h"
 
-#define DEFINE_SELFTEST(name)                                                                      \
-    const char *selftest_##name(void) {                                                            \
-        return check_##name();                                                                     \
-    }
-FOR_EACH_PRIMITIVE(DEFINE_SELFTEST)
+#define PRIMITIVE(name) {#name, check_##name},
+const selftest primitives_selftests[] = {FOR_EACH_PRIMITIVE(PRIMITIVE){0}};

@@ -1,4 +1,4 @@
-/* To add an operation, define selftest_NAME in a file here and add a line to list.h.
+/* To add an operation, define selftest_NAME in a file here, and list it at that file's end.
  *
  * A check returns null, or what went wrong. It starts from seed 0, and its mirrors are freed after
  * it. It must stay small, since the command also runs under sanitisers. */
@@ -8,9 +8,19 @@
 #include "harness/samples.h"
 #include "reference/reference.h"
 
-#define SELFTEST(name) const char *selftest_##name(void);
-#include "tool/selftest/list.h"
-#undef SELFTEST
+typedef struct selftest {
+    const char *name;
+    const char *(*run)(void);
+} selftest;
+#define SELFTEST(name) {#name, selftest_##name}
+
+/* Each file's checks end with an entry of zeros. */
+extern const selftest primitives_selftests[], mla_copy_selftests[], sparse_mla_selftests[],
+    formats_selftests[], steps_selftests[], topk_selftests[], indexer_selftests[],
+    moves_selftests[];
+
+/* The index-th of all checks, in the order in which they run, or null past the last. */
+const selftest *selftest_at(int index);
 
 /* Returns from the check if `expression`, such as a MIRROR_RUN, gives a problem. */
 #define RETURN_PROBLEM(expression)                                                                 \

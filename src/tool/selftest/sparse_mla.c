@@ -45,7 +45,7 @@ static const char *check_formats(const attention_shape *formats, int count) {
     return NULL;
 }
 
-const char *selftest_sparse_mla_16_bit(void) {
+static const char *selftest_sparse_mla_16_bit(void) {
     const attention_shape formats[] = {
         {.rope_dim = 64, .splits_q = true},
         {.rope_dim = 0},
@@ -53,7 +53,7 @@ const char *selftest_sparse_mla_16_bit(void) {
     return check_formats(formats, COUNT_OF(formats));
 }
 
-const char *selftest_sparse_mla_fp8(void) {
+static const char *selftest_sparse_mla_fp8(void) {
     const attention_shape formats[] = {
         {.cache_dtype = HIPKV_FP8_E4M3, .q_dtype = HIPKV_FP8_E4M3, .rope_dim = 64},
         {.cache_dtype = HIPKV_FP8_E4M3_FNUZ},
@@ -63,12 +63,12 @@ const char *selftest_sparse_mla_fp8(void) {
     return check_formats(formats, COUNT_OF(formats));
 }
 
-const char *selftest_sparse_mla_many_heads(void) {
+static const char *selftest_sparse_mla_many_heads(void) {
     return check_shape((attention_shape){.rows = 1, .heads = 100, .keys = 70, .rope_dim = 64}, 1);
 }
 
 /* Each of the three merges. */
-const char *selftest_sparse_mla_splits(void) {
+static const char *selftest_sparse_mla_splits(void) {
     attention_sample invariant;
     make_attention_sample(&invariant, (attention_shape){.rows = 1, .heads = 33, .keys = 2 * KEYS});
     invariant.args.flags = HIPKV_SPARSE_MLA_BATCH_INVARIANT;
@@ -79,7 +79,7 @@ const char *selftest_sparse_mla_splits(void) {
 
 /* More rows than any device splits evenly, so that the scheduler kernel runs. All but a few are
  * dead. */
-const char *selftest_sparse_mla_uneven(void) {
+static const char *selftest_sparse_mla_uneven(void) {
     attention_sample sample;
     make_attention_sample(
         &sample, (attention_shape){.rows = 160, .heads = 2, .keys = 3 * KEYS, .form = KEYS_RAGGED});
@@ -87,7 +87,7 @@ const char *selftest_sparse_mla_uneven(void) {
     return check_variants(&sample);
 }
 
-const char *selftest_sparse_mla_two_caches(void) {
+static const char *selftest_sparse_mla_two_caches(void) {
     attention_shape shape = {.rows = 2, .heads = 4, .keys = 45, .format = HIPKV_FORMAT_DEEPSEEK_V4};
     attention_sample window, compressed;
     make_attention_sample(&window, shape);
@@ -97,3 +97,11 @@ const char *selftest_sparse_mla_two_caches(void) {
     window.args.extra_keys = &compressed.keys;
     return check_variants(&window);
 }
+
+const selftest sparse_mla_selftests[] = {SELFTEST(sparse_mla_16_bit),
+                                         SELFTEST(sparse_mla_fp8),
+                                         SELFTEST(sparse_mla_many_heads),
+                                         SELFTEST(sparse_mla_splits),
+                                         SELFTEST(sparse_mla_uneven),
+                                         SELFTEST(sparse_mla_two_caches),
+                                         {0}};

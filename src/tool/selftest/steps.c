@@ -11,7 +11,7 @@ static const char *check_samples(const char *(*sample)(void)) {
 }
 
 #define SELFTEST_BY_SAMPLES(operation)                                                             \
-    const char *selftest_##operation(void) {                                                       \
+    static const char *selftest_##operation(void) {                                                \
         return check_samples(sample_##operation);                                                  \
     }
 
@@ -26,3 +26,9 @@ SELFTEST_BY_SAMPLES(row_offsets)
 SELFTEST_BY_SAMPLES(list_pages)
 SELFTEST_BY_SAMPLES(split_pages)
 SELFTEST_BY_SAMPLES(block_table_transform)
+
+const selftest steps_selftests[] = {
+    SELFTEST(advance_step),  SELFTEST(slot_mapping),          SELFTEST(slice_table),
+    SELFTEST(index_to_slot), SELFTEST(window_slots),          SELFTEST(pack_indices),
+    SELFTEST(kpool_fit),     SELFTEST(row_offsets),           SELFTEST(list_pages),
+    SELFTEST(split_pages),   SELFTEST(block_table_transform), {0}};

@@ -13,7 +13,7 @@ static const char *check_short_rows(void) {
 }
 
 /* A row of two segments, a short one and an empty one; with many ties, and some NaN. */
-const char *selftest_topk(void) {
+static const char *selftest_topk(void) {
     enum { ROWS = 3, WIDTH = 33000, K = 300 };
     const hipkv_tensor scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ROWS, WIDTH);
     float *host = mirror_host(scores.data);
@@ -31,3 +31,5 @@ const char *selftest_topk(void) {
     RETURN_PROBLEM(MIRROR_RUN(topk, &args, &launch));
     return check_short_rows();
 }
+
+const selftest topk_selftests[] = {SELFTEST(topk), {0}};
