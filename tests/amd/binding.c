@@ -379,7 +379,7 @@ Test(mock, an_mi300a_has_six_xcds_under_an_older_runtime) {
     const hk_schedule schedule = schedule_of(mock, 1000);
     cr_assert_eq(schedule.xcds.value, 6);
     cr_assert(schedule.ordered_blocks > 0 &&
-              schedule.ordered_blocks % (6 << schedule.log2_die_run) == 0);
+              schedule.ordered_blocks % (6 << schedule.log2_xcd_run) == 0);
 }
 
 Test(mock, a_radeons_wgp_holds_two_blocks) {

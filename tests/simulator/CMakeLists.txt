@@ -15,7 +15,7 @@ pkg_check_modules(msgpack REQUIRED IMPORTED_TARGET msgpack)
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 set(emulator ${root}/hip/runtime/emulator)
 add_library(simulator SHARED ${sources} ${emulator}/devices.c ${emulator}/streams.c)
-target_include_directories(simulator PRIVATE ${root}/hip)
+target_include_directories(simulator PRIVATE ${root}/hip ${root}/include)
 target_include_directories(simulator SYSTEM PRIVATE ${LLVM_INCLUDE_DIR} ${HIPKV_HIP_INCLUDE_DIR})
 target_compile_definitions(simulator PRIVATE _GNU_SOURCE __HIP_PLATFORM_AMD__ HK_EMULATOR_PREFIX="")
 # Without -Bsymbolic, its calls to itself could reach another HIP runtime.

@@ -100,7 +100,10 @@ static void register_all(void) {
     void *library = hk_hip_settle()->library;
     *(void **)&register_binary = dlsym(library, "__hipRegisterFatBinary");
     *(void **)&register_kernel = dlsym(library, "__hipRegisterFunction");
-    incomplete |= !register_binary || !register_kernel;
+    if (!register_binary || !register_kernel) {
+        incomplete = true;
+        return;
+    }
     extend_bundles();
     for (const binary_record *binary = binaries; binary && !incomplete; binary = binary->next) {
         void *handle = register_binary(binary->image);

@@ -234,7 +234,8 @@ Test(sparse_mla, optional_outputs_and_sinks_may_be_left_out) {
     }
 }
 
-/* The combine kernel takes splits 32 at a time. With 128 heads the workspace holds fewer than 512. */
+/* The combine kernel takes splits 32 at a time. With 128 heads the workspace holds fewer than 512.
+ */
 Test(sparse_mla, any_count_of_splits) {
     MAKE_SAMPLE(sample, .rows = 1, .heads = 2, .keys = 130 * 64, .score_deviation = 3);
     FOR_EACH (int, splits, 32, 33, 65, 130, 512) {
