@@ -376,6 +376,10 @@ def test_a_branch_may_write_its_operands_without_gradients(backend):
     compiled = torch.compile(clear_if, fullgraph=True, backend=backend)
     layers = floats([[1], [2]]), floats([[3], [4]])
     with torch.no_grad():
+        if torch.__version__ < "2.12":  # 2.11 lets no branch write its operands
+            with pytest.raises(RuntimeError, match="input mutation"):
+                compiled(ints(1).bool(), *layers, ints([1]))
+            return
         assert compiled(ints(0).bool(), *layers, ints([0])).item() == -1
         assert compiled(ints(1).bool(), *layers, ints([1])).item() == 2
     assert torch.cat(layers).flatten().tolist() == [1, 0, 3, 0]

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from hipkv import ArgumentError, Attention, Cache, Keys, UnsupportedError, sparse_mla
 
+from .rows import at_most
+
 VALUE_DIM = 512
 
 
@@ -26,7 +28,7 @@ def dense_keys(cache: Cache, indices: Tensor, lengths: Tensor | None) -> Keys:
     """A length past the width means the whole list, where hipkv would empty it."""
     slots = indices.flatten(1)
     if lengths is not None:
-        lengths = lengths.flatten()[: slots.shape[0]].clamp(max=slots.shape[1])
+        lengths = at_most(lengths.flatten()[: slots.shape[0]], slots.shape[1])
     return Keys(cache, slots, lengths)
 
 

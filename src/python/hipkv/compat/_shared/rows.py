@@ -25,6 +25,11 @@ def count_up(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
 
 
+def at_most(values: Tensor, bound: int) -> Tensor:
+    """Under torch.jit.trace a size is a tensor on the host, which a GPU's clamp refuses."""
+    return values.clamp(max=bound.to(values) if isinstance(bound, Tensor) else bound)
+
+
 def owners(indptr: Tensor, count: int) -> Tensor:
     """For each of `count` rows, the entry of `indptr` whose range has it.
 

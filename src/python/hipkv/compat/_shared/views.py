@@ -14,7 +14,7 @@ def as_type(tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor
     view: Tensor = (
         torch.ops.prims.view_of_dtype(tensor, dtype)
-        if torch._C._is_tracing()
+        if torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         else tensor.view(dtype)
     )
     return view

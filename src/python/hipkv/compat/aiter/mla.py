@@ -7,7 +7,7 @@ import hipkv
 from hipkv import ArgumentError, BlockTable, Cache, Keys, UnsupportedError
 
 from .._shared.attention import attend, check_value_dim, ragged_keys
-from .._shared.rows import count_up, mla_cache, owners
+from .._shared.rows import at_most, count_up, mla_cache, owners
 from .schedule import Queries, Ranges, read_schedule
 
 
@@ -27,9 +27,9 @@ def _cache_of(kv_buffer: Tensor, page_size: int, nhead_kv: int, scale: Tensor | 
 
 def _listed_keys(cache: Cache, slots: Tensor, starts: Tensor, ends: Tensor, most: int) -> Keys:
     """hipkv's ragged rows follow each other, so ranges that overlap or leave gaps are copied."""
-    lengths = (ends.clamp(max=slots.shape[0]) - starts).clamp(min=0).where(starts >= 0, 0)
+    lengths = (at_most(ends, slots.shape[0]) - starts).clamp(min=0).where(starts >= 0, 0)
     indptr = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
-    row = owners(indptr, most).clamp(max=starts.shape[0] - 1)
+    row = at_most(owners(indptr, most), starts.shape[0] - 1)
     places = count_up(most, slots) + (starts - indptr[:-1]).int()[row]
     return Keys(cache, slots[places.clamp(0, slots.shape[0] - 1)], indptr=indptr)
 

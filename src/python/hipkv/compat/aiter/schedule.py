@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hipkv import ArgumentError
 
-from .._shared.rows import count_up, owners
+from .._shared.rows import at_most, count_up, owners
 
 _WORK_FIELDS = 8
 # Where AITER has no kernel for a head count, it schedules so many heads as a request of their own.
@@ -62,12 +62,14 @@ def read_schedule(
     named = first_row + count_up(max_seqlen_q, works)
     is_named = is_listed & (named >= 0) & (named < end_row)
     if heads > _FOLDED_HEADS:
-        most_rows = qo_indptr[-1].clamp(min=(qo_indptr.shape[0] - 1) * max_seqlen_q)
-        is_folded = end_row.where(is_listed, 0).max() > most_rows
+        last_end = end_row.where(is_listed, 0).max()
+        is_folded = (last_end > qo_indptr[-1]) & (
+            last_end > (qo_indptr.shape[0] - 1) * max_seqlen_q
+        )
         request = named // (heads // _FOLDED_HEADS * max_seqlen_q)
         named = torch.where(is_folded, request * max_seqlen_q + named % max_seqlen_q, named)
     rows = unscheduled.starts.shape[0]
-    targets = named.where(is_named, rows).clamp(max=rows).flatten().long()
+    targets = at_most(named.where(is_named, rows), rows).flatten().long()
 
     def reduce(values: Tensor, how: str, otherwise: Tensor) -> Tensor:
         spare_row = torch.nn.functional.pad(otherwise, (0, 1))
