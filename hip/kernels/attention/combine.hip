@@ -59,22 +59,30 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     for (int split = LANES; split < partials.count; split += LANES)
         whole.row_max = float_max(whole.row_max, lane_softmax(split).row_max);
     whole.row_max = wave_max<LANES>(whole.row_max);
-    const auto add = [&](const hk_softmax &part) {
-        const float weight = fast_exp2(part.row_max - whole.row_max);
-        whole.row_sum += weight * part.row_sum;
-        whole.exact_sum += weight * part.exact_sum;
-        whole.max_score = float_max(whole.max_score, part.max_score);
-        return weight;
+    const auto weight_of = [&](const hk_softmax &part) {
+        return fast_exp2(part.row_max - whole.row_max);
     };
+    const auto add = [&](const hk_softmax &part) {
+        whole.row_sum += weight_of(part) * part.row_sum;
+        whole.exact_sum += weight_of(part) * part.exact_sum;
+        whole.max_score = float_max(whole.max_score, part.max_score);
+    };
+    add(first);
+    NO_UNROLL
+    for (int split = LANES; split < partials.count; split += LANES)
+        add(lane_softmax(split));
+    // This runs while the first columns are on their way.
+    whole = join_lanes<LANES>(whole);
+    const float factor = output_factor(whole, sink);
 
-    float lane_weight = add(first);
+    float lane_weight = weight_of(first);
     packet<float, COLUMNS> acc_o = {};
     NO_UNROLL
     for (int split = 0; split < partials.count; split += DEPTH) {
         if (split > 0) {
             load_from(split);
             if (split % LANES == 0)
-                lane_weight = add(lane_softmax(split));
+                lane_weight = weight_of(lane_softmax(split));
         }
         for_each<DEPTH>([&](int i) {
             const float weight = wave_shuffle(lane_weight, (split + i) % LANES);
@@ -84,10 +92,9 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
             });
         });
     }
-    whole = join_lanes<LANES>(whole);
     if (column == 0)
         store_lse(params, row, whole);
-    store_output(params, params.out.dtype, row, column, acc_o, output_factor(whole, sink));
+    store_output(params, params.out.dtype, row, column, acc_o, factor);
 }
 
 } // namespace hipkv

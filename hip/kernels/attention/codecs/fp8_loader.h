@@ -13,6 +13,10 @@ namespace hipkv {
 // A thread's piece of the tail. Codes take only the first half.
 using tail_piece = packet<bytes8, 2>;
 
+HK_DEVICE bool are_zeros(const bytes8 &codes) {
+    return ((codes.at[0] | codes.at[1]) & 0x7F7F7F7F) == 0;
+}
+
 template <typename Filler, typename Codec>
 struct fp8_loader {
     static constexpr int PASSES = Filler::PASSES, STEPS = Filler::STEPS, LAST = STEPS - 1;
@@ -78,10 +82,16 @@ struct fp8_loader {
         if (steps.has(0))
             held.multipliers = Codec::template multipliers<Filler, PASSES>(
                 Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
+        const bool may_be_zero =
+            Codec::HAS_FACTORS && steps.has(0) && starts_with_zeros(rows, held);
         with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k, steps); });
         if constexpr (Codec::HAS_FACTORS)
-            if (steps.has(0))
-                discount_zero_rows(rows, held, to.scales);
+            if (__builtin_expect(may_be_zero, 0)) {
+                NO_UNROLL
+                for (int pass = 0; pass < PASSES; pass++)
+                    Codec::discount_zero_row(format, rows.bytes(pass), to.scales,
+                                             Filler::row(pass));
+            }
     }
 
     template <typename Stage>
@@ -121,7 +131,8 @@ struct fp8_loader {
     }
 
     HK_DEVICE bool is_16bit(int step) const {
-        return step == LAST && last_column >= format.code_width;
+        return is_in_tail(step) ? has_16bit_tail()
+                                : step == LAST && last_column >= format.code_width;
     }
 
     static HK_DEVICE uint32_t of_slab(uint32_t multiplier, int step) {
@@ -153,20 +164,15 @@ struct fp8_loader {
         });
     }
 
-    // Such rows are rare, so the thread that found a row looks at one piece of it. Only if that is
-    // zero are the rows read again.
-    template <typename Rows, typename Scales>
-    HK_DEVICE void discount_zero_rows(const Rows &rows, const in_flight &held, Scales &to) const {
-        bool may_be_zero = false;
+    // Rows of zeros are rare, so the thread that found a row looks at one piece of it. Only if that
+    // is zero are the wave's rows read again.
+    template <typename Rows>
+    HK_DEVICE bool starts_with_zeros(const Rows &rows, const in_flight &held) const {
+        bool is_zero = false;
         for_each<PASSES>([&](int pass) {
-            if (Codec::are_zeros(held.pieces[pass][0]))
-                may_be_zero |= rows.has_found_key(pass);
+            is_zero |= are_zeros(held.pieces[pass][0]) & rows.has_found_key(pass);
         });
-        if (__builtin_expect(!wave_any(may_be_zero), 1))
-            return;
-        NO_UNROLL
-        for (int pass = 0; pass < PASSES; pass++)
-            Codec::discount_zero_row(format, rows.bytes(pass), to, Filler::row(pass));
+        return wave_any(is_zero);
     }
 };
 

@@ -128,10 +128,6 @@ struct codec_fp8_scaled {
         return bf16_as_fp16(bits_as<bytes16>(tail), {(int)(multiplier >> 16)});
     }
 
-    static HK_DEVICE bool are_zeros(const bytes8 &codes) {
-        return ((codes.at[0] | codes.at[1]) & 0x7F7F7F7F) == 0;
-    }
-
     // A row of zeros adds nothing to the output, whatever its scale says. With the least factor its
     // weight no longer sets the range of the others, which fp16 would then lose. The row's eight
     // lanes call this after multipliers.
