@@ -98,7 +98,7 @@ stage(nvidia-names 6 "hipify-perl translates each CUDA name back to its HIP name
 stage(headers 1 "each public header alone, as C99 and C++17" RUN stage_headers SERIAL)
 stage(exports 1 "the library exports the functions of the public headers, and no others"
     RUN check_library build/emulator-gfx942 NEEDS build-emulator SERIAL)
-stage(readme 1 "the README's program" RUN stage_readme NEEDS build-emulator SERIAL)
+stage(readme 1 "the manual's C program" RUN stage_readme NEEDS build-emulator SERIAL)
 stage(subproject 7 "add_subdirectory and FetchContent" RUN stage_subproject NEEDS build-emulator)
 stage(abi 10 "the ABI against its baseline" RUN stage_abi NEEDS build-emulator)
 

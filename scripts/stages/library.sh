@@ -38,7 +38,7 @@ stage_headers() {
 
 readme_program() {
     # shellcheck disable=SC2016 # Markdown's backticks
-    sed -n '/^```c$/,/^```$/{/^```/!p}' README.md
+    sed -n '/^```c$/,/^```$/{/^```/!p}' docs/api.md
 }
 
 stage_readme() {

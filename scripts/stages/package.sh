@@ -24,7 +24,7 @@ install_packages() {
         --force-not-root --force-depends --install "${packages[@]}"
 }
 
-# The main job as AMD machine code, on its matrix loops. The current folder has the README's program.
+# The main job as AMD machine code, on its matrix loops. The current folder has the manual's program.
 simulate_installed() {
     local target model
     for target in gfx942 gfx950; do
