@@ -85,7 +85,7 @@ def attend_in_batches(
 
     def keys_of(cache: Tensor, indices: Tensor, lengths: Tensor | None) -> Keys:
         if lengths is not None and queries > 1:
-            lengths = lengths.flatten()[:batch].repeat_interleave(queries)
+            lengths = lengths.flatten()[:batch, None].expand(-1, queries)
         return dense_keys(cache_of(cache), indices.flatten(0, 1), lengths)
 
     extra_cache, extra_indices, extra_lengths = extra
