@@ -24,7 +24,7 @@ HK_DEVICE void warm_parameters(const Params &params) {
 }
 
 // When the next kernel may start. Before the wait, a whole chain of launches piles up. That hides
-// the launch of a very short kernel, such as attention's merge, and slows most others.
+// the launch of a very short kernel, such as attention's combine, and slows most others.
 enum next_start { AFTER_WAIT, BEFORE_WAIT };
 
 // Call this before touching global memory. Returns the block's index in the whole call.

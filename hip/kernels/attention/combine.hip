@@ -42,23 +42,14 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     };
     columns held[DEPTH];
     const auto load_from = [&](int first_split) {
+        const Element *first = partial_o_at<Element>(params, index_of(first_split), column);
+        const uint32_t stride = params.heads * HK_VALUE_WIDTH;
+        const int count = partials.count - first_split;
         for_each<DEPTH>([&](int i) {
-            held[i] = first_split + i < partials.count
-                          ? load<columns>(
-                                partial_o_at<Element>(params, index_of(first_split + i), column))
-                          : columns{};
+            held[i] = i < count ? load<columns>(first + (uint64_t)stride * i) : columns{};
         });
     };
-    const hk_softmax first = lane_softmax(0);
-    const float sink = load_sink(params, row.head);
-    load_from(0);
-
     hk_softmax whole = empty_softmax();
-    whole.row_max = first.row_max;
-    NO_UNROLL
-    for (int split = LANES; split < partials.count; split += LANES)
-        whole.row_max = float_max(whole.row_max, lane_softmax(split).row_max);
-    whole.row_max = wave_max<LANES>(whole.row_max);
     const auto weight_of = [&](const hk_softmax &part) {
         return fast_exp2(part.row_max - whole.row_max);
     };
@@ -67,34 +58,47 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         whole.exact_sum += weight_of(part) * part.exact_sum;
         whole.max_score = float_max(whole.max_score, part.max_score);
     };
+    // A lane's later splits come first. With no branch after the loads below, the softmaxes are
+    // joined while the columns are on their way.
+    if (__builtin_expect(partials.count > LANES, 0)) {
+        NO_UNROLL
+        for (int split = 0; split < partials.count; split += LANES)
+            whole.row_max = float_max(whole.row_max, lane_softmax(split).row_max);
+        whole.row_max = wave_max<LANES>(whole.row_max);
+        NO_UNROLL
+        for (int split = LANES; split < partials.count; split += LANES)
+            add(lane_softmax(split));
+    }
+    const hk_softmax first = lane_softmax(0);
+    const float sink = load_sink(params, row.head);
+    load_from(0);
+    whole.row_max = wave_max<LANES>(float_max(whole.row_max, first.row_max));
     add(first);
-    NO_UNROLL
-    for (int split = LANES; split < partials.count; split += LANES)
-        add(lane_softmax(split));
-    // This runs while the first columns are on their way.
     whole = join_lanes<LANES>(whole);
-    const float factor = output_factor(whole, sink);
 
-    float lane_weight = weight_of(first);
     packet<float, COLUMNS> acc_o = {};
-    NO_UNROLL
-    for (int split = 0; split < partials.count; split += DEPTH) {
-        if (split > 0) {
-            load_from(split);
-            if (split % LANES == 0)
-                lane_weight = weight_of(lane_softmax(split));
-        }
+    const auto accumulate = [&](int first_split, float lane_weight) {
         for_each<DEPTH>([&](int i) {
-            const float weight = wave_shuffle(lane_weight, (split + i) % LANES);
+            const float weight = wave_shuffle(lane_weight, (first_split + i) % LANES);
             const auto values = as_floats(held[i]);
             for_each<COLUMNS>([&](int c) {
                 acc_o.at[c] = fused_multiply_add(weight, values.at[c], acc_o.at[c]);
             });
         });
+    };
+    // Inside the loop, the first round would wait for the addresses of the second.
+    float lane_weight = weight_of(first);
+    accumulate(0, lane_weight);
+    NO_UNROLL
+    for (int split = DEPTH; split < partials.count; split += DEPTH) {
+        load_from(split);
+        if (split % LANES == 0)
+            lane_weight = weight_of(lane_softmax(split));
+        accumulate(split, lane_weight);
     }
     if (column == 0)
         store_lse(params, row, whole);
-    store_output(params, params.out.dtype, row, column, acc_o, factor);
+    store_output(params, params.out.dtype, row, column, acc_o, output_factor(whole, sink));
 }
 
 } // namespace hipkv

@@ -170,7 +170,8 @@ struct fp8_loader {
     HK_DEVICE bool starts_with_zeros(const Rows &rows, const in_flight &held) const {
         bool is_zero = false;
         for_each<PASSES>([&](int pass) {
-            is_zero |= are_zeros(held.pieces[pass][0]) & rows.has_found_key(pass);
+            const bool is_mine = rows.has_found_key(pass);
+            is_zero |= are_zeros(held.pieces[pass][0]) && is_mine;
         });
         return wave_any(is_zero);
     }
