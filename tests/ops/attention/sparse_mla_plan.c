@@ -103,9 +103,11 @@ Test(sparse_mla_plan, a_forced_variant_without_a_kernel_for_the_call_leaves_the_
     setenv("HIPKV_TEST_SHARED_KIB", "46", true);
     MAKE_SAMPLE(narrow, .rows = 1, .heads = 32, .keys = 100);
     MAKE_SAMPLE(wide, .rows = 1, .heads = 32, .keys = 100, .rope_dim = 64);
+    const char *chosen = plan_of(&wide.args).kernel;
+    cr_assert_str_neq(chosen, "sparse_mla_h32");
     narrow.args.variant = wide.args.variant = "sparse_mla_h32";
     cr_assert_str_eq(plan_of(&narrow.args).kernel, "sparse_mla_h32");
-    cr_assert_str_eq(plan_of(&wide.args).kernel, "sparse_mla_h16");
+    cr_assert_str_eq(plan_of(&wide.args).kernel, chosen);
     ASSERT_EVERY_VARIANT_ATTENDS(&wide);
 }
 
