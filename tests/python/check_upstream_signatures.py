@@ -21,6 +21,7 @@ SOURCES = {
         "vllm/v1/attention/backends/mla/compressor_utils.py",
         "vllm/v1/attention/backends/mla/sparse_swa.py",
         "vllm/models/deepseek_v4/amd/rocm.py",
+        "vllm/models/deepseek_v4/sparse_mla.py",
         "vllm/models/glm5next/amd/ops/kpool_compress.py",
         "vllm/models/glm5next/nvidia/ops/kpool_compress.py",
         "vllm/_aiter_ops.py",
@@ -28,7 +29,9 @@ SOURCES = {
     "flash_mla": ["vllm/third_party/flashmla/flash_mla_interface.py"],
     "deep_gemm": ["vllm/third_party/deep_gemm/_C.py"],
     "sglang": [
+        "sglang/kernels/ops/kvcache/dsa_index_k_cache.py",
         "sglang/kernels/ops/kvcache/mla_buffer.py",
+        "sglang/kernels/ops/kvcache/triton_store_cache.py",
         "sglang/kernels/ops/attention/dsa/dequant_k_cache.py",
         "sglang/kernels/ops/attention/dsa/paged_mqa_logits.py",
         "sglang/kernels/ops/attention/dsa/tilelang_kernel.py",

@@ -249,3 +249,9 @@ def test_python_names_every_format_of_the_library():
     assert list(get_args(hipkv.Format)) == list(hipkv.formats.FORMATS)
     with pytest.raises(hipkv.UnsupportedError, match="expected one of plain"):
         hipkv.format_info("mxfp3")
+
+
+@pytest.mark.parametrize("page_size", [None, 16.0, -1, 2**31])
+def test_format_info_names_a_bad_page_size(page_size):
+    with pytest.raises(hipkv.Error, match="page_size"):
+        hipkv.format_info("indexer", page_size)

@@ -1,4 +1,4 @@
-"""vLLM's writers of pooled keys, and its windows and compressed slots, against plain loops."""
+"""vLLM's writers of pooled keys, against plain loops."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 import hipkv
 from compat_support import DEVICE_FP8, IS_FNUZ
 from hipkv.compat import vllm
-from support import assert_near, assert_same_bits, full, hadamard, ints, randn, zero_bytes
+from support import assert_near, assert_same_bits, hadamard, ints, randn, zero_bytes
 
 POOL, RING = 4, 8
 
@@ -98,33 +98,17 @@ def test_decode_finishes_pools_from_the_rings(call):
     assert_holds(codes.float()[[4, 21]], scales[[4, 21]], pooled(pools[:, 0], pools[:, 1], bias))
 
 
-@pytest.mark.parametrize(
-    ("ranks", "expected"), [(1, [-1, 14, -1, 15, -1, -1, -1]), (2, [-1, 12, -1, 13, -1, -1, -1])]
-)
-def test_compressed_slots(call, ranks, expected):
-    """Positions 4 to 7 of one request, a replayed position 1 of another, and padding."""
-    own_slots, out = ints([9, 9, 9, 9, -1, 9, 9], torch.int64), full((9,), 7, torch.int64)
-    batch = ints([0, 4, 5]), ints([8, 2]), ints([[3], [1]])
-    slots = call(vllm.get_compressed_slot_mapping, 7, own_slots, *batch, 4, 2, out, ranks, 4)
-    assert (slots.tolist(), out[7:].tolist()) == (expected, [-1, -1])
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_trace_of_one_token_refuses_more():
+    def update(data, tail, bias, keys, slots):
+        vllm.kpool_decode_update_and_maybe_write_cache_batched(
+            data, tail, slots, keys, keys, bias, slots, slots, POOL
+        )
+        return slots + 1
 
-
-@pytest.mark.parametrize("has_image", [False, True])
-def test_windows(call, has_image):
-    pages, positions, requests = [[2, 0, 5], [4, 1, 3]], [7, 8, 9, 1, 2], [0, 0, 0, 1, 1, 9]
-    left, right, replay_starts = [0, 6, 0, 0, 0, 0], [0, 1, 0, 1, 0, 0], [0, 1]
-    expected = []
-    for token in range(1, 5):
-        before, after = (max(left[token], 2), right[token]) if has_image else (2, 0)
-        request, position = requests[token], positions[token]
-        seen = range(max(position - before, replay_starts[request]), position + after + 1)
-        expected.append([pages[request][each // 4] * 4 + each % 4 for each in seen])
-    expected.append([])
-    slots, lengths = full((6, 1, 8), 77), full((6,), 77)
-    is_valid = ints([1, 1, 1, 1, 1, 0], torch.bool)
-    batch = ints([0, 3, 5]), ints([10, 3]), ints(requests), is_valid, ints(pages)
-    arguments = slots, lengths, 3, 8, ints(left), ints(right), *batch, 4, ints(replay_starts)
-    options = {"num_tokens": 5, "token_offset": 1, "has_image": has_image}
-    call(vllm._COMPUTE_SWA_INDICES_AND_LENS_KERNEL, *arguments, **options)
-    assert lengths.tolist() == [*map(len, expected), 77]
-    assert slots[:, 0].tolist() == [*(row + [-1] * (8 - len(row)) for row in expected), [77] * 8]
+    fixed = zero_bytes(1, 16, 132), randn(1, 2, RING, 128), randn(POOL, 128).float()
+    trace = torch.jit.trace(update, (*fixed, randn(1, 1, 128), ints([[0]])), check_trace=False)
+    trace(*fixed, randn(1, 1, 128), ints([[3]]))
+    assert fixed[0].any()
+    with pytest.raises(RuntimeError, match="trace the function again"):
+        trace(*fixed, randn(1, 2, 128), ints([[0, 1]]))

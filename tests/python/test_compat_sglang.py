@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hipkv
-from compat_support import DEVICE_FP8, FNUZ, VLLM_DIVISOR, indexer_pages, sorted_top_k
+from compat_support import DEVICE_FP8, FNUZ, VLLM_DIVISOR, indexer_pages, packed_pages, sorted_top_k
 from hipkv.compat import sglang
 from support import (
     FP8,
@@ -221,3 +221,46 @@ def test_top_k_of_prefill(call):
         sglang.topk_transform_ragged_v2, *arguments, out_offsets=offsets, out_indices=out, **starts
     )
     assert ragged.tolist() == out.tolist() == choice.mapped(lambda row, i: 100 * (row + 1) + i)
+
+
+LARGEST_CODE = torch.finfo(DEVICE_FP8).max
+
+
+def test_fused_store_of_deepseek_v4_rows(call):
+    buffer, rows = zero_bytes(2, 1728), randn(1, 512) * 1e-6  # below vLLM's floor of 1e-4
+    call(sglang.triton_fused_store_cache, rows, buffer, ints([3]), page_size=2, type="flashmla")
+    groups = rows[0, :448].float().view(7, 64)
+    exponents = (groups.abs().amax(1) / LARGEST_CODE).log2().ceil()
+    assert buffer[1, 1160:1167].tolist() == (exponents + 127).tolist()
+    codes = (groups / exponents.exp2()[:, None]).to(DEVICE_FP8).flatten()
+    assert_same_bits(buffer[1, 576:1152], torch.cat([as_bytes(codes), as_bytes(rows[0, 448:])]))
+    assert not buffer[0].any()
+
+
+@pytest.mark.parametrize("preshuffle", [False, True])
+def test_fused_store_of_indexer_keys(call, preshuffle):
+    buffer, keys, slots = zero_bytes(1, 16 * 132), randn(16, 128), ints(range(16))
+    call(sglang.triton_fused_store_indexer, keys, buffer, slots, 16, preshuffle=preshuffle)
+    expected = packed_pages(*quantize(keys, DEVICE_FP8, LARGEST_CODE), 16, preshuffle)
+    assert_same_bits(buffer, expected.flatten(1))
+
+
+def test_fused_store_does_not_guess_the_layout():
+    with pytest.raises(hipkv.UnsupportedError, match="preshuffle"):
+        sglang.triton_fused_store_indexer(randn(1, 128), zero_bytes(1, 16 * 132), ints([0]), 16)
+
+
+def test_gather_of_flat_pages(call):
+    data, keys, scales = indexer_pages(3, 2)
+    found = call(
+        sglang._get_k_and_s_triton,
+        data.flatten(1),
+        ints([[2, 0], [1, 9]]),
+        ints([3, 1]),
+        4,
+        3,
+        2,
+        128,
+    )
+    assert_same_bits(found[0], as_bytes(keys)[[4, 5, 0, 2]])
+    assert_same_bits(found[1], as_bytes(scales[[4, 5, 0, 2], None]))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from . import _native
-from .errors import UnsupportedError
+from .errors import ArgumentError, DTypeError, UnsupportedError
 
 Format: TypeAlias = Literal["plain", "deepseek_v32", "deepseek_v4", "indexer", "indexer_shuffled"]
 
@@ -36,8 +36,15 @@ def check_format(format: str) -> None:
 
 
 def format_info(format: Format, page_size: int = 0) -> FormatInfo:
-    """Describes a format with pages of `page_size` rows. It needs no device."""
+    """Describes a format with pages of `page_size` rows. It needs no device.
+
+    It runs on the host, so call it outside a compiled function.
+    """
     check_format(format)
+    if not hasattr(page_size, "__index__"):
+        raise DTypeError(f"page_size is a {type(page_size).__name__}; expected an integer")
+    if not 0 <= page_size < 2**31:
+        raise ArgumentError(f"page_size is {page_size}; expected 0 to {2**31 - 1}")
     return FormatInfo(**_native.format_info(_NUMBERS[format], page_size))
 
 

@@ -158,3 +158,17 @@ def _register(name: str) -> None:
 
 for _name in LEAVES:
     _register(_name)
+
+
+def _expect(value: torch.Tensor, traced: int) -> None:
+    if value.item() != traced:
+        raise UnsupportedError("hipkv takes other steps at these sizes; trace the function again")
+
+
+LIBRARY.define("jit_expect(Tensor value, int traced) -> ()", alias_analysis="CONSERVATIVE")
+LIBRARY.impl("jit_expect", _expect, "CompositeExplicitAutograd")
+
+
+def expect_in_replays(value: torch.Tensor) -> None:
+    """Makes the running torch.jit.trace fail wherever this value is another."""
+    torch.ops.hipkv.jit_expect(value, int(value.item()))

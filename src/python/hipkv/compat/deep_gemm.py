@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import ArgumentError, DTypeError, UnsupportedError, device_info
 from ._shared.indexer import indexer_cache, paged_scores, query_encoding, ragged_scores
 from ._shared.rows import count_up
+from ._shared.tracing import fixed
 
 # Compressed logits are cut from whole rows of scores, so many at a time.
 _MOST_SCORES_AT_ONCE = 1 << 27
@@ -67,8 +68,8 @@ def fp8_mqa_logits(
     num_keys = kv[0].shape[0]
     logits = q.new_empty((q.shape[0], max_seqlen_k), dtype=torch.float32)
     step = max(1, _MOST_SCORES_AT_ONCE // (num_keys + max_seqlen_k))
-    for first in range(0, q.shape[0], step):
-        rows = slice(first, first + step)
+    for chunk in range(fixed((q.shape[0] + step - 1) // step)):
+        rows = slice(chunk * step, (chunk + 1) * step)
         windows = score(rows).unfold(1, max_seqlen_k, 1)
         starts = cu_seq_len_k_start[rows].clamp(0, num_keys)
         logits[rows] = windows[count_up(windows.shape[0], q), starts]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hipkv import ArgumentError, Attention, Cache, Keys, UnsupportedError, sparse_mla
 
-from .rows import at_most
+from .tracing import at_most
 
 VALUE_DIM = 512
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from hipkv import Cache, DType, Format, Scaling, UnsupportedError, format_info
 
 from .encoding import fp8_encoding
+from .tracing import fixed
 from .views import as_shape, as_type
 
 # The formula of FlashMLA's reference for rows of 656 bytes, which the engines took over.
@@ -23,11 +24,6 @@ _FORMATS_BY_BYTES: dict[int, Format] = {
 
 def count_up(count: int, like: Tensor) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=like.device)
-
-
-def at_most(values: Tensor, bound: int) -> Tensor:
-    """Under torch.jit.trace a size is a tensor on the host, which a GPU's clamp refuses."""
-    return values.clamp(max=bound.to(values) if isinstance(bound, Tensor) else bound)
 
 
 def owners(indptr: Tensor, count: int) -> Tensor:
@@ -96,7 +92,7 @@ def split_rows(
 ) -> tuple[Cache, Tensor | None]:
     """The columns of `buffer` that the two parts fill, and the RoPE part unless it is empty."""
     rope_dim = 0 if rope is None else rope.shape[-1]
-    if rope is not None and rope.numel() == 0 and nope.numel() > 0:
+    if rope is not None and fixed(rope.numel() == 0) and nope.numel() > 0:
         rope_dim = 0
     buffer = paged(buffer, "kv_buffer")
     if buffer.shape[-1] > nope.shape[-1] + rope_dim:

@@ -7,6 +7,7 @@ import hipkv
 from hipkv import ArgumentError, Cache, UnsupportedError
 
 from .._shared.rows import count_up, one_head
+from .._shared.tracing import fixed
 
 
 def _store(values: Tensor, destination: Tensor) -> None:
@@ -69,7 +70,7 @@ def fused_qk_rope_cat_and_cache_mla(
         query=q_pe,
         query_out=rotated,
     )
-    if written > rows:
+    if fixed(written > rows):
         k_pe_out[rows:written] = k_pe[rows:written]
         hipkv.mla_set(cache, slot_mapping[rows:], k_nope[rows:], k_pe[rows:])
     if scale is not None and not is_fp8:  # upstream scales a 16-bit cache too, and hipkv does not

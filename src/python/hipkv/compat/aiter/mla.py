@@ -7,7 +7,8 @@ import hipkv
 from hipkv import ArgumentError, BlockTable, Cache, Keys, UnsupportedError
 
 from .._shared.attention import attend, check_value_dim, ragged_keys
-from .._shared.rows import at_most, count_up, mla_cache, owners
+from .._shared.rows import count_up, mla_cache, owners
+from .._shared.tracing import at_most, fixed
 from .schedule import Queries, Ranges, read_schedule
 
 
@@ -96,16 +97,16 @@ def mla_decode_fwd(
     # Programs for hipkv 0.1 may leave out what it did not read: qo_indptr, and the works.
     has_schedule = work_meta_data is not None and work_info_set is not None
     is_simple = (max_seqlen_q, page_size, cp_world_size) == (1, 1, 1) and not has_schedule
-    if qo_indptr is not None and qo_indptr.numel() == 0:
+    if qo_indptr is not None and fixed(qo_indptr.numel() == 0):
         qo_indptr = None
     if qo_indptr is None and max_seqlen_q != 1:
         raise ArgumentError(f"max_seqlen_q is {max_seqlen_q}; expected qo_indptr with it")
     requests = rows if qo_indptr is None else qo_indptr.shape[0] - 1
     if is_simple and qo_indptr is None:
         keys = ragged_keys(cache, slots, kv_indptr, rows)
-    elif rows == 0 or requests == 0 or slots.shape[0] == 0:
+    elif fixed(rows * requests * slots.shape[0] == 0):
         keys = Keys(cache, slots, indptr=kv_indptr.new_zeros(rows + 1))
-    elif is_simple and qo_indptr is not None and requests == rows:
+    elif is_simple and qo_indptr is not None and fixed(requests == rows):
         keys = _keys_of_single_queries(cache, slots, qo_indptr, kv_indptr)
     else:
         qo_indptr = count_up(rows + 1, q) if qo_indptr is None else qo_indptr

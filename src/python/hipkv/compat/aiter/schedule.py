@@ -11,7 +11,8 @@ from torch import Tensor
 
 from hipkv import ArgumentError
 
-from .._shared.rows import at_most, count_up, owners
+from .._shared.rows import count_up, owners
+from .._shared.tracing import at_most, fixed
 
 _WORK_FIELDS = 8
 # Where AITER has no kernel for a head count, it schedules so many heads as a request of their own.
@@ -54,7 +55,7 @@ def read_schedule(
     """All that the works give each row. A row that none names keeps its `unscheduled` range."""
     if work_indptr is None or work_info_set is None:
         raise ArgumentError("work_meta_data is set; expected work_indptr and work_info_set with it")
-    if work_info_set.numel() < _WORK_FIELDS or work_indptr.numel() == 0:
+    if fixed(work_info_set.numel() < _WORK_FIELDS) or fixed(work_indptr.numel() == 0):
         return unscheduled
     works = work_info_set.reshape(-1, _WORK_FIELDS, 1)
     first_row, end_row, start, end, rest = works[:, 2:7].unbind(1)

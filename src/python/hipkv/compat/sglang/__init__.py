@@ -7,6 +7,12 @@ from .attention import (
     triton_sparse_mla_decode_splitk,
     triton_sparse_mla_fwd,
 )
+from .buffers import (
+    _get_k_and_s_triton,
+    triton_fused_store_cache,
+    triton_fused_store_flashmla,
+    triton_fused_store_indexer,
+)
 from .caches import (
     dequantize_k_cache_paged_dsa,
     get_mla_kv_buffer_triton,
@@ -29,6 +35,7 @@ from .indexer import (
 )
 
 __all__ = [
+    "_get_k_and_s_triton",
     "act_quant",
     "aiter_paged_mqa_logits",
     "dequantize_k_cache_paged_dsa",
@@ -47,6 +54,9 @@ __all__ = [
     "topk_transform_paged_v2",
     "topk_transform_ragged_v2",
     "transform_index_page_table_decode",
+    "triton_fused_store_cache",
+    "triton_fused_store_flashmla",
+    "triton_fused_store_indexer",
     "triton_sparse_mla_decode_splitk",
     "triton_sparse_mla_fwd",
 ]

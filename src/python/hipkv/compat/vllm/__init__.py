@@ -14,6 +14,7 @@ from .attention import (
     rocm_sparse_attn_decode,
     rocm_sparse_attn_decode_bf16,
     rocm_sparse_attn_prefill,
+    rocm_sparse_decode_bf16_num_splits,
     triton_sparse_mla_fwd,
 )
 from .blocks import copy_blocks, swap_blocks
@@ -39,7 +40,6 @@ from .indexer import (
     top_k_per_row_prefill,
 )
 from .indices import (
-    _COMPUTE_SWA_INDICES_AND_LENS_KERNEL,
     _sparse_kv_row_offset,
     build_prefill_topk_ragged_indices,
     build_ragged_indices_from_dense,
@@ -47,7 +47,6 @@ from .indices import (
     expand_pools_and_append_tail,
     fit_kpool_indices_to_aiter,
     generate_sparse_seqlen_triton,
-    get_compressed_slot_mapping,
     triton_convert_req_index_to_global_index,
 )
 from .kpool import (
@@ -56,8 +55,15 @@ from .kpool import (
     kpool_seed_tail_cache,
 )
 from .other_backends import advance_step, block_tables_transform, kv_cache_update_op
+from .windows import (
+    _COMPUTE_DSPARK_NONCAUSAL_SWA_INDICES_KERNEL,
+    _COMPUTE_SWA_INDICES_AND_LENS_KERNEL,
+    build_c128a_topk_metadata,
+    get_compressed_slot_mapping,
+)
 
 __all__ = [
+    "_COMPUTE_DSPARK_NONCAUSAL_SWA_INDICES_KERNEL",
     "_COMPUTE_SWA_INDICES_AND_LENS_KERNEL",
     "_sparse_kv_row_offset",
     "_use_rocm_sparse_triton",
@@ -65,6 +71,7 @@ __all__ = [
     "_validate_sparse_dims",
     "advance_step",
     "block_tables_transform",
+    "build_c128a_topk_metadata",
     "build_prefill_topk_ragged_indices",
     "build_ragged_indices_from_dense",
     "compute_global_topk_ragged_indices_and_indptr",
@@ -96,6 +103,7 @@ __all__ = [
     "rocm_sparse_attn_decode",
     "rocm_sparse_attn_decode_bf16",
     "rocm_sparse_attn_prefill",
+    "rocm_sparse_decode_bf16_num_splits",
     "swap_blocks",
     "top_k_per_row_decode",
     "top_k_per_row_prefill",

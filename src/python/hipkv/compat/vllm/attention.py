@@ -12,6 +12,7 @@ from hipkv._tracers import is_in_dynamo
 
 from .._shared.attention import attend, check_value_dim, dense_keys, ragged_keys, refuse_given
 from .._shared.rows import mla_cache
+from .._shared.tracing import fixed
 from .caches import convert, is_quantized, named_encoding
 
 
@@ -34,7 +35,7 @@ def merge_attn_states(
     cut = tokens if prefill_tokens_with_context is None else prefill_tokens_with_context
     if cut < 0:
         raise ArgumentError(f"prefill_tokens_with_context is {cut}; expected 0 or more")
-    cut = min(cut, tokens)
+    cut = cut if fixed(cut < tokens) else tokens
     merged = output if output_scale is None else output.new_empty(output.shape, dtype=torch.float32)
     prefix, suffix = prefix_lse.T[:cut], suffix_lse.T[:cut]
     # Two empty parts give the prefix's output, which any finite LSE brings about.
@@ -54,6 +55,11 @@ def merge_attn_states(
             output_lse[:, cut:tokens] = suffix_lse[:, cut:tokens]
     if output_scale is not None:
         convert(output, merged, output_scale, "fp8")
+
+
+def rocm_sparse_decode_bf16_num_splits(num_queries: int, num_heads: int, sparse_len: int) -> int:
+    """Upstream's only tunes its decode kernel. hipkv chooses its own splits in each call."""
+    return 1
 
 
 def _use_rocm_sparse_triton(

@@ -9,6 +9,7 @@ from hipkv import ArgumentError, BlockTable, Cache, DType, KVCache, UnsupportedE
 from .._shared.attention import refuse_given
 from .._shared.encoding import fp8_encoding
 from .._shared.rows import POWER_OF_TWO_SCALES, copy_where, flat_rows, is_in_sequence, memory_order
+from .._shared.tracing import fixed
 from .._shared.views import as_shape
 
 _DS_MLA_BYTES, _DS_MLA_ROPE_DIM = 656, 64
@@ -190,7 +191,7 @@ def convert(output: Tensor, input: Tensor, scale: Tensor, kv_dtype: str) -> None
     """The side that is fp8 serves as a cache, all of whose rows are written or read."""
     if (output.dtype.itemsize == 1) == (input.dtype.itemsize == 1):
         raise hipkv.DTypeError(f"{input.dtype} becomes {output.dtype}; expected fp8 on one side")
-    if output.numel() == 0:
+    if fixed(output.numel() == 0):
         return
     order = memory_order(output)
     output, input = output.permute(order), input.permute(order).contiguous()

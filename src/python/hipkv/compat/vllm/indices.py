@@ -7,7 +7,7 @@ import hipkv
 from hipkv import BlockTable
 
 from .._shared.rows import count_up, owners
-from .._shared.views import as_shape
+from .._shared.tracing import fixed
 
 _MOST_SLOTS = 2**31 - 1
 
@@ -17,7 +17,7 @@ def fit_kpool_indices_to_aiter(token_indices: Tensor, topk_tokens: int) -> Tenso
     # Upstream answers these two without a kernel, so on any device.
     if token_indices.shape[1] < topk_tokens:
         raise ValueError("token_indices must have at least topk_tokens columns")
-    if token_indices.shape[1] == topk_tokens:
+    if fixed(token_indices.shape[1] == topk_tokens):
         return token_indices
     fitted: Tensor = hipkv.kpool_fit(token_indices, topk_tokens)
     return fitted
@@ -54,15 +54,15 @@ def generate_sparse_seqlen_triton(
 ) -> Tensor:
     """How many keys each query has: its position plus one, up to `topk_token`; 0 for padding."""
     num_requests = cu_query_lens.shape[0] - 1
-    if num_requests == 0:
+    if fixed(num_requests == 0):
         return cu_query_lens.new_zeros(num_tokens).int()
     owner = owners(cu_query_lens, num_tokens)
     request = owner.clamp(0, num_requests - 1)
-    seen = _tokens_seen(count_up(num_tokens, owner), request, cu_query_lens, seq_lens)
+    seen = tokens_seen(count_up(num_tokens, owner), request, cu_query_lens, seq_lens)
     return seen.clamp(max=topk_token).where((owner == request) & (seq_lens[request] != 0), 0).int()
 
 
-def _tokens_seen(rows: Tensor, requests: Tensor, query_starts: Tensor, seq_lens: Tensor) -> Tensor:
+def tokens_seen(rows: Tensor, requests: Tensor, query_starts: Tensor, seq_lens: Tensor) -> Tensor:
     return seq_lens[requests] - query_starts[requests + 1] + rows + 1
 
 
@@ -138,78 +138,11 @@ def build_prefill_topk_ragged_indices(
     """Ragged slots for the batch's tokens from `token_offset` on, of compressed rows that exist."""
     tokens = count_up(topk_indices.shape[0], topk_indices) + token_offset
     requests = token_to_req_indices[tokens]
-    seen = _tokens_seen(tokens, requests, query_start_loc, seq_lens) // compress_ratio
+    seen = tokens_seen(tokens, requests, query_start_loc, seq_lens) // compress_ratio
     lengths = seen.where(is_valid_token[tokens].bool(), 0)
     indices = _valid_prefixes(topk_indices.flatten(1), lengths, num_compressed)
     slots = hipkv.index_to_slot(BlockTable(block_table, block_size), indices, requests=requests)
     return build_ragged_indices_from_dense(slots.slots, lengths, num_rows)
-
-
-def get_compressed_slot_mapping(
-    num_tokens: int,
-    slot_mapping: Tensor,
-    query_start_loc: Tensor,
-    seq_lens: Tensor,
-    block_table: Tensor,
-    block_size: int,
-    compress_ratio: int,
-    out: Tensor | None = None,
-    dcp_world_size: int = 1,
-    cp_interleave: int = 1,
-) -> Tensor:
-    """The slot of the compressed row that each token completes, or -1."""
-    if out is None:
-        out = query_start_loc.new_empty(num_tokens, dtype=torch.int64)
-    slots = out.fill_(-1)[:num_tokens]
-    rows, num_requests = min(num_tokens, slot_mapping.shape[0]), query_start_loc.shape[0] - 1
-    if num_requests == 0:
-        return slots
-    owner = owners(query_start_loc, rows)
-    requests = owner.clamp(0, num_requests - 1)
-    seen = _tokens_seen(count_up(rows, owner), requests, query_start_loc, seq_lens)
-    completes = (owner == requests) & (seen % compress_ratio == 0) & (slot_mapping[:rows] != -1)
-    rounds, in_run = (seen - 1) // (cp_interleave * dcp_world_size), (seen - 1) % cp_interleave
-    indices = ((rounds * cp_interleave + in_run) // compress_ratio).where(completes, -1)
-    table = BlockTable(block_table, block_size)
-    hipkv.index_to_slot(table, indices[:, None], requests=requests, slots=slots[:rows, None])
-    return slots
-
-
-def _COMPUTE_SWA_INDICES_AND_LENS_KERNEL(
-    swa_indices: Tensor,
-    swa_lens: Tensor,
-    window_size: int,
-    index_width: int,
-    left_visible: Tensor,
-    right_visible: Tensor,
-    query_start_loc: Tensor,
-    seq_lens: Tensor,
-    token_to_req_indices: Tensor,
-    is_valid_token: Tensor,
-    block_table: Tensor,
-    block_size: int,
-    replay_start: Tensor,
-    *,
-    num_tokens: int,
-    token_offset: int,
-    has_image: bool = False,
-) -> None:
-    """The slots of each token's sliding window, which an image widens, and their count."""
-    tokens = count_up(num_tokens, swa_indices) + token_offset
-    is_valid = is_valid_token[tokens].bool()
-    requests = token_to_req_indices[tokens].where(is_valid, 0)
-    ends = _tokens_seen(tokens, requests, query_start_loc, seq_lens)
-    starts = ends - window_size
-    if has_image:
-        starts = starts.minimum(ends - 1 - left_visible[tokens])
-        ends = ends + right_visible[tokens]
-    starts = starts.clamp(min=0).maximum(replay_start[requests])
-    lengths = (ends - starts).where(is_valid, 0)
-    indices = _valid_prefixes(starts[:, None] + count_up(index_width, starts), lengths, _MOST_SLOTS)
-    slots = as_shape(swa_indices, (swa_indices.shape[0], swa_indices.shape[-1]), "swa_indices")
-    table = BlockTable(block_table, block_size)
-    hipkv.index_to_slot(table, indices, requests=requests, slots=slots[:num_tokens, :index_width])
-    swa_lens[:num_tokens] = lengths
 
 
 def _sparse_kv_row_offset(slot: Tensor, stride: int) -> Tensor:

@@ -9,6 +9,7 @@ from hipkv.errors import UnsupportedTypeError
 
 from .._shared import indexer
 from .._shared.rows import count_up
+from .._shared.tracing import fixed
 from .indexer import indexer_k_cache_is_shuffled
 
 
@@ -122,7 +123,7 @@ def kpool_decode_update_and_maybe_write_cache_batched(
     slots = slot_mapping.where(is_real & (entries % pool_size == pool_size - 1), -1)
     pool_entries = (entries - entries % pool_size)[..., None] + count_up(pool_size, entries)
     pool_rings = rings.where(is_real, 0)[..., None]
-    for token in range(key.shape[1]):
+    for token in range(fixed(key.shape[1])):
         _write_rings(tail_kv_cache, ring_slots[:, token], key[:, token], slot_score[:, token])
         pools = tail_kv_cache[pool_rings[:, token], :, pool_entries[:, token]]
         _write_pools(cache, slots[:, token], pools[:, :, 0], pools[:, :, 1], ape)
