@@ -2,8 +2,25 @@
 
 #include <math.h>
 
-static bool is_indexer(const hipkv_cache *cache) {
-    return cache->format == HIPKV_FORMAT_INDEXER || cache->format == HIPKV_FORMAT_INDEXER_SHUFFLED;
+format_layout layout_of(hipkv_format format) {
+    static const format_layout layouts[] = {
+        [HIPKV_FORMAT_DEEPSEEK_V32] =
+            {.row = 656, .rope_at = 528, .scales_at = 512, .scales = 16, .group_width = 128},
+        [HIPKV_FORMAT_DEEPSEEK_V4] = {.row = 576,
+                                      .rope_at = 448,
+                                      .scales = 8,
+                                      .group_width = 64,
+                                      .has_e8m0 = true,
+                                      .least_amax = 1e-4F,
+                                      .page_multiple = 576},
+        [HIPKV_FORMAT_INDEXER] = {.row = 128, .scales = 4, .group_width = 128},
+        [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.row = 128, .scales = 4, .group_width = 128}};
+    return layouts[format];
+}
+
+int64_t padded_page(hipkv_format format, int64_t bytes) {
+    const int64_t multiple = layout_of(format).page_multiple;
+    return multiple ? (bytes + multiple - 1) / multiple * multiple : bytes;
 }
 
 int64_t cache_slots(const hipkv_cache *cache) {
@@ -11,11 +28,9 @@ int64_t cache_slots(const hipkv_cache *cache) {
 }
 
 size_t cache_row_bytes(const hipkv_cache *cache) {
-    switch (cache->format) {
-    case HIPKV_FORMAT_DEEPSEEK_V32: return 656;
-    case HIPKV_FORMAT_DEEPSEEK_V4: return 576;
-    default: return (size_t)(cache->nope_dim + cache->rope_dim) * hipkv_dtype_size(cache->dtype);
-    }
+    if (cache->format != HIPKV_FORMAT_PLAIN)
+        return (size_t)layout_of(cache->format).row;
+    return (size_t)(cache->nope_dim + cache->rope_dim) * hipkv_dtype_size(cache->dtype);
 }
 
 static int64_t row_stride_bytes(const hipkv_cache *cache) {
@@ -26,9 +41,9 @@ static int64_t row_stride_bytes(const hipkv_cache *cache) {
 static int64_t page_stride_bytes(const hipkv_cache *cache) {
     if (cache->page_stride)
         return cache->page_stride * (int64_t)hipkv_dtype_size(cache->dtype);
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-        return (INT64_C(584) * cache->page_size + 575) / 576 * 576;
-    return cache->page_size * (is_indexer(cache) ? 132 : row_stride_bytes(cache));
+    const format_layout layout = layout_of(cache->format);
+    const int64_t apart = layout.scales_at ? 0 : layout.scales;
+    return padded_page(cache->format, cache->page_size * (row_stride_bytes(cache) + apart));
 }
 
 size_t cache_bytes(const hipkv_cache *cache) {
@@ -44,11 +59,11 @@ char *cache_row(const hipkv_cache *cache, int64_t slot) {
 }
 
 char *cache_row_scales(const hipkv_cache *cache, int64_t slot) {
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V32)
-        return cache_row(cache, slot) + 512;
-    if (is_indexer(cache))
-        return page_of(cache, slot) + INT64_C(128) * cache->page_size + slot % cache->page_size * 4;
-    return page_of(cache, slot) + INT64_C(576) * cache->page_size + slot % cache->page_size * 8;
+    const format_layout layout = layout_of(cache->format);
+    if (layout.scales_at)
+        return cache_row(cache, slot) + layout.scales_at;
+    return page_of(cache, slot) + layout.row * cache->page_size +
+           slot % cache->page_size * layout.scales;
 }
 
 hipkv_dtype cache_element_dtype(const hipkv_cache *cache, int column) {
@@ -63,8 +78,7 @@ char *cache_element(const hipkv_cache *cache, int64_t slot, int column) {
     char *row = cache_row(cache, slot);
     if (cache->format == HIPKV_FORMAT_PLAIN || column < cache->nope_dim)
         return row + (size_t)column * hipkv_dtype_size(cache->dtype);
-    const int64_t rope = cache->format == HIPKV_FORMAT_DEEPSEEK_V32 ? 528 : 448;
-    return row + rope + INT64_C(2) * (column - cache->nope_dim);
+    return row + layout_of(cache->format).rope_at + INT64_C(2) * (column - cache->nope_dim);
 }
 
 float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column) {
@@ -73,9 +87,11 @@ float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column) {
     if (column >= cache->nope_dim)
         return 1;
     const uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
-    if (cache->format != HIPKV_FORMAT_DEEPSEEK_V4)
-        return (float)read_number(HIPKV_FP32, scales + column / 128 * sizeof(float));
-    return scales[column / 64] == 255 ? NAN : ldexpf(1, scales[column / 64] - 127);
+    const format_layout layout = layout_of(cache->format);
+    const int group = column / layout.group_width;
+    if (!layout.has_e8m0)
+        return (float)read_number(HIPKV_FP32, scales + group * sizeof(float));
+    return scales[group] == 255 ? NAN : ldexpf(1, scales[group] - 127);
 }
 
 float cache_value(const hipkv_cache *cache, int64_t slot, int column) {

@@ -4,12 +4,26 @@
 
 #include "reference/access.h"
 
+/* In bytes, but for `group_width`. The plain format has zeros. */
+typedef struct format_layout {
+    int64_t row;       /* without scales that lie apart */
+    int64_t rope_at;   /* in the row */
+    int64_t scales_at; /* in the row; 0 if they follow the page's rows */
+    int64_t scales;    /* of a row, with their padding */
+    int group_width;   /* the codes that share a scale */
+    bool has_e8m0;     /* else its scales are fp32 */
+    float least_amax;  /* the default */
+    int64_t page_multiple;
+} format_layout;
+format_layout layout_of(hipkv_format format);
+/* The default stride of pages whose rows and scales take `bytes`. */
+int64_t padded_page(hipkv_format format, int64_t bytes);
+
 int64_t cache_slots(const hipkv_cache *cache);
 size_t cache_bytes(const hipkv_cache *cache);
 size_t cache_row_bytes(const hipkv_cache *cache);
 char *cache_row(const hipkv_cache *cache, int64_t slot);
 
-/* Where a row keeps its scales: 16 bytes in the V3.2 format, 8 in V4, 4 in the indexer's. */
 char *cache_row_scales(const hipkv_cache *cache, int64_t slot);
 
 /* Where an element is stored, as what, and under which scale. */

@@ -1,5 +1,6 @@
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "reference/convert.h"
 #include "reference/reference.h"
@@ -32,19 +33,19 @@ static stored_number cache_number(const hipkv_cache *cache, int64_t slot, int co
 static void write_scales(const hipkv_cache *cache, int64_t slot, const stored_number *row,
                          hipkv_scaling scaling) {
     uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V32) {
-        for (size_t i = 0; i < 4; i++)
-            write_number(HIPKV_FP32, scales + 4 * i,
-                         scale_for_numbers(row + 128 * i, 128, cache->dtype, scaling));
-        return;
-    }
-    scaling.is_power_of_two = 1;
+    const format_layout layout = layout_of(cache->format);
+    scaling.is_power_of_two |= layout.has_e8m0;
     if (scaling.least_amax == 0)
-        scaling.least_amax = 1e-4F;
-    for (size_t i = 0; i < 7; i++)
-        scales[i] =
-            (uint8_t)(127 + ilogbf(scale_for_numbers(row + 64 * i, 64, cache->dtype, scaling)));
-    scales[7] = 0;
+        scaling.least_amax = layout.least_amax;
+    memset(scales, 0, (size_t)layout.scales);
+    for (int64_t i = 0; i < cache->nope_dim / layout.group_width; i++) {
+        const float scale = scale_for_numbers(row + layout.group_width * i, layout.group_width,
+                                              cache->dtype, scaling);
+        if (layout.has_e8m0)
+            scales[i] = (uint8_t)(127 + ilogbf(scale));
+        else
+            write_number(HIPKV_FP32, scales + 4 * i, scale);
+    }
 }
 
 /* `keeps_codes`: numbers of the cache's own type are already under its scale. */

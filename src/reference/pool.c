@@ -19,8 +19,7 @@ static int64_t row_stride_of(const hipkv_pool *pool) {
 }
 
 static int64_t default_page_stride(const hipkv_pool *pool) {
-    const int64_t bytes = page_size_of(pool) * row_stride_of(pool);
-    return pool->format == HIPKV_FORMAT_DEEPSEEK_V4 ? (bytes + 575) / 576 * 576 : bytes;
+    return padded_page(pool->format, page_size_of(pool) * row_stride_of(pool));
 }
 
 char *pool_row(const hipkv_pool *pool, int32_t layer, int64_t slot) {
@@ -36,9 +35,10 @@ char *pool_row(const hipkv_pool *pool, int32_t layer, int64_t slot) {
 static char *row_byte(const hipkv_pool *pool, int32_t layer, int64_t slot, int64_t i) {
     const int64_t rows = page_size_of(pool), t = slot % rows;
     char *page = pool_row(pool, layer, slot - t);
-    if (pool->format == HIPKV_FORMAT_PLAIN || pool->format == HIPKV_FORMAT_DEEPSEEK_V32)
+    const format_layout layout = layout_of(pool->format);
+    if (pool->format == HIPKV_FORMAT_PLAIN || layout.scales_at)
         return page + t * row_stride_of(pool) + i;
-    const int64_t body = pool->format == HIPKV_FORMAT_DEEPSEEK_V4 ? 576 : 128;
+    const int64_t body = layout.row;
     if (i >= body)
         return page + rows * body + t * (pool->row_bytes - body) + i - body;
     if (pool->format == HIPKV_FORMAT_INDEXER_SHUFFLED)

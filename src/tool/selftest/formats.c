@@ -8,13 +8,29 @@ static hipkv_tensor new_slots(void) {
     return NEW_INDICES(HIPKV_INT64, 47, -1, 0, 48, 15, 16);
 }
 
-static hipkv_cache new_cache(hipkv_format format, hipkv_dtype dtype, int32_t nope_dim) {
+static hipkv_cache new_cache(hipkv_format format, hipkv_dtype dtype, int32_t nope_dim,
+                             int32_t rope_dim) {
     const bool has_scale = format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(dtype) == 1;
-    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype,
-                                   .page_size = PAGE_SIZE, .num_pages = PAGES, .nope_dim = nope_dim,
-                                   .rope_dim = 64, .scale = has_scale ? new_scale(0.3F) : NULL);
+    hipkv_cache cache = HIPKV_MAKE(
+        hipkv_cache, .format = format, .dtype = dtype, .page_size = PAGE_SIZE, .num_pages = PAGES,
+        .nope_dim = nope_dim, .rope_dim = rope_dim, .scale = has_scale ? new_scale(0.3F) : NULL);
     allocate_cache(&cache, 0);
     return cache;
+}
+
+static const char *check_rotation(hipkv_mla_set_args set, tensor_layout layout) {
+    const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
+    set.rope_out = set.rope;
+    set.query = set.query_out =
+        fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, HEADS, set.cache->rope_dim), 1);
+    hipkv_rotation rotation = HIPKV_MAKE(
+        hipkv_rotation, .positions = NEW_INDICES(HIPKV_INT32, 4, 0, 1, 2, -1, 3),
+        .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, POSITIONS, set.cache->rope_dim), 1));
+    set.rotation = &rotation;
+    for (rotation.pairing = HIPKV_PAIRING_HALVES; rotation.pairing <= HIPKV_PAIRING_ADJACENT;
+         rotation.pairing++)
+        RETURN_PROBLEM(MIRROR_RUN(mla_set, &set, &launch));
+    return NULL;
 }
 
 /* Writes with and without RoPE, gathers by slots and by sequences, and converts. */
@@ -22,19 +38,13 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     hipkv_mla_set_args set =
         HIPKV_MAKE(hipkv_mla_set_args, .cache = cache, .slots = new_slots(),
-                   .nope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, cache->nope_dim), 1),
-                   .rope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, 64), 1));
+                   .nope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, cache->nope_dim), 1));
+    if (cache->rope_dim)
+        set.rope = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, cache->rope_dim), 1);
     RETURN_PROBLEM(MIRROR_RUN(mla_set, &set, &launch));
 
-    set.rope_out = set.rope;
-    set.query = set.query_out = fill_normal(NEW_TENSOR(HIPKV_BF16, layout, ROWS, HEADS, 64), 1);
-    hipkv_rotation rotation =
-        HIPKV_MAKE(hipkv_rotation, .positions = NEW_INDICES(HIPKV_INT32, 4, 0, 1, 2, -1, 3),
-                   .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, POSITIONS, 64), 1));
-    set.rotation = &rotation;
-    for (rotation.pairing = HIPKV_PAIRING_HALVES; rotation.pairing <= HIPKV_PAIRING_ADJACENT;
-         rotation.pairing++)
-        RETURN_PROBLEM(MIRROR_RUN(mla_set, &set, &launch));
+    if (cache->rope_dim)
+        RETURN_PROBLEM(check_rotation(set, layout));
 
     hipkv_mla_get_args get = HIPKV_MAKE(hipkv_mla_get_args, .cache = cache, .slots = set.slots,
                                         .nope = set.nope, .rope = set.rope);
@@ -50,7 +60,8 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
     get.sequences = &sequences;
     RETURN_PROBLEM(MIRROR_RUN(mla_get, &get, &launch));
 
-    const hipkv_cache plain = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, cache->nope_dim);
+    const hipkv_cache plain =
+        new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, cache->nope_dim, cache->rope_dim);
     const hipkv_mla_convert_args convert = HIPKV_MAKE(
         hipkv_mla_convert_args, .source = cache, .destination = &plain, .source_slots = set.slots,
         .destination_slots = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3, 4, 5));
@@ -58,10 +69,14 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
 }
 
 static const char *selftest_mla_formats(void) {
+    hipkv_format_info info = HIPKV_INIT(hipkv_format_info);
     for (hipkv_dtype dtype = HIPKV_FP8_E4M3; dtype <= HIPKV_FP8_E4M3_FNUZ; dtype++)
-        for (hipkv_format format = 0; format <= HIPKV_FORMAT_DEEPSEEK_V4; format++) {
-            const hipkv_cache cache =
-                new_cache(format, dtype, format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512);
+        for (hipkv_format format = 0; !hipkv_get_format_info(format, 0, &info); format++) {
+            if (info.family != HIPKV_FAMILY_MLA)
+                continue;
+            const hipkv_cache cache = format == HIPKV_FORMAT_PLAIN
+                                          ? new_cache(format, dtype, 512, 64)
+                                          : new_cache(format, dtype, info.nope_dim, info.rope_dim);
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_DENSE));
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_MISALIGNED));
             mirror_free_all();
