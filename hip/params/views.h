@@ -24,6 +24,9 @@ enum {
     HK_SCALE_E8M0
 };
 
+/* The shuffled indexer format keeps together the same chunk of so many rows. */
+enum { HK_SHUFFLED_ROWS = 16, HK_SHUFFLED_CHUNK_BYTES = 16 };
+
 /* A row's own scale serves 16, 32, 64 or 128 columns. */
 enum { HK_LOG2_MIN_GROUP_WIDTH = 4, HK_LOG2_MAX_GROUP_WIDTH = 7 };
 

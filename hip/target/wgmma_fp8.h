@@ -31,29 +31,17 @@ HK_DEVICE void multiply(packet<matrix::accumulator, TILES> &total,
     constexpr uint64_t WORD_STRIDE = 128, STEP_STRIDE = 256, TILE_STRIDE = 1024;
     const uint64_t descriptor =
         shared_address(right) / 16 | WORD_STRIDE / 16 << 16 | TILE_STRIDE / 16 << 32;
-#define HK_FOUR(use, four)                                                                         \
-    use((four).at[0]), use((four).at[1]), use((four).at[2]), use((four).at[3])
-#define HK_TOTAL(use)                                                                              \
-    HK_FOUR(use, total.at[0]), HK_FOUR(use, total.at[1]), HK_FOUR(use, total.at[2]),               \
-        HK_FOUR(use, total.at[3]), HK_FOUR(use, total.at[4]), HK_FOUR(use, total.at[5]),           \
-        HK_FOUR(use, total.at[6]), HK_FOUR(use, total.at[7])
-#define HK_STEP(use, step, adds)                                                                   \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 "                           \
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "    \
-                 "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "    \
-                 "{%32, %33, %34, %35}, %36, " #adds ", 1, 1;"                                     \
-                 : HK_TOTAL(use)                                                                   \
-                 : HK_FOUR("r", left.at[step]), "l"(descriptor + STEP_STRIDE / 16 * (step)))
+    hopper::accumulator sums;
     hopper::wgmma_fence();
-    HK_STEP("=f", 0, 0);
-    HK_STEP("+f", 1, 1);
-    HK_STEP("+f", 2, 1);
-    HK_STEP("+f", 3, 1);
+    hopper::wgmma_rs_fp8<false>(sums, bits_as<bytes16>(left.at[0]), descriptor);
+    UNROLL
+    for (int step = 1; step < STEPS; step++)
+        hopper::wgmma_rs_fp8<true>(sums, bits_as<bytes16>(left.at[step]),
+                                   descriptor + STEP_STRIDE / 16 * step);
     hopper::wgmma_commit();
-    asm volatile("wgmma.wait_group.sync.aligned 0;" : HK_TOTAL("+f")::"memory");
-#undef HK_STEP
-#undef HK_TOTAL
-#undef HK_FOUR
+    hopper::wgmma_wait();
+    hopper::fence_operand(sums);
+    total = bits_as<packet<matrix::accumulator, TILES>>(sums);
 }
 #else
 __device__ void publish_panels();

@@ -1,8 +1,9 @@
 # shellcheck shell=bash
 # AMD machine code, from every compiler that users have, in the simulator.
 source scripts/lib/stage.sh
+source scripts/lib/targets.sh
 
-cdna=(gfx90a gfx942 gfx950)
+mapfile -t cdna < <(list_chips 'CDNA.*COMPILE')
 
 # selftest_in_simulator FOLDER TARGET...: here the simulator must be able to judge.
 selftest_in_simulator() {

@@ -31,7 +31,7 @@ static const hk_format formats[] = {
     [HIPKV_FORMAT_INDEXER] = {.name = "indexer", FP8_INDEXER_KEYS},
     [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.name = "indexer_shuffled",
                                        FP8_INDEXER_KEYS,
-                                       .shuffled_rows = 16},
+                                       .shuffled_rows = HK_SHUFFLED_ROWS},
 };
 enum { NUM_FORMATS = sizeof formats / sizeof formats[0] };
 

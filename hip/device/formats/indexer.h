@@ -11,8 +11,8 @@
 
 namespace hipkv {
 
-// A key is eight chunks of 16 bytes. The shuffled format keeps a chunk of 16 rows together.
-constexpr int KEY_CHUNK = 16, SHUFFLED_ROWS = 16;
+// In either format, a key is moved in eight chunks.
+constexpr int KEY_CHUNK = HK_SHUFFLED_CHUNK_BYTES, SHUFFLED_ROWS = HK_SHUFFLED_ROWS;
 
 HK_DEVICE char *key_at(const hk_key_view &keys, int32_t slot) {
     const int in_tile = keys.is_shuffled ? slot & (SHUFFLED_ROWS - 1) : 0;

@@ -118,13 +118,16 @@ HK_DEVICE float largest_finite_magnitude(const piece &values) {
     return largest;
 }
 
+// Rounds the magnitude up, and keeps the sign.
+HK_DEVICE float next_power_of_two(float scale) {
+    return bits_as<float>((bits_as<uint32_t>(scale) + 0x7FFFFF) & 0xFF800000);
+}
+
 // The formula comes from hk_check_scaling, so the scale is a normal number.
 HK_DEVICE float make_scale(const hipkv_scaling &scaling, float amax) {
     const float scale =
         float_max(float_max(amax, scaling.least_amax) / scaling.divisor, scaling.least_scale);
-    if (!scaling.is_power_of_two)
-        return scale;
-    return bits_as<float>((bits_as<uint32_t>(scale) + 0x7FFFFF) & FLOAT_EXPONENT_BITS);
+    return scaling.is_power_of_two ? next_power_of_two(scale) : scale;
 }
 
 } // namespace hipkv

@@ -156,6 +156,13 @@ HK_DEVICE void wgmma_rs(accumulator &total, const bytes16 &left, uint64_t right)
                    "r"(left.at[2]), "r"(left.at[3]), "l"(right));
 }
 
+// total (+)= left[64][32] * right[64][32]^T, in e4m3.
+template <bool ADDS>
+HK_DEVICE void wgmma_rs_fp8(accumulator &total, const bytes16 &left, uint64_t right) {
+    HK_WGMMA_ASM("k32.f32.e4m3.e4m3", "{%32, %33, %34, %35}, %36, %37, 1, 1", "r"(left.at[0]),
+                 "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right), "n"((int)ADDS));
+}
+
 } // namespace hipkv::hopper
 
 #endif

@@ -9,7 +9,8 @@ hk_attention_kernel *const hk_attention_variants[] = {
 #include "params/attention/variants.def"
     NULL};
 
-/* The fp8 codecs take a 16-bit part only as a row's last 64 elements. */
+/* The fp8 codecs take a 16-bit part only as a row's last 64 elements, and load a row's own
+ * scales only for its first 512. */
 static uint32_t storage_of(const hk_cache_view *cache) {
     const int32_t tail = cache->width - cache->code_width;
     const int32_t group_width = 1 << cache->log2_group_width;
@@ -19,6 +20,8 @@ static uint32_t storage_of(const hk_cache_view *cache) {
         return HK_STORED_OTHERWISE;
     if (cache->scale_type == HK_SCALE_NONE || cache->scale_type == HK_SCALE_TENSOR)
         return HK_STORED_FP8;
+    if (cache->code_width > HK_VALUE_WIDTH)
+        return HK_STORED_OTHERWISE;
     if (cache->scale_type == HK_SCALE_FP32 && group_width == 128)
         return HK_STORED_FP8_FP32_PER_128;
     if (cache->scale_type == HK_SCALE_E8M0 && group_width == 64)

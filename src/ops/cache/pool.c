@@ -4,8 +4,6 @@
 
 #include "params/cache/pool_copy.h"
 
-enum { SHUFFLED_CHUNK_BYTES = 16 };
-
 /* One side of a call, as the caller gave it. */
 typedef struct side_args {
     const char *pool_name, *indices_name;
@@ -75,7 +73,7 @@ static int64_t plan_chunks(hk_pool_move_params *p, const hk_pool *from, const hk
         p->from = format_of(from);
         p->to = format_of(to);
         if (is_shuffled(from) || is_shuffled(to))
-            p->chunk_bytes = SHUFFLED_CHUNK_BYTES;
+            p->chunk_bytes = HK_SHUFFLED_CHUNK_BYTES;
     }
     p->copy.log2_lanes = hk_copy_log2_lanes(hk_min(p->copy.unit_bytes, p->chunk_bytes));
     const int64_t chunks = hk_ceil_div(p->copy.unit_bytes, p->chunk_bytes) + (p->scale_bytes > 0);

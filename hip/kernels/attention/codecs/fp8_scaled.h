@@ -72,9 +72,8 @@ struct codec_fp8_scaled {
         for_each<ROWS>([&](int i) {
             scales[i] = either(has_codes, decode_scale(cache, scale_words[i], slab), 0.0F);
             scales[i] = either(cache.scale_type == HK_SCALE_NONE, 1.0F, scales[i]);
-            const uint32_t bits = bits_as<uint32_t>(scales[i]),
-                           power = (bits + 0x7FFFFF) & 0xFF800000;
-            powers[i] = bits_as<float>(power);
+            powers[i] = next_power_of_two(scales[i]);
+            const auto bits = bits_as<uint32_t>(scales[i]), power = bits_as<uint32_t>(powers[i]);
             mantissas[i] = bits_as<float>(bits - power + bits_as<uint32_t>(1.0F));
             exponents[i] = greater(biased_exponent(powers[i]) - code_room, LEAST_EXPONENT);
         });

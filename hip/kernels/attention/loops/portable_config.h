@@ -7,12 +7,12 @@
 
 namespace hipkv {
 
-// A block is head_groups teams of team_waves waves, and the waves of a team share their heads. In
+// A block has `teams` of team_waves waves, and the waves of a team share their heads. In
 // gemm_qk they split the key width depth_parts ways, and the keys among the rest. In gemm_pv they
 // split the columns. No field has a default value, because nvcc ignores those beside designators.
 struct portable_shape {
     uint32_t targets, storages; // that this shape is for
-    int head_groups, team_waves, depth_parts;
+    int teams, team_waves, depth_parts;
     int tile_keys;
     int stages; // tiles in shared memory
     // For hk_attention_cost.
@@ -43,13 +43,12 @@ struct portable_config {
     static constexpr portable_shape SHAPE = shape_for<Variant>(FOR_TARGET, Codec::STORAGES);
     static constexpr uint32_t TARGETS = SHAPE.targets & FOR_TARGET;
     static constexpr int ROWS = query_tile::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
-    static constexpr int HEAD_GROUPS = SHAPE.head_groups, TEAM_WAVES = SHAPE.team_waves;
+    static constexpr int TEAMS = SHAPE.teams, TEAM_WAVES = SHAPE.team_waves;
     static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;
     static constexpr int KEY_NS = Codec::IS_COPY ? SHAPE.key_ns.copied : SHAPE.key_ns.decoded;
-    static constexpr int THREADS = HEAD_GROUPS * TEAM_WAVES * hk_traits_of(FOR_TARGET).wave_size;
+    static constexpr int THREADS = TEAMS * TEAM_WAVES * hk_traits_of(FOR_TARGET).wave_size;
     // Whether a wave needs CDNA's accumulator registers too.
-    static constexpr bool IS_LARGE =
-        (FOR_TARGET & HK_CDNA) && ROWS / HEAD_GROUPS > 16 && THREADS == 256;
+    static constexpr bool IS_LARGE = (FOR_TARGET & HK_CDNA) && ROWS / TEAMS > 16 && THREADS == 256;
     // The epilogue passes so many rows at a time through shared memory.
     static constexpr int STAGED_ROWS = ROWS < 16 ? ROWS : 16;
 

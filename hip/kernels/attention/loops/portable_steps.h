@@ -24,7 +24,7 @@ struct portable_steps {
     using k_tile = tile<KEYS, codec::WIDTH>;
 
     // A wave's share.
-    static constexpr int WAVE_ROWS = ROWS / Config::HEAD_GROUPS;
+    static constexpr int WAVE_ROWS = ROWS / Config::TEAMS;
     static constexpr int WAVE_KEYS = KEYS * DEPTH_PARTS / Config::TEAM_WAVES;
     static constexpr int WAVE_COLUMNS = HK_VALUE_WIDTH / Config::TEAM_WAVES;
     static constexpr int ROW_TILES = WAVE_ROWS / matrix::COLUMNS,

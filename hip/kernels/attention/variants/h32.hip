@@ -8,19 +8,19 @@ struct h32 {
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_16BIT,
-         .head_groups = 1, .team_waves = 4, .depth_parts = 4,
+         .teams = 1, .team_waves = 4, .depth_parts = 4,
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {35, 52}},
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,
-         .head_groups = 1, .team_waves = 8, .depth_parts = 4,
+         .teams = 1, .team_waves = 8, .depth_parts = 4,
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {35, 52}},
         {.targets = HK_GFX950, .storages = HK_STORED_ANYHOW,
-         .head_groups = 1, .team_waves = 4, .depth_parts = 2,
+         .teams = 1, .team_waves = 4, .depth_parts = 2,
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {30, 43}},
         {.targets = HK_CDNA, .storages = HK_STORED_ANYHOW,
-         .head_groups = 1, .team_waves = 4, .depth_parts = 2,
+         .teams = 1, .team_waves = 4, .depth_parts = 2,
          .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {30, 43}},
         {.targets = HK_RDNA, .storages = HK_STORED_ANYHOW,
-         .head_groups = 2, .team_waves = 8, .depth_parts = 4,
+         .teams = 2, .team_waves = 8, .depth_parts = 4,
          .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {30, 43}},
     };
     // clang-format on

@@ -8,7 +8,7 @@ struct h8 {
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,
-         .head_groups = 1, .team_waves = 4, .depth_parts = 4,
+         .teams = 1, .team_waves = 4, .depth_parts = 4,
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {19, 32}},
     };
     // clang-format on

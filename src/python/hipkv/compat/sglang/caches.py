@@ -10,7 +10,8 @@ from .._shared.indexer import check_group_size
 from .._shared.rows import POWER_OF_TWO_SCALES, count_up, mla_cache, one_head, split_rows
 from .._shared.views import as_type
 
-_ROW_BYTES, _NOPE_BYTES = 656, 528
+_FORMAT = hipkv.format_info("deepseek_v32")
+_ROW_BYTES, _NOPE_BYTES = _FORMAT.row_bytes, _FORMAT.row_bytes - 2 * _FORMAT.rope_dim
 
 
 def _token_rows(kv_buffer: Tensor) -> Tensor:

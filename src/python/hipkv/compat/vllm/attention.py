@@ -9,6 +9,7 @@ from torch import Tensor
 import hipkv
 from hipkv import ArgumentError, Cache, DType, Keys
 from hipkv._tracers import is_in_dynamo
+from hipkv.formats import FORMATS
 
 from .._shared.attention import attend, check_value_dim, dense_keys, ragged_keys, refuse_given
 from .._shared.rows import mla_cache
@@ -165,7 +166,7 @@ def rocm_sparse_attn_decode_bf16(
 
 def _extra_cache(data: Tensor, scale: Tensor | None = None) -> Cache:
     """DeepSeek-V4's compressor writes OCP on every GPU, while its window has the device's."""
-    is_compressed = data.shape[-1] == 584
+    is_compressed = data.shape[-1] == FORMATS["deepseek_v4"].row_bytes
     return mla_cache(data, "vllm", "fp8_e4m3" if is_compressed else None, scale)
 
 

@@ -12,7 +12,8 @@ from .._shared.rows import POWER_OF_TWO_SCALES, copy_where, flat_rows, is_in_seq
 from .._shared.tracing import fixed
 from .._shared.views import as_shape
 
-_DS_MLA_BYTES, _DS_MLA_ROPE_DIM = 656, 64
+_DS_MLA = hipkv.format_info("deepseek_v32")
+_DS_MLA_BYTES, _DS_MLA_ROPE_DIM = _DS_MLA.row_bytes, _DS_MLA.rope_dim
 _WIDEST_FAST_ROW = 2048
 
 
