@@ -82,12 +82,12 @@ char *cache_element(const hipkv_cache *cache, int64_t slot, int column) {
 }
 
 float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column) {
-    if (cache->format == HIPKV_FORMAT_PLAIN)
+    const format_layout layout = layout_of(cache->format);
+    if (!layout.group_width)
         return get_scale(cache->scale);
     if (column >= cache->nope_dim)
         return 1;
     const uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
-    const format_layout layout = layout_of(cache->format);
     const int group = column / layout.group_width;
     if (!layout.has_e8m0)
         return (float)read_number(HIPKV_FP32, scales + group * sizeof(float));
