@@ -45,8 +45,13 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
         const Element *first = partial_o_at<Element>(params, index_of(first_split), column);
         const uint32_t stride = params.heads * HK_VALUE_WIDTH;
         const int count = partials.count - first_split;
+        // In a deep round a missing split repeats the last, with a weight of 0. That takes fewer
+        // instructions than a condition, and one row alone finds them all cold.
         for_each<DEPTH>([&](int i) {
-            held[i] = i < count ? load<columns>(first + (uint64_t)stride * i) : columns{};
+            if constexpr (DEPTH == LANES)
+                held[i] = load<columns>(first + stride * lesser(i, count - 1));
+            else
+                held[i] = i < count ? load<columns>(first + (uint64_t)stride * i) : columns{};
         });
     };
     hk_softmax whole = empty_softmax();
@@ -101,14 +106,18 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     store_output(params, params.out.dtype, row, column, acc_o, output_factor(whole, sink));
 }
 
+// With many splits, a block is one of the vendor's widest waves, so that a row has many blocks.
+constexpr int MANY_SPLITS_THREADS = hk_traits_of(0).wave_size;
+constexpr int MANY_SPLITS_PARTS = HK_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / MANY_SPLITS_THREADS;
+
 } // namespace hipkv
 
 hk_kernel hk_attention_combine_few_kernel =
     HK_KERNEL("sparse_mla_combine", HK_VALUE_WIDTH / 8, 0,
               hipkv::sparse_mla_combine<float, 8, HK_FEW_SPLITS / 2, 1>);
-hk_kernel hk_attention_combine_many_kernel =
-    HK_KERNEL("sparse_mla_combine", HK_VALUE_WIDTH / 2 / HK_MANY_SPLITS_PARTS, 0,
-              hipkv::sparse_mla_combine<float, 2, 32, HK_MANY_SPLITS_PARTS>);
+hk_kernel hk_attention_combine_many_kernel = HK_KERNEL(
+    "sparse_mla_combine", hipkv::MANY_SPLITS_THREADS, 0,
+    hipkv::sparse_mla_combine<float, HK_MANY_SPLITS_COLUMNS, 32, hipkv::MANY_SPLITS_PARTS>);
 hk_kernel hk_attention_combine_narrow_kernel =
     HK_KERNEL("sparse_mla_combine", HK_VALUE_WIDTH / 8, 0,
               hipkv::sparse_mla_combine<uint16_t, 8, HK_FEW_SPLITS, 1>);

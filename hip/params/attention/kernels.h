@@ -48,8 +48,8 @@ enum { HK_SCHEDULER_MAX_ROWS = 1024, HK_SCHEDULER_BLOCK_ROWS = 32, HK_SCHEDULER_
 HK_EXTERN hk_kernel hk_attention_scheduler_kernel;
 
 /* Each takes any number of splits, and the first two give the same bits. A block has one head of a
- * row, or with many splits, one of its HK_MANY_SPLITS_PARTS parts. */
-enum { HK_FEW_SPLITS = 8, HK_MANY_SPLITS_PARTS = 4 };
+ * row, or with many splits, HK_MANY_SPLITS_COLUMNS columns of it for each thread. */
+enum { HK_FEW_SPLITS = 8, HK_MANY_SPLITS_COLUMNS = 2 };
 HK_EXTERN hk_kernel hk_attention_combine_few_kernel, hk_attention_combine_many_kernel;
 HK_EXTERN hk_kernel hk_attention_combine_narrow_kernel;
 

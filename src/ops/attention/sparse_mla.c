@@ -152,7 +152,10 @@ static void launch_rows(hk_call *call, hk_kernel *kernel, hk_attention_params *p
     if (splits > 1 && params->has_narrow_partials)
         hk_launch(call, &hk_attention_combine_narrow_kernel, combined, params);
     else if (splits > HK_FEW_SPLITS)
-        hk_launch(call, &hk_attention_combine_many_kernel, combined * HK_MANY_SPLITS_PARTS, params);
+        hk_launch(call, &hk_attention_combine_many_kernel,
+                  combined * (HK_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS /
+                              hk_attention_combine_many_kernel.threads),
+                  params);
     else if (splits > 1 || schedule->is_dynamic)
         hk_launch(call, &hk_attention_combine_few_kernel, combined, params);
 }
