@@ -16,6 +16,7 @@
 #include "launch.h"
 #include "merge.h"
 #include "mla_cache.h"
+#include "norm.h"
 #include "pool.h"
 #include "rotation.h"
 #include "slice_update.h"

@@ -4,6 +4,7 @@
 
 #include "block_table.h"
 #include "cache.h"
+#include "norm.h"
 #include "rotation.h"
 #include "topk.h"
 
@@ -29,8 +30,8 @@ enum {
 
 /* cache[slots[i]] = keys[i], quantised with a scale of its own.
  *
- * RoPE comes before the Hadamard matrix. It turns as many of a row's first elements as `cos_sin`
- * has columns, which is a multiple of 16. */
+ * The norm comes first, then RoPE, and then the Hadamard matrix. RoPE turns as many of a row's
+ * first elements as `cos_sin` has columns, which is a multiple of 16. */
 typedef struct hipkv_indexer_set_args {
     uint32_t struct_size;
     uint32_t flags;           /* HIPKV_WRITE_SKIP_RESERVED, HIPKV_INDEXER_HADAMARD */
@@ -41,6 +42,7 @@ typedef struct hipkv_indexer_set_args {
     int64_t reserved_slot;
     const int32_t *live_count;
     const hipkv_rotation *rotation; /* optional */
+    const hipkv_norm *norm;         /* optional */
 } hipkv_indexer_set_args;
 
 HIPKV_API hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *args,

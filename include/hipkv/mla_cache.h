@@ -11,10 +11,11 @@
 #include "block_table.h"
 #include "cache.h"
 #include "launch.h"
+#include "norm.h"
 #include "rotation.h"
 
 /* cache[slots[i]] = nope[i] ++ rope[i]. If two rows name one slot, it gets an unspecified mix of
- * them. A rotation and HIPKV_WRITE_SANITIZE need a floating-point cache. */
+ * them. A rotation, a norm and HIPKV_WRITE_SANITIZE need a floating-point cache. */
 typedef struct hipkv_mla_set_args {
     uint32_t struct_size;
     uint32_t flags; /* HIPKV_WRITE_* */
@@ -26,11 +27,16 @@ typedef struct hipkv_mla_set_args {
     const int32_t *live_count;
     hipkv_scaling scaling;          /* for the DeepSeek formats */
     const hipkv_rotation *rotation; /* optional: rope is rotated on its way */
-    /* The rest need a rotation. Outputs are written whatever the row's slot, and each may be its
-     * input. */
+    /* The next three need a rotation. Outputs are written whatever the row's slot, and each may be
+     * its input. */
     hipkv_tensor rope_out;  /* out, optional: the rotated key, of the shape and type of `rope` */
     hipkv_tensor query;     /* optional: [rows or more, heads, rope_dim], to be rotated too */
     hipkv_tensor query_out; /* out, with `query`: likewise, and of its type */
+    const hipkv_norm *norm; /* optional: nope is normalised on its way, if it is at most 512 wide */
+    /* Optional, with `query`: [rows or more, heads, nope_dim], of its type. query_out is then
+     * query_nope ++ the rotated query, of that type or fp8, and overlaps no input. */
+    hipkv_tensor query_nope;
+    const float *query_scale; /* fp8 query_out only: one divisor in device memory; null means 1 */
 } hipkv_mla_set_args;
 
 HIPKV_API hipkv_status hipkv_mla_set(const hipkv_mla_set_args *args, const hipkv_launch *launch);

@@ -43,14 +43,16 @@ HIPKV_API hipkv_status hipkv_advance_step(const hipkv_advance_step_args *args,
  * negative entries. */
 typedef struct hipkv_slot_mapping_args {
     uint32_t struct_size;
-    uint32_t flags;                 /* none yet */
-    const hipkv_block_table *table; /* [requests or more, columns] */
-    hipkv_tensor seq_lens;          /* [requests] */
-    hipkv_tensor query_indptr;      /* optional: [requests + 1] */
-    hipkv_tensor slots;             /* out: [tokens] */
-    hipkv_tensor positions;         /* optional out: [tokens] */
-    hipkv_tensor requests;          /* optional out: [tokens] */
-    const int32_t *live_count;      /* of requests */
+    uint32_t flags; /* none yet */
+    /* [requests or more, columns]. If only `positions` and `requests` are wanted, leave out this
+     * and `slots`. */
+    const hipkv_block_table *table;
+    hipkv_tensor seq_lens;     /* [requests] */
+    hipkv_tensor query_indptr; /* optional: [requests + 1] */
+    hipkv_tensor slots;        /* out: [tokens] */
+    hipkv_tensor positions;    /* optional out: [tokens] */
+    hipkv_tensor requests;     /* optional out: [tokens] */
+    const int32_t *live_count; /* of requests */
 } hipkv_slot_mapping_args;
 
 HIPKV_API hipkv_status hipkv_slot_mapping(const hipkv_slot_mapping_args *args,

@@ -1,5 +1,7 @@
 #include "core/convert.h"
 
+#include <float.h>
+
 #include <math.h>
 
 hk_conversion hk_plan_conversion(hipkv_dtype from, bool is_from_scaled, hipkv_dtype to,
@@ -54,6 +56,27 @@ hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t
                        .num_positions = (int32_t)cos_sin.shape[0],
                        .positions = positions.view,
                        .cos_sin = cos_sin.view};
+}
+
+hk_norm hk_check_norm(hk_call *call, const hipkv_norm *norm, int32_t width) {
+    if (!norm)
+        return (hk_norm){0};
+    hipkv_norm given;
+    hk_read_struct(call, "norm", &given, sizeof given, norm);
+    hk_check_supported(call, "norm", "kind", given.kind, 1, HIPKV_NORM_RMS, HIPKV_NORM_LAYER);
+    const bool is_normal = given.epsilon >= FLT_MIN && given.epsilon <= FLT_MAX;
+    HK_REQUIRE(call, is_normal, "norm.epsilon is %g; expected a positive, normal fp32 number",
+               given.epsilon);
+    hk_norm checked = {.width = width,
+                       .subtracts_mean = given.kind == HIPKV_NORM_LAYER,
+                       .epsilon = is_normal ? (float)given.epsilon : 0};
+    checked.weight =
+        hk_check_tensor(call, "norm.weight", &given.weight, HK_UNSCALED_TYPES, HK_SHAPE(width))
+            .view;
+    checked.bias = hk_check_tensor(call, "norm.bias", &given.bias, HK_UNSCALED_TYPES | HK_OPTIONAL,
+                                   HK_SHAPE(width))
+                       .view;
+    return checked;
 }
 
 int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,

@@ -2,12 +2,14 @@
 #ifndef HK_CORE_CONVERT_H
 #define HK_CORE_CONVERT_H
 
+#include <hipkv/norm.h>
 #include <hipkv/rotation.h>
 
 #include "core/block_table.h"
 #include "core/cache.h"
 #include "params/angles.h"
 #include "params/convert.h"
+#include "params/norm.h"
 
 enum {
     HK_UNSCALED_TYPES = HK_16BIT_TYPES | HK_TYPE(HIPKV_FP32),
@@ -31,6 +33,9 @@ hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool
 /* `rope_dim` may be HK_ANY. */
 hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
                           int64_t rope_dim);
+
+/* Null gives a width of 0. */
+hk_norm hk_check_norm(hk_call *call, const hipkv_norm *norm, int32_t width);
 
 /* A call's rows, which are those of its slots or, with sequences, of its output. */
 int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,

@@ -82,22 +82,47 @@ int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *la
                : -1;
 }
 
-void rotate_head(const hipkv_rotation *rotation, int64_t position, const hipkv_tensor *tensor,
-                 int64_t row, int64_t head, uint32_t *rotated) {
+void read_head(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t *numbers) {
+    for (int64_t i = 0; i < tensor->shape[tensor->rank - 1]; i++)
+        numbers[i] =
+            encode_number(tensor->dtype, tensor->rank == 2 ? get_value(tensor, row, i, 0)
+                                                           : get_value(tensor, row, head, i));
+}
+
+void rotate_head(const hipkv_rotation *rotation, int64_t position, hipkv_dtype dtype,
+                 uint32_t *numbers) {
     const int64_t pairs = rotation->cos_sin.shape[1] / 2;
     const bool is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT;
     for (int64_t i = 0; i < pairs; i++) {
-        const int64_t at[2] = {is_adjacent ? 2 * i : i, is_adjacent ? 2 * i + 1 : i + pairs};
-        rotated[at[0]] = rotated[at[1]] = 0;
+        uint32_t *first = &numbers[is_adjacent ? 2 * i : i],
+                 *second = first + (is_adjacent ? 1 : pairs);
+        const float x = (float)decode_number(dtype, *first),
+                    y = (float)decode_number(dtype, *second);
+        *first = *second = 0;
         if (position < 0)
             continue;
-        float xy[2];
-        for (int j = 0; j < 2; j++)
-            xy[j] = (float)(tensor->rank == 2 ? get_value(tensor, row, at[j], 0)
-                                              : get_value(tensor, row, head, at[j]));
         const float cosine = (float)get_value(&rotation->cos_sin, position, i, 0);
         const float sine = (float)get_value(&rotation->cos_sin, position, pairs + i, 0);
-        rotated[at[0]] = encode_number(tensor->dtype, xy[0] * cosine - xy[1] * sine);
-        rotated[at[1]] = encode_number(tensor->dtype, xy[1] * cosine + xy[0] * sine);
+        *first = encode_number(dtype, x * cosine - y * sine);
+        *second = encode_number(dtype, y * cosine + x * sine);
+    }
+}
+
+void normalize_row(const hipkv_norm *norm, const hipkv_tensor *tensor, int64_t row,
+                   uint32_t *normalized) {
+    const int64_t width = tensor->shape[1];
+    double sum = 0, squares = 0;
+    for (int64_t i = 0; i < width && norm->kind == HIPKV_NORM_LAYER; i++)
+        sum += get_value(tensor, row, i, 0);
+    const float mean = (float)(sum / (double)width);
+    for (int64_t i = 0; i < width; i++)
+        squares += pow(get_value(tensor, row, i, 0) - mean, 2);
+    const float factor = 1 / sqrtf((float)(squares / (double)width) + (float)norm->epsilon);
+    for (int64_t i = 0; i < width; i++) {
+        float value = ((float)get_value(tensor, row, i, 0) - mean) * factor *
+                      (float)get_value(&norm->weight, i, 0, 0);
+        if (norm->bias.data)
+            value += (float)get_value(&norm->bias, i, 0, 0);
+        normalized[i] = encode_number(tensor->dtype, value);
     }
 }

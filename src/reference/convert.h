@@ -31,8 +31,15 @@ int64_t gathered_slot(const hipkv_tensor *slots, const hipkv_sequences *sequence
 /* A live row's position, or -1. */
 int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row);
 
-/* RoPE of one head, into host memory of four bytes an element. Zeros for a negative position. */
-void rotate_head(const hipkv_rotation *rotation, int64_t position, const hipkv_tensor *tensor,
-                 int64_t row, int64_t head, uint32_t *rotated);
+/* Into host memory of four bytes an element. A tensor of two dimensions has one head a row. */
+void read_head(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t *numbers);
+
+/* RoPE of such numbers, in place. Zeros for a negative position. */
+void rotate_head(const hipkv_rotation *rotation, int64_t position, hipkv_dtype dtype,
+                 uint32_t *numbers);
+
+/* Into host memory of four bytes an element, as a row of the tensor's type. */
+void normalize_row(const hipkv_norm *norm, const hipkv_tensor *tensor, int64_t row,
+                   uint32_t *normalized);
 
 #endif

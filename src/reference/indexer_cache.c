@@ -38,19 +38,18 @@ void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *valu
 /* A key, or a head of a query, ready to be quantised. False and zeros if its position is padding.
  */
 static bool prepare_row(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t flags,
-                        const hipkv_rotation *rotation, const hipkv_launch *launch, float *values) {
+                        const hipkv_norm *norm, const hipkv_rotation *rotation,
+                        const hipkv_launch *launch, float *values) {
     const int64_t position = rotation ? rotation_position(rotation, launch, row) : 0;
-    uint32_t rotated[DIM];
+    uint32_t numbers[DIM];
+    if (norm)
+        normalize_row(norm, tensor, row, numbers);
+    else
+        read_head(tensor, row, head, numbers);
     if (rotation)
-        rotate_head(rotation, position, tensor, row, head, rotated);
+        rotate_head(rotation, position, tensor->dtype, numbers);
     for (int d = 0; d < DIM; d++)
-        if (position < 0)
-            values[d] = 0;
-        else if (rotation && d < rotation->cos_sin.shape[1])
-            values[d] = (float)decode_number(tensor->dtype, rotated[d]);
-        else
-            values[d] = (float)(tensor->rank == 2 ? get_value(tensor, row, d, 0)
-                                                  : get_value(tensor, row, head, d));
+        values[d] = position < 0 ? 0 : (float)decode_number(tensor->dtype, numbers[d]);
     if (flags & HIPKV_INDEXER_HADAMARD)
         rotate_by_hadamard(values, tensor->dtype);
     return position >= 0;
@@ -61,7 +60,8 @@ REFERENCE(indexer_set) {
         const int64_t slot = written_slot(&args->slots, args->flags, args->reserved_slot,
                                           cache_slots(args->cache), launch, row);
         float values[DIM];
-        if (prepare_row(&args->keys, row, 0, args->flags, args->rotation, launch, values) &&
+        if (prepare_row(&args->keys, row, 0, args->flags, args->norm, args->rotation, launch,
+                        values) &&
             slot >= 0)
             write_indexer_key(args->cache, slot, values, args->scaling);
     }
@@ -88,7 +88,7 @@ REFERENCE(indexer_quantize) {
     for (int64_t row = 0; row < count_live(args->live_count, args->query.shape[0]); row++)
         for (int64_t head = 0; head < args->query.shape[1]; head++) {
             float values[DIM];
-            prepare_row(&args->query, row, head, args->flags, args->rotation, launch, values);
+            prepare_row(&args->query, row, head, args->flags, NULL, args->rotation, launch, values);
             const float scale = scale_for_row(values, args->out.dtype, args->scaling);
             for (int d = 0; d < DIM; d++)
                 set_value(&args->out, row, head, d, values[d] / scale);

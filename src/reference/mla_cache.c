@@ -60,17 +60,33 @@ static void write_row(const hipkv_cache *cache, int64_t slot, const stored_numbe
             flags);
 }
 
+static void write_query(const hipkv_mla_set_args *args, stored_number from, int64_t row,
+                        int64_t head, int64_t column) {
+    stored_number to = tensor_number(&args->query_out, row, head, column);
+    to.is_scaled = args->query_scale;
+    to.scale = get_scale(args->query_scale);
+    convert_number(from, to, 0);
+}
+
 /* Writes the rotation's outputs, and leaves the key in `rotated`. */
 static void rotate_row(const hipkv_mla_set_args *args, int64_t row, int64_t position,
                        uint32_t *rotated) {
     const hipkv_rotation *r = args->rotation;
+    const int joined = args->query_nope.data ? args->cache->nope_dim : 0;
     for (int64_t head = 0; head < args->query.shape[1]; head++) {
-        rotate_head(r, position, &args->query, row, head, rotated);
+        read_head(&args->query, row, head, rotated);
+        rotate_head(r, position, args->query.dtype, rotated);
         for (int i = 0; i < args->cache->rope_dim; i++)
-            convert_number((stored_number){.dtype = args->query.dtype, .host = &rotated[i]},
-                           tensor_number(&args->query_out, row, head, i), 0);
+            write_query(args, (stored_number){.dtype = args->query.dtype, .host = &rotated[i]}, row,
+                        head, joined + i);
+        for (int i = 0; i < joined; i++)
+            write_query(args,
+                        position < 0 ? (stored_number){.dtype = args->query.dtype}
+                                     : tensor_number(&args->query_nope, row, head, i),
+                        row, head, i);
     }
-    rotate_head(r, position, &args->rope, row, 0, rotated);
+    read_head(&args->rope, row, 0, rotated);
+    rotate_head(r, position, args->rope.dtype, rotated);
     for (int i = 0; i < args->cache->rope_dim && args->rope_out.data; i++)
         convert_number((stored_number){.dtype = args->rope.dtype, .host = &rotated[i]},
                        tensor_number(&args->rope_out, row, i, 0), 0);
@@ -82,6 +98,7 @@ REFERENCE(mla_set) {
     const int64_t rows = args->slots.shape[0], live = count_live(args->live_count, rows);
     stored_number *numbers = must_calloc((size_t)width_of(cache), sizeof *numbers);
     uint32_t *rotated = must_calloc((size_t)cache->rope_dim, sizeof *rotated);
+    uint32_t *normalized = must_calloc((size_t)cache->nope_dim, sizeof *normalized);
     for (int64_t row = 0; row < rows; row++) {
         int64_t slot = row < live ? written_slot(&args->slots, args->flags, args->reserved_slot,
                                                  cache_slots(cache), launch, row)
@@ -93,13 +110,18 @@ REFERENCE(mla_set) {
         }
         if (slot < 0)
             continue;
+        if (args->norm)
+            normalize_row(args->norm, &args->nope, row, normalized);
         for (int column = 0; column < width_of(cache); column++) {
             numbers[column] = row_number(&args->nope, &args->rope, row, column);
+            if (args->norm && column < cache->nope_dim)
+                numbers[column].host = &normalized[column];
             if (rotation && column >= cache->nope_dim)
                 numbers[column].host = &rotated[column - cache->nope_dim];
         }
         write_row(cache, slot, numbers, true, args->scaling, args->flags);
     }
+    free(normalized);
     free(rotated);
     free(numbers);
 }

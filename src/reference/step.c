@@ -28,7 +28,8 @@ REFERENCE(advance_step) {
 
 static void map_token(const hipkv_slot_mapping_args *args, int64_t token, int64_t request,
                       int64_t position, int64_t slot) {
-    set_index(&args->slots, token, 0, slot);
+    if (args->table)
+        set_index(&args->slots, token, 0, slot);
     if (args->positions.rank)
         set_index(&args->positions, token, 0, position);
     if (args->requests.rank)
@@ -37,7 +38,8 @@ static void map_token(const hipkv_slot_mapping_args *args, int64_t token, int64_
 
 /* A bad range costs the other requests nothing here. The kernel may leave some of them out. */
 REFERENCE(slot_mapping) {
-    const int64_t tokens = args->slots.shape[0], requests = args->seq_lens.shape[0];
+    const int64_t tokens = (args->table ? &args->slots : &args->positions)->shape[0],
+                  requests = args->seq_lens.shape[0];
     const hipkv_tensor *indptr = &args->query_indptr;
     for (int64_t token = 0; token < tokens; token++)
         map_token(args, token, -1, 0, -1);
@@ -55,7 +57,8 @@ REFERENCE(slot_mapping) {
         for (int64_t token = begin; token < end && length >= 0; token++) {
             const int64_t position = length - (end - token);
             map_token(args, token, r, position,
-                      table_slot(args->table, r, position, launch, r, token - begin));
+                      args->table ? table_slot(args->table, r, position, launch, r, token - begin)
+                                  : -1);
         }
     }
 }

@@ -10,6 +10,7 @@ from support import (
     FP8,
     INF,
     as_bytes,
+    assert_near,
     assert_same_bits,
     deepseek_cache,
     distinct,
@@ -255,3 +256,27 @@ def test_python_names_every_format_of_the_library():
 def test_format_info_names_a_bad_page_size(page_size):
     with pytest.raises(hipkv.Error, match="page_size"):
         hipkv.format_info("indexer", page_size)
+
+
+def test_mla_set_normalises_and_joins_the_query(call):
+    cache, slots = Cache(randn(2, 4, 576)), ints([5, 2])
+    nope, rope, weight = randn(2, 512), randn(2, 64), randn(512)
+    query, joined = randn(2, 3, 576), torch.empty_like(randn(2, 3, 576), dtype=FP8)
+    quarter_turn = floats([[0] * 32 + [1] * 32])
+    call(
+        hipkv.mla_set,
+        cache,
+        slots,
+        nope,
+        rope,
+        norm=hipkv.Norm("rms", weight, 1e-6),
+        rotation=hipkv.Rotation("halves", ints([0, 0]), quarter_turn),
+        query_nope=query[..., :512],
+        query=query[..., 512:],
+        query_out=joined,
+        query_scale=floats([0.25]),
+    )
+    expected = torch.rms_norm(nope.double(), [512], weight.double(), 1e-6)
+    assert_near(cache.data.flatten(0, 1)[slots.long(), :512], expected)
+    rotated = torch.cat([query[..., :512], -query[..., 544:], query[..., 512:544]], -1)
+    assert_same_bits(joined, (rotated * 4).to(FP8))

@@ -171,3 +171,12 @@ def test_kpool_set_keeps_an_unfinished_pool(call):
 def test_kpool_expand(call):
     tokens, lengths = call(hipkv.kpool_expand, ints([[2, 0]]), 2, ends=ints([7]), lengths=True)
     assert (tokens.tolist(), lengths.tolist()) == ([[4, 5, 0, 1, 6]], [5])
+
+
+def test_indexer_set_normalises(call):
+    cache, slots = Cache(zero_bytes(1, 16, 132), "indexer", "fp8_e4m3"), ints([3, 9])
+    keys, weight, bias = randn(2, 128) + 2, randn(128).float(), randn(128).float()
+    call(hipkv.indexer_set, cache, slots, keys, norm=hipkv.Norm("layer", weight, 1e-6, bias))
+    codes, scales = hipkv.indexer_get(cache, slots)
+    expected = torch.layer_norm(keys.float(), [128], weight, bias, 1e-6)
+    assert_near(codes.float() * scales[:, None], expected, 0.04)

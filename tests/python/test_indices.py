@@ -94,3 +94,9 @@ def test_block_table_transform(call):
     padded = torch.nn.functional.pad(pages, (0, 0, 0, 125))
     out = call(hipkv.block_table_transform, pages, num_heads=3, head=1)
     assert_same_bits(out, slots_of(padded * 3 + 1, 4).T[None].int())
+
+
+def test_slot_mapping_without_a_table(call):
+    mapped = call(hipkv.slot_mapping, None, ints([6, 2]), 4, requests=True)
+    assert (mapped.slots, mapped.positions.tolist()) == (None, [4, 5, 0, 1])
+    assert mapped.requests.tolist() == [0, 0, 1, 1]

@@ -3,6 +3,7 @@
 
 #include "device/entry.h"
 #include "device/formats/indexer.h"
+#include "device/norm.h"
 #include "device/rotate.h"
 #include "device/slots.h"
 
@@ -53,7 +54,7 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
 
 } // namespace
 
-template <bool HAS_ROPE>
+template <bool TRANSFORMS>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
     const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
@@ -61,7 +62,13 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
     piece values = decode_unscaled<false>(p.keys.dtype, raw);
-    if (HAS_ROPE) {
+    if (TRANSFORMS && p.norm.width) {
+        piece pieces[] = {values};
+        const int columns[] = {own_column()};
+        normalize<ROW_LANES>(p.norm, pieces, columns);
+        values = round_to(p.keys.dtype, pieces[0]);
+    }
+    if (TRANSFORMS && p.angles.pairs) {
         const int32_t position = position_of(p.angles, p.rows, row, is_live);
         values = rotated(p.angles, position, p.keys.dtype, values);
         slot = position < 0 ? -1 : slot;

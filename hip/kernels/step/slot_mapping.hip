@@ -60,8 +60,10 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SLOT_MAPPING_THREADS, 1)
     const int64_t offset = token - run.first_token;
     const bool is_real = offset >= 0 && offset < run.count;
     const int64_t position = is_real ? run.first_position + offset : 0;
-    store_index(p.slots, token, 0,
-                is_real ? lookup_slot(p.table, request, position, p.rows, request, offset) : -1);
+    if (p.slots.data)
+        store_index(p.slots, token, 0,
+                    is_real ? lookup_slot(p.table, request, position, p.rows, request, offset)
+                            : -1);
     if (p.positions.data)
         store_index(p.positions, token, 0, position);
     if (p.requests.data)

@@ -5,6 +5,7 @@
 
 #include "params/angles.h"
 #include "params/convert.h"
+#include "params/norm.h"
 #include "params/select/indexer.h"
 
 /* Rows of 128 elements in a block. */
@@ -20,6 +21,7 @@ typedef struct hk_indexer_cache_params {
     hipkv_scaling scaling;
     int32_t has_hadamard;
     hk_angles angles;
+    hk_norm norm;
 } hk_indexer_cache_params;
 
 typedef struct hk_indexer_quantize_params {
@@ -33,7 +35,7 @@ typedef struct hk_indexer_quantize_params {
 } hk_indexer_quantize_params;
 
 HK_EXTERN hk_kernel hk_indexer_get_kernel;
-/* Without RoPE and with it, which takes more registers. */
+/* Without RoPE or a norm, and with them, which takes more registers. */
 HK_EXTERN hk_kernel hk_indexer_set_kernels[2], hk_indexer_quantize_kernels[2];
 
 #endif

@@ -18,6 +18,10 @@ HK_DEVICE float fast_reciprocal(float x) {
     return __builtin_amdgcn_rcpf(x);
 }
 
+HK_DEVICE float square_root(float x) {
+    return __builtin_sqrtf(x);
+}
+
 // These three ignore a NaN operand, or round once.
 HK_DEVICE float float_max(float a, float b) {
     return __builtin_fmaxf(a, b);

@@ -20,6 +20,10 @@ HK_DEVICE float fast_reciprocal(float x) {
     return x;
 }
 
+HK_DEVICE float square_root(float x) {
+    return __fsqrt_rn(x);
+}
+
 HK_DEVICE float float_max(float a, float b) {
     return fmaxf(a, b);
 }

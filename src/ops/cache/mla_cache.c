@@ -1,8 +1,8 @@
 #include <hipkv/mla_cache.h>
 
 #include "core/convert.h"
-#include "params/cache/mla_convert.h"
 #include "params/cache/mla_copy.h"
+#include "params/cache/mla_prologue.h"
 
 static hk_mla_side side_of_cache(const hk_cache *cache, hk_slots slots) {
     const hk_cache_view *view = &cache->view;
@@ -39,7 +39,8 @@ static hk_mla_side check_tensors(hk_call *call, const hk_cache *cache, const hip
 
 /* Needs p->rows and p->from. */
 static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *args,
-                                      const hk_mla_convert_params *p, int32_t rope_dim) {
+                                      const hk_mla_convert_params *p, const hipkv_cache *cache) {
+    const int32_t rope_dim = cache->rope_dim;
     if (!args->rotation) {
         HK_REQUIRE(call,
                    !hk_is_given(&args->rope_out) && !hk_is_given(&args->query) &&
@@ -64,10 +65,12 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
                         HK_UNSCALED_TYPES | (hk_is_given(&args->query_out) ? 0 : HK_OPTIONAL),
                         HK_SHAPE(rows, HK_ANY, rope_dim));
     const int64_t heads = query.shape[1];
-    const hk_tensor query_out = hk_check_tensor(call, "query_out", &args->query_out,
-                                                HK_SAME_TYPE(query.view.dtype) | HK_OUTPUT |
-                                                    (query.view.dtype ? 0 : HK_OPTIONAL),
-                                                HK_SHAPE(rows, heads, rope_dim));
+    const bool is_joined = hk_is_given(&args->query_nope);
+    const hk_tensor query_out =
+        hk_check_tensor(call, "query_out", &args->query_out,
+                        HK_SAME_TYPE(query.view.dtype) | HK_OUTPUT |
+                            (is_joined ? HK_FP8_TYPES : 0) | (query.view.dtype ? 0 : HK_OPTIONAL),
+                        HK_SHAPE(rows, heads, rope_dim + (is_joined ? cache->nope_dim : 0)));
     const int64_t threads_a_head = hk_max(hk_ceil_div(rope_dim, 16), 1);
     const int64_t threads_a_row = hk_min((heads + 1) * threads_a_head, INT32_MAX);
     hk_check_size(call, "the number of heads in query", heads, 0,
@@ -78,6 +81,48 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
                              .rope_out = rope_out.view,
                              .query = query.view,
                              .query_out = query_out.view};
+}
+
+/* Points the rotation's output at the RoPE part of the joined query. */
+static hk_query_join check_join(hk_call *call, const hipkv_mla_set_args *args, int32_t nope_dim,
+                                hk_mla_convert_params *p) {
+    hk_view *out = &p->rotation.query_out;
+    HK_REQUIRE(call, !args->query_scale || HK_TYPE(out->dtype) & HK_FP8_TYPES,
+               "query_scale is set; expected null unless query_out is fp8");
+    hk_check_pointer(call, "query_scale", args->query_scale, sizeof(float), false);
+    if (!hk_is_given(&args->query_nope))
+        return (hk_query_join){0};
+    HK_REQUIRE(call, out->dtype, "query_nope is set; expected a rotation and a query with it");
+    const int64_t heads = args->query.shape[1], pieces = hk_ceil_div(nope_dim, 8);
+    const hk_tensor nope = hk_check_tensor(call, "query_nope", &args->query_nope,
+                                           HK_SAME_TYPE(p->rotation.query.dtype),
+                                           HK_SHAPE(HK_AT_LEAST(p->rows.count), heads, nope_dim));
+    hk_check_size(call, "the number of heads in query_nope", heads, 0,
+                  INT32_MAX / hk_max(pieces, 1) / hk_max(p->rows.count, 1));
+    if (call->status || heads == 0)
+        return (hk_query_join){0};
+    const hk_query_join join = {
+        .width = nope_dim,
+        .pieces_a_row = hk_divisor_of(heads * pieces),
+        .pieces_a_head = hk_divisor_of(pieces),
+        .conversion = hk_plan_conversion(nope.view.dtype, false, out->dtype, args->query_scale, 0),
+        .nope = nope.view,
+        .out = *out,
+        .scale = args->query_scale};
+    out->data = out->data ? out->data + nope_dim * out->strides[2] : NULL;
+    out->is_packed &= nope_dim % 16 == 0;
+    return join;
+}
+
+static hk_norm check_norm(hk_call *call, const hipkv_mla_set_args *args, const hipkv_cache *cache) {
+    enum { MOST_COLUMNS = HK_MLA_LANE_COLUMNS << HK_MLA_NORM_LOG2_LANES };
+    if (args->norm) {
+        HK_SUPPORT(call, cache->nope_dim <= MOST_COLUMNS && cache->rope_dim <= MOST_COLUMNS / 2,
+                   "the cache has rows of %d + %d; expected at most %d + %d with a norm",
+                   cache->nope_dim, cache->rope_dim, MOST_COLUMNS, MOST_COLUMNS / 2);
+        hk_check_dtype(call, "nope", args->nope.dtype, HK_UNSCALED_TYPES);
+    }
+    return hk_check_norm(call, args->norm, cache->nope_dim);
 }
 
 static void check_scaling(hk_call *call, hipkv_scaling given, const hk_cache *cache,
@@ -151,21 +196,39 @@ static hk_kernel *fast_kernel(const hk_mla_convert_params *p) {
     return has_16bit_tensors(p, &p->to) ? &hk_mla_gather_kernel : &hk_mla_convert_kernel;
 }
 
-static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
+/* Gives rows their lanes, and returns whether the fast path can take them. */
+static bool deal_rows(hk_mla_convert_params *p) {
     const int64_t scaled_columns = (int64_t)p->to.cache.num_scales << p->to.cache.log2_group_width;
     const int64_t columns =
         hk_max(hk_max(p->widths[HK_NOPE], scaled_columns), INT64_C(2) * p->widths[HK_ROPE]);
     while (1 << p->log2_lanes < HK_COPY_THREADS && HK_MLA_LANE_COLUMNS << p->log2_lanes < columns)
         p->log2_lanes++;
-    hk_kernel *kernel = fits_fast_path(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes
-                            ? fast_kernel(p)
-                            : &hk_mla_convert_any_kernel;
+    return fits_fast_path(p) && columns <= HK_MLA_LANE_COLUMNS << p->log2_lanes;
+}
+
+/* Puts the blocks that rotate after those that convert, and returns the count of all. */
+static int64_t deal_blocks(hk_mla_convert_params *p) {
     if (p->rotation.angles.pairs)
         p->widths[HK_ROPE] = 0;
     p->rotation.first_block = hk_copy_blocks(p->rows.count, p->log2_lanes);
-    hk_launch(call, kernel,
-              p->rotation.first_block +
-                  hk_copy_blocks(p->rows.count * p->rotation.threads_a_row.value, 0),
+    return p->rotation.first_block +
+           hk_copy_blocks(p->rows.count * p->rotation.threads_a_row.value, 0);
+}
+
+static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
+    hk_kernel *kernel = deal_rows(p) ? fast_kernel(p) : &hk_mla_convert_any_kernel;
+    hk_launch(call, kernel, deal_blocks(p), p);
+}
+
+static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
+    hk_query_join *join = &p->join;
+    p->write.log2_lanes = p->norm.width ? HK_MLA_NORM_LOG2_LANES : 0;
+    const bool is_fast = deal_rows(&p->write) && has_16bit_tensors(&p->write, &p->write.from) &&
+                         hk_fits_fast_path(&join->nope, join->width) &&
+                         hk_fits_fast_path(&join->out, join->width);
+    join->first_block = deal_blocks(&p->write);
+    hk_launch(call, is_fast ? &hk_mla_prologue_kernel : &hk_mla_prologue_any_kernel,
+              join->first_block + hk_copy_blocks(p->write.rows.count * join->pieces_a_row.value, 0),
               p);
 }
 
@@ -198,7 +261,7 @@ hipkv_status hipkv_mla_set(const hipkv_mla_set_args *given, const hipkv_launch *
     hipkv_mla_set_args args;
     hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS, launch);
     const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
-    const bool needs_numbers = args.rotation || (args.flags & HIPKV_WRITE_SANITIZE);
+    const bool needs_numbers = args.rotation || args.norm || (args.flags & HIPKV_WRITE_SANITIZE);
     const hk_cache cache = hk_check_cache(&call, "cache", args.cache,
                                           needs_numbers ? HK_FLOAT_TYPES : HK_ALL_TYPES, rows > 0);
     const int64_t reserved = hk_check_reserved_slot(&call, args.flags, args.reserved_slot);
@@ -206,13 +269,17 @@ hipkv_status hipkv_mla_set(const hipkv_mla_set_args *given, const hipkv_launch *
     p.to = side_of_cache(&cache, hk_check_slots(&call, "slots", &args.slots, HK_ANY,
                                                 cache.view.num_slots, reserved));
     p.from = check_tensors(&call, &cache, &args.nope, &args.rope, rows, 0);
-    p.rotation = check_rotation(&call, &args, &p, cache.given.rope_dim);
+    p.rotation = check_rotation(&call, &args, &p, &cache.given);
+    const hk_query_join join = check_join(&call, &args, cache.given.nope_dim, &p);
+    const hk_norm norm = check_norm(&call, &args, &cache.given);
     check_scaling(&call, args.scaling, &cache, &p);
     if (call.status)
         return hk_end(&call);
 
     plan_conversions(&p, &cache, args.flags);
-    if (is_copy(&p))
+    if (norm.width || join.width)
+        launch_prologue(&call, &(hk_mla_prologue_params){p, norm, join});
+    else if (is_copy(&p))
         launch_copy(&call, &hk_mla_set_kernel, p.rows, &cache, &p.to.slots, p.from.parts);
     else
         launch_conversion(&call, &p);

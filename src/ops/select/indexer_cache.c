@@ -37,7 +37,8 @@ hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_
                       .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
     params.angles = check_rotation(&call, args.rotation, rows);
-    hk_launch(&call, &hk_indexer_set_kernels[params.angles.pairs > 0],
+    params.norm = hk_check_norm(&call, args.norm, HIPKV_INDEXER_DIM);
+    hk_launch(&call, &hk_indexer_set_kernels[args.rotation || args.norm],
               hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
 }

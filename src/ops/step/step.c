@@ -42,19 +42,24 @@ hipkv_status hipkv_advance_step(const hipkv_advance_step_args *given, const hipk
 hipkv_status hipkv_slot_mapping(const hipkv_slot_mapping_args *given, const hipkv_launch *launch) {
     hipkv_slot_mapping_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
-    const hk_tensor slots =
-        hk_check_tensor(&call, "slots", &args.slots, HK_INDEX_TYPES | HK_OUTPUT, HK_SHAPE(HK_ANY));
+    const bool has_slots = args.table || hk_is_given(&args.slots) || !hk_is_given(&args.positions);
+    /* Its length is the count of tokens. */
+    const hk_tensor first = hk_check_tensor(&call, has_slots ? "slots" : "positions",
+                                            has_slots ? &args.slots : &args.positions,
+                                            HK_INDEX_TYPES | HK_OUTPUT, HK_SHAPE(HK_ANY));
     const hk_tensor seq_lens =
         hk_check_tensor(&call, "seq_lens", &args.seq_lens, HK_INDEX_TYPES, HK_SHAPE(HK_ANY));
-    const int64_t tokens = slots.shape[0], requests = seq_lens.shape[0];
+    const int64_t tokens = first.shape[0], requests = seq_lens.shape[0];
     hk_slot_mapping_params params = {
         .rows = hk_check_rows(&call, requests, args.live_count),
         .seq_lens = seq_lens.view,
-        .slots = slots.view,
         .num_tokens = (int32_t)tokens,
         .tokens_each = hk_divisor_of(requests ? tokens / requests : 0),
     };
-    params.table = hk_check_block_table(&call, "table", args.table, requests);
+    if (has_slots) {
+        params.slots = first.view;
+        params.table = hk_check_block_table(&call, "table", args.table, requests);
+    }
     if (requests > 0) {
         params.query_indptr = hk_check_index_vector(&call, "query_indptr", &args.query_indptr,
                                                     HK_OPTIONAL, requests + 1);

@@ -55,9 +55,10 @@ from .kpool import Tokens, kpool_expand, kpool_set
 from .kv_cache import KVRows, kv_get, kv_set
 from .kv_layouts import KVCache, Layout
 from .launch import Fault, Launch, Plan, decode_fault, plan
-from .mla_cache import MLARows, Rotation, mla_convert, mla_get, mla_set, slice_update
+from .mla_cache import MLARows, mla_convert, mla_get, mla_set, slice_update
 from .pool import Pool, copy_pages, copy_rows, zero_pages
 from .step import NextStep, SliceTable, SlotMapping, advance_step, slice_table, slot_mapping
+from .transforms import Norm, Rotation
 
 __all__ = [
     "ArgumentError",
@@ -80,6 +81,7 @@ __all__ = [
     "Layout",
     "MLARows",
     "NextStep",
+    "Norm",
     "PackedIndices",
     "PageLists",
     "Plan",

@@ -23,7 +23,7 @@ from .block_table import BlockTable, Sequences
 from .caches import Cache, Scaling
 from .errors import ArgumentError, DTypeError, UnsupportedError
 from .launch import Launch
-from .mla_cache import Rotation
+from .transforms import Norm, Rotation
 
 
 @writes("cache.data")
@@ -32,6 +32,7 @@ def indexer_set(
     slots: Array,
     keys: Array,
     *,
+    norm: Norm | None = None,
     rotation: Rotation | None = None,
     hadamard: bool = False,
     scaling: Scaling | None = None,
@@ -41,7 +42,7 @@ def indexer_set(
 ) -> None:
     """cache[slots[i]] = keys[i], quantised with a scale of its own.
 
-    First `rotation` turns a key's first elements, and then `hadamard` mixes all of them.
+    First comes the `norm`. Then `rotation` turns a key's first elements, and `hadamard` mixes all.
     """
     flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
     run(
@@ -51,6 +52,7 @@ def indexer_set(
         cache=cache,
         slots=slots,
         keys=keys,
+        norm=norm,
         rotation=rotation,
         scaling=scaling,
         reserved_slot=reserved_slot,

@@ -6,28 +6,15 @@ Rows of a plain cache's own type move bit for bit. Rows of another type are conv
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ._arrays import AnyDType, Array, dtype_name, empty, gathered_rows, gathered_type, shape_of
-from ._call import Descriptor, check_descriptor, run, write_flags
+from ._call import check_descriptor, run, write_flags
 from ._writes import writes
 from .block_table import Sequences
 from .caches import Cache, Scaling
 from .launch import Launch
-
-
-@dataclass(frozen=True)
-class Rotation(Descriptor):
-    """RoPE on the way into a cache, or into a quantised query.
-
-    pairing: "halves" for GPT-NeoX, "adjacent" for GPT-J and DeepSeek.
-    cos_sin: [positions, rope_dim], a position's cosines and then its sines.
-    """
-
-    pairing: Literal["halves", "adjacent"]
-    positions: Array
-    cos_sin: Array
+from .transforms import Norm, Rotation
 
 
 @writes("cache.data", "rope_out", "query_out")
@@ -44,16 +31,20 @@ def mla_set(
     rope_out: Array | None = None,
     query: Array | None = None,
     query_out: Array | None = None,
+    norm: Norm | None = None,
+    query_nope: Array | None = None,
+    query_scale: Array | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
     """cache[slots[i]] = nope[i] ++ rope[i].
 
     Negative slots and `reserved_slot` are skipped. `sanitize` makes NaN 0 and infinities finite.
-    `scaling` is for the DeepSeek formats.
+    `scaling` is for the DeepSeek formats. A `norm` applies to `nope`.
 
     With a `rotation`, `rope_out` gets the rotated key, and `query_out` gets the rotated `query`,
-    [rows, heads, rope_dim]. Each output may be its input.
+    [rows, heads, rope_dim]. Each output may be its input. With `query_nope` too, `query_out` gets
+    the whole query, [rows, heads, nope_dim + rope_dim]. That may be fp8, over `query_scale`.
     """
     flags = write_flags(reserved_slot, sanitize)
     run(
@@ -70,6 +61,9 @@ def mla_set(
         rope_out=rope_out,
         query=query,
         query_out=query_out,
+        norm=norm,
+        query_nope=query_nope,
+        query_scale=query_scale,
         live_count=live_count,
     )
 

@@ -61,14 +61,14 @@ def advance_step(
 
 
 class SlotMapping(NamedTuple):
-    slots: Array
+    slots: Array  # None without a table
     positions: Array | None
     requests: Array | None
 
 
 @writes("slots", "positions", "requests")
 def slot_mapping(
-    table: BlockTable,
+    table: BlockTable | None,
     seq_lens: Array,
     num_tokens: int,
     *,
@@ -82,11 +82,16 @@ def slot_mapping(
     """The slot, position and request of each of a step's tokens.
 
     Request r has the tokens query_indptr[r] up to query_indptr[r + 1], which are the last of its
-    seq_lens[r]. Without `query_indptr`, all requests have equally many.
+    seq_lens[r]. Without `query_indptr`, all requests have equally many. Without a `table` there are
+    no slots, and always positions.
     """
     shape_of(seq_lens, "seq_lens", 1)
-    slots = sized_output(slots, seq_lens, (num_tokens,), "int64")
-    positions = optional_output(positions, seq_lens, (num_tokens,), "int64")
+    if table is None:
+        given = None if isinstance(positions, bool) else positions
+        positions = sized_output(given, seq_lens, (num_tokens,), "int64")
+    else:
+        slots = sized_output(slots, seq_lens, (num_tokens,), "int64")
+        positions = optional_output(positions, seq_lens, (num_tokens,), "int64")
     requests = optional_output(requests, seq_lens, (num_tokens,), "int32")
     run(
         "slot_mapping",

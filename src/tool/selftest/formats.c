@@ -1,3 +1,4 @@
+#include "harness/prologue_samples.h"
 #include "reference/kv_cache.h"
 #include "tool/selftest/selftest.h"
 
@@ -84,6 +85,13 @@ static const char *selftest_mla_formats(void) {
     return NULL;
 }
 
+static const char *selftest_prologues(void) {
+    const hipkv_cache cache = new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64);
+    RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_BF16, LAYOUT_DENSE));
+    RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_FP32, LAYOUT_MISALIGNED));
+    return check_indexer_norm(HIPKV_BF16, LAYOUT_DENSE);
+}
+
 static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,
                                    kv_scale_kind scales) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
@@ -113,4 +121,5 @@ static const char *selftest_kv_layouts(void) {
     return NULL;
 }
 
-const selftest formats_selftests[] = {SELFTEST(mla_formats), SELFTEST(kv_layouts), {0}};
+const selftest formats_selftests[] = {
+    SELFTEST(mla_formats), SELFTEST(prologues), SELFTEST(kv_layouts), {0}};

@@ -105,6 +105,17 @@ static hipkv_slot_mapping_args new_mapping(const hipkv_block_table *table, hipkv
                       .requests = BLANK_INTS(tokens));
 }
 
+Test(step, positions_and_requests_need_no_table) {
+    hipkv_slot_mapping_args args = new_mapping(NULL, INTS(6, 2), 4);
+    const hipkv_tensor slots = args.slots;
+    args.slots = (hipkv_tensor){0};
+    args.query_indptr = INTS(0, 1, 3);
+    ASSERT_AGREES(slot_mapping, &args, NULL);
+    cr_assert(get_index(&args.positions, 0, 0) == 5 && get_index(&args.requests, 3, 0) == -1);
+    args.slots = slots;
+    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "table", hipkv_slot_mapping(&args, NULL));
+}
+
 Test(step, maps_mixed_and_even_batches) {
     const hipkv_launch launch = new_launch(0);
     const hipkv_block_table table = TABLE(4, 4, 7, 3, 5, 6, 1, 2, 8, 9);

@@ -1,0 +1,71 @@
+// A write of MLA rows that also normalises them, or joins the query's two parts.
+#include "params/cache/mla_prologue.h"
+
+#include "device/entry.h"
+#include "device/norm.h"
+#include "kernels/cache/mla_rows.h"
+
+namespace hipkv {
+
+template <bool IS_FAST_PATH>
+struct prologue_steps {
+    const hk_norm &norm;
+    const hk_query_join &join;
+
+    HK_DEVICE void prepare_nope(hipkv_dtype dtype, loaded_piece (&loaded)[2]) const {
+        if (!norm.width)
+            return;
+        piece values[2] = {decode_unscaled<IS_FAST_PATH>(dtype, loaded[0].raw),
+                           decode_unscaled<IS_FAST_PATH>(dtype, loaded[1].raw)};
+        const int columns[2] = {loaded[0].column, loaded[1].column};
+        normalize<1 << HK_MLA_NORM_LOG2_LANES>(norm, values, columns);
+        for_each<2>(
+            [&](int i) { loaded[i].raw = encode_unscaled<IS_FAST_PATH>(dtype, values[i]); });
+    }
+
+    HK_DEVICE raw_piece finish_query(const raw_piece &raw) const {
+        if (!join.width)
+            return raw;
+        return convert_piece<IS_FAST_PATH>(join.conversion, join.nope.dtype, join.out.dtype, raw, 1,
+                                           join.scale ? *join.scale : 1);
+    }
+
+    HK_DEVICE void move_query_nope(const mla_params &p, int64_t thread) const {
+        const auto [row, in_row] =
+            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.pieces_a_row);
+        if (row >= p.rows.count)
+            return;
+        const hk_division head = hk_divide(in_row, join.pieces_a_head);
+        const column_run run = {head.remainder * PIECE_WIDTH,
+                                join.width - head.remainder * PIECE_WIDTH};
+        const bool is_live = row < live_rows(p.rows);
+        const raw_piece raw =
+            is_live ? load_raw<IS_FAST_PATH>(place_in_query(join.nope, row, head.quotient, run))
+                    : raw_piece{};
+        const bool is_padding = position_of(p.rotation.angles, p.rows, row, is_live) < 0;
+        store_raw<IS_FAST_PATH>(place_in_query(join.out, row, head.quotient, run),
+                                is_padding ? raw_piece{} : finish_query(raw));
+    }
+};
+
+template <bool IS_FAST_PATH>
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
+    mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
+    mla_params p = given.write;
+    if (IS_FAST_PATH)
+        assume_write_of_16bit_tensors(p);
+    const prologue_steps<IS_FAST_PATH> steps = {given.norm, given.join};
+    const int64_t block = begin_block(given, first_block);
+    if (block >= given.join.first_block)
+        steps.move_query_nope(p,
+                              (block - given.join.first_block) * HK_COPY_THREADS + thread_index());
+    else
+        convert_or_rotate<IS_FAST_PATH>(p, block, steps);
+}
+
+} // namespace hipkv
+
+hk_kernel hk_mla_prologue_kernel =
+    HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true>);
+hk_kernel hk_mla_prologue_any_kernel =
+    HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false>);

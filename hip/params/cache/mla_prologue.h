@@ -1,0 +1,29 @@
+#ifndef HK_PARAMS_CACHE_MLA_PROLOGUE_H
+#define HK_PARAMS_CACHE_MLA_PROLOGUE_H
+
+#include "params/cache/mla_convert.h"
+#include "params/norm.h"
+
+/* A normalised row always has so many lanes, so that its sums have one order. */
+enum { HK_MLA_NORM_LOG2_LANES = 5 };
+
+/* Blocks from first_block on move the query's nope part, a piece a thread. */
+typedef struct hk_query_join {
+    int64_t first_block;
+    int32_t width; /* 0 if the query is not joined */
+    hk_divisor pieces_a_row, pieces_a_head;
+    hk_conversion conversion;
+    hk_view nope, out;
+    const float *scale;
+} hk_query_join;
+
+typedef struct hk_mla_prologue_params {
+    hk_mla_convert_params write;
+    hk_norm norm;
+    hk_query_join join;
+} hk_mla_prologue_params;
+
+/* The first is the fast path, from 16-bit tensors. */
+HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_prologue_any_kernel;
+
+#endif

@@ -1,0 +1,35 @@
+"""What the writers can do to a row on its way into a cache."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ._arrays import Array
+from ._call import Descriptor
+
+
+@dataclass(frozen=True)
+class Rotation(Descriptor):
+    """RoPE on the way into a cache, or into a quantised query.
+
+    pairing: "halves" for GPT-NeoX, "adjacent" for GPT-J and DeepSeek.
+    cos_sin: [positions, rope_dim], a position's cosines and then its sines.
+    """
+
+    pairing: Literal["halves", "adjacent"]
+    positions: Array
+    cos_sin: Array
+
+
+@dataclass(frozen=True)
+class Norm(Descriptor):
+    """c / sqrt(mean(c * c) + epsilon) * weight + bias, rounded to the row's own type.
+
+    kind: with "rms", c is the row; with "layer", it is the row less its mean.
+    """
+
+    kind: Literal["rms", "layer"]
+    weight: Array
+    epsilon: float
+    bias: Array | None = None
