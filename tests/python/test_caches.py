@@ -280,3 +280,9 @@ def test_mla_set_normalises_and_joins_the_query(call):
     assert_near(cache.data.flatten(0, 1)[slots.long(), :512], expected)
     rotated = torch.cat([query[..., :512], -query[..., 544:], query[..., 512:544]], -1)
     assert_same_bits(joined, (rotated * 4).to(FP8))
+
+
+def test_rows_of_656_bytes_without_their_format_get_a_hint():
+    keys = hipkv.Keys(Cache(zero_bytes(2, 16, 656), dtype="fp8_e4m3"), ints([[0]]))
+    with pytest.raises(hipkv.UnsupportedError, match=r"rows of 656 \+ 0.*deepseek_v32"):
+        hipkv.sparse_mla(randn(1, 8, 576), keys, 1.0)

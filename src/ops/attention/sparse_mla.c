@@ -19,12 +19,16 @@ typedef struct key_names {
 
 static void check_widths(hk_call *call, const char *name, const hipkv_cache *cache) {
     const bool has_rope = cache->rope_dim == ROPE_WIDTH;
+    const bool may_have_scales =
+        hipkv_dtype_size(cache->dtype) == 1 && cache->nope_dim > HK_VALUE_WIDTH + ROPE_WIDTH;
     if (cache->nope_dim == HK_VALUE_WIDTH
             ? !has_rope && cache->rope_dim != 0
             : !has_rope || cache->nope_dim != HK_VALUE_WIDTH - ROPE_WIDTH)
         hk_fail(call, HIPKV_ERROR_UNSUPPORTED,
-                "%s has rows of %d + %d; expected 512 + 64, 512 + 0 or 448 + 64", name,
-                cache->nope_dim, cache->rope_dim);
+                "%s has rows of %d + %d; expected 512 + 64, 512 + 0 or 448 + 64%s", name,
+                cache->nope_dim, cache->rope_dim,
+                may_have_scales ? ". If they hold scales, name their format, such as deepseek_v32"
+                                : "");
 }
 
 static hipkv_cache check_keys(hk_call *call, key_names names, const hipkv_keys *given, int64_t rows,
