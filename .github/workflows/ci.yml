@@ -11,7 +11,10 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    container: debian:12
+    container:
+      image: debian:12
+      # scripts/engine makes a network namespace, which a container's default profiles forbid.
+      options: --security-opt seccomp=unconfined --security-opt apparmor=unconfined
     timeout-minutes: 90
     steps:
       # The scripts install everything else.

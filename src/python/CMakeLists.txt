@@ -29,7 +29,7 @@ if(HIPKV_BUILD_TOOL)
 endif()
 
 file(MAKE_DIRECTORY ${package})
-file(GLOB modules CONFIGURE_DEPENDS hipkv/*.py hipkv/compat)
+file(GLOB modules CONFIGURE_DEPENDS hipkv/*.py hipkv/compat hipkv/engines)
 foreach(module IN LISTS modules)
     get_filename_component(name ${module} NAME)
     file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)

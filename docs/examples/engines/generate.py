@@ -1,0 +1,92 @@
+"""Generates with a small random model in an unedited engine on hipkv, and checks the result.
+
+    python docs/examples/engines/generate.py --engine vllm --model deepseek_v32
+
+It exits with 1 unless the logprobs and the chosen keys agree with transformers in fp32. Without a
+GPU, write `scripts/engine ENGINE` in place of `python`.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from small_model import (
+    IS_GPU,
+    OWN_OPTIONS,
+    VOCABULARY,
+    Answer,
+    Choices,
+    build_model,
+    run_transformers,
+    save_model,
+)
+
+LEAST_AGREEMENT, FP8_ERROR = 0.97, 0.1
+
+
+def make_prompts(k: int) -> list[list[list[int]]]:
+    """Two batches. The second starts as a prompt of the first, for the prefix cache to find."""
+    lengths = 2 * k + 23, k + k // 2 + 1, k + 5
+    first = [torch.randint(VOCABULARY, (length,)).tolist() for length in lengths]
+    return [first, [first[0][: 2 * k] + torch.randint(VOCABULARY, (9,)).tolist()]]
+
+
+def check(
+    model: Any, prompts: list[list[int]], answers: list[Answer], choices: Any, is_fp8: bool
+) -> bool:
+    runs = {}
+    for dtype in (torch.float32, torch.bfloat16):
+        model.to("cuda" if IS_GPU else "cpu", dtype)
+        runs[dtype] = [
+            run_transformers(model, prompt + answer.tokens[:-1], choices)
+            for prompt, answer in zip(prompts, answers, strict=True)
+        ]
+    errors, bf16_errors = [], []
+    for prompt, answer, exact, bf16 in zip(prompts, answers, *runs.values(), strict=True):
+        for row, step in enumerate(answer.logprobs, len(prompt) - 1):
+            expected = exact.logprobs[row, list(step)]
+            errors.append(torch.tensor(list(step.values())) - expected)
+            bf16_errors.append(bf16.logprobs[row, list(step)] - expected)
+    error, bf16_error = (torch.cat(each).square().mean().sqrt() for each in (errors, bf16_errors))
+    allowed = FP8_ERROR if is_fp8 else 2 * bf16_error
+    agreement = torch.cat([run.agreement for run in runs[torch.float32]]).mean()
+    print(f"logprobs: RMS error {error:.4f}; allowed {allowed:.4f}; bf16's own {bf16_error:.4f}")
+    print(f"chosen keys: {agreement:.1%} agree; {LEAST_AGREEMENT:.0%} must")
+    return bool(error <= allowed and agreement >= LEAST_AGREEMENT)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--engine", choices=["vllm", "sglang"], required=True)
+    parser.add_argument("--model", choices=OWN_OPTIONS, required=True, help="transformers' type")
+    parser.add_argument("--kv-cache-dtype", default="auto", help="as the engine names it")
+    parser.add_argument("--k", type=int, default=2048 if IS_GPU else 64, help="keys of a query")
+    parser.add_argument("--new-tokens", type=int, default=32 if IS_GPU else 8)
+    parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
+    arguments = parser.parse_args()
+
+    os.environ.setdefault("HIPKV_ENABLE", "1")
+    engine = importlib.import_module(f"in_{arguments.engine}")
+    torch.manual_seed(0)
+    model, batches = build_model(arguments.model, arguments.k), make_prompts(arguments.k)
+    with tempfile.TemporaryDirectory() as name:
+        save_model(model, Path(name))
+        options = {"kv_cache_dtype": arguments.kv_cache_dtype, **arguments.options}
+        answers = engine.generate(Path(name), batches, arguments.new_tokens, options)
+        noted = torch.load(Path(name, "choices.pt"), map_location="cuda" if IS_GPU else "cpu")
+    if not noted:
+        sys.exit("hipkv was not called")
+    prompts = [prompt for batch in batches for prompt in batch]
+    choices = {layer: Choices(*parts) for layer, parts in noted.items()}
+    if not check(model, prompts, answers, choices, arguments.kv_cache_dtype.startswith("fp8")):
+        sys.exit("the engine disagrees with transformers")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Generates in vLLM, and notes the keys that hipkv's layers choose. vLLM's workers import this."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import recorder
+from small_model import IS_GPU, TOP_LOGPROBS, Answer
+from vllm import LLM, SamplingParams
+
+
+def note(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> None:
+    if type(module).__module__.startswith("hipkv.engines") and hasattr(module, "sparse"):
+        positions, inputs = (*arguments, *keywords.values())[:2]
+        layer = int(re.findall(r"layers\.(\d+)", module.sparse.attention.layer_name)[0])
+        recorder.note(layer, positions, inputs, module.sparse.chosen)
+
+
+recorder.watch(note)
+
+
+class WorkerExtension:
+    def clear_choices(self) -> None:
+        recorder.clear()
+
+    def save_choices(self: Any, path: str) -> None:
+        if self.rank == 0:
+            recorder.save(path)
+
+
+def generate(
+    folder: Path, batches: list[list[list[int]]], new_tokens: int, options: dict[str, Any]
+) -> list[Answer]:
+    defaults = {
+        "max_model_len": max(map(len, batches[0])) + new_tokens + 8,
+        "max_num_batched_tokens": 1024 if IS_GPU else 96,  # so that prompts come in chunks
+        "max_num_seqs": 4,
+        "kv_cache_memory_bytes": 1 << 28,
+        "enforce_eager": not IS_GPU,
+        "disable_log_stats": False,
+    }
+    llm = LLM(
+        str(folder),
+        skip_tokenizer_init=True,
+        worker_extension_cls="in_vllm.WorkerExtension",
+        **defaults | options,
+    )
+    sampling = SamplingParams(
+        temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=TOP_LOGPROBS
+    )
+    llm.collective_rpc("clear_choices")
+    answers = []
+    for batch in batches:
+        prompts = [{"prompt_token_ids": prompt} for prompt in batch]
+        for request in llm.generate(prompts, sampling, use_tqdm=False):
+            output = request.outputs[0]
+            steps = [{token: each.logprob for token, each in s.items()} for s in output.logprobs]
+            answers.append(Answer(list(output.token_ids), steps))
+    llm.collective_rpc("save_choices", args=(str(folder / "choices.pt"),))
+    counters = ("prefix_cache_hits", "num_preemptions", "spec_decode_num_accepted_tokens")
+    for metric in llm.get_metrics():
+        if (name := metric.name.removeprefix("vllm:")) in counters:
+            print(f"{name}: {metric.value}")
+    return answers

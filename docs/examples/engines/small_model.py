@@ -1,0 +1,159 @@
+"""Small random models with the real widths of rows, and what transformers makes of them."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor
+
+import hipkv
+
+IS_GPU = hipkv.platform != "emulator"
+VOCABULARY, LAYERS, HEADS, TOP_LOGPROBS = 512, 2, 8, 20
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
+# In GLM-5 the middle layer shares the first one's selection.
+OWN_OPTIONS: dict[str, dict[str, Any]] = {
+    "deepseek_v32": {"rope_parameters": YARN},
+    "glm_moe_dsa": {
+        "num_hidden_layers": 3,
+        "index_topk_pattern": "FSF",
+        "indexer_rope_interleave": True,
+    },
+    "glm5_next": {
+        "layer_types": ["full_attention", "linear_attention", "full_attention"],
+        "num_hidden_layers": 3,
+        "linear_num_heads": 1,
+        "index_kpool": 4,
+        "pad_token_id": None,
+        "mhc": True,
+        "mla_use_nope": True,
+        "indexer_rope_interleave": True,
+    },
+}
+# Checkpoints name these differently from transformers' modules.
+CHECKPOINT_NAMES = {"attn_hc.": "hc_attn_", "ffn_hc.": "hc_ffn_", "forget_gate.": ""}
+
+
+class Glm5NextForCausalLM(torch.nn.Module):
+    """transformers has this model only together with its vision tower."""
+
+    def __init__(self, config: Any) -> None:
+        super().__init__()
+        self.config, self.model = config, transformers.Glm5NextTextModel(config)
+        self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+
+def build_model(model_type: str, k: int) -> Any:
+    options = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 256,
+        "intermediate_size": 256,
+        "q_lora_rank": 128,
+        "num_hidden_layers": LAYERS,
+        "num_attention_heads": HEADS,
+        "num_key_value_heads": HEADS,
+        "index_n_heads": 32,
+        "index_topk": k,
+        "first_k_dense_replace": 4,  # so that no layer has experts
+        "moe_layer_freq": 1,
+        "num_nextn_predict_layers": 1,
+        "dtype": "bfloat16",
+    }
+    options |= OWN_OPTIONS[model_type]
+    if model_type == "glm5_next":
+        model = Glm5NextForCausalLM(transformers.Glm5NextTextConfig(**options))
+    else:
+        config = transformers.AutoConfig.for_model(model_type, **options)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.eval().requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if weight.dim() == 1:
+            weight.normal_("bias" not in name, 0.1)
+        else:
+            weight.normal_(0, 1 if "embed" in name else weight.shape[1] ** -0.5)
+        weight.copy_(weight.bfloat16())
+    # Linear attention is not hipkv's business. It is here because its state sets the page size.
+    for layer in model.model.layers:
+        if getattr(layer, "block_type", None) == "linear_attention":
+            layer.self_attn.o_proj.weight.zero_()
+    return model
+
+
+def save_model(model: Any, folder: Path) -> None:
+    """With a layer for drafts, which transformers lacks. It copies the first layer's weights."""
+    config, weights = model.config, dict(model.state_dict())
+    first, draft = "model.layers.0.", f"model.layers.{config.num_hidden_layers}."
+    weights |= {n.replace(first, draft): w for n, w in weights.items() if n.startswith(first)}
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        weights[f"{draft}{norm}.weight"] = torch.ones(config.hidden_size)
+    weights[f"{draft}eh_proj.weight"] = torch.eye(config.hidden_size, 2 * config.hidden_size)
+    weights[f"{draft}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
+    weights[f"{draft}shared_head.head.weight"] = weights["lm_head.weight"]
+    for ours, theirs in CHECKPOINT_NAMES.items():
+        weights = {name.replace(ours, theirs): weight for name, weight in weights.items()}
+    for name in [name for name in weights if ".conv1d." in name]:
+        for part, weight in zip("qkv", weights.pop(name).chunk(3), strict=True):
+            weights[name.replace("conv1d", f"{part}_conv1d")] = weight
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_file({n: w.bfloat16().clone() for n, w in weights.items()}, folder / "model.safetensors")
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    logprobs: list[dict[int, float]]  # of the likeliest tokens at each step
+
+
+class Choices(NamedTuple):
+    """Every row that one of the engine's layers has seen, of any request and in any order."""
+
+    positions: Tensor
+    inputs: Tensor  # the first elements of the layer's input, by which a row is recognised
+    tokens: Tensor  # the positions of its keys, and -1
+
+
+class Reference(NamedTuple):
+    logprobs: Tensor
+    agreement: Tensor  # for each row past k, the share of the engine's keys that this run chose too
+
+
+def _as_mask(tokens: Tensor, length: int) -> Tensor:
+    mask = torch.zeros(len(tokens), length + 1, dtype=torch.bool, device=tokens.device)
+    return mask.scatter_(1, tokens.long().where((tokens >= 0) & (tokens < length), length), True)
+
+
+def _engines_rows(choices: Choices, inputs: Tensor) -> Tensor:
+    """Of the rows at each position, the one whose input is nearest to this run's."""
+    distances = torch.cdist(inputs[:, : choices.inputs.shape[1]].float(), choices.inputs.float())
+    is_there = choices.positions == torch.arange(len(inputs), device=inputs.device)[:, None]
+    assert is_there.any(1).all(), "the engine never saw one of the positions"
+    return choices.tokens[distances.where(is_there, torch.inf).argmin(1)]
+
+
+def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices]) -> Reference:
+    """Attends to the keys that the engine chose.
+
+    A random indexer knows nothing of the attention, so swapping two keys that score almost alike
+    would change the result far more than rounding does. The choice is therefore checked apart.
+    """
+    length, agreement = len(tokens), []
+
+    def substitute(indexer: Any, arguments: Any, keywords: Any, own: Tensor) -> Tensor:
+        inputs = arguments[0] if arguments else keywords["hidden_states"]
+        theirs = _engines_rows(choices[indexer.layer_idx], inputs[0])
+        positions = torch.arange(length, device=own.device)[:, None]
+        wanted = _as_mask(own[0].where(own[0] <= positions, -1), length)[:, :-1]
+        both = wanted & _as_mask(theirs, length)[:, :-1]
+        agreement.append((both.sum(1) / wanted.sum(1))[model.config.index_topk :])
+        return theirs.where(theirs >= 0, theirs[:, :1])[None]  # a key twice is the same mask
+
+    indexers = [getattr(layer.self_attn, "indexer", None) for layer in model.model.layers]
+    hooks = [each.register_forward_hook(substitute, with_kwargs=True) for each in indexers if each]
+    ids = torch.tensor([tokens], device=model.lm_head.weight.device)
+    logits = model.lm_head(model.model(ids, use_cache=False).last_hidden_state[0])
+    for hook in hooks:
+        hook.remove()
+    return Reference(logits.float().log_softmax(-1).cpu(), torch.cat(agreement).cpu())

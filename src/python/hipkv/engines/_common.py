@@ -1,0 +1,105 @@
+"""What the plug-ins share."""
+
+from importlib import metadata
+
+import torch
+from torch import Tensor
+
+import hipkv
+from hipkv import BlockTable, Cache, IndexerKeys, Keys, Launch, UnsupportedError
+
+# The formulas of the engines' own writers.
+ROW_SCALING = hipkv.Scaling(least_scale=1e-4, is_power_of_two=True)
+KEY_SCALING = hipkv.Scaling(is_power_of_two=True)
+
+
+def refuse(cause: str) -> UnsupportedError:
+    return UnsupportedError(f"hipkv cannot serve {cause}. Unset HIPKV_ENABLE to run without it.")
+
+
+def require_release(package: str, release: str) -> None:
+    """A plug-in relies on the engine's internal classes, which any release may change."""
+    installed = metadata.version(package)
+    if installed.split("+")[0] != release:
+        raise refuse(f"{package} {installed}, only {release}")
+
+
+def require_platform(is_cpu: bool, is_rocm: bool, is_cuda: bool) -> None:
+    platform = (
+        "emulator" if is_cpu else "amd" if is_rocm else "nvidia" if is_cuda else "this device"
+    )
+    if platform != hipkv.platform:
+        raise refuse(f"an engine on {platform}, since it was built for {hipkv.platform}")
+
+
+def takeover_message(architecture: str) -> str:
+    return (
+        f"hipkv {hipkv.__version__} for {hipkv.platform} takes over the cache writes, the indexer, "
+        f"top-k and attention of {architecture}."
+    )
+
+
+def indexer_cache(pages: Tensor) -> Cache:
+    """In the layout that the engines' own kernels give it on this platform."""
+    tile = hipkv.format_info("indexer_shuffled").page_size_multiple
+    is_shuffled = hipkv.platform != "nvidia" and pages.shape[1] % tile == 0
+    return Cache(
+        pages, "indexer_shuffled" if is_shuffled else "indexer", hipkv.device_info().fp8_dtype
+    )
+
+
+def shaped(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def selection_bytes(rows: int, heads: int, k: int, keys: int) -> int:
+    """The workspace of `select` for at most so many rows, which each see at most `keys`."""
+    page_size, fp8 = 64, torch.float8_e4m3fn
+    cache = Cache(
+        shaped(1, page_size, hipkv.format_info("indexer").row_bytes, dtype=fp8), "indexer"
+    )
+    table = BlockTable(shaped(rows, -(-keys // page_size), dtype=torch.int32))
+    seen = IndexerKeys(cache=cache, table=table, ends=shaped(rows, dtype=torch.int32))
+    query = (
+        shaped(rows, heads, cache.widths[0], dtype=fp8),
+        shaped(rows, heads, dtype=torch.float32),
+    )
+    return hipkv.plan(hipkv.select, *query, seen, k, tokens=True, top_scores=True).workspace_bytes
+
+
+def attention_bytes(rows: int, heads: int, keys: int, nope_dim: int, rope_dim: int) -> int:
+    """Likewise for `sparse_mla`. Planning also refuses the shapes that it cannot take."""
+    cache = Cache(shaped(1, 64, nope_dim + rope_dim, dtype=torch.bfloat16), rope_dim=rope_dim)
+    q = shaped(rows, heads, nope_dim + rope_dim, dtype=torch.bfloat16)
+    listed = Keys(cache, shaped(rows, keys, dtype=torch.int32))
+    return hipkv.plan(hipkv.sparse_mla, q, listed, 1.0).workspace_bytes
+
+
+class Scratch:
+    """The memory that all layers of a process share, since they run one after the other.
+
+    Layers reserve it while the model is built, which is before the engine measures its memory.
+    """
+
+    launch: Launch
+    slots: Tensor
+
+    def __init__(self) -> None:
+        self._bytes = self._rows = self._width = 0
+        # A graph may have captured a buffer before a later model needs a larger one.
+        self._buffers: list[Tensor] = []
+
+    def reserve(
+        self, device: torch.device, workspace_bytes: int, rows: int = 0, width: int = 0
+    ) -> None:
+        if workspace_bytes > self._bytes:
+            self._bytes = workspace_bytes
+            self._buffers.append(torch.empty(workspace_bytes, dtype=torch.uint8, device=device))
+            self.launch = Launch(pdl=True, workspace=self._buffers[-1])
+        if rows > self._rows or width > self._width:
+            self._rows, self._width = max(rows, self._rows), max(width, self._width)
+            self.slots = torch.empty(self._rows, self._width, dtype=torch.int32, device=device)
+            self._buffers.append(self.slots)
+
+
+scratch = Scratch()

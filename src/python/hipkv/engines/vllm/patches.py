@@ -1,0 +1,26 @@
+"""What vLLM 0.35.0 has no hook for."""
+
+import functools
+from types import ModuleType
+
+from vllm.config import VllmConfig
+
+from .config import adopt_config
+
+
+def check_every_config() -> None:
+    """Only a platform is asked about the configuration, and hipkv is not one."""
+    original = VllmConfig.__post_init__
+
+    @functools.wraps(original)
+    def post_init(config: VllmConfig) -> None:
+        adopt_config(config)
+        original(config)
+
+    VllmConfig.__post_init__ = post_init
+
+
+def replace_class(module: ModuleType, name: str, replacement: type) -> None:
+    """The models name the classes of their attention in their own code."""
+    getattr(module, name)  # if it has moved, this fails
+    setattr(module, name, replacement)

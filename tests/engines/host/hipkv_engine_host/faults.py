@@ -1,0 +1,30 @@
+"""Mistakes that a plug-in could make, to show that the check notices them."""
+
+import dataclasses
+import os
+
+import hipkv
+
+
+def write_other_indexer_layout(indexer_set):
+    def wrong(cache, *arguments, **options):
+        other = "indexer" if cache.format == "indexer_shuffled" else "indexer_shuffled"
+        indexer_set(dataclasses.replace(cache, format=other), *arguments, **options)
+
+    return wrong
+
+
+def write_next_slot(mla_set):
+    return lambda cache, slots, *rest, **options: mla_set(cache, slots + 1, *rest, **options)
+
+
+FAULTS = {
+    "indexer-layout": ("indexer_set", write_other_indexer_layout),
+    "slot": ("mla_set", write_next_slot),
+}
+
+
+def plant_fault():
+    if fault := os.environ.get("PLANTED_FAULT"):
+        name, spoil = FAULTS[fault]
+        setattr(hipkv, name, spoil(getattr(hipkv, name)))

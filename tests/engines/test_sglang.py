@@ -1,0 +1,68 @@
+"""Unedited SGLang on hipkv. Run `scripts/engine sglang -m pytest tests/engines/test_sglang.py`."""
+
+from functools import partial
+
+import checks
+import pytest
+from checks import TAKES_OVER, figure, run_python
+
+generate = partial(checks.generate, "sglang")
+FP8 = "--kv-cache-dtype", "fp8_e4m3"
+DRAFTS = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+}
+
+
+@pytest.mark.parametrize("model", ["deepseek_v32", "glm_moe_dsa"])
+def test_bf16_with_chunked_prefill_and_prefix_caching(model):
+    output = generate(model)
+    assert output.count(TAKES_OVER) == 1
+    assert figure(output, "cached_tokens") > 0
+
+
+def test_656_bytes():
+    generate("glm_moe_dsa", *FP8, FP8_ROWS="656")
+
+
+def test_plain_fp8_with_preemption():
+    output = generate("deepseek_v32", *FP8, SGLANG_TEST_RETRACT="1")
+    assert figure(output, "num_retractions") > 0
+
+
+def test_speculative_drafts():
+    assert figure(generate("deepseek_v32", options=DRAFTS), "spec_num_correct_drafts") > 0
+
+
+def test_tensor_parallelism():
+    generate("deepseek_v32", options={"tp_size": 2}, SGLANG_CPU_OMP_THREADS_BIND="0|0")
+
+
+@pytest.mark.parametrize("fault", ["indexer-layout", "slot"])
+def test_the_check_notices(fault):
+    checks.assert_faults_are_noticed(generate("deepseek_v32", status=1, PLANTED_FAULT=fault), fault)
+
+
+def test_an_idle_plug_in_imports_nothing():
+    checks.assert_idle_plug_in_imports_nothing("sglang.srt.plugins")
+
+
+def test_another_release_stops_the_engine():
+    program = """
+from importlib import metadata
+from sglang.srt.plugins import load_plugins
+real = metadata.version
+metadata.version = lambda package: "1.1" if package == "sglang" else real(package)
+load_plugins()
+"""
+    assert "cannot serve sglang 1.1, only 1.0.1" in run_python(
+        "-c", program, status=1, HIPKV_ENABLE="1"
+    )
+
+
+def test_what_cannot_be_served_stops_at_start_up():
+    options = {"enable_two_batch_overlap": True, "dsa_decode_backend": "tilelang"}
+    output = generate("deepseek_v32", options=options, status=1)
+    assert "cannot serve --enable-two-batch-overlap, or --dsa-decode-backend tilelang" in output
