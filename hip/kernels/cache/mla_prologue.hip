@@ -52,9 +52,13 @@ template <bool IS_FAST_PATH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
     mla_params p = given.write;
-    if (IS_FAST_PATH)
+    hk_query_join join = given.join;
+    if (IS_FAST_PATH) {
         assume_write_of_16bit_tensors(p);
-    const prologue_steps<IS_FAST_PATH> steps = {given.norm, given.join};
+        assume_16bit(join.nope, 2);
+        join.conversion.is_from_scaled = false;
+    }
+    const prologue_steps<IS_FAST_PATH> steps = {given.norm, join};
     const int64_t block = begin_block(given, first_block);
     if (block >= given.join.first_block)
         steps.move_query_nope(p,
