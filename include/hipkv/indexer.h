@@ -67,10 +67,13 @@ HIPKV_API hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *args,
  *
  *   out_weights = scale * weights * weight_factor
  *
- * Rows that are not live stay untouched. */
+ * Rows that are not live stay untouched.
+ *
+ * With a `cache`, the same launch does hipkv_indexer_set for these rows' keys. Those share the
+ * query's flags, scaling and rotation, but `norm` is theirs alone. */
 typedef struct hipkv_indexer_quantize_args {
     uint32_t struct_size;
-    uint32_t flags;           /* HIPKV_INDEXER_HADAMARD */
+    uint32_t flags;           /* HIPKV_INDEXER_HADAMARD, HIPKV_WRITE_SKIP_RESERVED */
     hipkv_tensor query;       /* [rows, heads, 128], bf16, fp16 or fp32 */
     hipkv_tensor weights;     /* optional: [rows, heads], bf16, fp16 or fp32; else 1 */
     hipkv_tensor out;         /* [rows, heads, 128], e4m3 of either encoding */
@@ -79,6 +82,11 @@ typedef struct hipkv_indexer_quantize_args {
     double weight_factor;     /* rounded to fp32, and finite there; 0 is 1 */
     const int32_t *live_count;
     const hipkv_rotation *rotation; /* optional: of each head, as in hipkv_indexer_set */
+    const hipkv_cache *cache;       /* optional */
+    hipkv_tensor slots;             /* with `cache`: [rows] */
+    hipkv_tensor keys;              /* with `cache`: [rows or more, 128] */
+    const hipkv_norm *norm;         /* optional */
+    int64_t reserved_slot;
 } hipkv_indexer_quantize_args;
 
 HIPKV_API hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *args,

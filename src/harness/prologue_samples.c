@@ -82,7 +82,7 @@ const char *check_mla_prologue(const hipkv_cache *cache, hipkv_dtype dtype, tens
     return problem ? problem : MIRROR_RUN(mla_set, args, &launch);
 }
 
-const char *check_indexer_norm(hipkv_dtype dtype, tensor_layout layout) {
+const char *check_indexer_prologue(hipkv_dtype dtype, tensor_layout layout) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     const hipkv_cache cache = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 16, 1);
     hipkv_norm norm = new_rms_norm(HIPKV_FP32, layout, HIPKV_INDEXER_DIM);
@@ -94,5 +94,18 @@ const char *check_indexer_norm(hipkv_dtype dtype, tensor_layout layout) {
     make_layer_norm(&norm, layout);
     args.rotation = &rotation;
     args.flags = HIPKV_INDEXER_HADAMARD;
-    return problem ? problem : MIRROR_RUN(indexer_set, &args, &launch);
+    problem = problem ? problem : MIRROR_RUN(indexer_set, &args, &launch);
+
+    hipkv_indexer_quantize_args both = HIPKV_MAKE(
+        hipkv_indexer_quantize_args,
+        .query = fill_normal(NEW_TENSOR(dtype, layout, ROWS, HEADS, HIPKV_INDEXER_DIM), 1),
+        .out = NEW_TENSOR(cache.dtype, layout, ROWS, HEADS, HIPKV_INDEXER_DIM),
+        .out_weights = NEW_TENSOR(HIPKV_FP32, layout, ROWS, HEADS), .cache = &cache,
+        .slots = args.slots, .keys = new_rows(dtype, layout, HIPKV_INDEXER_DIM));
+    problem = problem ? problem : MIRROR_RUN(indexer_quantize, &both, &launch);
+    both.flags = HIPKV_INDEXER_HADAMARD | HIPKV_WRITE_SKIP_RESERVED;
+    both.norm = &norm;
+    both.rotation = &rotation;
+    both.scaling.is_power_of_two = true;
+    return problem ? problem : MIRROR_RUN(indexer_quantize, &both, &launch);
 }

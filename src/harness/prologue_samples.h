@@ -18,6 +18,6 @@ void make_mla_prologue_sample(mla_prologue_sample *sample, const hipkv_cache *ca
 
 /* Each tries every kind of its call, and returns what went wrong, or null. */
 const char *check_mla_prologue(const hipkv_cache *cache, hipkv_dtype dtype, tensor_layout layout);
-const char *check_indexer_norm(hipkv_dtype dtype, tensor_layout layout);
+const char *check_indexer_prologue(hipkv_dtype dtype, tensor_layout layout);
 
 #endif

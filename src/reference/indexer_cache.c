@@ -84,6 +84,13 @@ REFERENCE(indexer_get) {
 }
 
 REFERENCE(indexer_quantize) {
+    if (args->cache)
+        reference_indexer_set(
+            &HIPKV_MAKE(hipkv_indexer_set_args, .flags = args->flags, .cache = args->cache,
+                        .slots = args->slots, .keys = args->keys, .norm = args->norm,
+                        .rotation = args->rotation, .scaling = args->scaling,
+                        .reserved_slot = args->reserved_slot, .live_count = args->live_count),
+            launch);
     const float factor = args->weight_factor == 0 ? 1 : (float)args->weight_factor;
     for (int64_t row = 0; row < count_live(args->live_count, args->query.shape[0]); row++)
         for (int64_t head = 0; head < args->query.shape[1]; head++) {

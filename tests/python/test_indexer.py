@@ -180,3 +180,29 @@ def test_indexer_set_normalises(call):
     codes, scales = hipkv.indexer_get(cache, slots)
     expected = torch.layer_norm(keys.float(), [128], weight, bias, 1e-6)
     assert_near(codes.float() * scales[:, None], expected, 0.04)
+
+
+def test_one_launch_caches_the_keys_and_quantises_the_query(call):
+    rows = 37  # so that the keys too have several blocks
+    together, apart = (Cache(zero_bytes(4, 16, 132), "indexer", "fp8_e4m3") for _ in range(2))
+    query, slots = randn(rows, 5, 128), ints(list(range(rows))[::-1])
+    shared = {"rotation": hipkv.Rotation("halves", slots, randn(rows, 64)), "hadamard": True}
+    write = {"slots": slots, "keys": randn(rows, 128), "reserved_slot": 0}
+    write["norm"] = hipkv.Norm("layer", randn(128), 1e-6, randn(128))
+    both = {"dtype": "fp8_e4m3", "cache": together, **write, **shared}
+    result = call(hipkv.indexer_quantize, query, **both)
+    hipkv.indexer_set(apart, **write, **shared)
+    expected = hipkv.indexer_quantize(query, dtype="fp8_e4m3", **shared)
+    for got, wanted in zip((*result, together.data), (*expected, apart.data), strict=True):
+        assert_same_bits(got, wanted)
+
+
+def test_the_keys_of_a_query_need_a_cache_and_a_slot_each():
+    cache = Cache(zero_bytes(1, 16, 132), "indexer", "fp8_e4m3")
+    query, write = randn(2, 5, 128), {"dtype": "fp8_e4m3", "keys": randn(2, 128)}
+    plan = hipkv.plan(hipkv.indexer_quantize, query, cache=cache, slots=ints([0, 1]), **write)
+    assert plan.num_kernels == 1
+    with pytest.raises(hipkv.ArgumentError, match="cache is null"):
+        hipkv.indexer_quantize(query, slots=ints([0, 1]), **write)
+    with pytest.raises(hipkv.ArgumentError, match="slots has shape"):
+        hipkv.indexer_quantize(query, cache=cache, slots=ints([0]), **write)

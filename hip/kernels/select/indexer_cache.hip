@@ -52,12 +52,9 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
     return round_to(dtype, result);
 }
 
-} // namespace
-
 template <bool TRANSFORMS>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
-    indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
-    const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
+HK_DEVICE void cache_keys(const hk_indexer_cache_params &p, int64_t block) {
+    const int64_t row = row_of_lanes<THREADS>(block);
     const bool is_live = row < live_rows(p.rows);
     const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
@@ -74,6 +71,48 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
         slot = position < 0 ? -1 : slot;
     }
     store_key(p.cache, p.scaling, slot, p.has_hadamard ? hadamard(p.keys.dtype, values) : values);
+}
+
+template <bool TRANSFORMS>
+HK_DEVICE void quantize_heads(const hk_indexer_quantize_params &p, int64_t block) {
+    const int64_t index = row_of_lanes<THREADS>(block);
+    const bool is_live = index < live_rows(p.rows) * p.heads.value;
+    const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
+    const float weight = is_live ? load_weight(p.weights, row, head) : 0;
+    piece values = is_live ? load_unscaled(own_piece(p.query, row, head)) : piece{};
+    if (TRANSFORMS && p.angles.pairs)
+        values =
+            rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);
+    const quantized_piece query = quantize_row(
+        p.out.dtype, p.scaling, p.has_hadamard ? hadamard(p.query.dtype, values) : values);
+    if (!is_live)
+        return;
+    store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
+    if (own_column() == 0)
+        store(element_at(p.out_weights, row, head), query.scale * weight * p.weight_factor);
+}
+
+} // namespace
+
+template <bool TRANSFORMS>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_set(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
+    cache_keys<TRANSFORMS>(p, begin_block(p, first_block));
+}
+
+template <bool TRANSFORMS>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_quantize(HK_KERNEL_ARGUMENT hk_indexer_quantize_params p, int64_t first_block) {
+    quantize_heads<TRANSFORMS>(p, begin_block(p, first_block));
+}
+
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    indexer_prologue(HK_KERNEL_ARGUMENT hk_indexer_prologue_params p, int64_t first_block) {
+    const int64_t block = begin_block(p, first_block);
+    if (block < p.key_blocks)
+        cache_keys<true>(p.keys, block);
+    else
+        quantize_heads<true>(p.query, block - p.key_blocks);
 }
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
@@ -93,30 +132,11 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
         store(element_at(p.scales, row), scale);
 }
 
-template <bool HAS_ROPE>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
-    indexer_quantize(HK_KERNEL_ARGUMENT hk_indexer_quantize_params p, int64_t first_block) {
-    const int64_t index = row_of_lanes<THREADS>(begin_block(p, first_block));
-    const bool is_live = index < live_rows(p.rows) * p.heads.value;
-    const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
-    const float weight = is_live ? load_weight(p.weights, row, head) : 0;
-    piece values = is_live ? load_unscaled(own_piece(p.query, row, head)) : piece{};
-    if (HAS_ROPE)
-        values =
-            rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);
-    const quantized_piece query = quantize_row(
-        p.out.dtype, p.scaling, p.has_hadamard ? hadamard(p.query.dtype, values) : values);
-    if (!is_live)
-        return;
-    store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
-    if (own_column() == 0)
-        store(element_at(p.out_weights, row, head), query.scale * weight * p.weight_factor);
-}
-
 } // namespace hipkv
 
 #define ROW_KERNEL(name, ...) HK_KERNEL(name, hipkv::THREADS, 0, hipkv::__VA_ARGS__)
 hk_kernel hk_indexer_get_kernel = ROW_KERNEL("indexer_get", indexer_get);
+hk_kernel hk_indexer_prologue_kernel = ROW_KERNEL("indexer_prologue", indexer_prologue);
 hk_kernel hk_indexer_set_kernels[] = {ROW_KERNEL("indexer_set", indexer_set<false>),
                                       ROW_KERNEL("indexer_set_rope", indexer_set<true>)};
 hk_kernel hk_indexer_quantize_kernels[] = {

@@ -34,7 +34,14 @@ typedef struct hk_indexer_quantize_params {
     hk_angles angles;
 } hk_indexer_quantize_params;
 
-HK_EXTERN hk_kernel hk_indexer_get_kernel;
+/* The keys' blocks come first. */
+typedef struct hk_indexer_prologue_params {
+    hk_indexer_cache_params keys;
+    hk_indexer_quantize_params query;
+    int64_t key_blocks;
+} hk_indexer_prologue_params;
+
+HK_EXTERN hk_kernel hk_indexer_get_kernel, hk_indexer_prologue_kernel;
 /* Without RoPE or a norm, and with them, which takes more registers. */
 HK_EXTERN hk_kernel hk_indexer_set_kernels[2], hk_indexer_quantize_kernels[2];
 

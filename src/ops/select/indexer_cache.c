@@ -20,24 +20,30 @@ static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, i
     return angles;
 }
 
+static hk_indexer_cache_params check_write(hk_call *call, const hipkv_indexer_set_args *args,
+                                           int64_t rows) {
+    const hk_cache cache = hk_check_indexer_cache(call, "cache", args->cache, rows > 0);
+    hk_indexer_cache_params params = {.rows = hk_check_rows(call, rows, args->live_count),
+                                      .cache = hk_key_view_of(&cache),
+                                      .has_hadamard = (args->flags & HIPKV_INDEXER_HADAMARD) != 0};
+    params.slots = hk_check_slots(call, "slots", &args->slots, rows, cache.view.num_slots,
+                                  hk_check_reserved_slot(call, args->flags, args->reserved_slot));
+    params.keys = hk_check_tensor(call, "keys", &args->keys, HK_UNSCALED_TYPES,
+                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+                      .view;
+    params.scaling = hk_check_indexer_scaling(call, args->scaling, cache.given.dtype);
+    params.angles = check_rotation(call, args->rotation, rows);
+    params.norm = hk_check_norm(call, args->norm, HIPKV_INDEXER_DIM);
+    return params;
+}
+
 hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_launch *launch) {
     hipkv_indexer_set_args args;
     hk_call call = HK_BEGIN(args, given, HK_WRITE_FLAGS | HIPKV_INDEXER_HADAMARD, launch);
     HK_SUPPORT(&call, !(args.flags & HIPKV_WRITE_SANITIZE),
                "args.flags has HIPKV_WRITE_SANITIZE; expected it only in MLA and K/V writes");
     const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
-    const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
-    hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
-                                      .cache = hk_key_view_of(&cache),
-                                      .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
-    params.slots = hk_check_slots(&call, "slots", &args.slots, HK_ANY, cache.view.num_slots,
-                                  hk_check_reserved_slot(&call, args.flags, args.reserved_slot));
-    params.keys = hk_check_tensor(&call, "keys", &args.keys, HK_UNSCALED_TYPES,
-                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
-                      .view;
-    params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
-    params.angles = check_rotation(&call, args.rotation, rows);
-    params.norm = hk_check_norm(&call, args.norm, HIPKV_INDEXER_DIM);
+    hk_indexer_cache_params params = check_write(&call, &args, rows);
     hk_launch(&call, &hk_indexer_set_kernels[args.rotation || args.norm],
               hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
@@ -64,10 +70,31 @@ hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_
     return hk_end(&call);
 }
 
+static void launch_with_keys(hk_call *call, const hipkv_indexer_quantize_args *args,
+                             hk_indexer_quantize_params query, int64_t query_blocks) {
+    const hipkv_indexer_set_args write = {.flags = args->flags,
+                                          .cache = args->cache,
+                                          .slots = args->slots,
+                                          .keys = args->keys,
+                                          .scaling = args->scaling,
+                                          .reserved_slot = args->reserved_slot,
+                                          .live_count = args->live_count,
+                                          .rotation = args->rotation,
+                                          .norm = args->norm};
+    hk_indexer_prologue_params params = {check_write(call, &write, query.rows.count), query,
+                                         hk_ceil_div(query.rows.count, HK_INDEXER_BLOCK_ROWS)};
+    hk_launch(call, &hk_indexer_prologue_kernel, params.key_blocks + query_blocks, &params);
+}
+
 hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                     const hipkv_launch *launch) {
     hipkv_indexer_quantize_args args;
-    hk_call call = HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD, launch);
+    hk_call call =
+        HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD | HIPKV_WRITE_SKIP_RESERVED, launch);
+    HK_REQUIRE(&call,
+               args.cache || !(hk_is_given(&args.slots) || hk_is_given(&args.keys) || args.norm ||
+                               args.reserved_slot || args.flags & HIPKV_WRITE_SKIP_RESERVED),
+               "cache is null; expected one with slots, keys, a norm or a reserved slot");
     hk_check_width(&call, "query", &args.query, 3, HIPKV_INDEXER_DIM);
     const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_UNSCALED_TYPES,
                                             HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
@@ -92,7 +119,10 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                              .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
     params.angles = check_rotation(&call, args.rotation, rows);
-    hk_launch(&call, &hk_indexer_quantize_kernels[params.angles.pairs > 0],
-              hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS), &params);
+    const int64_t blocks = hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS);
+    if (args.cache)
+        launch_with_keys(&call, &args, params, blocks);
+    else
+        hk_launch(&call, &hk_indexer_quantize_kernels[params.angles.pairs > 0], blocks, &params);
     return hk_end(&call);
 }

@@ -101,7 +101,7 @@ class QuantizedQuery(NamedTuple):
     weights: Array
 
 
-@writes("out", "out_weights")
+@writes("out", "out_weights", "cache.data")
 def indexer_quantize(
     query: Array,
     weights: Array | None = None,
@@ -113,6 +113,11 @@ def indexer_quantize(
     weight_factor: float = 1,
     out: Array | None = None,
     out_weights: Array | None = None,
+    cache: Cache | None = None,
+    slots: Array | None = None,
+    keys: Array | None = None,
+    norm: Norm | None = None,
+    reserved_slot: int | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> QuantizedQuery:
@@ -121,6 +126,8 @@ def indexer_quantize(
     out_weights = scale * weights * weight_factor.
     dtype: the keys' fp8 encoding; required unless `out` is given, whose type it must be.
     rotation, hadamard: as in `indexer_set`. Keys from `kpool_set` need `hadamard`.
+    cache, slots, keys, norm, reserved_slot: the same launch does `indexer_set` for these rows'
+        keys, with the query's `rotation`, `hadamard` and `scaling`.
     """
     if dtype is None and out is None:
         raise ArgumentError("dtype is missing; expected the keys' fp8 encoding, or out")
@@ -132,7 +139,7 @@ def indexer_quantize(
         raise DTypeError(f"out has type {given}; expected dtype, {dtype_name(dtype)}")
     out = output(out, query, shape, dtype)
     out_weights = output(out_weights, query, shape[:2], "fp32")
-    flags = flag("INDEXER_HADAMARD", hadamard)
+    flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
     run(
         "indexer_quantize",
         launch,
@@ -144,6 +151,11 @@ def indexer_quantize(
         rotation=rotation,
         scaling=scaling,
         weight_factor=weight_factor,
+        cache=cache,
+        slots=slots,
+        keys=keys,
+        norm=norm,
+        reserved_slot=reserved_slot,
         live_count=live_count,
     )
     return QuantizedQuery(out, out_weights)

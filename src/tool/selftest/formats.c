@@ -89,7 +89,7 @@ static const char *selftest_prologues(void) {
     const hipkv_cache cache = new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64);
     RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_BF16, LAYOUT_DENSE));
     RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_FP32, LAYOUT_MISALIGNED));
-    return check_indexer_norm(HIPKV_BF16, LAYOUT_DENSE);
+    return check_indexer_prologue(HIPKV_BF16, LAYOUT_DENSE);
 }
 
 static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,

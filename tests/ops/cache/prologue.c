@@ -27,7 +27,7 @@ Test(prologue, every_format_type_and_layout) {
                       new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64),
                       new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64))
                 ASSERT_NONE(check_mla_prologue(&cache, dtype, layout));
-            ASSERT_NONE(check_indexer_norm(dtype, layout));
+            ASSERT_NONE(check_indexer_prologue(dtype, layout));
             mirror_free_all();
         }
 }
