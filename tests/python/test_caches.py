@@ -286,3 +286,19 @@ def test_rows_of_656_bytes_without_their_format_get_a_hint():
     keys = hipkv.Keys(Cache(zero_bytes(2, 16, 656), dtype="fp8_e4m3"), ints([[0]]))
     with pytest.raises(hipkv.UnsupportedError, match=r"rows of 656 \+ 0.*deepseek_v32"):
         hipkv.sparse_mla(randn(1, 8, 576), keys, 1.0)
+
+
+def test_a_cache_reports_its_mistake_where_it_is_made():
+    with pytest.raises(hipkv.UnsupportedError, match="rows of 576; expected 656"):
+        Cache(zero_bytes(1, 16, 576), "deepseek_v32", "fp8_e4m3")
+    with pytest.raises(hipkv.DTypeError, match="expected fp8_e4m3"):
+        Cache(randn(1, 16, 576), dtype="fp8_e4m3")
+    with pytest.raises(hipkv.ArgumentError, match="dimensions"):
+        hipkv.KVCache(randn(8), randn(8))
+
+
+def test_a_cache_may_start_as_an_empty_placeholder():
+    cache, rows = Cache(randn(0)), randn(1, 512)
+    cache.data.resize_(1, 16, 512)
+    hipkv.mla_set(cache, ints([3]), rows)
+    assert_same_bits(cache.data[0, 3:4], rows)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from . import _native
+from ._arrays import Array, Blank, shape_of
 from ._tracers import is_in_dynamo as is_tracing
 from .errors import DTypeError
 from .launch import Launch
@@ -54,3 +55,10 @@ class Descriptor:
         native module drops that when an array no longer has its geometry.
         """
         return self.__dict__
+
+    def _check_now(self, array: Array, name: str) -> None:
+        """So that a mistake shows where it is made. Placeholders and symbolic shapes must wait."""
+        if is_tracing() or isinstance(array, Blank) or not hasattr(array, "dtype"):
+            return
+        if all(type(extent) is int and extent for extent in shape_of(array, name)):
+            self._struct  # noqa: B018

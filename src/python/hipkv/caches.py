@@ -86,6 +86,9 @@ class Cache(Descriptor):
     rope_dim: int | None = None
     scale: Array | None = None
 
+    def __post_init__(self) -> None:
+        self._check_now(self.data, "cache")
+
     @property
     def widths(self) -> tuple[int, int]:
         """nope_dim and rope_dim."""

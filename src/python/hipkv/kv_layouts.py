@@ -48,6 +48,9 @@ class KVCache(Descriptor):
     key_scales: Array | None = None
     value_scales: Array | None = None
 
+    def __post_init__(self) -> None:
+        self._check_now(self.keys, "cache.keys")
+
     @property
     def head_shape(self) -> tuple[int, int, int]:
         """The heads, the width of a key, and the width of a value."""
