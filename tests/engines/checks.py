@@ -10,6 +10,7 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/engines"
 TAKES_OVER = "takes over the cache writes"
 DISAGREES = "the engine disagrees with transformers"
+PREFILL_ROWS = 4096  # on a GPU the prompts have more, and decode far fewer
 
 
 def run_python(*arguments, status=0, **environment):
@@ -21,7 +22,8 @@ def run_python(*arguments, status=0, **environment):
         text=True,
         timeout=900,
     )
-    assert result.returncode == status, result.stdout[-20000:]
+    print(result.stdout)  # pytest shows it if the test fails, or with -rP
+    assert result.returncode == status
     return result.stdout
 
 

@@ -16,9 +16,12 @@ DRAFTS = {
 }
 
 
-@pytest.mark.parametrize("model", ["deepseek_v32", "glm_moe_dsa"])
-def test_bf16_with_chunked_prefill_and_prefix_caching(model):
-    output = generate(model)
+# A page of GLM-5.3-Flash has 256 tokens, so its prompts must be longer.
+@pytest.mark.parametrize(
+    "model, k", [("deepseek_v32", 64), ("glm_moe_dsa", 64), ("glm5_next", 128)]
+)
+def test_bf16_with_chunked_prefill_and_prefix_caching(model, k):
+    output = generate(model, "--k", str(k))
     assert output.count(TAKES_OVER) == 1
     assert figure(output, "cached_tokens") > 0
 
@@ -36,8 +39,14 @@ def test_speculative_drafts():
     assert figure(generate("deepseek_v32", options=DRAFTS), "spec_num_correct_drafts") > 0
 
 
-def test_tensor_parallelism():
-    generate("deepseek_v32", options={"tp_size": 2}, SGLANG_CPU_OMP_THREADS_BIND="0|0")
+def test_kpool_in_fp8_with_drafts():
+    options = DRAFTS | {"mamba_radix_cache_strategy": "extra_buffer"}
+    assert figure(generate("glm5_next", *FP8, options=options), "spec_num_correct_drafts") > 0
+
+
+@pytest.mark.parametrize("sizes", [{}, {"dcp_size": 2}, {"attn_dp_size": 2}], ids=str)
+def test_tensor_context_and_data_parallelism(sizes):
+    generate("glm_moe_dsa", options={"tp_size": 2, **sizes}, SGLANG_CPU_OMP_THREADS_BIND="0|0")
 
 
 @pytest.mark.parametrize("fault", ["indexer-layout", "slot"])

@@ -15,8 +15,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import recorder
 import torch
 from small_model import (
+    DEVICE,
     IS_GPU,
     OWN_OPTIONS,
     VOCABULARY,
@@ -41,8 +43,10 @@ def check(
     model: Any, prompts: list[list[int]], answers: list[Answer], choices: Any, is_fp8: bool
 ) -> bool:
     runs = {}
+    model.to(DEVICE)
     for dtype in (torch.float32, torch.bfloat16):
-        model.to("cuda" if IS_GPU else "cpu", dtype)
+        for weight in model.parameters():  # RoPE's frequencies stay in fp32
+            weight.data = weight.data.to(dtype)
         runs[dtype] = [
             run_transformers(model, prompt + answer.tokens[:-1], choices)
             for prompt, answer in zip(prompts, answers, strict=True)
@@ -79,11 +83,12 @@ def main() -> None:
         save_model(model, Path(name))
         options = {"kv_cache_dtype": arguments.kv_cache_dtype, **arguments.options}
         answers = engine.generate(Path(name), batches, arguments.new_tokens, options)
-        noted = torch.load(Path(name, "choices.pt"), map_location="cuda" if IS_GPU else "cpu")
+        noted = recorder.load(Path(name), DEVICE)
     if not noted:
         sys.exit("hipkv was not called")
     prompts = [prompt for batch in batches for prompt in batch]
     choices = {layer: Choices(*parts) for layer, parts in noted.items()}
+    print(f"rows through graphs: {choices[0].replayed.sum()} of {len(choices[0].positions)}")
     if not check(model, prompts, answers, choices, arguments.kv_cache_dtype.startswith("fp8")):
         sys.exit("the engine disagrees with transformers")
 

@@ -4,33 +4,48 @@ from pathlib import Path
 from typing import Any
 
 import recorder
-import torch
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.layers.attention.dsa.utils import is_graph_dsa_split_op_surface
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.model_executor.forward_context import get_attn_backend
-from small_model import IS_GPU, TOP_LOGPROBS, Answer
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import eager_on_graph
+from sglang.srt.model_executor.runner_utils.forward_batch import get_forward_batch
+from small_model import DEVICE, IS_GPU, TOP_LOGPROBS, Answer
+
+
+def note_rows(layer: int, batch: Any, positions: Any, x: Any, slots: Any, **options: bool) -> None:
+    step = get_attn_backend().get_indexer_metadata(layer, batch)
+    pages, requests = step.get_page_table_64(), step.get_token_to_batch_idx()
+    pages, page_size = pages if requests is None else pages[requests], step.attn_metadata.page_size
+    rows = slice(min(len(slots), len(pages)))
+    is_page = slots[rows, :, None] // page_size == pages[rows, None]
+    tokens = is_page.byte().argmax(2) * page_size + slots[rows] % page_size
+    tokens = tokens.where(slots[rows] >= 0, -1).int()
+    recorder.note(layer, positions[rows], x[rows], tokens, **options)
+
+
+@eager_on_graph
+def note_between_graphs(layer: int, *tensors: Any) -> None:
+    note_rows(layer, get_forward_batch(), *tensors, is_replayed=True)
 
 
 def note(module: Any, arguments: Any, keywords: dict[str, Any], slots: Any) -> None:
-    if type(module).__name__ != "Indexer" or slots is None:
+    if not type(module).__name__.startswith("Indexer") or slots is None or not len(slots):
         return
-    step = get_attn_backend().get_indexer_metadata(module.layer_id, keywords["forward_batch"])
-    pages, requests = step.get_page_table_64(), step.get_token_to_batch_idx()
-    pages, page_size = pages if requests is None else pages[requests], step.attn_metadata.page_size
-    is_page = slots[:, :, None] // page_size == pages[: len(slots), None]
-    tokens = is_page.byte().argmax(2) * page_size + slots % page_size
-    rows = slice(len(slots))
-    inputs = keywords["positions"][rows], keywords["x"][rows]
-    recorder.note(module.layer_id, *inputs, tokens.where(slots >= 0, -1).int())
+    batch, tensors = keywords["forward_batch"], (keywords["positions"], keywords["x"], slots)
+    if is_graph_dsa_split_op_surface(batch):
+        note_between_graphs(module.layer_id, *tensors)
+    elif not batch.forward_mode.is_idle():
+        note_rows(module.layer_id, batch, *tensors)
 
 
 def answer_call(worker: Any, call: Any) -> RpcReqOutput:
     """SGLang's own handler lets only calls about weights through."""
     if call.method == "clear_choices":
         recorder.clear()
-    elif torch.distributed.get_rank() == 0:
-        recorder.save(call.parameters["path"])
+    else:
+        recorder.save(call.parameters["folder"])
     return RpcReqOutput(success=True, message="")
 
 
@@ -47,17 +62,22 @@ class WatchedEngine(Engine):
 def generate(
     folder: Path, batches: list[list[list[int]]], new_tokens: int, options: dict[str, Any]
 ) -> list[Answer]:
+    has_kpool = "index_kpool" in (folder / "config.json").read_text()
+    chunk = 1024 if IS_GPU else 256 if has_kpool else 128  # whole pages
     defaults = {
-        "device": "cuda" if IS_GPU else "cpu",
+        "device": DEVICE,
         "log_level": "warning",
         "host": "127.0.0.1",
         "attention_backend": "dsa",
+        "enable_multimodal": False,
         "context_length": max(map(len, batches[0])) + new_tokens + 64,
-        "chunked_prefill_size": 1024 if IS_GPU else 128,  # so that prompts come in chunks
+        "chunked_prefill_size": chunk,  # so that prompts come in chunks
         "max_running_requests": 4,
         "max_total_tokens": 1 << 15,
         "disable_cuda_graph": not IS_GPU,
     }
+    if IS_GPU:
+        defaults |= {"cuda_graph_backend_prefill": "breakable", "cuda_graph_bs_prefill": [64, 1024]}
     engine = WatchedEngine(model_path=str(folder), skip_tokenizer_init=True, **defaults | options)
     sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
     engine.collective_rpc("clear_choices")
@@ -71,7 +91,7 @@ def generate(
             top_logprobs_num=TOP_LOGPROBS,
         )
     ]
-    engine.collective_rpc("save_choices", path=str(folder / "choices.pt"))
+    engine.collective_rpc("save_choices", folder=str(folder))
     engine.shutdown()
     for counter in ("cached_tokens", "num_retractions", "spec_num_correct_drafts"):
         print(f"{counter}: {sum(result['meta_info'].get(counter, 0) for result in results)}")

@@ -23,9 +23,8 @@ class WorkerExtension:
     def clear_choices(self) -> None:
         recorder.clear()
 
-    def save_choices(self: Any, path: str) -> None:
-        if self.rank == 0:
-            recorder.save(path)
+    def save_choices(self, folder: str) -> None:
+        recorder.save(folder)
 
 
 def generate(
@@ -36,14 +35,18 @@ def generate(
         "max_num_batched_tokens": 1024 if IS_GPU else 96,  # so that prompts come in chunks
         "max_num_seqs": 4,
         "kv_cache_memory_bytes": 1 << 28,
+        "gpu_memory_utilization": 0.05,
         "enforce_eager": not IS_GPU,
         "disable_log_stats": False,
     }
+    graphs = {"prefill_cudagraph_capture_token_sizes": [4, 64, 1024]} if IS_GPU else {}
+    graphs |= options.get("compilation_config", {})
     llm = LLM(
         str(folder),
         skip_tokenizer_init=True,
+        language_model_only=True,
         worker_extension_cls="in_vllm.WorkerExtension",
-        **defaults | options,
+        **defaults | options | {"compilation_config": graphs},
     )
     sampling = SamplingParams(
         temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=TOP_LOGPROBS
@@ -56,7 +59,7 @@ def generate(
             output = request.outputs[0]
             steps = [{token: each.logprob for token, each in s.items()} for s in output.logprobs]
             answers.append(Answer(list(output.token_ids), steps))
-    llm.collective_rpc("save_choices", args=(str(folder / "choices.pt"),))
+    llm.collective_rpc("save_choices", args=(str(folder),))
     counters = ("prefix_cache_hits", "num_preemptions", "spec_decode_num_accepted_tokens")
     for metric in llm.get_metrics():
         if (name := metric.name.removeprefix("vllm:")) in counters:

@@ -3,7 +3,9 @@
 The notes are made on the device, so they also work in a replayed graph.
 """
 
+import os
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ CAPACITY, INPUT_ELEMENTS = 1 << 15, 16
 class Notes:
     def __init__(self, width: int, device: torch.device) -> None:
         self.count = torch.zeros((), dtype=torch.int64, device=device)
+        self.eager_count = 0  # a replay advances only `count`
         self.positions = torch.full((CAPACITY,), -1, device=device)
         self.inputs = torch.zeros(CAPACITY, INPUT_ELEMENTS, device=device)
         self.tokens = torch.zeros(CAPACITY, width, dtype=torch.int32, device=device)
@@ -33,23 +36,37 @@ def watch(hook: Callable[..., None]) -> None:
     torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True)
 
 
-def note(layer: int, positions: Tensor, inputs: Tensor, tokens: Tensor) -> None:
+def note(
+    layer: int, positions: Tensor, inputs: Tensor, tokens: Tensor, is_replayed: bool = False
+) -> None:
+    """`is_replayed`: the call comes from between the pieces of a graph."""
     if layer not in _notes:
         _notes[layer] = Notes(tokens.shape[1], tokens.device)
     _notes[layer].add(positions, inputs, tokens)
+    _notes[layer].eager_count += 0 if is_replayed else len(positions)
 
 
 @torch.inference_mode()
 def clear() -> None:
     for notes in _notes.values():
         notes.count.zero_()
+        notes.eager_count = 0
 
 
-def save(path: str) -> None:
-    counts = {layer: int(notes.count) for layer, notes in _notes.items()}
-    assert max(counts.values(), default=0) <= CAPACITY, "there were too many rows to note"
-    choices = {
-        layer: [part[: counts[layer]].cpu() for part in (n.positions, n.inputs, n.tokens)]
-        for layer, n in _notes.items()
+def save(folder: str) -> None:
+    choices = {}
+    for layer, notes in _notes.items():
+        count = int(notes.count)
+        assert count <= CAPACITY, "there were too many rows to note"
+        parts = [part[:count].cpu() for part in (notes.positions, notes.inputs, notes.tokens)]
+        choices[layer] = *parts, torch.tensor([count - notes.eager_count])
+    torch.save(choices, f"{folder}/choices-{os.getpid()}.pt")
+
+
+def load(folder: Path, device: str) -> dict[int, list[Tensor]]:
+    """The rows of all ranks. Those may have seen the same rows, or each its own."""
+    ranks = [torch.load(path, map_location=device) for path in folder.glob("choices-*.pt")]
+    return {
+        layer: list(map(torch.cat, zip(*(r[layer] for r in ranks if layer in r), strict=True)))
+        for layer in set().union(*ranks)
     }
-    torch.save(choices, path)

@@ -11,6 +11,7 @@ from torch import Tensor
 import hipkv
 
 IS_GPU = hipkv.platform != "emulator"
+DEVICE = "cuda" if IS_GPU else "cpu"
 VOCABULARY, LAYERS, HEADS, TOP_LOGPROBS = 512, 2, 8, 20
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
@@ -27,6 +28,8 @@ OWN_OPTIONS: dict[str, dict[str, Any]] = {
         "num_hidden_layers": 3,
         "linear_num_heads": 1,
         "index_kpool": 4,
+        "index_kpool_compress": True,
+        "index_kpool_always_select_tail": True,
         "pad_token_id": None,
         "mhc": True,
         "mla_use_nope": True,
@@ -46,10 +49,10 @@ class Glm5NextForCausalLM(torch.nn.Module):
         self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
 
 
-def build_model(model_type: str, k: int) -> Any:
+def build_model(model_type: str, k: int, **sizes: int) -> Any:
     options = {
         "vocab_size": VOCABULARY,
-        "hidden_size": 256,
+        "hidden_size": 512,
         "intermediate_size": 256,
         "q_lora_rank": 128,
         "num_hidden_layers": LAYERS,
@@ -62,7 +65,7 @@ def build_model(model_type: str, k: int) -> Any:
         "num_nextn_predict_layers": 1,
         "dtype": "bfloat16",
     }
-    options |= OWN_OPTIONS[model_type]
+    options |= OWN_OPTIONS[model_type] | sizes
     if model_type == "glm5_next":
         model = Glm5NextForCausalLM(transformers.Glm5NextTextConfig(**options))
     else:
@@ -86,7 +89,8 @@ def save_model(model: Any, folder: Path) -> None:
     """With a layer for drafts, which transformers lacks. It copies the first layer's weights."""
     config, weights = model.config, dict(model.state_dict())
     first, draft = "model.layers.0.", f"model.layers.{config.num_hidden_layers}."
-    weights |= {n.replace(first, draft): w for n, w in weights.items() if n.startswith(first)}
+    copied = [name for name in weights if name.startswith(first) and "_hc." not in name]
+    weights |= {name.replace(first, draft): weights[name] for name in copied}
     for norm in ("enorm", "hnorm", "shared_head.norm"):
         weights[f"{draft}{norm}.weight"] = torch.ones(config.hidden_size)
     weights[f"{draft}eh_proj.weight"] = torch.eye(config.hidden_size, 2 * config.hidden_size)
@@ -97,7 +101,13 @@ def save_model(model: Any, folder: Path) -> None:
     for name in [name for name in weights if ".conv1d." in name]:
         for part, weight in zip("qkv", weights.pop(name).chunk(3), strict=True):
             weights[name.replace("conv1d", f"{part}_conv1d")] = weight
-    config.architectures = [type(model).__name__]
+    if isinstance(model, Glm5NextForCausalLM):  # as it is published, but for the vision tower
+        del weights[f"{draft}shared_head.head.weight"]
+        weights = {n.replace("model.", "model.language_model."): w for n, w in weights.items()}
+        config = transformers.Glm5NextConfig(text_config=config.to_dict(), dtype=config.dtype)
+        config.architectures, config.language_only = ["Glm5NextForConditionalGeneration"], True
+    else:
+        config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     save_file({n: w.bfloat16().clone() for n, w in weights.items()}, folder / "model.safetensors")
 
@@ -113,6 +123,7 @@ class Choices(NamedTuple):
     positions: Tensor
     inputs: Tensor  # the first elements of the layer's input, by which a row is recognised
     tokens: Tensor  # the positions of its keys, and -1
+    replayed: Tensor  # for each rank, how many of its rows went through a graph
 
 
 class Reference(NamedTuple):
@@ -122,15 +133,25 @@ class Reference(NamedTuple):
 
 def _as_mask(tokens: Tensor, length: int) -> Tensor:
     mask = torch.zeros(len(tokens), length + 1, dtype=torch.bool, device=tokens.device)
-    return mask.scatter_(1, tokens.long().where((tokens >= 0) & (tokens < length), length), True)
+    mask.scatter_(1, tokens.long().where((tokens >= 0) & (tokens < length), length), True)
+    return mask[:, :-1]
 
 
-def _engines_rows(choices: Choices, inputs: Tensor) -> Tensor:
-    """Of the rows at each position, the one whose input is nearest to this run's."""
+def _engines_rows(choices: Choices, inputs: Tensor, wanted: Tensor) -> Tensor:
+    """Of the rows at each position, the one whose input is nearest to this run's.
+
+    Two requests may have the same token there. Only their keys tell them apart in the first layer.
+    """
     distances = torch.cdist(inputs[:, : choices.inputs.shape[1]].float(), choices.inputs.float())
-    is_there = choices.positions == torch.arange(len(inputs), device=inputs.device)[:, None]
+    rows = torch.arange(len(inputs), device=inputs.device)
+    is_there = (choices.positions == rows[:, None]) & distances.isfinite()
     assert is_there.any(1).all(), "the engine never saw one of the positions"
-    return choices.tokens[distances.where(is_there, torch.inf).argmin(1)]
+    distances, nearest = distances.where(is_there, torch.inf).topk(4, largest=False)
+    is_same = distances.isfinite() & (
+        choices.inputs[nearest] == choices.inputs[nearest[:, :1]]
+    ).all(2)
+    overlaps = [(wanted & _as_mask(choices.tokens[each], len(rows))).sum(1) for each in nearest.T]
+    return choices.tokens[nearest[rows, torch.stack(overlaps, 1).where(is_same, -1).argmax(1)]]
 
 
 def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices]) -> Reference:
@@ -143,10 +164,10 @@ def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices])
 
     def substitute(indexer: Any, arguments: Any, keywords: Any, own: Tensor) -> Tensor:
         inputs = arguments[0] if arguments else keywords["hidden_states"]
-        theirs = _engines_rows(choices[indexer.layer_idx], inputs[0])
         positions = torch.arange(length, device=own.device)[:, None]
-        wanted = _as_mask(own[0].where(own[0] <= positions, -1), length)[:, :-1]
-        both = wanted & _as_mask(theirs, length)[:, :-1]
+        wanted = _as_mask(own[0].where(own[0] <= positions, -1), length)
+        theirs = _engines_rows(choices[indexer.layer_idx], inputs[0], wanted)
+        both = wanted & _as_mask(theirs, length)
         agreement.append((both.sum(1) / wanted.sum(1))[model.config.index_topk :])
         return theirs.where(theirs >= 0, theirs[:, :1])[None]  # a key twice is the same mask
 

@@ -1,5 +1,6 @@
 """What the plug-ins share."""
 
+from collections import defaultdict
 from importlib import metadata
 
 import torch
@@ -82,24 +83,20 @@ class Scratch:
     """
 
     launch: Launch
-    slots: Tensor
 
     def __init__(self) -> None:
-        self._bytes = self._rows = self._width = 0
         # A graph may have captured a buffer before a later model needs a larger one.
-        self._buffers: list[Tensor] = []
+        self._buffers: dict[str, list[Tensor]] = defaultdict(list)
 
-    def reserve(
-        self, device: torch.device, workspace_bytes: int, rows: int = 0, width: int = 0
-    ) -> None:
-        if workspace_bytes > self._bytes:
-            self._bytes = workspace_bytes
-            self._buffers.append(torch.empty(workspace_bytes, dtype=torch.uint8, device=device))
-            self.launch = Launch(pdl=True, workspace=self._buffers[-1])
-        if rows > self._rows or width > self._width:
-            self._rows, self._width = max(rows, self._rows), max(width, self._width)
-            self.slots = torch.empty(self._rows, self._width, dtype=torch.int32, device=device)
-            self._buffers.append(self.slots)
+    def reserve(self, name: str, count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        buffers = self._buffers[name]
+        if not buffers or len(buffers[-1]) < count:
+            buffers.append(torch.empty(count, dtype=dtype, device=device))
+        return buffers[-1][:count]
+
+    def reserve_workspace(self, size: int, device: torch.device) -> None:
+        self.reserve("workspace", size, torch.uint8, device)
+        self.launch = Launch(pdl=True, workspace=self._buffers["workspace"][-1])
 
 
 scratch = Scratch()

@@ -6,6 +6,7 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .faults import plant_fault
+from .linear_attention import silent_linear_attention
 
 
 def rope_of_any_kind(*arguments, device=None, **options):
@@ -24,14 +25,32 @@ def lengths_of_rows(new_tokens, lengths, *sizes):
     ).int()
 
 
+def silu_and_mul_clamp(both, output, limit):
+    gate, up = both.float().chunk(2, -1)
+    output.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
+def collective(method):
+    from sglang.srt.distributed.parallel_state import _groups
+
+    return lambda *tensors, group_name: getattr(_groups[group_name](), method)(*tensors)
+
+
 def activate():
+    os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
+    os.environ["SGLANG_OPT_USE_TILELANG_MHC_POST"] = "0"
     torch.cuda.get_device_capability = lambda device=None: (9, 4)
     torch.cuda.synchronize = lambda device=None: None
+    torch.Tensor.pin_memory = lambda tensor: tensor
     hooks = {
         "layers.attention.dsa_backend.seqlens_expand_triton": lengths_of_rows,
         "layers.rotary_embedding.factory.get_rope_wrapper": rope_of_any_kind,
+        "models.deepseek_v2.silu_and_mul_clamp": silu_and_mul_clamp,
         # SGLang gives every draft layer experts, and the small models have none.
         "models.deepseek_v2.DeepseekV2DecoderLayer._is_layer_sparse": lambda *_, **__: False,
+        "models.glm5_next.Glm5NextDecoderLayer._is_layer_sparse": lambda *_, **__: False,
+        "models.glm5_next.Glm5NextLinearAttention.forward": silent_linear_attention,
+        "speculative.spec_utils.commit_mamba_states_after_verify": lambda *_, **__: None,
     }
     # SGLang's fp8 rows are plain on ROCm, and have 656 bytes elsewhere.
     if os.environ.get("FP8_ROWS") != "656":
@@ -40,8 +59,13 @@ def activate():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.REPLACE)
 
     from sglang.kernels.ops.speculative import spec_tree
+    from sglang.srt.distributed import parallel_state
+    from sglang.srt.layers.attention import dsa_backend
     from sglang.srt.models.deepseek_common import attention_backend_handler
 
     spec_tree._is_xpu = True  # which selects its Triton kernels
-    attention_backend_handler._is_hip = True
+    attention_backend_handler._is_hip = dsa_backend._is_hip = True
+    parallel_state.is_hip = lambda: True
+    parallel_state.reg_all_gather_into_tensor = collective("_all_gather_into_tensor")
+    parallel_state.reg_reduce_scatter_tensor = collective("_reduce_scatter_tensor")
     plant_fault()

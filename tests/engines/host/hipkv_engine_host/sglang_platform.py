@@ -24,5 +24,8 @@ class EmulatorPlatform(CpuDeviceMixin, SRTPlatform):
     def supports_speculative_draft_attention_backend(self, algorithm, backend):
         return True
 
+    def support_mamba_cache_extra_buffer(self):
+        return True
+
     def supports_kv_cache_dtype(self, kv_cache_dtype):
         return True

@@ -27,7 +27,8 @@ def build(folder):
     from vllm.model_executor.layers.attention import MLAAttention
     from vllm.model_executor.model_loader import get_model
 
-    arguments = EngineArgs(folder, skip_tokenizer_init=True, enforce_eager=True, max_model_len=256)
+    options = {"skip_tokenizer_init": True, "language_model_only": True, "enforce_eager": True}
+    arguments = EngineArgs(folder, max_model_len=256, **options)
     config = arguments.create_engine_config()
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
         if not torch.distributed.is_initialized():

@@ -8,17 +8,13 @@ from vllm.models.deepseek_v32.common import kernels
 from vllm.v1.worker import cpu_worker, gpu_worker
 
 from .faults import plant_fault
+from .linear_attention import silent_linear_attention
 
 
 def fused_eh_norm(positions, embeddings, hidden, embedding_weight, hidden_weight, epsilon):
     """The input of a draft layer. Triton's interpreter cannot run vLLM's kernel in bf16."""
     parts = (embeddings * (positions != 0)[:, None], embedding_weight), (hidden, hidden_weight)
     return torch.cat([rms_norm(x, weight.shape, weight, epsilon) for x, weight in parts], 1)
-
-
-def silent_linear_attention(layer, hidden_states, positions):
-    assert not layer.o_proj.weight.any(), "only a layer that adds nothing can be left out"
-    return torch.zeros_like(hidden_states)
 
 
 def adapt_glm5_next():

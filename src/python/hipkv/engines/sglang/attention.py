@@ -1,13 +1,15 @@
 """The MLA cache's writer, and attention."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from sglang.srt.runtime_context import get_exec
+import torch
+from sglang.srt.runtime_context import get_exec, get_parallel
 from torch import Tensor
 
 import hipkv
-from hipkv import Cache, Keys
+from hipkv import BlockTable, Cache, Keys
 
 from .._common import ROW_SCALING, scratch
 
@@ -21,6 +23,18 @@ def _cache_of(rows: Tensor) -> Cache:
     return Cache(rows, "deepseek_v32" if rows.shape[-1] == _ROW_BYTES_WITH_SCALES else "plain")
 
 
+@functools.cache
+def _first_page(device: torch.device) -> Tensor:
+    return torch.zeros(1, 1, dtype=torch.int32, device=device)
+
+
+def _own_slots(slots: Tensor, ranks: int, compact: bool = False) -> Any:
+    """Under context parallelism, slot s is slot s // ranks of rank s % ranks: one endless page."""
+    pages, rank = _first_page(slots.device).expand(len(slots), 1), get_parallel().attn_dcp_rank
+    table = BlockTable(pages, (2**31 - 1) // ranks, world_size=ranks, rank=rank, interleave=1)
+    return hipkv.index_to_slot(table, slots, compact=compact, launch=scratch.launch).slots
+
+
 def build_backend(
     build: Callable[..., None], backend: Any, *arguments: Any, **options: Any
 ) -> None:
@@ -30,6 +44,8 @@ def build_backend(
 
 
 def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tensor | None) -> None:
+    if pool._write_loc_dcp_span > 1:
+        slots = _own_slots(slots[:, None], pool._write_loc_dcp_span)[:, 0]
     nope = nope.flatten(1)
     nope, rope = (nope, rope.flatten(1)) if rope is not None else nope.split(pool.kv_lora_rank, 1)
     hipkv.mla_set(
@@ -43,16 +59,18 @@ def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tenso
     )
 
 
-def _attend(q: Tensor, q_rope: Tensor, rows: Tensor, slots: Tensor, scale: float) -> Tensor:
-    out: Tensor = hipkv.sparse_mla(
+def _attend(
+    q: Tensor, q_rope: Tensor, rows: Tensor, slots: Tensor, scale: float, lse: bool = False
+) -> Any:
+    return hipkv.sparse_mla(
         q,
         Keys(_cache_of(rows), slots),
         scale,
-        q_rope=q_rope,
+        q_rope=q_rope if q_rope.shape[-1] else None,
+        lse=lse,
         batch_invariant=get_exec().deterministic.enable_deterministic_inference,
         launch=scratch.launch,
-    ).out
-    return out
+    )
 
 
 def decode(
@@ -63,8 +81,23 @@ def decode(
     v_head_dim: int,
     page_table_1: Tensor,
     sm_scale: float,
-) -> Tensor:
-    return _attend(q_nope, q_rope, kv_cache, page_table_1, sm_scale)
+) -> Any:
+    return _attend(q_nope, q_rope, kv_cache, page_table_1, sm_scale).out
+
+
+def attend_to_own_keys(
+    backend: Any,
+    q_nope: Tensor,
+    q_rope: Tensor,
+    kv_cache: Tensor,
+    page_table_1: Tensor,
+    sm_scale: float,
+    **unused: Any,
+) -> tuple[Tensor, Tensor]:
+    """A rank's part of the result under context parallelism. SGLang merges the parts."""
+    slots = _own_slots(page_table_1[: len(q_nope)], backend.attn_dcp_size, compact=True)
+    result = _attend(q_nope, q_rope, kv_cache, slots, sm_scale, lse=True)
+    return result.out, result.lse
 
 
 def prefill(
@@ -75,7 +108,7 @@ def prefill(
     sm_scale: float,
     d_v: int,
     topk_length: None,
-    max_topk_length: int,
-) -> Tensor:
+    max_topk_length: int | None,
+) -> Any:
     """No row has more keys than `max_topk_length`, and `select` lists them first."""
-    return _attend(q_nope, q_rope, kv, indices[:, 0, :max_topk_length], sm_scale)[None]
+    return _attend(q_nope, q_rope, kv, indices[:, 0, :max_topk_length], sm_scale).out[None]

@@ -1,19 +1,26 @@
 """The indexer: SGLang's projections, and hipkv's writer and selection."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.layers.attention.dsa.dsa_indexer import _skips_eager_idle
+from sglang.srt.layers.attention.dsa.utils import is_graph_dsa_split_op_surface
 from sglang.srt.model_executor.forward_context import get_attn_backend, get_token_to_kv_pool
+from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import eager_on_graph
+from sglang.srt.model_executor.runner_utils.forward_batch import get_forward_batch
 from sglang.srt.runtime_context import get_model, get_parallel, get_schedule
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache, IndexerKeys, Norm, Rotation
+from hipkv import BlockTable, IndexerKeys
 
 from .._common import KEY_SCALING, attention_bytes, indexer_cache, scratch, selection_bytes
-from .attention import PADDING_SLOT
+from . import keys, kpool
+
+
+def _has_kpool(indexer: Any) -> bool:
+    return hasattr(indexer, "index_kpool")
 
 
 def build(build: Callable[..., None], indexer: Any, *arguments: Any, **options: Any) -> None:
@@ -25,64 +32,64 @@ def build(build: Callable[..., None], indexer: Any, *arguments: Any, **options: 
     rows = max(
         schedule.max_prefill_tokens, schedule.chunked_prefill_size if is_chunked else longest
     )
-    heads = model.num_attention_heads // get_parallel().attn_tp_size
-    k, widths = indexer.index_topk, (model.kv_lora_rank, model.qk_rope_head_dim)
+    parallel, pool_size = get_parallel(), getattr(indexer, "index_kpool", 1)
+    heads = model.num_attention_heads // parallel.attn_tp_size * parallel.attn_dcp_size
+    widths, k = (model.kv_lora_rank, model.qk_rope_head_dim), indexer.index_topk // pool_size
     needed = max(
-        attention_bytes(rows, heads, k, *widths), selection_bytes(rows, indexer.n_heads, k, longest)
+        attention_bytes(rows, heads, indexer.topk_output_width, *widths),
+        selection_bytes(rows, indexer.n_heads, k, -(-longest // pool_size)),
     )
-    scratch.reserve(indexer.k_norm.weight.device, needed)
-    _cos_sin(indexer.rotary_emb)  # which may allocate
+    scratch.reserve_workspace(needed, indexer.k_norm.weight.device)
+    if not _has_kpool(indexer):
+        keys.cos_sin_of(indexer.rotary_emb)  # which may allocate
 
 
-@functools.cache
-def _join(cosines: Tensor, sines: Tensor) -> Tensor:
-    return torch.cat([cosines.flatten(1), sines.flatten(1)], 1)
+def _index(
+    indexer: Any,
+    batch: Any,
+    positions: Tensor,
+    projections: tuple[Tensor, ...],
+    query: Tensor | None,
+    slots: Tensor | None = None,
+) -> Tensor | None:
+    """Caches the keys. With a query, it returns the slots of the keys that each row chooses."""
+    step = get_attn_backend().get_indexer_metadata(indexer.layer_id, batch)
+    # Outside prefill there are no `requests`: the table has a row for each query.
+    ends, requests = step.get_seqlens_expanded(), step.get_token_to_batch_idx()
+    rows = min(len(ends), len(positions))
+    positions, new_keys, weights, *gates = (each[:rows] for each in (positions, *projections))
+    pool, pool_size = get_token_to_kv_pool(), getattr(indexer, "index_kpool", 1)
+    pages = pool.get_index_k_with_scale_buffer(layer_id=indexer.layer_id)
+    cache = indexer_cache(pages.unflatten(1, (pool.index_page_size, -1)))
+    table = kv_table = BlockTable(step.get_page_table_64(), step.attn_metadata.page_size)
 
-
-def _cos_sin(rope: Any) -> Any:
-    """SGLang may replace the table with a longer one. AITER's modules keep it in two parts."""
-    if hasattr(rope, "cos_sin_cache"):
-        return rope.cos_sin_cache
-    return _join(rope.cos_cache, rope.sin_cache)
-
-
-def _key_cache(layer_id: int) -> Cache:
-    pool = get_token_to_kv_pool()
-    pages = pool.get_index_k_with_scale_buffer(layer_id=layer_id)
-    return indexer_cache(pages.unflatten(1, (pool.index_page_size, -1)))
-
-
-def _transforms(indexer: Any, positions: Tensor) -> dict[str, Any]:
-    """The Hadamard matrix is applied where SGLang's own writer would, so the bytes are its too."""
-    cos_sin = _cos_sin(indexer.rotary_emb)
-    is_left_out = indexer.use_aiter_fused_fp8_writer or (
-        indexer.use_dsa_indexer_fusion and not indexer.fused_indexer_hadamard
-    )
-    return {
-        "rotation": Rotation("halves" if indexer.is_neox_style else "adjacent", positions, cos_sin),
-        "hadamard": indexer.apply_hadamard and not is_left_out,
-        "scaling": KEY_SCALING,
-        "launch": scratch.launch,
-    }
-
-
-def cache_keys(indexer: Any, x: Any, positions: Tensor, forward_batch: Any, layer_id: int) -> Any:
-    """Returns the heads' weights, which may come from the same product as the keys."""
-    x = x[2] if isinstance(x, tuple) else x  # after its fp8 codes and their scales
-    if indexer.use_dsa_indexer_fusion:
-        keys, weights = indexer._fused_k_weights(x)
+    options: dict[str, Any] = {"scaling": KEY_SCALING, "launch": scratch.launch}
+    if _has_kpool(indexer):
+        table = kpool.table_of(table.pages, pool_size)
+        kpool.write(indexer, batch, cache, table, requests, positions, new_keys, *gates)
+        options["hadamard"] = True
     else:
-        keys, weights = indexer.wk(x)[0], indexer.weights_proj(x)[0]
-    norm = indexer.k_norm
-    hipkv.indexer_set(
-        _key_cache(layer_id),
-        forward_batch.out_cache_loc,
-        keys,
-        norm=Norm("layer", norm.weight, norm.variance_epsilon, norm.bias),
-        reserved_slot=PADDING_SLOT,
-        **_transforms(indexer, positions),
+        options |= keys.write_options(indexer, batch, cache, positions, new_keys)
+        if query is None:
+            hipkv.indexer_set(**options)
+    if query is None:
+        return None
+    quantized = hipkv.indexer_quantize(
+        query[:rows].unflatten(1, (indexer.n_heads, indexer.head_dim)),
+        weights,
+        dtype=cache.dtype,
+        weight_factor=indexer.softmax_scale * indexer.n_heads**-0.5,
+        **options,
     )
-    return weights
+    seen = IndexerKeys(cache, table, ends=ends[:rows], requests=requests, pool_size=pool_size)
+    k, slots = indexer.index_topk // pool_size, None if slots is None else slots[:rows]
+    return hipkv.select(*quantized, seen, k, kv_table, slots=slots, launch=scratch.launch).slots
+
+
+# A prefill graph calls this anew in each step, because the step's tables have no fixed address.
+@eager_on_graph
+def _index_between_graphs(indexer: Any, *tensors: Any) -> None:
+    _index(indexer, get_forward_batch(), *tensors)
 
 
 def forward(
@@ -95,24 +102,19 @@ def forward(
     return_indices: bool = True,
     use_cuda_graph: bool = True,
 ) -> Tensor | None:
-    """Returns the slots of each row's keys. SGLang pads those of its padding rows with -1."""
-    step = get_attn_backend().get_indexer_metadata(layer_id, forward_batch)
-    if step is None:
-        return None
-    weights = cache_keys(indexer, x, positions, forward_batch, layer_id)
-    if not return_indices:
-        return None
-    ends = step.get_seqlens_expanded()
-    rows = min(len(ends), len(weights))
-    cache = _key_cache(layer_id)
-    query = hipkv.indexer_quantize(
-        indexer.wq_b(q_lora)[0][:rows].unflatten(1, (indexer.n_heads, indexer.head_dim)),
-        weights[:rows],
-        dtype=cache.dtype,
-        weight_factor=indexer.softmax_scale * indexer.n_heads**-0.5,
-        **_transforms(indexer, positions),
-    )
-    # Outside prefill there are no `requests`: the table has a row for each query.
-    table = BlockTable(step.get_page_table_64(), cache.data.shape[1])
-    keys = IndexerKeys(cache, table, ends=ends[:rows], requests=step.get_token_to_batch_idx())
-    return hipkv.select(*query, keys, indexer.index_topk, table, launch=scratch.launch).slots
+    """SGLang pads the slots of its padding rows with -1."""
+    x = x[2] if isinstance(x, tuple) else x  # after its fp8 codes and their scales
+    projections = tuple((kpool if _has_kpool(indexer) else keys).project(indexer, x))
+    query = indexer.wq_b(q_lora)[0] if return_indices else None
+    is_idle = _skips_eager_idle(forward_batch)  # as a rank of data-parallel attention may be
+    if not is_idle and not is_graph_dsa_split_op_surface(forward_batch):
+        return _index(indexer, forward_batch, positions, projections, query)
+    shape = len(x), indexer.topk_output_width
+    slots = x.new_full(shape, -1, dtype=torch.int32) if return_indices else None
+    if not is_idle:
+        _index_between_graphs(indexer, positions, projections, query, slots)
+    return slots
+
+
+def cache_keys(indexer: Any, x: Any, positions: Tensor, forward_batch: Any, layer_id: int) -> None:
+    forward(indexer, x, None, positions, forward_batch, layer_id, return_indices=False)

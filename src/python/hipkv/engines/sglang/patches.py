@@ -11,22 +11,45 @@ from . import attention, config, indexer
 _ARGUMENTS = "sglang.srt.arg_groups"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 _INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
+_KPOOL_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer_kpool.IndexerKPool"
+_LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
 _PREFILL = "sglang.kernels.ops.attention.dsa.triton_sparse_mla"
+
+
+def _always(answer: Any) -> Callable[..., Any]:
+    return lambda *arguments, **options: answer
+
 
 _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
     HookType.AROUND: {
         f"{_ARGUMENTS}.model_hook.handle_model_specific_adjustments": config.adopt_arguments,
         f"{_INDEXER}.__init__": indexer.build,
+        f"{_KPOOL_INDEXER}.__init__": indexer.build,
         f"{_BACKEND}.__init__": attention.build_backend,
     },
     HookType.REPLACE: {
         f"{_ARGUMENTS}.overrides._dsa_split_backend_resolution": config.choose_backends,
         f"{_INDEXER}.forward": indexer.forward,
         f"{_INDEXER}.forward_k_only": indexer.cache_keys,
+        f"{_KPOOL_INDEXER}.forward": indexer.forward,
+        f"{_KPOOL_INDEXER}.forward_k_only": indexer.cache_keys,
         f"{_POOL}._write_mla_kv_buffer": attention.write_rows,
         f"{_BACKEND}._forward_triton_decode": attention.decode,
         f"{_PREFILL}.triton_sparse_mla_fwd": attention.prefill,
+        f"{_BACKEND}._forward_triton_dcp": attention.attend_to_own_keys,
+        f"{_LAYER}._dcp_lse_base_on_e": _always(True),
+        # hipkv's attention takes kpool's tail, and its indexer needs no plans.
+        f"{_BACKEND}._check_kpool_tail_backend": _always(None),
+        f"{_BACKEND}._init_kpool_metadata": lambda backend, metadata, *_, **__: metadata,
+        f"{_BACKEND}._init_kpool_metadata_capture": lambda backend, metadata, *_, **__: metadata,
+        f"{_BACKEND}._update_kpool_metadata_replay": _always(None),
+        f"{_BACKEND}._update_kpool_metadata_from_precomputed": _always(None),
+        # Each of these would pass hipkv by for a kernel of AITER's or SGLang's, or round the query.
+        f"{_BACKEND}.init_dcp_prefill_crossover": _always(None),
+        f"{_LAYER}._skip_rope_for_dsa_tilelang_fused": _always(False),
+        f"{_LAYER}._dcp_asm_mla_eligible": _always(False),
+        f"{_LAYER}._dcp_q_gather_dtype": _always(None),
     },
 }
 

@@ -3,6 +3,8 @@
 Everything goes through vLLM's registries, except what patches.py lists.
 """
 
+import os
+
 from .._common import require_release
 
 RELEASE = "0.35.0"
@@ -21,6 +23,8 @@ MODELS = {
 def activate() -> None:
     """vLLM calls this once in each of its processes, if HIPKV_ENABLE is 1."""
     require_release("vllm", RELEASE)
+    # These models have no other piecewise graphs, but on ROCm vLLM would stop and ask for this.
+    os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
 
     from vllm import ModelRegistry
     from vllm.v1.attention.backends.registry import AttentionBackendEnum, register_backend

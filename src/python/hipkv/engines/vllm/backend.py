@@ -20,14 +20,27 @@ class Step(base.AttentionMetadata):
 
     num_actual_tokens: int
     pages: Tensor
+    lengths: Tensor
+    query_indptr: Tensor
     positions: Tensor
     requests: Tensor  # -1 for padding
     longest: int  # no request has more tokens
+
+    def locate_rows(self) -> None:
+        hipkv.slot_mapping(
+            None,
+            self.lengths,
+            self.num_actual_tokens,
+            query_indptr=self.query_indptr,
+            positions=self.positions,
+            requests=self.requests,
+        )
 
 
 class StepBuilder(base.AttentionMetadataBuilder[Step]):
     # Rows are independent, so a graph serves any mix of prefill and decode, in any order.
     _cudagraph_support: ClassVar = base.AttentionCGSupport.ALWAYS
+    supports_draft_decode_metadata_update = True
 
     def __init__(
         self, kv_cache_spec: Any, layer_names: list[str], config: VllmConfig, device: torch.device
@@ -43,16 +56,21 @@ class StepBuilder(base.AttentionMetadataBuilder[Step]):
         fast_build: bool = False,
     ) -> Step:
         batch, rows = common_attn_metadata, common_attn_metadata.num_actual_tokens
-        positions, requests = self.positions[:rows], self.requests[:rows]
-        hipkv.slot_mapping(
-            None,
-            batch.seq_lens[: batch.num_reqs],
+        step = Step(
             rows,
-            query_indptr=batch.query_start_loc[: batch.num_reqs + 1],
-            positions=positions,
-            requests=requests,
+            batch.block_table_tensor,
+            batch.seq_lens[: batch.num_reqs],
+            batch.query_start_loc[: batch.num_reqs + 1],
+            self.positions[:rows],
+            self.requests[:rows],
+            batch.max_seq_len,
         )
-        return Step(rows, batch.block_table_tensor, positions, requests, batch.max_seq_len)
+        step.locate_rows()
+        return step
+
+    def update_draft_decode_metadata(self, step: Step) -> None:
+        step.longest = self.vllm_config.model_config.max_model_len
+        step.locate_rows()
 
     def build_for_cudagraph_capture(
         self, common_attn_metadata: base.CommonAttentionMetadata

@@ -12,7 +12,6 @@ from vllm.platforms import current_platform
 import hipkv
 from hipkv import Norm, Rotation
 
-from .._common import KEY_SCALING
 from .backend import AttentionBackend
 from .layer import SparseLayer, slots_of, step_of
 from .patches import replace_class
@@ -92,17 +91,17 @@ class Attention(DeepseekV32Attention):
             positions,
             self.indexer_rope_emb.cos_sin_cache,
         )
-        if has_caches:
-            hipkv.indexer_set(
-                self.sparse.key_cache,
-                slots_of(indexer.k_cache.prefix)[: keys.shape[0]],
-                keys,
-                norm=Norm("layer", norm.weight, norm.eps, norm.bias),
-                rotation=rotation,
-                scaling=KEY_SCALING,
-                launch=self.sparse.launch,
-            )
-        return self.sparse.quantize_query(q_latent, weights, rotation=rotation)
+        if not has_caches:
+            return self.sparse.quantize_query(q_latent, weights, rotation=rotation)
+        return self.sparse.quantize_query(
+            q_latent,
+            weights,
+            rotation=rotation,
+            cache=self.sparse.key_cache,
+            slots=slots_of(indexer.k_cache.prefix)[: keys.shape[0]],
+            keys=keys,
+            norm=Norm("layer", norm.weight, norm.eps, norm.bias),
+        )
 
 
 # The emulator is an AMD chip, so it gets AMD's model too.

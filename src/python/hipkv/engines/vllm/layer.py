@@ -72,7 +72,11 @@ class SparseLayer:
             attention_bytes(rows, heads, self.width, *widths),
             selection_bytes(rows, indexer.n_head, k, most_keys) if indexer else 0,
         )
-        scratch.reserve(chosen.device, needed, rows, self.width)
+        scratch.reserve_workspace(needed, chosen.device)
+        slots = scratch.reserve("slots", rows * self.width, torch.int32, chosen.device)
+        self.slots = slots.view(rows, self.width)
+        # All MLA layers have one table, so the layer that chose the keys has left their slots.
+        self.has_slots = indexer is None and config.parallel_config.pipeline_parallel_size == 1
 
     @property
     def launch(self) -> hipkv.Launch:
@@ -100,7 +104,7 @@ class SparseLayer:
             self._key_cache = indexer_cache(data)
         return self._key_cache
 
-    def quantize_query(self, latent: Tensor, weights: Tensor, **transforms: Any) -> QuantizedQuery:
+    def quantize_query(self, latent: Tensor, weights: Tensor, **options: Any) -> QuantizedQuery:
         indexer = self.indexer
         return hipkv.indexer_quantize(
             indexer.wq_b(latent)[0].view(-1, indexer.n_head, indexer.head_dim),
@@ -109,7 +113,7 @@ class SparseLayer:
             scaling=KEY_SCALING,
             weight_factor=indexer.softmax_scale * indexer.n_head**-0.5,
             launch=self.launch,
-            **transforms,
+            **options,
         )
 
     def absorb(self, q_nope: Tensor) -> Tensor:
@@ -142,11 +146,11 @@ class SparseLayer:
         if step is None:  # `out` has now counted towards vLLM's measure of its memory
             output.zero_()
             return
-        cache, slots, chosen = self.cache, scratch.slots[:rows, : self.width], self.chosen[:rows]
+        cache, slots, chosen = self.cache, self.slots[:rows], self.chosen[:rows]
         table = BlockTable(step.pages, cache.data.shape[1], **self.sharing)
         if query is not None and self.ranks == 1:
             self._select(query[:rows], weights[:rows], kv_table=table, slots=slots, tokens=chosen)
-        else:
+        elif not self.has_slots:
             if query is not None:
                 self._select_among_ranks(query[:rows], weights[:rows], chosen)
             hipkv.index_to_slot(

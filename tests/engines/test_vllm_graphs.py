@@ -1,0 +1,50 @@
+"""What needs a GPU. Run `pytest` on this file where vLLM and hipkv's wheel are installed."""
+
+import pytest
+from checks import PREFILL_ROWS, figure
+from test_vllm import DRAFTS, FP8, generate
+
+MODELS = ["deepseek_v32", "glm_moe_dsa", "glm5_next"]
+
+
+def in_graphs(model, *flags, mode="FULL_AND_PIECEWISE", **options):
+    """vLLM's own check makes any synchronisation in a step an error."""
+    options["compilation_config"] = {"cudagraph_mode": mode}
+    output = generate(model, *flags, options=options, VLLM_GPU_SYNC_CHECK="error")
+    assert figure(output, "rows through graphs") > 0
+    return output
+
+
+@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", "PIECEWISE", "FULL"])
+@pytest.mark.parametrize("model", MODELS)
+def test_graphs(model, mode):
+    output = in_graphs(model, mode=mode)
+    assert figure(output, "prefix_cache_hits") > 0
+    if (model, mode) != ("glm5_next", "FULL"):  # its linear attention cannot prefill in one
+        assert figure(output, "rows through graphs") > PREFILL_ROWS
+
+
+@pytest.mark.parametrize(
+    "model, cache",
+    [("deepseek_v32", "fp8"), ("glm5_next", "fp8"), ("glm_moe_dsa", "fp8_ds_mla")],
+)
+def test_fp8(model, cache):
+    in_graphs(model, "--kv-cache-dtype", cache)
+
+
+def test_fp16():
+    in_graphs("deepseek_v32", dtype="float16")
+
+
+def test_preemption():
+    sizes = {"block_size": 16, "num_gpu_blocks_override": 18}
+    assert figure(in_graphs("deepseek_v32", *FP8, "--k", "64", **sizes), "num_preemptions") > 0
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_speculative_drafts(model):
+    assert figure(in_graphs(model, **DRAFTS), "spec_decode_num_accepted_tokens") > 0
+
+
+def test_an_engine_that_measures_its_memory():
+    in_graphs("deepseek_v32", kv_cache_memory_bytes=None)
