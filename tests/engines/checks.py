@@ -22,8 +22,8 @@ def run_python(*arguments, status=0, **environment):
         text=True,
         timeout=900,
     )
-    print(result.stdout)  # pytest shows it if the test fails, or with -rP
-    assert result.returncode == status
+    print(result.stdout)
+    assert result.returncode == status, result.stdout[-20000:]
     return result.stdout
 
 

@@ -119,6 +119,7 @@ def run(case: Case, folder: str, barrier: Any, turn: Any, shows_launches: bool) 
     with turn:
         for batch in BATCHES:
             generate(batch)
+    os._exit(0)  # the compiler's workers would keep this process alive
 
 
 def main() -> None:
