@@ -46,8 +46,11 @@ def test_plain_fp8_with_preemption():
     assert figure(output, "num_preemptions") > 0
 
 
-def test_speculative_drafts():
-    assert figure(generate("deepseek_v32", options=DRAFTS), "spec_decode_num_accepted_tokens") > 0
+@pytest.mark.parametrize("model", ["deepseek_v32", "glm5_next"])
+def test_speculative_drafts_that_share_a_selection(model):
+    output = generate(model, options=DRAFTS)
+    assert figure(output, "spec_decode_num_accepted_tokens") > 0
+    assert figure(output, "draft rows with keys past their position") == 0
 
 
 @pytest.mark.parametrize("context_ranks", [1, 2])

@@ -63,6 +63,7 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
         "first_k_dense_replace": 4,  # so that no layer has experts
         "moe_layer_freq": 1,
         "num_nextn_predict_layers": 1,
+        "index_share_for_mtp_iteration": True,
         "dtype": "bfloat16",
     }
     options |= OWN_OPTIONS[model_type] | sizes

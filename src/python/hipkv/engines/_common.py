@@ -12,6 +12,7 @@ from hipkv import BlockTable, Cache, IndexerKeys, Keys, Launch, UnsupportedError
 # The formulas of the engines' own writers.
 ROW_SCALING = hipkv.Scaling(least_scale=1e-4, is_power_of_two=True)
 KEY_SCALING = hipkv.Scaling(is_power_of_two=True)
+SHUFFLES_KEYS = hipkv.platform != "nvidia"
 
 
 def refuse(cause: str) -> UnsupportedError:
@@ -43,7 +44,7 @@ def takeover_message(architecture: str) -> str:
 def indexer_cache(pages: Tensor) -> Cache:
     """In the layout that the engines' own kernels give it on this platform."""
     tile = hipkv.format_info("indexer_shuffled").page_size_multiple
-    is_shuffled = hipkv.platform != "nvidia" and pages.shape[1] % tile == 0
+    is_shuffled = SHUFFLES_KEYS and pages.shape[1] % tile == 0
     return Cache(
         pages, "indexer_shuffled" if is_shuffled else "indexer", hipkv.device_info().fp8_dtype
     )

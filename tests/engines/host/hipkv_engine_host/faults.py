@@ -6,10 +6,12 @@ import os
 import hipkv
 
 
-def write_other_indexer_layout(indexer_set):
-    def wrong(cache, *arguments, **options):
-        other = "indexer" if cache.format == "indexer_shuffled" else "indexer_shuffled"
-        indexer_set(dataclasses.replace(cache, format=other), *arguments, **options)
+def write_other_indexer_layout(indexer_quantize):
+    def wrong(*arguments, cache=None, **options):
+        if cache is not None:
+            other = "indexer" if cache.format == "indexer_shuffled" else "indexer_shuffled"
+            cache = dataclasses.replace(cache, format=other)
+        return indexer_quantize(*arguments, cache=cache, **options)
 
     return wrong
 
@@ -19,7 +21,7 @@ def write_next_slot(mla_set):
 
 
 FAULTS = {
-    "indexer-layout": ("indexer_set", write_other_indexer_layout),
+    "indexer-layout": ("indexer_quantize", write_other_indexer_layout),
     "slot": ("mla_set", write_next_slot),
 }
 

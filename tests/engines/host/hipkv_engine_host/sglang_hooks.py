@@ -61,10 +61,11 @@ def activate():
     from sglang.kernels.ops.speculative import spec_tree
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.attention import dsa_backend
+    from sglang.srt.mem_cache import memory_pool
     from sglang.srt.models.deepseek_common import attention_backend_handler
 
     spec_tree._is_xpu = True  # which selects its Triton kernels
-    attention_backend_handler._is_hip = dsa_backend._is_hip = True
+    attention_backend_handler._is_hip = dsa_backend._is_hip = memory_pool._is_hip = True
     parallel_state.is_hip = lambda: True
     parallel_state.reg_all_gather_into_tensor = collective("_all_gather_into_tensor")
     parallel_state.reg_reduce_scatter_tensor = collective("_reduce_scatter_tensor")

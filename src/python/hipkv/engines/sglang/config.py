@@ -17,10 +17,13 @@ ARCHITECTURES = [
 # The names under which SGLang calls the two functions that hipkv replaces.
 _BACKENDS = {"dsa_prefill_backend": "triton", "dsa_decode_backend": "triton"}
 _UNSUPPORTED_FLAGS = [
+    "enable_amd_monokernel",
     "enable_dsa_cache_layer_split",
     "enable_dsa_fp4_indexer",
+    "enable_fp4_indexer",
     "enable_hisparse",
     "enable_lora",
+    "enable_nvidia_megakernel",
     "enable_prefill_cp",
     "enable_return_indexer_topk",
     "enable_torch_compile",
@@ -59,6 +62,8 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
         "prefill_attention_backend": (None, "dsa"),
         "decode_attention_backend": (None, "dsa"),
         "speculative_draft_attention_backend": (None, "dsa"),
+        "dsa_topk_backend": (None, "sgl-kernel"),
+        "speculative_dsa_topk_backend": (None, "sgl-kernel"),
         "disaggregation_mode": ("null",),
         "speculative_eagle_topk": (None, 1),
         **{name: (None, value) for name, value in _BACKENDS.items()},

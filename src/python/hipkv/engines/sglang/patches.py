@@ -3,15 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+from sglang.kernels.ops.kvcache import dsa_index_k_cache
+from sglang.srt.mem_cache import index_key_cache
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
-from .._common import refuse
+from .._common import SHUFFLES_KEYS, refuse
 from . import attention, config, indexer
 
 _ARGUMENTS = "sglang.srt.arg_groups"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
-_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer"
-_KPOOL_INDEXER = "sglang.srt.layers.attention.dsa.dsa_indexer_kpool.IndexerKPool"
+_DSA = "sglang.srt.layers.attention.dsa"
+_INDEXER = f"{_DSA}.dsa_indexer.Indexer"
+_KPOOL_INDEXER = f"{_DSA}.dsa_indexer_kpool.IndexerKPool"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
 _PREFILL = "sglang.kernels.ops.attention.dsa.triton_sparse_mla"
@@ -39,6 +42,8 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
         f"{_PREFILL}.triton_sparse_mla_fwd": attention.prefill,
         f"{_BACKEND}._forward_triton_dcp": attention.attend_to_own_keys,
         f"{_LAYER}._dcp_lse_base_on_e": _always(True),
+        # Without AITER, SGLang would fall back on pages of one token, which cannot hold pools.
+        f"{_DSA}.utils.aiter_can_use_preshuffle_paged_mqa": _always(SHUFFLES_KEYS),
         # hipkv's attention takes kpool's tail, and its indexer needs no plans.
         f"{_BACKEND}._check_kpool_tail_backend": _always(None),
         f"{_BACKEND}._init_kpool_metadata": lambda backend, metadata, *_, **__: metadata,
@@ -55,6 +60,8 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
 
 
 def apply_patches() -> None:
+    # These move the indexer's keys, and asked about their layout when they were imported.
+    index_key_cache._use_aiter_preshuffle = dsa_index_k_cache._use_aiter_preshuffle = SHUFFLES_KEYS
     for kind, hooks in _HOOKS.items():
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, kind)

@@ -7,6 +7,8 @@ from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
+import hipkv
+
 from .._common import refuse, require_platform, takeover_message
 from . import MODELS
 
@@ -67,6 +69,8 @@ def adopt_config(config: VllmConfig) -> None:
         raise refuse(", or ".join(obstacles))
     if _has_kpool(config):  # any other would attend with vLLM's own kernels
         config.additional_config["decode_backend"] = "stock"
-    if config.attention_config.backend is None:
-        config.attention_config.backend = AttentionBackendEnum.CUSTOM
-        _logger.info_once(takeover_message(config.model_config.architecture))
+    config.attention_config.backend = AttentionBackendEnum.CUSTOM
+    # vLLM checks copies of the configuration too, for parts of the model and in other processes.
+    if config.additional_config.get("hipkv") is None:
+        config.additional_config["hipkv"] = hipkv.__version__
+        _logger.info(takeover_message(config.model_config.architecture))

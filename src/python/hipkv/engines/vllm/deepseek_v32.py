@@ -43,7 +43,7 @@ class Attention(DeepseekV32Attention):
         self, vllm_config: Any, config: Any, prefix: str, topk_indices_buffer: Tensor, **unused: Any
     ) -> None:
         super().__init__(vllm_config, config, prefix, topk_indices_buffer, AttentionBackend)
-        self.sparse = SparseLayer(self, self.indexer, topk_indices_buffer, config.index_topk)
+        self.sparse = SparseLayer(self, self, config.index_topk)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         widths = self.q_lora_rank, self.kv_lora_rank, self.qk_rope_head_dim

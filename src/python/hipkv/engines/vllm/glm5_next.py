@@ -39,9 +39,9 @@ class _TailCache(attention.Glm5NextTailCache):
 class Attention(MultiHeadLatentAttentionWrapper):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        indexer, chosen = self.indexer, self.topk_indices_buffer
-        pools = indexer.topk_tokens // indexer.index_kpool
-        self.sparse = SparseLayer(self.mla_attn, indexer, chosen, pools, indexer.index_kpool)
+        pool_size = self.indexer.index_kpool
+        pools = self.indexer.topk_tokens // pool_size
+        self.sparse = SparseLayer(self.mla_attn, self, pools, pool_size)
 
     def forward(self, positions: Tensor, hidden_states: Tensor) -> Tensor:
         widths = self.q_lora_rank, self.kv_lora_rank

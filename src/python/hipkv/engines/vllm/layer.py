@@ -37,15 +37,15 @@ def slots_of(layer_name: str) -> Tensor:
 
 
 class SparseLayer:
-    """`indexer` is vLLM's module, or None where the layer shares an earlier one's selection."""
+    """`owner` is the module that has vLLM's `topk_indices_buffer` and `indexer`.
 
-    def __init__(
-        self, attention: MLAAttention, indexer: Any, chosen: Tensor, k: int, pool_size: int = 1
-    ) -> None:
-        config = get_current_vllm_config()
-        self.attention, self.indexer, self.k, self.pool_size = attention, indexer, k, pool_size
-        self.width = (k + 1) * pool_size - 1
-        self.chosen = chosen[:, : self.width]
+    That indexer is None where the layer shares an earlier one's selection.
+    """
+
+    def __init__(self, attention: MLAAttention, owner: Any, k: int, pool_size: int = 1) -> None:
+        config, indexer = get_current_vllm_config(), owner.indexer
+        self.attention, self.owner, self.indexer = attention, owner, indexer
+        self.k, self.pool_size, self.width = k, pool_size, (k + 1) * pool_size - 1
         self.fp8 = hipkv.device_info().fp8_dtype
         self.is_batch_invariant = envs.VLLM_BATCH_INVARIANT
         self.row_scaling = ROW_SCALING if attention.kv_cache_dtype == "fp8_ds_mla" else None
@@ -72,11 +72,17 @@ class SparseLayer:
             attention_bytes(rows, heads, self.width, *widths),
             selection_bytes(rows, indexer.n_head, k, most_keys) if indexer else 0,
         )
-        scratch.reserve_workspace(needed, chosen.device)
-        slots = scratch.reserve("slots", rows * self.width, torch.int32, chosen.device)
+        scratch.reserve_workspace(needed, self.chosen.device)
+        slots = scratch.reserve("slots", rows * self.width, torch.int32, self.chosen.device)
         self.slots = slots.view(rows, self.width)
         # All MLA layers have one table, so the layer that chose the keys has left their slots.
         self.has_slots = indexer is None and config.parallel_config.pipeline_parallel_size == 1
+
+    @property
+    def chosen(self) -> Tensor:
+        """vLLM gives a draft layer the target's buffer, after both are built."""
+        buffer: Tensor = self.owner.topk_indices_buffer
+        return buffer[:, : self.width]
 
     @property
     def launch(self) -> hipkv.Launch:
