@@ -89,7 +89,7 @@ def main() -> None:
     prompts = [prompt for batch in batches for prompt in batch]
     choices = {layer: Choices(*parts) for layer, parts in noted.items()}
     print(f"rows through graphs: {choices[0].replayed.sum()} of {len(choices[0].positions)}")
-    if drafts := choices.get(model.config.num_hidden_layers):  # transformers has no such layer
+    if drafts := choices.get(recorder.LATER_DRAFTS):  # transformers has none
         is_ahead = (drafts.tokens > drafts.positions[:, None]).any(1)
         print(f"draft rows with keys past their position: {is_ahead.sum()}")
     if not check(model, prompts, answers, choices, arguments.kv_cache_dtype.startswith("fp8")):

@@ -13,6 +13,8 @@ def note(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], resu
     if type(module).__module__.startswith("hipkv.engines") and hasattr(module, "sparse"):
         positions, inputs = (*arguments, *keywords.values())[:2]
         layer = int(re.findall(r"layers\.(\d+)", module.sparse.attention.layer_name)[0])
+        if module.skip_topk and module.indexer is not None:
+            layer = recorder.LATER_DRAFTS
         recorder.note(layer, positions, inputs, module.sparse.chosen)
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 CAPACITY, INPUT_ELEMENTS = 1 << 15, 16
+LATER_DRAFTS = -1  # in place of a layer: drafts that reuse the selection of the first
 
 
 class Notes:
