@@ -14,7 +14,7 @@ namespace hipkv {
 // Larger ones are tables, of which a block reads little.
 template <typename Params>
 HK_DEVICE void warm_parameters(const Params &params) {
-    if constexpr (sizeof params <= 1024) {
+    if constexpr (sizeof params <= 1280) {
         uint32_t mixed = 0;
         UNROLL
         for (unsigned word = 0; word < sizeof params / 4; word += 16)

@@ -40,7 +40,7 @@ typedef struct hipkv_sparse_mla_args {
     uint32_t struct_size;
     uint32_t flags; /* HIPKV_SPARSE_MLA_* */
     /* [rows, heads, nope_dim + rope_dim], or with q_rope, [rows, heads, nope_dim]; out's type, or
-     * fp8. From 1 to 128 heads. */
+     * fp8. From 1 to 256 heads. */
     hipkv_tensor q;
     hipkv_tensor q_rope;  /* optional: [rows, heads, rope_dim], of q's type */
     const float *q_scale; /* fp8 q only: one value in device memory; null means 1 */

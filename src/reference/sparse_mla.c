@@ -224,15 +224,28 @@ const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv
     return mirror_difference();
 }
 
+void add_spoilt_workspace(size_t bytes, hipkv_launch *launch) {
+    if (bytes <= launch->workspace_bytes)
+        return;
+    launch->workspace = mirror_alloc_unwatched(bytes);
+    launch->workspace_bytes = bytes;
+    HIP_MUST(hipMemsetAsync(launch->workspace, 0xFF, bytes, NULL));
+}
+
+void upload_with_spoilt_outputs(const hipkv_sparse_mla_args *args) {
+    fill_value(args->out, NAN);
+    if (args->lse.data)
+        fill_value(args->lse, NAN);
+    if (args->max_logit.data)
+        fill_value(args->max_logit, NAN);
+    mirror_upload();
+}
+
 const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)) != HIPKV_SUCCESS)
         return hipkv_last_error();
-    if (plan.workspace_bytes > launch->workspace_bytes) {
-        launch->workspace = mirror_alloc_unwatched(plan.workspace_bytes);
-        launch->workspace_bytes = plan.workspace_bytes;
-        HIP_MUST(hipMemsetAsync(launch->workspace, 0xFF, plan.workspace_bytes, NULL));
-    }
+    add_spoilt_workspace(plan.workspace_bytes, launch);
     return NULL;
 }
 
@@ -240,12 +253,7 @@ const char *mirror_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launc
     const char *refusal = add_sparse_mla_workspace(args, launch);
     if (refusal)
         return refusal;
-    fill_value(args->out, NAN);
-    if (args->lse.data)
-        fill_value(args->lse, NAN);
-    if (args->max_logit.data)
-        fill_value(args->max_logit, NAN);
-    mirror_upload();
+    upload_with_spoilt_outputs(args);
     if (hipkv_sparse_mla(args, launch) != HIPKV_SUCCESS)
         return hipkv_last_error();
     return sparse_mla_difference(args, launch);

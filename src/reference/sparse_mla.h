@@ -40,12 +40,15 @@ void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launc
  * has changed, else what is wrong. */
 const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv_launch *launch);
 
-/* Gives the launch a workspace full of NaN, unless it has one that is large enough. Null, or why
- * the call is refused. */
+/* Gives the launch a workspace full of NaN, unless it has one that is large enough. */
+void add_spoilt_workspace(size_t bytes, hipkv_launch *launch);
+/* The outputs start as NaN, so that an earlier run cannot pass for the next. */
+void upload_with_spoilt_outputs(const hipkv_sparse_mla_args *args);
+
+/* Plans the call, and adds its workspace. Null, or why the call is refused. */
 const char *add_sparse_mla_workspace(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
 
-/* MIRROR_RUN for attention, which adds the workspace. The outputs start as NaN, so that an earlier
- * run cannot pass for this one. */
+/* MIRROR_RUN for attention, which does both of those. */
 const char *mirror_run_sparse_mla(const hipkv_sparse_mla_args *args, hipkv_launch *launch);
 
 #endif

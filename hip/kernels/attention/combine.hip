@@ -1,8 +1,8 @@
 // The combine kernel of split-KV. It joins the partial results of each row that was split.
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
-#include "kernels/attention/sources/listed.h"
-#include "kernels/attention/split_kv.h"
+#include "kernels/attention/scheduler.h"
+#include "params/attention/kernels.h"
 
 namespace hipkv {
 
@@ -28,13 +28,15 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     const auto block = (uint32_t)begin_block<BEFORE_WAIT>(params, first_block);
     const hk_division place = hk_divide((int32_t)(block / PARTS), params.by_heads);
     const int column = (int)(block % PARTS) * (HK_VALUE_WIDTH / PARTS) + thread_index() * COLUMNS;
-    const hk_row_partials partials = partials_of<listed_source>(params, place.quotient);
-    if (partials.count < 2)
+    const auto [group, token] = hk_divide(place.quotient, params.group_tokens);
+    const hk_group_partials partials = partials_of(params, group);
+    if (partials.count < 2 || token >= partials.tokens)
         return;
 
-    const query_row row = {partials.row, place.remainder, partials.first};
-    const auto index_of = [&, first = partial_index(params, row)](int split) {
-        return first + (int64_t)split * params.heads;
+    const query_row row = {partials.token + token, place.remainder, -1};
+    const uint32_t stride = params.group_tokens.value * params.heads;
+    const auto index_of = [&, own = (uint32_t)(token * params.heads + row.head)](int split) {
+        return (split ? partials.second + split - 1 : partials.first) * stride + own;
     };
     const auto lane_softmax = [&](int first_split) {
         const int split = first_split + lane_index() % LANES;
@@ -42,16 +44,17 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
     };
     columns held[DEPTH];
     const auto load_from = [&](int first_split) {
-        const Element *first = partial_o_at<Element>(params, index_of(first_split), column);
-        const uint32_t stride = params.heads * HK_VALUE_WIDTH;
-        const int count = partials.count - first_split;
+        const auto at = [&](int split) {
+            return partial_o_at<Element>(params, index_of(split), column);
+        };
         // In a deep round a missing split repeats the last, with a weight of 0. That takes fewer
         // instructions than a condition, and one row alone finds them all cold.
         for_each<DEPTH>([&](int i) {
             if constexpr (DEPTH == LANES)
-                held[i] = load<columns>(first + stride * lesser(i, count - 1));
+                held[i] = load<columns>(at(lesser(first_split + i, partials.count - 1)));
             else
-                held[i] = i < count ? load<columns>(first + (uint64_t)stride * i) : columns{};
+                held[i] = first_split + i < partials.count ? load<columns>(at(first_split + i))
+                                                           : columns{};
         });
     };
     hk_softmax whole = empty_softmax();

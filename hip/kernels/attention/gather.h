@@ -5,13 +5,12 @@
 #ifndef HK_KERNELS_ATTENTION_GATHER_H
 #define HK_KERNELS_ATTENTION_GATHER_H
 
-#include "kernels/attention/sources/listed.h"
-#include "kernels/attention/split_kv.h"
+#include "kernels/attention/sources/reader.h"
 #include "kernels/attention/tile.h"
 
 namespace hipkv {
 
-template <int THREADS, int KEYS, typename Source, typename Codec>
+template <int THREADS, int KEYS, typename Codec>
 struct key_gather {
     using filler = tile_filler<THREADS, KEYS, Codec::WIDTH>;
     using loader = typename Codec::template loader<filler>;
@@ -24,12 +23,12 @@ struct key_gather {
     // A tile's place in shared memory.
     struct stage {
         k_tile &k;
-        uint8_t *token_masks;
+        run_mask *masks;
         k_scales &scales;
     };
 
-    HK_DEVICE key_gather(const hk_attention_params &params, const block_work<Source> &work)
-        : format(params.lists[0].cache), source(params, work.split, work.keys) {}
+    HK_DEVICE key_gather(const hk_attention_params &params, const kv_split &split)
+        : format(params.lists[0].cache), source(params, split) {}
 
     // Call this before begin_block. The address of the zeros is as cold as a parameter.
     static HK_DEVICE void warm() {
@@ -49,7 +48,7 @@ struct key_gather {
         if (steps.has(0) && index % BATCH == 0) {
             source.advance(index + own_tile(), own_key(), BATCH, next, own);
             // Padding is read from zeros, so that no load has a condition.
-            if (!IS_ASYNC && !(own.token_mask && is_aligned()))
+            if (!IS_ASYNC && !(own.mask && is_aligned()))
                 own.row = own.scales = zero_bytes();
             if (!Codec::IS_COPY && !own.scales)
                 own.scales = own.row;
@@ -98,11 +97,11 @@ struct key_gather {
             return wave_shuffle<SLAB_PIECES>(own.scales, finder(pass));
         }
         HK_DEVICE bool has_found_key(int pass) const {
-            return own.token_mask && filler::piece() == finder(pass);
+            return own.mask && filler::piece() == finder(pass);
         }
     };
 
-    using reader = typename Source::template reader<KEYS>;
+    using reader = key_reader<KEYS>;
     const hk_cache_view &format; // what all of the call's caches have in common
     reader source;
     typename reader::pending next = source.look_ahead(own_tile(), own_key());
@@ -111,14 +110,14 @@ struct key_gather {
 
     HK_DEVICE void store_mask(unsigned index, const stage &to, step_range steps) const {
         if (steps.has(0) && filler::slab(0) == 0 && own_tile() == index % BATCH)
-            to.token_masks[own_key()] = own.token_mask;
+            to.masks[own_key()] = own.mask;
     }
 
     HK_DEVICE void load_unaligned(unsigned index, const stage &to, step_range steps) {
         const hk_cache_view &cache = source.cache(index);
         NO_UNROLL
         for (int pass = 0; pass < PASSES; pass++) {
-            const int32_t slot = source.slot(index, filler::row(pass));
+            const int32_t slot = source.find(index, filler::row(pass)).slot;
             codec.load_unaligned(cache, slot, slot < 0 ? zero_bytes() : row_at(cache, slot), pass,
                                  to, steps);
         }

@@ -25,16 +25,16 @@ HK_DEVICE bytes16 load_q_piece(const hk_attention_params &params, hipkv_dtype dt
 
 // Fills `to` with ROWS rows of the query tile, from first_row on. Heads past the last are zeros.
 // With HAS_ASYNC_COPY, the caller commits and waits for the copies.
-template <int THREADS, int ROWS, int WIDTH, typename QueryTile, typename Tile>
-HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype,
-                      const QueryTile &queries, int first_row, Tile &to) {
+template <int THREADS, int ROWS, int WIDTH, typename Tile>
+HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype, const kv_split &split,
+                      int first_row, Tile &to) {
     using filler = tile_filler<THREADS, ROWS, WIDTH>;
     const bool is_split = params.q_width < WIDTH;
     const bool is_direct =
         params.q.dtype == dtype && params.q.is_packed && (!is_split || params.q_rope.is_packed);
     NO_UNROLL
     for (int pass = 0; pass < filler::PASSES; pass++) {
-        const query_row row = queries.row(first_row + filler::row(pass));
+        const query_row row = query_row_of(params, split, first_row + filler::row(pass));
         if (!is_direct || row.head >= params.heads) {
             filler::loop_over_steps({}, [&](int step) {
                 store(filler::target(to, pass, step),

@@ -1,36 +1,45 @@
-// Split-KV: which tiles of which row a block attends to, and where a row's partial results are.
-#ifndef HK_KERNELS_ATTENTION_SPLIT_KV_H
-#define HK_KERNELS_ATTENTION_SPLIT_KV_H
+// The scheduler: which tiles of which groups a block attends to.
+//
+// The first groups of a launch have a fixed number of splits, each with a block of its own. The
+// rest stand in a line, tile after tile, which is cut into equal shares. Only the device knows the
+// lengths, so each block adds them up to find its share. That takes less than a launch would.
+//
+//   groups   |    0    | 1 |            2              |  3  |
+//   shares   |      0      |      1      |      2      |  3  |
+//   splits   |  whole  |whl|   opening   |  following  |whole|
+#ifndef HK_KERNELS_ATTENTION_SCHEDULER_H
+#define HK_KERNELS_ATTENTION_SCHEDULER_H
 
-#include "device/wave.h"
-#include "params/attention/attention.h"
+#include "device/scan.h"
+#include "kernels/attention/sources/paged.h"
 
 namespace hipkv {
+
+HK_DEVICE group_keys keys_of(const hk_attention_params &params, int32_t group) {
+    if (params.source == HK_PAGED_KEYS)
+        return paged_keys_of(params, group);
+    return listed_keys_of(params, group);
+}
 
 HK_DEVICE int32_t divide_up(uint32_t value, uint32_t divisor) {
     return (int32_t)((value + divisor - 1) / divisor);
 }
 
-HK_DEVICE int32_t tiles_per_split(const hk_schedule &schedule, int32_t tiles) {
+HK_DEVICE int32_t fixed_split_tiles(const hk_schedule &schedule, int32_t tiles) {
     return greater(hk_divide(tiles + schedule.divisor.value - 1, schedule.divisor).quotient,
                    schedule.least_tiles);
 }
 
-template <typename Source>
-HK_DEVICE hk_row_partials partials_of(const hk_attention_params &params, int32_t index) {
+// For the combine kernel.
+HK_DEVICE hk_group_partials partials_of(const hk_attention_params &params, int32_t index) {
     const hk_schedule &schedule = params.schedule;
-    if (schedule.is_dynamic)
-        return schedule.split_rows[index];
-    const int32_t row = schedule.first_row + index, tiles = Source::keys_of(params, row).tiles;
-    return {row, index * schedule.splits.value, divide_up(tiles, tiles_per_split(schedule, tiles))};
+    if (schedule.line.shares.value)
+        return schedule.line.records[index];
+    const group_keys keys = keys_of(params, schedule.first_group + index);
+    const int32_t first = index * schedule.splits.value;
+    return {keys.token, keys.tokens, divide_up(keys.tiles, fixed_split_tiles(schedule, keys.tiles)),
+            first, first + 1};
 }
-
-template <typename Source>
-struct block_work {
-    hk_kv_split split;
-    typename Source::row_keys keys;
-    int first_head;
-};
 
 // MI300 and MI350 deal blocks to their XCDs round robin. This gives each a run of neighbours.
 HK_DEVICE int32_t ordered_by_xcd(const hk_schedule &schedule, int32_t block) {
@@ -41,33 +50,173 @@ HK_DEVICE int32_t ordered_by_xcd(const hk_schedule &schedule, int32_t block) {
     return (round - in_run) * schedule.xcds.value + (xcd << schedule.log2_xcd_run) + in_run;
 }
 
-// The groups of heads that share a split are neighbours, so that they share its keys in L2.
-template <typename Source>
-HK_DEVICE block_work<Source> work_of(const hk_attention_params &params, int64_t block,
-                                     int tile_heads) {
-    const hk_schedule &schedule = params.schedule;
-    const auto [index, head_group] =
-        hk_divide(ordered_by_xcd(schedule, (int32_t)block), schedule.head_groups);
-    const auto [row_in_launch, split_in_row] = hk_divide(index, schedule.splits);
-    block_work<Source> work = {};
-    hk_kv_split &split = work.split;
-    work.first_head = head_group * tile_heads;
-    if (schedule.is_dynamic)
-        split = schedule.split_list[index];
-    else
-        split.row = schedule.first_row + row_in_launch;
-    if (split.row >= 0)
-        work.keys = Source::keys_of(params, split.row);
-    if (!schedule.is_dynamic) {
-        const int32_t tiles = work.keys.tiles, each = tiles_per_split(schedule, tiles);
-        split.first_tile = split_in_row * each;
-        split.end_tile = lesser(tiles, split.first_tile + each);
-        split.partial = tiles > each ? index : -1;
-        if (split_in_row > 0 && split.first_tile >= tiles)
-            split.row = -1;
+// A block's share has the groups at these places in the line, less some of the first's and the
+// last's tiles. It must outlive the block's other uses of shared memory.
+template <int THREADS>
+struct share_memory {
+    uint32_t first_place, places;
+    int32_t first_tile, end_tile;
+    scan_rounds<THREADS> scans;
+};
+
+template <int THREADS>
+struct scheduler {
+    // All of the block's threads come here.
+    HK_DEVICE scheduler(const hk_attention_params &all, int64_t block,
+                        share_memory<THREADS> &memory)
+        : params(all), share(memory),
+          own(hk_divide(ordered_by_xcd(schedule, (int32_t)block), schedule.query_tiles)) {
+        if (has_share())
+            find_share();
     }
-    return as_uniform(work);
-}
+
+    HK_DEVICE int splits() const { return has_share() ? wave_uniform((int)share.places) : 1; }
+
+    // The query tiles of a split have neighbouring blocks, so that they share its keys in L2.
+    HK_DEVICE kv_split split(int index, int tile_rows) const {
+        const auto [fixed_group, in_group] = hk_divide(own.quotient, schedule.splits);
+        const int32_t place = has_share() ? wave_uniform((int)share.first_place) + index : 0;
+        kv_split mine;
+        mine.keys =
+            keys_of(params, has_share() ? group_at(place) : schedule.first_group + fixed_group);
+        const int32_t tiles = mine.keys.tiles;
+        if (has_share()) {
+            mine.first_tile = index == 0 ? share.first_tile : 0;
+            mine.end_tile = index + 1 == splits() ? lesser(tiles, share.end_tile) : tiles;
+            mine.partial = mine.first_tile > 0 ? own_share() : opening_partial(place, own_share());
+        } else {
+            const int32_t each = fixed_split_tiles(schedule, tiles);
+            mine.first_tile = in_group * each;
+            mine.end_tile = lesser(tiles, mine.first_tile + each);
+            mine.partial = own.quotient;
+        }
+        mine.first_row = own.remainder * tile_rows;
+        if (mine.first_tile == 0 && mine.end_tile == tiles)
+            mine.partial = -1;
+        if ((mine.first_tile > 0 && mine.first_tile >= tiles) ||
+            mine.first_row >= mine.keys.tokens * params.token_runs.value * RUN_ROWS)
+            mine.keys.tokens = 0;
+        return as_uniform(mine);
+    }
+
+  private:
+    const hk_attention_params &params;
+    const hk_schedule &schedule = params.schedule;
+    const hk_line &line = schedule.line;
+    share_memory<THREADS> &share;
+    const hk_division own; // the block's fixed split or share, and its query tile
+
+    HK_DEVICE int32_t own_share() const { return own.quotient - schedule.fixed_splits; }
+    HK_DEVICE bool has_share() const { return own_share() >= 0; }
+
+    // A line of many groups takes every stride-th, round and round. The blocks then work on
+    // neighbouring groups at any time, whose keys L2 is likely to hold.
+    HK_DEVICE int32_t group_at(int32_t place) const {
+        return line.first_group + hk_divide(place * line.stride, line.groups).remainder +
+               hk_divide(place, line.cycle).quotient;
+    }
+
+    // No two groups that are cut open in the same share.
+    HK_DEVICE int32_t record_of(int32_t place, int32_t first_share) const {
+        return line.groups.value <= line.shares.value ? place : first_share;
+    }
+    HK_DEVICE int32_t opening_partial(int32_t place, int32_t first_share) const {
+        return line.shares.value + record_of(place, first_share);
+    }
+
+    HK_DEVICE int32_t units_of(const group_keys &keys) const {
+        return ((keys.tiles - 1) >> line.log2_unit_tiles) + 1;
+    }
+    HK_DEVICE uint32_t extent_of(const group_keys &keys) const {
+        return keys.tokens ? units_of(keys) + line.overhead : 0;
+    }
+
+    // A group is in `count` shares. The first has `opening` of its units, and the others `step`.
+    struct group_cuts {
+        int32_t first_share, count, opening, step;
+    };
+
+    // Half of a group's overhead stands before its tiles, so a cut near its border moves there.
+    HK_DEVICE group_cuts cuts_in_line(const group_keys &keys, uint32_t start, uint32_t step) const {
+        const uint32_t first_unit = start + line.overhead / 2, first_share = first_unit / step;
+        const auto opening = (int32_t)((first_share + 1) * step - first_unit);
+        return {(int32_t)first_share, 1 + divide_up(greater(units_of(keys) - opening, 0), step),
+                opening, (int32_t)step};
+    }
+
+    // A share with parts of two groups pays the overhead twice. So if splits of a little more than
+    // a share are few enough, each gets a share of its own. Each thread has one group.
+    HK_DEVICE bool cut_at_borders(const group_keys &keys, uint32_t step, group_cuts &cuts) {
+        const auto count_at = [&](uint32_t most) {
+            return (uint32_t)(keys.tokens ? greater(divide_up(units_of(keys), most), 1) : 0);
+        };
+        const uint32_t both = count_at(step) | count_at(step + line.overhead) << 16;
+        const prefix_sum sum = block_prefix_sum(share.scans[1], both);
+        const int shift = (sum.total & 0xFFFF) <= (uint32_t)line.shares.value ? 0 : 16;
+        const auto half = [shift](uint32_t pair) { return (int32_t)(pair >> shift & 0xFFFF); };
+        const int32_t each = divide_up(units_of(keys), greater(half(both), 1));
+        cuts = {half(sum.before), half(both), each, each};
+        return half(sum.total) <= line.shares.value;
+    }
+
+    HK_DEVICE void record(int32_t place, const group_keys &keys, const group_cuts &cuts) const {
+        const bool is_mine = line.groups.value <= line.shares.value
+                                 ? own_share() == 0
+                                 : own_share() == cuts.first_share && cuts.count > 1;
+        if (is_mine && own.remainder == 0)
+            line.records[record_of(place, cuts.first_share)] = {
+                keys.token, keys.tokens, cuts.count, opening_partial(place, cuts.first_share),
+                cuts.first_share + 1};
+    }
+
+    HK_DEVICE void find_share() {
+        const int32_t each = divide_up(line.groups.value, THREADS);
+        const int32_t first = thread_index() * each, end = lesser(first + each, line.groups.value);
+        if (thread_index() == 0) {
+            share.first_place = share.places = share.first_tile = 0;
+            share.end_tile = INT32_MAX;
+            if (line.groups.value > line.shares.value && own.remainder == 0)
+                line.records[own_share()].count = 0;
+        }
+        group_keys keys = {};
+        uint32_t extent = 0;
+        NO_UNROLL
+        for (int32_t place = first; place < end; place++) {
+            keys = keys_of(params, group_at(place));
+            extent += extent_of(keys);
+        }
+        const prefix_sum sum = block_prefix_sum(share.scans[0], extent);
+        const uint32_t step =
+            greater(hk_divide((int32_t)sum.total + line.shares.value - 1, line.shares).quotient,
+                    schedule.least_tiles);
+        group_cuts cuts;
+        const bool is_at_borders = each == 1 && cut_at_borders(keys, step, cuts);
+
+        uint32_t start = sum.before, before = 0, inside = 0;
+        NO_UNROLL
+        for (int32_t place = first; place < end; place++) {
+            if (each > 1)
+                keys = keys_of(params, group_at(place));
+            if (!is_at_borders)
+                cuts = cuts_in_line(keys, start, step);
+            start += extent_of(keys);
+            record(place, keys, cuts);
+            const int32_t part = own_share() - cuts.first_share;
+            before += part >= cuts.count;
+            inside += part >= 0 && part < cuts.count;
+            if (part > 0 && part < cuts.count)
+                share.first_tile = (cuts.opening + (part - 1) * cuts.step) << line.log2_unit_tiles;
+            if (part >= 0 && part < cuts.count - 1)
+                share.end_tile = (cuts.opening + part * cuts.step) << line.log2_unit_tiles;
+        }
+        before = wave_sum(before);
+        if (lane_index() == 0)
+            add_to_shared(&share.first_place, before);
+        if (inside)
+            add_to_shared(&share.places, inside);
+        block_barrier();
+    }
+};
 
 } // namespace hipkv
 

@@ -2,30 +2,43 @@
 #ifndef HK_PARAMS_ATTENTION_ATTENTION_H
 #define HK_PARAMS_ATTENTION_ATTENTION_H
 
-#include "params/divisor.h"
-#include "params/views.h"
+#include "params/block_table.h"
 
 enum { HK_VALUE_WIDTH = 512 };
 
+/* A group is consecutive tokens that read their keys together. Its rows are those tokens by their
+ * heads, with each token's padded to whole runs. */
+enum { HK_RUN_ROWS = 8, HK_MAX_GROUP_ROWS = 256 };
+
+typedef int32_t hk_key_source;
+enum { HK_LISTED_KEYS, HK_PAGED_KEYS };
+
+/* An entry is a slot, or with HK_PAGED_KEYS a page. A list's rows are then requests. */
 typedef struct hk_key_list {
     hk_cache_view cache;
-    hk_view slots;  /* [rows, width]; ragged slots have row stride 0 */
-    hk_view bounds; /* lengths or indptr, if there are any */
-    int32_t width;  /* ragged: of all rows together */
+    hk_view entries; /* [rows, width]; ragged ones have row stride 0 */
+    hk_view bounds;  /* lengths or indptr, if there are any */
+    int32_t width;   /* ragged: of all rows together */
     int32_t is_ragged;
+    int32_t entry_bound;
 } hk_key_list;
 
-/* Split-KV: a run of one row's tiles, which one block attends to for a group of heads. */
-typedef struct __attribute__((aligned(16))) hk_kv_split {
-    int32_t row; /* negative: there is nothing to do */
-    int32_t first_tile, end_tile;
-    int32_t partial; /* where its result goes; negative if it is the whole row */
-} hk_kv_split;
+typedef struct hk_paged_keys {
+    hk_table_view table;
+    hk_divisor interleave;
+    hk_view lengths, query_indptr;
+    int32_t has_last_page_lens; /* in `lengths` */
+    int32_t requests;
+    int32_t request_rows; /* their mean, if there is a query_indptr */
+    hk_divisor request_groups;
+    int32_t is_causal, window;
+} hk_paged_keys;
 
-/* The partial results of a row. With fewer than two, there is nothing to combine. */
-typedef struct __attribute__((aligned(16))) hk_row_partials {
-    int32_t row, first, count;
-} hk_row_partials;
+/* A group's partial results. With fewer than two, there is nothing to combine. */
+typedef struct hk_group_partials {
+    int32_t token, tokens;
+    int32_t count, first, second; /* the rest follow the second */
+} hk_group_partials;
 
 /* One head's online softmax, in base 2. A key's weight is p = 2^(score - row_max). */
 typedef struct __attribute__((aligned(16))) hk_softmax {
@@ -35,21 +48,32 @@ typedef struct __attribute__((aligned(16))) hk_softmax {
     float max_score;
 } hk_softmax;
 
+/* Groups whose tiles are dealt in equal shares: see scheduler.h. */
+typedef struct hk_line {
+    hk_divisor shares; /* all zeros if there is no line */
+    int32_t first_group;
+    hk_divisor groups;
+    int32_t stride;
+    hk_divisor cycle; /* after so many strides the line would be back at its start */
+    /* The line is measured in units, so that its length fits 30 bits. Mostly they are tiles. */
+    int32_t log2_unit_tiles;
+    int32_t overhead;           /* of starting and ending a split, in units; at least 1 */
+    hk_group_partials *records; /* one for each group or each share, whichever are fewer */
+} hk_line;
+
 typedef struct hk_schedule {
     int32_t log2_tile_keys;
-    hk_divisor head_groups;
-    int32_t first_row, num_rows; /* of this launch */
+    hk_divisor query_tiles; /* of a group */
+    int32_t first_group;    /* of this launch */
     /* Where each XCD has its own L2, the first ordered_blocks go to the XCDs in runs. */
     int32_t ordered_blocks, log2_xcd_run;
     hk_divisor xcds;
-    /* A static schedule gives each row `splits` blocks. Each takes 1 / divisor of the row's tiles,
-     * but no fewer than least_tiles. */
+    /* Each group before the line has `splits` splits, fixed_splits in all. Each takes 1 / divisor
+     * of the group's tiles. Beside a line, those groups are not split. */
+    int32_t fixed_splits;
     hk_divisor splits, divisor;
-    int32_t least_tiles;
-    /* In a dynamic one, the scheduler kernel has cut the batch into about `capacity` splits. */
-    int32_t is_dynamic, capacity;
-    hk_kv_split *split_list;
-    hk_row_partials *split_rows; /* [capacity] */
+    int32_t least_tiles; /* of a fixed split or a share */
+    hk_line line;
 } hk_schedule;
 
 typedef struct hk_attention_params {
@@ -57,6 +81,8 @@ typedef struct hk_attention_params {
     hk_schedule schedule;
     int32_t heads;
     hk_divisor by_heads;
+    hk_divisor token_runs, group_tokens;
+    hk_key_source source;
     int32_t num_lists;
     hk_key_list lists[2];
     hk_view q, q_rope;
@@ -64,10 +90,11 @@ typedef struct hk_attention_params {
     float log2_scale; /* softmax_scale * log2(e) */
     const float *q_scale;
     hk_view sinks, out, lse, max_logit;
-    void *partial_o;               /* [partials, heads, HK_VALUE_WIDTH] fp32, not yet divided */
-    hk_softmax *partial_softmaxes; /* [partials, heads] */
+    void *partial_o;               /* [partials, tokens, heads, HK_VALUE_WIDTH] fp32, undivided */
+    hk_softmax *partial_softmaxes; /* [partials, tokens, heads] */
     float empty_lse;               /* of a row with no keys */
     int32_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
+    hk_paged_keys paged;
 } hk_attention_params;
 
 #endif

@@ -4,8 +4,6 @@
 
 #include "params/attention/attention.h"
 
-typedef enum { HK_LISTED_KEYS } hk_key_source;
-
 /* How a cache stores its rows, as far as a codec cares. They are bits, so that one can read
  * several. Where the bytes lie, and the fp8 encoding, are run-time data. */
 enum {
@@ -20,14 +18,13 @@ enum {
 /* What a call needs of a kernel, or what a kernel supports. The planner filters by this. */
 typedef struct hk_attention_features {
     uint32_t targets, storages;
-    hk_key_source source;
     hipkv_dtype out_dtype; /* in a kernel, 0 is any */
     int32_t key_width;     /* likewise */
 } hk_attention_features;
 
 /* The planner ranks by this. */
 typedef struct hk_attention_cost {
-    int32_t tile_heads, tile_keys;
+    int32_t tile_rows, tile_keys;
     int32_t blocks_per_unit; /* that registers allow */
     int32_t key_ns;          /* a busy compute unit's time for one key of one block */
 } hk_attention_cost;
@@ -42,10 +39,6 @@ typedef struct hk_attention_kernel {
 #define HK_VARIANT(name) HK_EXTERN hk_attention_kernel hk_sparse_mla_##name[];
 #include "params/attention/variants.def"
 #undef HK_VARIANT
-
-/* A block of the scheduler has HK_SCHEDULER_BLOCK_ROWS rows, and reads the lengths of all. */
-enum { HK_SCHEDULER_MAX_ROWS = 1024, HK_SCHEDULER_BLOCK_ROWS = 32, HK_SCHEDULER_MAX_SPLITS = 64 };
-HK_EXTERN hk_kernel hk_attention_scheduler_kernel;
 
 /* Each takes any number of splits, and the first two give the same bits. A block has one head of a
  * row, or with many splits, HK_MANY_SPLITS_COLUMNS columns of it for each thread. */

@@ -34,7 +34,6 @@ hk_attention_features hk_attention_needs(const hk_device *device,
     const hk_cache_view *cache = &params->lists[0].cache;
     return (hk_attention_features){.targets = device->target,
                                    .storages = storage_of(cache),
-                                   .source = HK_LISTED_KEYS,
                                    .out_dtype = params->out.dtype,
                                    .key_width = cache->width};
 }
@@ -48,7 +47,6 @@ bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *d
                            const hk_attention_features *needs) {
     const hk_attention_features *has = &kernel->supports;
     return runs_on(kernel, device) && (has->storages & needs->storages) &&
-           has->source == needs->source &&
            (!has->out_dtype || has->out_dtype == needs->out_dtype) &&
            (!has->key_width || has->key_width == needs->key_width);
 }

@@ -1,4 +1,4 @@
-/* Choosing attention's kernel and schedule. */
+/* Choosing attention's kernel, and how its work is cut. */
 #ifndef HK_OPS_ATTENTION_PLANNER_H
 #define HK_OPS_ATTENTION_PLANNER_H
 
@@ -7,13 +7,30 @@
 #include "core/call.h"
 #include "params/attention/kernels.h"
 
-/* Never less for more rows, heads, keys or splits. */
-size_t hk_attention_workspace_bytes(const hipkv_sparse_mla_args *args,
-                                    const hk_attention_params *params);
+enum {
+    HK_MAX_SHARES = 1024,
+    /* Keeps the blocks of one launch, and of its combine kernel, within 32 bits. */
+    HK_MAX_LAUNCH_GROUPS = 1 << 20,
+    HK_PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(float) + sizeof(hk_softmax),
+    HK_NARROW_PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(uint16_t) + sizeof(hk_softmax)
+};
 
-/* Fills in the schedule, with num_rows the most that one launch may take, and lays out the
- * workspace. Returns the main kernel, or null after a failure. */
-hk_kernel *hk_plan_attention(hk_call *call, const hipkv_sparse_mla_args *args, char *workspace,
-                             hk_attention_params *params);
+typedef struct hk_attention_choice {
+    hk_attention_kernel *kernel;
+    int64_t group_tokens, groups;
+    int64_t query_tiles;     /* of a group */
+    int64_t resident_splits; /* that the device holds at once */
+    int64_t splits;          /* of each group before the line */
+    int64_t line_groups, shares;
+    int64_t overhead_tiles;
+    float ns;
+} hk_attention_choice;
+
+/* Of one group. */
+int64_t hk_most_tiles(const hk_attention_params *params, int64_t tile_keys);
+
+/* Partial results may take partial_bytes. There is no kernel after a failure. */
+hk_attention_choice hk_choose_attention(hk_call *call, const hipkv_sparse_mla_args *args,
+                                        const hk_attention_params *params, int64_t partial_bytes);
 
 #endif

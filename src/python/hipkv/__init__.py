@@ -8,7 +8,7 @@ padding.
 
 from ._arrays import Array, DType
 from ._native import version as __version__
-from .attention import Attention, Keys, merge_attention, sparse_mla, sparse_mla_variants
+from .attention import Attention, Keys, dense_mla, merge_attention, sparse_mla, sparse_mla_variants
 from .block_table import (
     BlockTable,
     PageLists,
@@ -107,6 +107,7 @@ __all__ = [
     "copy_pages",
     "copy_rows",
     "decode_fault",
+    "dense_mla",
     "device_info",
     "format_info",
     "index_to_slot",

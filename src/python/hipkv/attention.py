@@ -1,4 +1,4 @@
-"""Sparse MLA attention: each query row attends to the cache slots that it lists."""
+"""MLA attention, to the cache slots that each query row lists, or to whole requests."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from . import _native
 from ._arrays import Array, optional_output, output, shape_of
 from ._call import Descriptor, flag, run
 from ._writes import writes
+from .block_table import BlockTable
 from .caches import Cache
 from .errors import ArgumentError
 from .launch import Launch
@@ -34,6 +35,15 @@ class Attention(NamedTuple):
     out: Array
     lse: Array | None = None
     max_logit: Array | None = None
+
+
+def _outputs(q: Array, out: Array | None, lse: Array | bool, max_logit: Array | bool) -> Attention:
+    rows, heads, _ = shape_of(q, "q", 3)
+    return Attention(
+        output(out, q, (rows, heads, _VALUE_DIM), "bf16" if q.dtype.itemsize == 1 else None),
+        optional_output(lse, q, (rows, heads), "fp32"),
+        optional_output(max_logit, q, (rows, heads), "fp32"),
+    )
 
 
 @writes("out", "lse", "max_logit")
@@ -67,10 +77,7 @@ def sparse_mla(
     positive_empty_lse: a row with no keys has lse +inf, as in FlashMLA.
     splits, variant: override the schedule; see `sparse_mla_variants`.
     """
-    rows, heads, _ = shape_of(q, "q", 3)
-    out = output(out, q, (rows, heads, _VALUE_DIM), "bf16" if q.dtype.itemsize == 1 else None)
-    lse = optional_output(lse, q, (rows, heads), "fp32")
-    max_logit = optional_output(max_logit, q, (rows, heads), "fp32")
+    out, lse, max_logit = _outputs(q, out, lse, max_logit)
     flags = flag("SPARSE_MLA_BATCH_INVARIANT", batch_invariant)
     flags |= flag("SPARSE_MLA_POSITIVE_EMPTY_LSE", positive_empty_lse)
     run(
@@ -82,6 +89,74 @@ def sparse_mla(
         q_scale=q_scale,
         keys=keys,
         extra_keys=extra_keys,
+        sinks=sinks,
+        out=out,
+        lse=lse,
+        max_logit=max_logit,
+        softmax_scale=softmax_scale,
+        splits=splits,
+        variant=variant,
+        live_count=live_count,
+    )
+    return Attention(out, lse, max_logit)
+
+
+@writes("out", "lse", "max_logit")
+def dense_mla(
+    q: Array,
+    cache: Cache,
+    table: BlockTable,
+    seq_lens: Array | None,
+    softmax_scale: float,
+    *,
+    query_indptr: Array | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    page_indptr: Array | None = None,
+    last_page_lens: Array | None = None,
+    q_rope: Array | None = None,
+    q_scale: Array | None = None,
+    sinks: Array | None = None,
+    out: Array | None = None,
+    lse: Array | bool = False,
+    max_logit: Array | bool = False,
+    batch_invariant: bool = False,
+    positive_empty_lse: bool = False,
+    splits: int = 0,
+    variant: str | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> Attention:
+    """Each request's queries, which are its last tokens, attend to its tokens in the cache.
+
+    seq_lens: [requests], this step's tokens included.
+    query_indptr: [requests + 1], into q's rows. Without it, all requests have equally many.
+    causal: a query sees no later token. Otherwise each sees what the request's last one does.
+    window: a query sees only so many tokens, the latest.
+    page_indptr: the table then has one row, with every request's pages, as from `list_pages`.
+    last_page_lens: with `page_indptr`, in place of `seq_lens`.
+    live_count: counts requests. The other options are those of `sparse_mla`.
+    """
+    if window == 0:  # which the C library takes for none
+        raise ArgumentError("window is 0; expected at least 1, or None")
+    out, lse, max_logit = _outputs(q, out, lse, max_logit)
+    flags = flag("DENSE_MLA_BATCH_INVARIANT", batch_invariant)
+    flags |= flag("DENSE_MLA_POSITIVE_EMPTY_LSE", positive_empty_lse)
+    flags |= flag("DENSE_MLA_NON_CAUSAL", not causal)
+    run(
+        "dense_mla",
+        launch,
+        flags=flags,
+        q=q,
+        q_rope=q_rope,
+        q_scale=q_scale,
+        cache=cache,
+        table=table,
+        seq_lens=seq_lens,
+        query_indptr=query_indptr,
+        page_indptr=page_indptr,
+        last_page_lens=last_page_lens,
+        window=window,
         sinks=sinks,
         out=out,
         lse=lse,

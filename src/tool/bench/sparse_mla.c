@@ -4,13 +4,10 @@
  *   decode:  b queries, each with k distinct rows from its own run of 32,768. Calls differ.
  *            DeepSeek-V4 adds a window of consecutive rows from a second cache.
  *   mixed:   decode with lengths from 1 to 2k - 1, and the same total of keys. */
-#include <math.h>
-#include <string.h>
-
 #include "harness/attention_samples.h"
-#include "tool/bench/bench.h"
+#include "tool/bench/attention.h"
 
-enum { MAX_HEADS = 128, SAMPLES = 3, PREFILL_ROWS = 4096, RUN_ROWS = 32768, WINDOW_KEYS = 128 };
+enum { PREFILL_ROWS = 4096, RUN_ROWS = 32768, WINDOW_KEYS = 128 };
 
 typedef enum { PREFILL, DECODE, MIXED } workload_kind;
 
@@ -20,11 +17,6 @@ typedef struct workload {
     int64_t rows, keys;  /* in a call, and the mean in a row */
     int step;            /* 0 if every call has the same inputs, else 1 */
 } workload;
-
-typedef struct sample {
-    int64_t row;
-    head_result heads[MAX_HEADS];
-} sample;
 
 /* Pairs of lengths that add up to 2 * mean, shuffled within each call. */
 static hipkv_tensor mixed_lengths(bench_case *bench, int64_t rows, int64_t mean) {
@@ -55,8 +47,8 @@ static hipkv_tensor window_slots(bench_case *bench, int64_t rows, int64_t run_ro
 static void make_workload(bench_case *bench, workload *w, workload_kind kind, int64_t rows,
                           int64_t keys) {
     const int64_t heads = bench->values[1], width = kind == MIXED ? 2 * keys : keys;
-    if (heads > MAX_HEADS || width > RUN_ROWS)
-        bench_fail(bench, "it may have at most %d heads, and %d keys a row", MAX_HEADS, RUN_ROWS);
+    if (width > RUN_ROWS)
+        bench_fail(bench, "it may have at most %d keys a row", RUN_ROWS);
     /* Filling the cache would take a CPU longer than any case. */
     int64_t run_rows = has_small_sizes() ? 2 * WINDOW_KEYS : RUN_ROWS;
     while (run_rows < width)
@@ -85,21 +77,14 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind, in
                                        .slots = window_slots(bench, total, run_rows, pool_rows));
     }
 
-    const hipkv_dtype dtype = w->cache.dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16;
-    const int q_width = w->cache.nope_dim + w->cache.rope_dim;
     hipkv_sparse_mla_args *args = &w->all.args;
-    *args =
-        HIPKV_MAKE(hipkv_sparse_mla_args,
-                   .flags = bench->options->batch_invariant ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0,
-                   .keys = &w->all.keys, .extra_keys = has_window ? &w->all.extra_keys : NULL,
-                   .softmax_scale = 1 / sqrtf((float)q_width), .splits = bench->options->splits);
-    args->q = generate_normal(BENCH_TENSOR(bench, dtype, total, heads, q_width), 0, 1);
+    *args = bench_queries(bench, &w->cache, total, heads);
+    args->keys = &w->all.keys;
+    args->extra_keys = has_window ? &w->all.extra_keys : NULL;
     args->sinks = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, heads), 0, 1);
-    args->out = BENCH_TENSOR(bench, dtype, total, heads, VALUE_WIDTH);
 }
 
-static const hipkv_sparse_mla_args *args_of_call(const workload *w, int call,
-                                                 attention_slice *part) {
+static hipkv_sparse_mla_args *args_of_call(const workload *w, int call, attention_slice *part) {
     return slice_attention(part, &w->all.args, w->rows * call * w->step, w->rows);
 }
 
@@ -115,44 +100,20 @@ static void time_floor(bench_case *bench, const workload *w) {
     bench_gather_floor(bench, keys, w->all.args.extra_keys ? windows : NULL, 1);
 }
 
-static void time_variant(bench_case *bench, workload *w, const char *variant, const sample *samples,
-                         int num_samples) {
-    const hipkv_tensor *out = &w->all.args.out;
-    const size_t row_bytes = (size_t)out->strides[0] * hipkv_dtype_size(out->dtype);
-    for (int i = 0; i < num_samples; i++) /* so that no variant passes on another's results */
-        HIP_MUST(hipMemsetAsync(device_element(out, samples[i].row, 0, 0), 0xFF, row_bytes, NULL));
-    w->all.args.variant = variant;
-    bench->result = (bench_result){.floor_us = bench->result.floor_us};
+static hipkv_status call(bench_case *bench, const void *w, const char *variant) {
     attention_slice part = {0};
-    BENCH_TIME(bench, hipkv_sparse_mla(args_of_call(w, bench->call, &part), &bench->launch));
-    for (const sample *s = samples; s < samples + num_samples; s++) {
-        bench_download(bench_rows(*out, s->row, 1));
-        for (int head = 0; head < out->shape[1]; head++)
-            for (int d = 0; d < VALUE_WIDTH; d++)
-                bench_compare_value(bench, get_value(out, s->row, head, d), s->heads[head].out[d]);
-    }
-    bench_report(bench);
+    args_of_call(w, bench->call, &part)->variant = variant;
+    return hipkv_sparse_mla(&part.args, &bench->launch);
 }
 
 static void run(bench_case *bench, workload_kind kind, int64_t rows, int64_t keys) {
     workload w;
     make_workload(bench, &w, kind, bench_shrink(bench, rows, 2), bench_shrink(bench, keys, 128));
-    static sample samples[SAMPLES];
-    int num_samples = 0;
-    BENCH_FOR_SAMPLES (bench, row, w.all.args.out.shape[0], SAMPLES) {
-        download_sparse_mla_inputs(&w.all.args, row);
-        samples[num_samples].row = row;
-        reference_sparse_mla_row(&w.all.args, NULL, row, samples[num_samples++].heads);
-    }
+    attention_checks *checks = bench_new_checks(bench, w.all.args.out);
+    BENCH_FOR_SAMPLES (bench, row, w.all.args.out.shape[0], ATTENTION_SAMPLES)
+        bench_add_check(checks, row, &w.all.args, row);
     time_floor(bench, &w);
-    if (!bench->options->sweep) {
-        time_variant(bench, &w, bench->options->variant, samples, num_samples);
-        return;
-    }
-    /* The plain variant is a fallback, and would take most of the time. */
-    for (int i = 0; hipkv_sparse_mla_variant(i); i++)
-        if (strcmp(hipkv_sparse_mla_variant(i), "sparse_mla_plain") != 0)
-            time_variant(bench, &w, hipkv_sparse_mla_variant(i), samples, num_samples);
+    bench_time_attention(bench, checks, call, &w);
 }
 
 static void run_prefill(bench_case *bench) {

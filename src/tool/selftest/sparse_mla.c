@@ -1,7 +1,7 @@
 /* Every variant of attention in each of its instantiations, and every schedule. */
 #include <stdio.h>
 
-#include "harness/attention_samples.h"
+#include "harness/dense_samples.h"
 #include "tool/selftest/selftest.h"
 
 /* Long enough that a loop reuses each of its tile buffers. */
@@ -77,8 +77,7 @@ static const char *selftest_sparse_mla_splits(void) {
     return check_shape((attention_shape){.rows = 1, .heads = 2, .keys = 6 * KEYS}, 32);
 }
 
-/* More rows than any device splits evenly, so that the scheduler kernel runs. All but a few are
- * dead. */
+/* More rows than any device splits evenly, of which all but a few are dead. */
 static const char *selftest_sparse_mla_uneven(void) {
     attention_sample sample;
     make_attention_sample(
@@ -98,10 +97,26 @@ static const char *selftest_sparse_mla_two_caches(void) {
     return check_variants(&window);
 }
 
+/* Causal queries of two requests, a window, and tiles that end within a token. */
+static const char *selftest_dense_mla(void) {
+    static char text[256];
+    dense_sample sample;
+    make_dense_sample(&sample, (dense_shape){{{KEYS, 3}, {40, 1}}, {.heads = 9}, .window = 150});
+    for (int i = 0; (sample.args.variant = hipkv_sparse_mla_variant(i)); i++) {
+        const char *problem = mirror_run_dense_mla(&sample.args, &sample.launch);
+        if (problem) {
+            snprintf(text, sizeof text, "%s: %s", sample.args.variant, problem);
+            return text;
+        }
+    }
+    return NULL;
+}
+
 const selftest sparse_mla_selftests[] = {SELFTEST(sparse_mla_16_bit),
                                          SELFTEST(sparse_mla_fp8),
                                          SELFTEST(sparse_mla_many_heads),
                                          SELFTEST(sparse_mla_splits),
                                          SELFTEST(sparse_mla_uneven),
                                          SELFTEST(sparse_mla_two_caches),
+                                         SELFTEST(dense_mla),
                                          {0}};

@@ -91,7 +91,7 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     REFUSED(s.args.out.dtype = HIPKV_FP32, UNSUPPORTED, "out has type fp32; expected bf16 or fp16");
     REFUSED(s.args.out.shape[2] = 576, UNSUPPORTED, "out has shape [2, 4, 576]");
     REFUSED(s.args.out.shape[1] = 0, ARGUMENT, "out has shape [2, 0, 512]");
-    REFUSED(s.args.out.shape[1] = 129, UNSUPPORTED, "129 heads; expected at most 128");
+    REFUSED(s.args.out.shape[1] = 257, UNSUPPORTED, "257 heads; expected at most 256");
     REFUSED(s.args.out.strides[1] = 0, ARGUMENT, "out has stride 0");
     REFUSED(s.args.q.dtype = HIPKV_FP16, UNSUPPORTED, "q has type fp16");
     REFUSED(s.args.q.shape[2] = 512, ARGUMENT, "q has shape [2, 4, 512]; expected [2, 4, 576]");

@@ -30,9 +30,7 @@ namespace hipkv {
 
 template <typename Config>
 struct hopper_loop {
-    using source = typename Config::source;
     using codec = typename Config::codec;
-    using query_tile = typename Config::query_tile;
     using row_pair = typename Config::row_pair;
     using accumulator = hopper::accumulator;
     static constexpr int ROWS = Config::ROWS, STAGES = Config::STAGES,
@@ -44,18 +42,17 @@ struct hopper_loop {
     static constexpr bool CONVERTS_Q = MMA_DTYPE != codec::OUT_DTYPE;
     static constexpr float NO_KEYS = -1; // in place of a rescale factor
 
-    using gather = key_gather<Config::PRODUCERS * GROUP, Config::KEYS, source, codec>;
+    using gather = key_gather<Config::PRODUCERS * GROUP, Config::KEYS, codec>;
     static constexpr int SLABS = gather::k_tile::SLABS, SLAB_BYTES = Config::KEYS * SLAB_ROW_BYTES;
 
     typename Config::shared_storage &smem = shared_memory<typename Config::shared_storage>();
     const hk_attention_params &params;
-    const block_work<source> &work;
-    const query_tile queries = {work.split, work.first_head};
+    const kv_split &split;
     const int thread = (unsigned)thread_index() % GROUP;
-    const unsigned tiles = work.split.end_tile - work.split.first_tile;
+    const unsigned tiles = split.end_tile - split.first_tile;
 
-    HK_DEVICE hopper_loop(const hk_attention_params &all, const block_work<source> &mine)
-        : params(all), work(mine) {}
+    HK_DEVICE hopper_loop(const hk_attention_params &all, const kv_split &mine)
+        : params(all), split(mine) {}
 
     HK_DEVICE auto &scales_of(unsigned tile) { return smem.k_scales[tile % (STAGES + 1)]; }
 
@@ -73,10 +70,10 @@ struct hopper_loop {
     // In one loop with the unaligned path, the fast one would spill the rows that are in flight.
     template <bool IS_ALIGNED>
     HK_DEVICE void produce() {
-        gather keys(params, work);
+        gather keys(params, split);
         typename gather::in_flight held;
         const auto stage_of = [&](unsigned tile) -> typename gather::stage {
-            return {smem.loop.k[tile % STAGES], smem.token_masks[tile % STAGES], scales_of(tile)};
+            return {smem.loop.k[tile % STAGES], smem.masks[tile % STAGES], scales_of(tile)};
         };
         const auto steps_of = [](int half) {
             return step_range{half * HALF_SLABS, half ? SLABS : HALF_SLABS};
@@ -226,9 +223,8 @@ struct hopper_loop {
         });
         if (is_masked)
             for_each<hopper::ACCUMULATORS>([&](int i) {
-                const uint8_t mask = smem.token_masks[tile % STAGES][hopper::column_of(i)];
-                acc_s.at[i] =
-                    query_tile::sees(mask, hopper::row_of(i)) ? acc_s.at[i] : -FLOAT_INFINITY;
+                const uint8_t mask = smem.masks[tile % STAGES][hopper::column_of(i)];
+                acc_s.at[i] = sees(mask, hopper::row_of(i)) ? acc_s.at[i] : -FLOAT_INFINITY;
             });
         const row_pair rescale = update_row_maxima(tile, acc_s, state);
         smem.rescale[thread] = rescale;
@@ -255,22 +251,21 @@ struct hopper_loop {
         if (CONVERTS_Q && tiles > 0)
             for_each<2>([&](int r) { scale.at[r] *= smem.q_factors[hopper::row_of(2 * r)]; });
         const int own_row = hopper::row_of(lane_index() % 2 * 2);
-        const float sink = load_sink(params, queries.row(own_row).head);
+        const float sink = load_sink(params, query_row_of(params, split, own_row).head);
         hk_softmax state[2] = {empty_softmax(), empty_softmax()};
         // Missing heads get weights of 0. Their MMAs then draw less power, which is what limits the
         // clock in a long call.
         for_each<2>([&](int r) {
-            if (queries.row(hopper::row_of(2 * r)).head >= params.heads)
+            if (query_row_of(params, split, hopper::row_of(2 * r)).head >= params.heads)
                 state[r].row_max = -state[r].row_max;
         });
         NO_UNROLL
         for (unsigned tile = 0; tile < tiles; tile++) {
             const int stage = tile % STAGES;
             smem.k_ready[stage][0].wait(tile / STAGES);
-            const uint16_t masks = load<uint16_t>(smem.token_masks[stage] + 2 * lane_index());
+            const uint16_t masks = load<uint16_t>(smem.masks[stage] + 2 * lane_index());
             if (wave_any(masks != 0)) {
-                attend(tile, wave_any(masks != query_tile::ALL_TOKENS * 0x0101), scale, state,
-                       acc_o);
+                attend(tile, wave_any(masks != ALL_RUNS * 0x0101), scale, state, acc_o);
             } else {
                 smem.k_ready[stage][1].wait(tile / STAGES);
                 wait_until_p_is_free(tile);
@@ -285,7 +280,7 @@ struct hopper_loop {
             whole = other;
         if (lane_index() % 4 < 2)
             smem.output_factors[own_row] =
-                finish_softmax(params, queries.row(own_row), whole, sink);
+                finish_softmax(params, query_row_of(params, split, own_row), whole, sink);
     }
 
     HK_DEVICE void consume_right(accumulator (&acc_o)[HALF_SLABS]) {
@@ -301,8 +296,7 @@ struct hopper_loop {
 
     HK_DEVICE void prologue() {
         if (tiles > 0)
-            load_q<2 * GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, queries, 0,
-                                                  smem.loop.q);
+            load_q<2 * GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, split, 0, smem.loop.q);
         commit_async_copies();
         wait_for_async_copies<0>();
         if (CONVERTS_Q && tiles > 0) {
@@ -326,8 +320,8 @@ struct hopper_loop {
         for (int part = 0; part < 4; part++) {
             const int row = thread / WAVE_SIZE * 16 + part / 2 * 8;
             const int column = half * HALF_WIDTH + (part % 2 * WAVE_SIZE + lane_index()) * 4;
-            store_staged_o<8>(params, codec::OUT_DTYPE, queries.row(row), column, &smem.o[row],
-                              &smem.output_factors[row]);
+            store_staged_o<8>(params, codec::OUT_DTYPE, query_row_of(params, split, row), column,
+                              &smem.o[row], &smem.output_factors[row]);
         }
     }
 
@@ -341,35 +335,55 @@ struct hopper_loop {
         smem.p_ready.init(GROUP);
     }
 
+    // A split starts with fresh mbarriers, once every warpgroup is done with the last one.
+    template <typename Role>
+    static HK_DEVICE void for_each_split(const hk_attention_params &params,
+                                         const scheduler<Config::THREADS> &schedule, Role role) {
+        NO_UNROLL
+        for (int index = 0; index < schedule.splits(); index++) {
+            const kv_split split = schedule.split(index, ROWS);
+            if (split.keys.tokens == 0)
+                continue;
+            hopper_loop self(params, split);
+            if (index > 0)
+                hopper::named_barrier<Config::THREADS>();
+            if (thread_index() == 0)
+                self.init_barriers();
+            hopper::named_barrier<Config::THREADS>();
+            role(self);
+        }
+    }
+
     static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
         gather::warm();
-        const auto work = work_of<source>(params, begin_block<BEFORE_WAIT>(params, first_block),
-                                          query_tile::HEADS);
-        if (work.split.row < 0)
-            return;
-        hopper_loop self(params, work);
-        if (thread_index() == 0)
-            self.init_barriers();
-        block_barrier();
+        const scheduler<Config::THREADS> schedule(
+            params, begin_block<BEFORE_WAIT>(params, first_block),
+            shared_memory<typename Config::shared_storage>().share);
         const int warpgroup = hopper::warpgroup_index();
         if (warpgroup == 0) {
             hopper::setmaxnreg<Config::REGISTERS, Config::LEFT_REGISTERS>();
-            self.prologue();
-            accumulator acc_o[HALF_SLABS] = {};
-            self.consume_left(acc_o);
-            self.epilogue(0, acc_o);
+            for_each_split(params, schedule, [](hopper_loop &self) {
+                self.prologue();
+                accumulator acc_o[HALF_SLABS] = {};
+                self.consume_left(acc_o);
+                self.epilogue(0, acc_o);
+            });
         } else if (warpgroup == 1) {
             hopper::setmaxnreg<Config::REGISTERS, Config::RIGHT_REGISTERS>();
-            self.prologue();
-            accumulator acc_o[HALF_SLABS] = {};
-            self.consume_right(acc_o);
-            self.epilogue(1, acc_o);
+            for_each_split(params, schedule, [](hopper_loop &self) {
+                self.prologue();
+                accumulator acc_o[HALF_SLABS] = {};
+                self.consume_right(acc_o);
+                self.epilogue(1, acc_o);
+            });
         } else {
             hopper::setmaxnreg<Config::REGISTERS, Config::PRODUCER_REGISTERS>();
-            if (gather::IS_ASYNC || params.lists[0].cache.is_aligned)
-                self.template produce<true>();
-            else
-                self.template produce<false>();
+            for_each_split(params, schedule, [&](hopper_loop &self) {
+                if (gather::IS_ASYNC || params.lists[0].cache.is_aligned)
+                    self.template produce<true>();
+                else
+                    self.template produce<false>();
+            });
         }
     }
 };

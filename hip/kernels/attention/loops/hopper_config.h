@@ -3,18 +3,16 @@
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_CONFIG_H
 
 #include "kernels/attention/codecs/codecs.h"
+#include "kernels/attention/scheduler.h"
 #include "target/nvidia/hopper.h"
 
 namespace hipkv {
 
-template <typename Source, typename Codec, typename QueryTile>
+template <typename Codec>
 struct hopper_config {
-    using source = Source;
     using codec = Codec;
-    using query_tile = QueryTile;
     static constexpr uint32_t TARGETS = HK_SM90A;
-    static constexpr int ROWS = QueryTile::ROWS, KEYS = 64, STAGES = 2, BLOCKS_PER_UNIT = 1;
-    static_assert(ROWS == 64, "wgmma's M");
+    static constexpr int ROWS = 64, KEYS = 64, STAGES = 2, BLOCKS_PER_UNIT = 1;
     static constexpr int MMA_DEPTH = 16, KEY_STEPS = KEYS / MMA_DEPTH;
 
     // One producer warpgroup decodes to bf16 too slowly. Beside factors, two lack the registers.
@@ -45,8 +43,9 @@ struct hopper_config {
         float q_factors[ROWS];
         row_pair rescale[hopper::WARPGROUP_THREADS];
         float output_factors[ROWS];
-        uint8_t token_masks[STAGES][KEYS];
+        run_mask masks[STAGES][KEYS];
         hopper::mbarrier k_ready[STAGES][2], k_free[STAGES][2], p_ready;
+        share_memory<THREADS> share;
     };
 };
 

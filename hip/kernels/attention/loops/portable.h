@@ -21,25 +21,23 @@ namespace hipkv {
 
 template <typename Config>
 struct portable_loop {
-    using source = typename Config::source;
     using codec = typename Config::codec;
-    using query_tile = typename Config::query_tile;
     static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS;
     static constexpr int THREADS = Config::THREADS, STAGES = Config::STAGES;
-    using gather = key_gather<THREADS, KEYS, source, codec>;
+    using gather = key_gather<THREADS, KEYS, codec>;
     using in_flight = typename gather::in_flight;
     static constexpr bool CONVERTS_Q = codec::MMA_DTYPE != codec::OUT_DTYPE;
     // So many tiles are on their way while one is attended to.
     static constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
 
     const hk_attention_params &params;
-    const query_tile queries;
+    const kv_split &split;
     portable_steps<Config> steps;
     typename Config::loop_memory &smem = steps.smem.loop;
     bool had_keys = false; // in the last tile
 
     HK_DEVICE typename gather::stage stage_at(int stage) const {
-        return {smem.k[stage], smem.token_masks[stage], smem.k_scales[stage]};
+        return {smem.k[stage], smem.masks[stage], smem.k_scales[stage]};
     }
     static HK_DEVICE int after(int stage) { return stage + 1 == STAGES ? 0 : stage + 1; }
     static HK_DEVICE int before(int stage) { return stage == 0 ? STAGES - 1 : stage - 1; }
@@ -56,7 +54,7 @@ struct portable_loop {
         auto &staged = smem.k[STAGES - 1];
         for_each<ROWS / COUNT>([&](int part) {
             const bool is_last = (part + 1) * COUNT == ROWS;
-            load_q<THREADS, COUNT, codec::WIDTH>(params, codec::OUT_DTYPE, queries, part * COUNT,
+            load_q<THREADS, COUNT, codec::WIDTH>(params, codec::OUT_DTYPE, split, part * COUNT,
                                                  staged);
             if constexpr (HAS_ASYNC_COPY)
                 commit_async_copies();
@@ -84,7 +82,7 @@ struct portable_loop {
         bool has_keys = false;
         UNROLL
         for (int key = 0; key < KEYS; key += WAVE_SIZE)
-            has_keys |= smem.token_masks[stage][(key + lane_index()) % KEYS];
+            has_keys |= smem.masks[stage][(key + lane_index()) % KEYS];
         // Padding comes in runs. After a tile with keys, this test would only be in the way.
         if (!had_keys && !wave_any(has_keys))
             return false;
@@ -156,8 +154,8 @@ struct portable_loop {
         }
     }
 
-    HK_DEVICE void attend(const block_work<source> &work) {
-        gather keys(params, work);
+    HK_DEVICE void attend() {
+        gather keys(params, split);
         in_flight held;
         float scale = score_scale(params);
         prologue(keys, held);
@@ -179,18 +177,19 @@ struct portable_loop {
         auto &staged = steps.smem.epilogue;
         const hk_softmax whole = join_lanes<portable_steps<Config>::ROW_LANES>(steps.state);
         NO_UNROLL
-        for (int first = 0; first < ROWS && queries.row(first).head < params.heads;
+        for (int first = 0; first < ROWS && query_row_of(params, split, first).head < params.heads;
              first += Config::STAGED_ROWS) {
             block_barrier();
             if (first == 0 && steps.thread_key == 0)
-                staged.factors[steps.thread_row] =
-                    finish_softmax(params, queries.row(steps.thread_row), whole, sink);
+                staged.factors[steps.thread_row] = finish_softmax(
+                    params, query_row_of(params, split, steps.thread_row), whole, sink);
             steps.stage_o(first);
             block_barrier();
             NO_UNROLL
             for (int row = (unsigned)thread_index() / ROW_QUADS * AT_ONCE;
                  row < Config::STAGED_ROWS; row += THREADS / ROW_QUADS * AT_ONCE)
-                store_staged_o<AT_ONCE>(params, codec::OUT_DTYPE, queries.row(first + row),
+                store_staged_o<AT_ONCE>(params, codec::OUT_DTYPE,
+                                        query_row_of(params, split, first + row),
                                         (unsigned)thread_index() % ROW_QUADS * 4, &staged.o[row],
                                         &staged.factors[first + row]);
         }
@@ -198,19 +197,26 @@ struct portable_loop {
 
     static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
         gather::warm();
-        const auto work = work_of<source>(params, begin_block<BEFORE_WAIT>(params, first_block),
-                                          query_tile::HEADS);
-        if (work.split.row < 0)
-            return;
-        portable_loop self(params, {work.split, work.first_head});
-        const float sink = load_sink(params, self.queries.row(self.steps.thread_row).head);
-        if (work.split.first_tile < work.split.end_tile)
-            self.attend(work);
-        self.epilogue(sink);
+        const scheduler<THREADS> schedule(params, begin_block<BEFORE_WAIT>(params, first_block),
+                                          shared_memory<typename Config::loop_memory>().share);
+        NO_UNROLL
+        for (int index = 0; index < schedule.splits(); index++) {
+            const kv_split split = schedule.split(index, ROWS);
+            if (split.keys.tokens == 0)
+                continue;
+            if (index > 0)
+                block_barrier();
+            portable_loop self(params, split);
+            const float sink =
+                load_sink(params, query_row_of(params, split, self.steps.thread_row).head);
+            if (split.first_tile < split.end_tile)
+                self.attend();
+            self.epilogue(sink);
+        }
     }
 
-    HK_DEVICE portable_loop(const hk_attention_params &all, const query_tile &tile)
-        : params(all), queries(tile) {}
+    HK_DEVICE portable_loop(const hk_attention_params &all, const kv_split &mine)
+        : params(all), split(mine) {}
 };
 
 } // namespace hipkv

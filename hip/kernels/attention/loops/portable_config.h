@@ -2,6 +2,7 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
 #define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
 
+#include "kernels/attention/scheduler.h"
 #include "kernels/attention/tile.h"
 #include "params/attention/kernels.h"
 
@@ -33,16 +34,14 @@ constexpr portable_shape shape_for(uint32_t target, uint32_t storages) {
     return none;
 }
 
-// Variant has a key `source`, a `query_tile` and SHAPES.
+// Variant has the ROWS of its query tile, and SHAPES.
 template <typename Variant, uint32_t FOR_TARGET, typename Codec>
 struct portable_config {
-    using source = typename Variant::source;
     using codec = Codec;
-    using query_tile = typename Variant::query_tile;
 
     static constexpr portable_shape SHAPE = shape_for<Variant>(FOR_TARGET, Codec::STORAGES);
     static constexpr uint32_t TARGETS = SHAPE.targets & FOR_TARGET;
-    static constexpr int ROWS = query_tile::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
+    static constexpr int ROWS = Variant::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
     static constexpr int TEAMS = SHAPE.teams, TEAM_WAVES = SHAPE.team_waves;
     static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;
     static constexpr int KEY_NS = Codec::IS_COPY ? SHAPE.key_ns.copied : SHAPE.key_ns.decoded;
@@ -70,14 +69,16 @@ struct portable_config {
         float s[DEPTH_PARTS][ROWS][KEYS + 4];
         uint16_t p[ROWS][KEYS + P_PADDING];
         float rescale[ROWS];
-        uint8_t token_masks[STAGES][KEYS];
+        run_mask masks[STAGES][KEYS];
         typename Codec::template scales<KEYS> k_scales[STAGES];
         float q_factors[ROWS];
+        share_memory<THREADS> share; // the epilogue does not reach this far
     };
     struct epilogue_memory {
         float o[STAGED_ROWS][HK_VALUE_WIDTH + 4];
         float factors[ROWS];
     };
+    static_assert(sizeof(epilogue_memory) <= __builtin_offsetof(loop_memory, share));
     union shared_storage {
         loop_memory loop;
         epilogue_memory epilogue;

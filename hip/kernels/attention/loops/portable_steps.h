@@ -112,8 +112,7 @@ struct portable_steps {
             const floats more = load<floats>(&smem.loop.s[part][thread_row][thread_key]);
             for_each<THREAD_KEYS>([&](int i) { s.at[i] += more.at[i]; });
         }
-        const auto masks =
-            load<packet<uint8_t, THREAD_KEYS>>(&smem.loop.token_masks[stage][thread_key]);
+        const auto masks = load<packet<uint8_t, THREAD_KEYS>>(&smem.loop.masks[stage][thread_key]);
         floats factors, log2_factors, reciprocals;
         for_each<THREAD_KEYS>([&](int i) { factors.at[i] = reciprocals.at[i] = 1; });
         if constexpr (codec::HAS_FACTORS) {
@@ -124,9 +123,8 @@ struct portable_steps {
         }
         float tile_max = -FLOAT_INFINITY;
         for_each<THREAD_KEYS>([&](int i) {
-            s.at[i] = Config::query_tile::sees(masks.at[i], thread_row)
-                          ? s.at[i] * (factors.at[i] * scale)
-                          : -FLOAT_INFINITY;
+            s.at[i] =
+                sees(masks.at[i], thread_row) ? s.at[i] * (factors.at[i] * scale) : -FLOAT_INFINITY;
             state.max_score = float_max(state.max_score, s.at[i]);
             if constexpr (codec::HAS_FACTORS)
                 s.at[i] += log2_factors.at[i];

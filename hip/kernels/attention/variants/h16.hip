@@ -3,8 +3,7 @@
 
 namespace hipkv {
 struct h16 {
-    using source = listed_source;
-    using query_tile = one_token_tile<16>;
+    static constexpr int ROWS = 16;
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,

@@ -3,8 +3,7 @@
 
 namespace hipkv {
 struct h32 {
-    using source = listed_source;
-    using query_tile = one_token_tile<32>;
+    static constexpr int ROWS = 32;
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_16BIT,

@@ -3,8 +3,7 @@
 
 namespace hipkv {
 struct h64 {
-    using source = listed_source;
-    using query_tile = one_token_tile<64>;
+    static constexpr int ROWS = 64;
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_GFX950, .storages = HK_STORED_ANYHOW,

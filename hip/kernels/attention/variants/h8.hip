@@ -3,8 +3,7 @@
 
 namespace hipkv {
 struct h8 {
-    using source = listed_source;
-    using query_tile = one_token_tile<8>;
+    static constexpr int ROWS = 8;
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,

@@ -1,10 +1,10 @@
-// Attention with no matrix instruction and no shared memory: a fallback for hardware on which the
-// others have never run. Each 32 lanes have one head, and take its keys one at a time.
+// Attention with no matrix instruction and no tile in shared memory: a fallback for hardware on
+// which the others have never run. Each 32 lanes have one head, and take its keys one at a time.
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/prologue.h"
-#include "kernels/attention/sources/listed.h"
-#include "kernels/attention/split_kv.h"
+#include "kernels/attention/sources/reader.h"
+#include "params/attention/kernels.h"
 
 namespace hipkv {
 
@@ -46,27 +46,22 @@ HK_DEVICE void attend_to_key(plain_head &head, const hk_cache_view &cache, int32
     });
 }
 
-__global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
-    sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    const auto work = work_of<listed_source>(params, begin_block(params, first_block), PLAIN_HEADS);
-    if (work.split.row < 0)
-        return;
+HK_DEVICE void attend_plainly(const hk_attention_params &params, const kv_split &split) {
     const hipkv_dtype dtype = params.out.dtype;
-    const query_row row =
-        one_token_tile<PLAIN_HEADS>{work.split, work.first_head}.row(thread_index() / PLAIN_LANES);
+    const query_row row = query_row_of(params, split, thread_index() / PLAIN_LANES);
     plain_head state = {{}, {}, empty_softmax()};
     UNROLL
     for (int i = 0; i < PLAIN_PIECES; i++)
         if (row.head < params.heads && plain_column(i) < params.lists[0].cache.width &&
-            work.keys.tiles > 0)
+            split.keys.tiles > 0)
             state.query[i] = decode_16bit(dtype, load_q_piece(params, dtype, row, plain_column(i)));
 
     const float scale = score_scale(params);
-    listed_source::reader<PLAIN_TILE_KEYS> source(params, work.split, work.keys);
+    key_reader<PLAIN_TILE_KEYS> source(params, split);
     for (int tile = 0; tile < source.tiles(); tile++)
         for (int key = 0; key < PLAIN_TILE_KEYS; key++)
-            if (const int32_t slot = source.slot(tile, key); slot >= 0)
-                attend_to_key(state, source.cache(tile), slot, scale);
+            if (const key_slot found = source.find(tile, key); sees(found.mask, 0))
+                attend_to_key(state, source.cache(tile), found.slot, scale);
     source.report_faults();
 
     const float sink = load_sink(params, row.head);
@@ -78,13 +73,23 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
                 output_factor(state.softmax, sink));
 }
 
+__global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
+    sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
+    const scheduler<PLAIN_THREADS> schedule(params, begin_block(params, first_block),
+                                            shared_memory<share_memory<PLAIN_THREADS>>());
+    for (int index = 0; index < schedule.splits(); index++)
+        if (const kv_split split = schedule.split(index, PLAIN_HEADS); split.keys.tokens > 0)
+            attend_plainly(params, split);
+}
+
 } // namespace hipkv
 
 // It decodes whatever load_cache_piece does.
 hk_attention_kernel hk_sparse_mla_plain[] = {
-    {HK_KERNEL("sparse_mla_plain", hipkv::PLAIN_THREADS, 0, hipkv::sparse_mla_plain),
-     {HK_EVERY_TARGET, HK_STORED_ANYHOW, HK_LISTED_KEYS, HIPKV_DTYPE_NONE, 0},
-     {.tile_heads = hipkv::PLAIN_HEADS,
+    {HK_KERNEL("sparse_mla_plain", hipkv::PLAIN_THREADS,
+               sizeof(hipkv::share_memory<hipkv::PLAIN_THREADS>), hipkv::sparse_mla_plain),
+     {HK_EVERY_TARGET, HK_STORED_ANYHOW, HIPKV_DTYPE_NONE, 0},
+     {.tile_rows = hipkv::PLAIN_HEADS,
       .tile_keys = hipkv::PLAIN_TILE_KEYS,
       .blocks_per_unit = 4,
       .key_ns = 500}},

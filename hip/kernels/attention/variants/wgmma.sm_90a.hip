@@ -5,7 +5,7 @@
 namespace hipkv {
 
 template <typename Codec>
-struct wgmma : hopper_config<listed_source, Codec, one_token_tile<64>> {
+struct wgmma : hopper_config<Codec> {
     static constexpr int KEY_NS = Codec::IS_COPY ? 27 : 40;
 };
 

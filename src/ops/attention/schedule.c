@@ -1,0 +1,183 @@
+#include "ops/attention/schedule.h"
+
+#include "ops/attention/planner.h"
+
+enum {
+    MAX_PARTIAL_BYTES = 56 << 20,
+    RECORD_BYTES = HK_MAX_SHARES * sizeof(hk_group_partials),
+    MAX_LINE_UNITS = 1 << 29,
+    MAX_XCD_RUN = 32 /* about an XCD's compute units */
+};
+
+typedef hk_attention_choice choice;
+
+/* Never less for more rows, heads, keys or splits. Short rows may be cut finer than long ones. */
+static int64_t partial_bytes_for(const hipkv_sparse_mla_args *args,
+                                 const hk_attention_params *params) {
+    const int64_t splits = hk_max(hk_min(hk_most_tiles(params, 16), hk_max(args->splits, 64)),
+                                  hk_min(hk_most_tiles(params, 64), HK_MAX_SHARES));
+    return hk_min(params->rows.count * (splits + 1) * params->heads * HK_PARTIAL_HEAD_BYTES,
+                  MAX_PARTIAL_BYTES);
+}
+
+static int64_t partials_in(int64_t bytes, const hk_attention_params *params) {
+    const int64_t head_bytes =
+        params->has_narrow_partials ? HK_NARROW_PARTIAL_HEAD_BYTES : HK_PARTIAL_HEAD_BYTES;
+    return bytes / (head_bytes * params->group_tokens.value * params->heads);
+}
+
+/* As hip/kernels/attention/sources numbers them. */
+static int64_t count_groups(hk_attention_params *params) {
+    hk_paged_keys *paged = &params->paged;
+    const int64_t tokens = params->group_tokens.value;
+    if (params->source != HK_PAGED_KEYS)
+        return params->rows.count;
+    if (paged->query_indptr.dtype)
+        return hk_ceil_div(params->rows.count + paged->requests * (tokens - 1), tokens);
+    paged->request_groups = hk_divisor_of(hk_ceil_div(paged->request_rows, tokens));
+    return (int64_t)paged->requests * paged->request_groups.value;
+}
+
+/* A compromise, timed on an H100: one row wants short splits, and a large batch long ones. With
+ * many heads the partial results outweigh the keys, so they are narrow and the splits longer. fp8
+ * keys take longer each, so fewer make a split. */
+static void choose_invariant_splits(const choice *c, hk_attention_params *params) {
+    enum {
+        FEW_HEADS_KEYS = 192,
+        MANY_HEADS_KEYS = 384,
+        FP8_64_HEADS_KEYS = 256,
+        FP8_128_HEADS_KEYS = 320
+    };
+    params->has_narrow_partials = hk_max(c->kernel->cost.tile_rows, params->heads) > 32;
+    const int keys = !params->has_narrow_partials             ? FEW_HEADS_KEYS
+                     : params->lists[0].cache.code_width == 0 ? MANY_HEADS_KEYS
+                     : params->heads > 64                     ? FP8_128_HEADS_KEYS
+                                                              : FP8_64_HEADS_KEYS;
+    params->schedule.least_tiles = keys / c->kernel->cost.tile_keys;
+    params->schedule.divisor = hk_divisor_of(params->has_narrow_partials ? 16 : 8);
+}
+
+/* The splits of a group then follow from its own length alone. */
+static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c,
+                       hk_attention_params *params) {
+    hk_schedule *schedule = &params->schedule;
+    if (args->splits)
+        schedule->divisor =
+            hk_divisor_of(hk_min(args->splits, partials_in(MAX_PARTIAL_BYTES, params)));
+    else
+        choose_invariant_splits(c, params);
+    const int64_t tiles = hk_most_tiles(params, c->kernel->cost.tile_keys);
+    schedule->splits =
+        hk_divisor_of(hk_min(schedule->divisor.value, hk_ceil_div(tiles, schedule->least_tiles)));
+}
+
+/* A large batch with fixed splits goes in several launches, each of whole rounds of the device,
+ * whose partial results are combined while L2 still holds them. With many heads, launches that
+ * small cost more than they save. */
+static int64_t fixed_launch_groups(const hk_device *device, const choice *c, int64_t partial_bytes,
+                                   const hk_attention_params *params) {
+    const int64_t splits = params->schedule.splits.value;
+    const int64_t l2_bytes = (int64_t)hk_traits_of(device->target).l2_partial_mib << 20;
+    const int64_t cached =
+        partials_in(params->has_narrow_partials ? MAX_PARTIAL_BYTES : l2_bytes, params);
+    const int64_t at_once = hk_max(cached / c->resident_splits, 1) * c->resident_splits;
+    return splits == 1 ? HK_MAX_LAUNCH_GROUPS
+                       : hk_max(hk_min(at_once, partials_in(partial_bytes, params)) / splits, 1);
+}
+
+static int64_t greatest_common_divisor(int64_t a, int64_t b) {
+    return b ? greatest_common_divisor(b, a % b) : a;
+}
+
+static void form_line(const choice *c, int64_t first, int64_t groups, hk_attention_params *params) {
+    hk_line *line = &params->schedule.line;
+    line->shares = groups ? hk_divisor_of(c->shares) : (hk_divisor){0};
+    line->first_group = (int32_t)first;
+    line->groups = hk_divisor_of(groups);
+    line->stride = groups > c->shares ? (int32_t)c->shares : 1;
+    line->cycle = hk_divisor_of(groups / greatest_common_divisor(groups, line->stride));
+    line->overhead = (int32_t)hk_min(c->overhead_tiles, MAX_LINE_UNITS / HK_MAX_LAUNCH_GROUPS / 2);
+    const int64_t tiles = groups * hk_most_tiles(params, c->kernel->cost.tile_keys);
+    for (line->log2_unit_tiles = 0; tiles >> line->log2_unit_tiles > MAX_LINE_UNITS;)
+        line->log2_unit_tiles++;
+}
+
+/* Neighbouring rows select much the same keys. */
+static void order_by_xcd(hk_schedule *schedule, int64_t blocks) {
+    const int64_t run = hk_min(MAX_XCD_RUN, blocks / schedule->xcds.value);
+    schedule->log2_xcd_run = 31 - __builtin_clz((unsigned)run | 1);
+    schedule->ordered_blocks =
+        (int32_t)(blocks - blocks % (schedule->xcds.value << schedule->log2_xcd_run));
+}
+
+static void launch_combine(hk_call *call, int64_t groups, int64_t splits,
+                           hk_attention_params *params) {
+    const int64_t rows = groups * params->group_tokens.value * params->heads;
+    hk_kernel *many = &hk_attention_combine_many_kernel;
+    if (params->has_narrow_partials)
+        hk_launch(call, &hk_attention_combine_narrow_kernel, rows, params);
+    else if (splits > HK_FEW_SPLITS)
+        hk_launch(call, many, rows * (HK_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / many->threads),
+                  params);
+    else
+        hk_launch(call, &hk_attention_combine_few_kernel, rows, params);
+}
+
+static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t groups,
+                          int64_t line_groups, hk_attention_params *params) {
+    hk_schedule *schedule = &params->schedule;
+    schedule->first_group = (int32_t)first;
+    schedule->fixed_splits = (int32_t)(groups - line_groups) * schedule->splits.value;
+    form_line(c, first + groups - line_groups, line_groups, params);
+    const int64_t blocks = (schedule->fixed_splits + schedule->line.shares.value) * c->query_tiles;
+    order_by_xcd(schedule, blocks);
+    hk_launch(call, &c->kernel->kernel, blocks, params);
+    if (line_groups)
+        launch_combine(call, hk_min(line_groups, c->shares), c->shares / line_groups, params);
+    else if (schedule->splits.value > 1)
+        launch_combine(call, groups, schedule->splits.value, params);
+}
+
+void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
+                      hk_attention_params *params) {
+    if (call->status || params->rows.count == 0)
+        return;
+    const int64_t partial_bytes = partial_bytes_for(args, params);
+    char *workspace = hk_claim_workspace(call, (size_t)(RECORD_BYTES + partial_bytes));
+    const choice c = hk_choose_attention(call, args, params, partial_bytes);
+    if (!c.kernel)
+        return;
+    call->plan.kernel = c.kernel->kernel.name;
+    const hk_device *device = hk_current_device(call);
+    hk_schedule *schedule = &params->schedule;
+    params->group_tokens = hk_divisor_of(c.group_tokens);
+    schedule->log2_tile_keys = __builtin_ctz((unsigned)c.kernel->cost.tile_keys);
+    schedule->query_tiles = hk_divisor_of(c.query_tiles);
+    schedule->xcds = hk_divisor_of(device->xcds);
+    schedule->splits = schedule->divisor = hk_divisor_of(c.splits);
+    schedule->least_tiles = 1;
+
+    const int64_t groups = count_groups(params);
+    const int64_t line_groups = c.line_groups == c.groups ? groups : c.line_groups;
+    int64_t chunk = HK_MAX_LAUNCH_GROUPS;
+    if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
+        fix_splits(args, &c, params);
+        chunk = fixed_launch_groups(device, &c, partial_bytes, params);
+    } else if (line_groups) {
+        params->has_narrow_partials =
+            c.shares + hk_min(line_groups, c.shares) > partials_in(partial_bytes, params);
+    }
+    if (workspace) {
+        schedule->line.records = (hk_group_partials *)workspace;
+        params->partial_softmaxes = (hk_softmax *)(workspace + RECORD_BYTES);
+        params->partial_o = params->partial_softmaxes +
+                            partials_in(partial_bytes, params) * c.group_tokens * params->heads;
+    }
+
+    hk_check_row_chunks(call, groups, chunk);
+    for (int64_t first = 0; first < groups && !call->status; first += chunk) {
+        const int64_t end = hk_min(first + chunk, groups);
+        const int64_t in_line = hk_max(end - hk_max(first, groups - line_groups), 0);
+        launch_groups(call, &c, first, end - first, in_line, params);
+    }
+}

@@ -1,0 +1,28 @@
+/* What the cases of sparse and dense attention share. */
+#ifndef HK_TOOL_BENCH_ATTENTION_H
+#define HK_TOOL_BENCH_ATTENTION_H
+
+#include "reference/sparse_mla.h"
+#include "tool/bench/bench.h"
+
+enum { ATTENTION_SAMPLES = 3 };
+
+/* A call's queries and outputs, with the command's options. It has no keys or sinks yet. */
+hipkv_sparse_mla_args bench_queries(bench_case *bench, const hipkv_cache *cache, int64_t rows,
+                                    int64_t heads);
+
+/* What some rows of `out` must hold. */
+typedef struct attention_checks attention_checks;
+attention_checks *bench_new_checks(bench_case *bench, hipkv_tensor out);
+/* Row `row` of `out` must be the reference's result for listed_row of `listed`. */
+void bench_add_check(attention_checks *checks, int64_t row, const hipkv_sparse_mla_args *listed,
+                     int64_t listed_row);
+
+/* Makes call number bench->call. */
+typedef hipkv_status attention_call(bench_case *bench, const void *workload, const char *variant);
+
+/* Times, checks and reports the variant that the options name, or each one. */
+void bench_time_attention(bench_case *bench, const attention_checks *checks, attention_call *call,
+                          const void *workload);
+
+#endif
