@@ -62,7 +62,7 @@ static inline void assert_row_attended(const hipkv_sparse_mla_args *args, int64_
     attention_error error = {0};
     download_sparse_mla_inputs(args, row);
     measure_sparse_mla_row(args, NULL, row, &error);
-    cr_assert(error.worst_head < ATTENTION_TOLERANCE && error.worst_statistic < STATISTIC_TOLERANCE,
+    cr_assert(is_within_tolerance(args, &error),
               "%s, %d splits: row %lld of %lld is off by %g, and its lse by %g", variant_of(args),
               args->splits, (long long)row, (long long)args->out.shape[0], error.worst_head,
               error.worst_statistic);

@@ -185,7 +185,8 @@ HK_DEVICE void multiply_transposed(hk_matrix_operands &in, int row, int column,
     }
     for_each<TILES, matrix::ACCUMULATORS>([&](int t, int i) {
         r.products[HK_BY_TRANSPOSED_LOAD][column + matrix::column_of(i)]
-                  [row + matrix::transposed_column(t, matrix::row_of(i))] = totals[t].at[i];
+                  [row + matrix::transposed_column<matrix::TRANSPOSED_TILES>(
+                             t, matrix::row_of(i))] = totals[t].at[i];
     });
 }
 

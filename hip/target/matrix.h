@@ -14,9 +14,10 @@
 // which gives the address of a row's chunk-th 16 bytes.
 //
 //   load_left(at), load_right(at)   rows are the operand's rows; chunks run along the depth
-//   load_left_transposed(tiles, at) 16 bits only; rows run along DEPTH. Fills TRANSPOSED_TILES
-//                                   operands from ROWS * TRANSPOSED_TILES columns: row r of
-//                                   tiles[t] is column transposed_column(t, r)
+//   load_left_transposed(tiles, at) 16 bits only; rows run along DEPTH. Fills TILES operands, from
+//   2
+//                                   to TRANSPOSED_TILES, from ROWS * TILES columns: row r of
+//                                   tiles[t] is column transposed_column<TILES>(t, r)
 //
 // Operands that a lane assembles in registers. PARTS lanes, PART_DISTANCE apart, hold row
 // operand_row() of `right`. The row is cut into SHARES shares, and a lane has share

@@ -77,13 +77,13 @@ enum {
     HK_NVIDIA = 0 HK_TARGETS(HK_FAMILY_ROW, HK_FAMILY_NVIDIA)
 };
 
-/* Expands X(target, argument) for each target of the compiler's vendor. It is for tables that a
+/* Expands X(target, arguments) for each target of the compiler's vendor. It is for tables that a
  * .hip file defines and the host reads, which must cover whichever target the device has. */
-#define HK_FOR_EACH_VENDOR_TARGET(X, argument)                                                     \
-    HK_VENDOR_TABLE(HK_VENDOR_ROW, HK_SKIP_ROW, (X, argument))
+#define HK_FOR_EACH_VENDOR_TARGET(X, ...)                                                          \
+    HK_VENDOR_TABLE(HK_VENDOR_ROW, HK_SKIP_ROW, (X, __VA_ARGS__))
 #define HK_VENDOR_ROW(call, name, ...) HK_VENDOR_CALL(HK_##name, HK_UNPACK call)
 #define HK_VENDOR_CALL(...) HK_VENDOR_APPLY(__VA_ARGS__)
-#define HK_VENDOR_APPLY(target, X, argument) X(target, argument)
+#define HK_VENDOR_APPLY(target, X, ...) X(target, __VA_ARGS__)
 #define HK_UNPACK(...) __VA_ARGS__
 
 #define HK_NO_FP8_DTYPE HIPKV_DTYPE_NONE

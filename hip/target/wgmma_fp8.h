@@ -31,13 +31,12 @@ HK_DEVICE void multiply(packet<matrix::accumulator, TILES> &total,
     constexpr uint64_t WORD_STRIDE = 128, STEP_STRIDE = 256, TILE_STRIDE = 1024;
     const uint64_t descriptor =
         shared_address(right) / 16 | WORD_STRIDE / 16 << 16 | TILE_STRIDE / 16 << 32;
-    hopper::accumulator sums;
+    hopper::accumulator<> sums;
     hopper::wgmma_fence();
-    hopper::wgmma_rs_fp8<false>(sums, bits_as<bytes16>(left.at[0]), descriptor);
     UNROLL
-    for (int step = 1; step < STEPS; step++)
-        hopper::wgmma_rs_fp8<true>(sums, bits_as<bytes16>(left.at[step]),
-                                   descriptor + STEP_STRIDE / 16 * step);
+    for (int step = 0; step < STEPS; step++)
+        hopper::wgmma_rs<HIPKV_FP8_E4M3>(sums, bits_as<bytes16>(left.at[step]),
+                                         descriptor + STEP_STRIDE / 16 * step, step > 0);
     hopper::wgmma_commit();
     hopper::wgmma_wait();
     hopper::fence_operand(sums);

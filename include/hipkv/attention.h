@@ -5,6 +5,14 @@
 #include "cache.h"
 #include "launch.h"
 
+enum {
+    /* Consecutive rows list much the same slots, as drafts and the queries of a prefill do. Where
+     * it saves time, a few such rows then attend to the union of their lists together. Each still
+     * gets the result of its own list, unless a key of the others holds a NaN or an infinity. The
+     * flag needs more workspace. Batch-invariant calls ignore it. */
+    HIPKV_KEYS_SHARED = 1 << 0
+};
+
 /* The keys of each query row, as slots of one cache, in one of two forms:
  *   dense:  slots[row, :], or with lengths, slots[row, :lengths[row]]
  *   ragged: slots[indptr[row] : indptr[row + 1]]
@@ -13,23 +21,50 @@
  * length empties it with no fault. */
 typedef struct hipkv_keys {
     uint32_t struct_size;
-    uint32_t flags;           /* none yet */
-    const hipkv_cache *cache; /* rows of 512 + 64, 512 + 0 or 448 + 64 */
+    uint32_t flags;           /* HIPKV_KEYS_* */
+    const hipkv_cache *cache; /* rows of 448 + 64, or of 512 or 256, + 64 or 0 */
     hipkv_tensor slots;       /* dense [rows, width] or ragged [total]; int32 or int64 */
     hipkv_tensor lengths;     /* dense, optional: [rows] */
     hipkv_tensor indptr;      /* ragged: [rows + 1] */
+    /* For shared keys: how many rows each request has, if all have the same. 0 is a long run. */
+    int64_t request_rows;
+    /* Optional: what hipkv_unite_keys made of these same lists, for as many heads. It implies
+     * HIPKV_KEYS_SHARED. */
+    hipkv_tensor unions;
 } hipkv_keys;
+
+/* Finds the unions of shared keys beforehand, for the layers that reuse a selection. */
+typedef struct hipkv_unite_keys_args {
+    uint32_t struct_size;
+    uint32_t flags;         /* none yet */
+    const hipkv_keys *keys; /* its `unions` is not read */
+    int64_t heads;          /* of the attention that follows */
+    /* Out: [rows, at least 4], int32, dense. Its contents are for this release's hipkv_sparse_mla
+     * alone. Rows whose union does not fit get none; hipkv_union_width gives enough room. */
+    hipkv_tensor unions;
+    const int32_t *live_count;
+} hipkv_unite_keys_args;
+
+HIPKV_API hipkv_status hipkv_unite_keys(const hipkv_unite_keys_args *args,
+                                        const hipkv_launch *launch);
+
+/* The width of `unions` for lists of so many slots a row. */
+HIPKV_API int64_t hipkv_union_width(int32_t slots);
 
 enum {
     /* A row's bits do not depend on the rest of its batch, nor on the batch's size. */
     HIPKV_SPARSE_MLA_BATCH_INVARIANT = 1 << 0,
     /* A row with no keys gives lse +inf, as in FlashMLA. */
-    HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE = 1 << 1
+    HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE = 1 << 1,
+    /* Allows scores from the chip's fp8 instruction, and an error of 2e-2. That takes one plain
+     * cache and a query that both have the chip's e4m3 encoding. Other calls ignore it. */
+    HIPKV_SPARSE_MLA_FP8_PRODUCTS = 1 << 2
 };
 
-/* For each row and head, with s[j] = softmax_scale * dot(q, key[j]):
+/* For each row and head, with s[j] = softmax_scale * dot(q, key[j]), and D = 512, or 256 for
+ * rows of 256 + 64 or 256 + 0:
  *
- *   out = sum(exp(s[j]) * key[j][:512]) / (sum(exp(s[j])) + exp(sink))
+ *   out = sum(exp(s[j]) * key[j][:D]) / (sum(exp(s[j])) + exp(sink))
  *   lse = ln(sum(exp(s[j]))),  max_logit = max(s[j])
  *
  * Each head's L2 error is under 5e-3 of that result's norm, with fp8 read as code times scale.
@@ -49,7 +84,7 @@ typedef struct hipkv_sparse_mla_args {
      * widths. Its geometry, scale and fp8 encoding are its own. */
     const hipkv_keys *extra_keys;
     hipkv_tensor sinks;     /* optional: [heads], fp32; not scaled */
-    hipkv_tensor out;       /* [rows, heads, 512], bf16 or fp16; a 16-bit cache has the same type */
+    hipkv_tensor out;       /* [rows, heads, D], bf16 or fp16; a 16-bit cache has the same type */
     hipkv_tensor lse;       /* optional out: [rows, heads], fp32; without the sink */
     hipkv_tensor max_logit; /* optional out: [rows, heads], fp32 */
     float softmax_scale;    /* required: positive and finite */

@@ -9,6 +9,7 @@ enum {
     /* A row's bits depend only on its query and its keys. Each query then reads the cache anew. */
     HIPKV_DENSE_MLA_BATCH_INVARIANT = HIPKV_SPARSE_MLA_BATCH_INVARIANT,
     HIPKV_DENSE_MLA_POSITIVE_EMPTY_LSE = HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE,
+    HIPKV_DENSE_MLA_FP8_PRODUCTS = HIPKV_SPARSE_MLA_FP8_PRODUCTS,
     /* Every query of a request sees what its last one does. */
     HIPKV_DENSE_MLA_NON_CAUSAL = 1 << 8
 };

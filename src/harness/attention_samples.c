@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "harness/generate.h"
+#include "harness/probe.h"
 
 static void set_scales(const hipkv_cache *cache, int64_t slot, bool is_random) {
     if (cache->format == HIPKV_FORMAT_PLAIN)
@@ -37,6 +38,8 @@ void set_cache_row(const hipkv_cache *cache, int64_t slot, double value) {
 static attention_shape with_defaults(attention_shape shape) {
     const bool is_plain = shape.format == HIPKV_FORMAT_PLAIN;
     shape.dtype = shape.dtype ? shape.dtype : HIPKV_BF16;
+    if (shape.has_fp8_products)
+        shape.cache_dtype = shape.q_dtype = current_device().fp8_dtype;
     if (!shape.cache_dtype)
         shape.cache_dtype = is_plain ? shape.dtype : HIPKV_FP8_E4M3;
     shape.q_dtype = shape.q_dtype ? shape.q_dtype : shape.dtype;
@@ -53,7 +56,10 @@ static void make_cache(hipkv_cache *cache, const attention_shape *shape) {
     *cache = HIPKV_MAKE(hipkv_cache, .format = shape->format, .dtype = shape->cache_dtype,
                         .page_size = 13 + (int32_t)random_below(8), .nope_dim = shape->nope_dim,
                         .rope_dim = shape->rope_dim);
-    cache->num_pages = 1 + (shape->keys < 200 ? shape->keys : 200) / cache->page_size;
+    const int slots = shape->overlap_percent ? 4 * shape->keys
+                      : shape->keys < 200    ? shape->keys
+                                             : 200;
+    cache->num_pages = 1 + slots / cache->page_size;
     if (shape->layout != LAYOUT_DENSE)
         cache->page_stride = cache->page_size * 672 + (shape->layout == LAYOUT_MISALIGNED);
     if (shape->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
@@ -82,6 +88,29 @@ void set_key_count(const hipkv_keys *keys, int64_t row, int64_t count) {
         set_index(&keys->lengths, row, 0, count);
 }
 
+/* Row 0 has its own keys, and each later row those of the row before, but for some. No slot is
+ * listed twice. */
+static void overlap_rows(const hipkv_keys *keys, const attention_shape *shape) {
+    const int64_t choices = (cache_slots(keys->cache) + 1) / 2;
+    const hipkv_tensor order =
+        fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 1, choices), choices);
+    const bool is_ragged = shape->form == KEYS_RAGGED;
+    for (int64_t row = 0; row < shape->rows; row++) {
+        const int64_t start = is_ragged ? get_index(&keys->indptr, row, 0) : 0;
+        const int64_t length =
+            is_ragged ? get_index(&keys->indptr, row + 1, 0) - start : shape->keys;
+        for (int64_t i = 0; i < length; i++) {
+            const int64_t other =
+                random_below(100) < shape->overlap_percent ? i : i + random_below(choices - i);
+            const int64_t choice = get_index(&order, 0, other), entry = is_ragged ? start + i : row;
+            set_index(&order, 0, other, get_index(&order, 0, i));
+            set_index(&order, 0, i, choice);
+            if (get_index(&keys->slots, entry, is_ragged ? 0 : i) >= 0)
+                set_index(&keys->slots, entry, i, 2 * choice);
+        }
+    }
+}
+
 static void make_keys(hipkv_keys *keys, const hipkv_cache *cache, const attention_shape *shape) {
     const bool is_ragged = shape->form == KEYS_RAGGED;
     const hipkv_dtype dtype = shape->index_dtype;
@@ -101,6 +130,10 @@ static void make_keys(hipkv_keys *keys, const hipkv_cache *cache, const attentio
         start += length;
         set_key_count(keys, row, length);
     }
+    if (shape->overlap_percent) {
+        keys->flags = HIPKV_KEYS_SHARED;
+        overlap_rows(keys, shape);
+    }
 }
 
 void make_attention_sample(attention_sample *sample, attention_shape shape) {
@@ -112,8 +145,9 @@ void make_attention_sample(attention_sample *sample, attention_shape shape) {
     const tensor_layout layout = shape.layout;
     const float q_scale = shape.q_dtype == shape.dtype ? 1 : 0.07F;
     hipkv_sparse_mla_args *args = &sample->args;
-    *args = HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &sample->keys,
-                       .softmax_scale = (float)(shape.score_deviation / sqrt(width)));
+    *args = HIPKV_MAKE(
+        hipkv_sparse_mla_args, .flags = shape.has_fp8_products ? HIPKV_SPARSE_MLA_FP8_PRODUCTS : 0,
+        .keys = &sample->keys, .softmax_scale = (float)(shape.score_deviation / sqrt(width)));
     args->q = fill_normal(
         NEW_TENSOR(shape.q_dtype, layout, rows, heads, shape.splits_q ? shape.nope_dim : width),
         1 / q_scale);
@@ -122,7 +156,7 @@ void make_attention_sample(attention_sample *sample, attention_shape shape) {
                                    1 / q_scale);
     args->q_scale = shape.q_dtype == shape.dtype ? NULL : new_scale(q_scale);
     args->sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, heads), 1);
-    args->out = NEW_TENSOR(shape.dtype, layout, rows, heads, VALUE_WIDTH);
+    args->out = NEW_TENSOR(shape.dtype, layout, rows, heads, value_width_of(&sample->cache));
     args->lse = NEW_TENSOR(HIPKV_FP32, layout, rows, heads);
     args->max_logit = NEW_TENSOR(HIPKV_FP32, layout, rows, heads);
     sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
@@ -155,7 +189,8 @@ void generate_attention_sample(attention_sample *sample, attention_shape shape) 
         .q = generate_normal(
             allocate_unwatched(hipkv_tensor_3d(NULL, shape.q_dtype, rows, heads, width)), 0, 1),
         .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, heads), 1),
-        .out = allocate_unwatched(hipkv_tensor_3d(NULL, shape.dtype, rows, heads, VALUE_WIDTH)),
+        .out = allocate_unwatched(
+            hipkv_tensor_3d(NULL, shape.dtype, rows, heads, value_width_of(cache))),
         .lse = allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, heads)),
         .softmax_scale = (float)(shape.score_deviation / sqrt((double)width)));
     sample->launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
@@ -177,6 +212,7 @@ static const hipkv_keys *slice_keys(hipkv_keys *slice, const hipkv_keys *whole, 
         slice_tensor(&slice->slots, first, rows);
     slice_tensor(&slice->lengths, first, rows);
     slice_tensor(&slice->indptr, first, rows + 1);
+    slice_tensor(&slice->unions, first, rows);
     return slice;
 }
 

@@ -25,6 +25,8 @@ typedef struct attention_shape {
     key_form form;           /* lengths are random */
     hipkv_dtype index_dtype; /* int32 */
     int padding_percent;
+    int overlap_percent;   /* of a row's keys that the next has too; it asks for shared keys */
+    bool has_fp8_products; /* it allows them, and sets the types of the cache and of q */
     tensor_layout layout;
     double score_deviation; /* 1 */
 } attention_shape;

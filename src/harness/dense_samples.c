@@ -79,7 +79,8 @@ void make_dense_sample(dense_sample *sample, dense_shape shape) {
     sample->cache = sparse.cache;
     sample->launch = sparse.launch;
     sample->args = HIPKV_MAKE(
-        hipkv_dense_mla_args, .flags = shape.is_non_causal ? HIPKV_DENSE_MLA_NON_CAUSAL : 0,
+        hipkv_dense_mla_args,
+        .flags = given->flags | (shape.is_non_causal ? HIPKV_DENSE_MLA_NON_CAUSAL : 0),
         .q = given->q, .q_rope = given->q_rope, .q_scale = given->q_scale, .cache = &sample->cache,
         .table = &sample->table, .window = shape.window, .sinks = given->sinks, .out = given->out,
         .lse = given->lse, .max_logit = given->max_logit, .softmax_scale = given->softmax_scale);

@@ -91,16 +91,17 @@ static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head
         scores[j] = dot(q, rows[j], width) * args->softmax_scale;
         result->max_logit = fmax(result->max_logit, scores[j]);
     }
+    const int value_width = value_width_of(args->keys->cache);
     double sum = 0;
     for (int64_t j = 0; j < count; j++) {
         const double weight = exp(scores[j] - result->max_logit);
         sum += weight;
-        for (int d = 0; d < VALUE_WIDTH; d++)
+        for (int d = 0; d < value_width; d++)
             result->out[d] += weight * rows[j][d];
     }
     const double sink = args->sinks.dtype ? get_value(&args->sinks, head, 0, 0) : -INFINITY;
     const double denominator = sum + exp(sink - result->max_logit);
-    for (int d = 0; d < VALUE_WIDTH; d++)
+    for (int d = 0; d < value_width; d++)
         result->out[d] /= denominator;
     result->lse = result->max_logit + log(sum);
     free(scores);
@@ -193,7 +194,7 @@ void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launc
     for (int head = 0; head < args->out.shape[1]; head++) {
         const head_result *expected = &results[head];
         double squared_error = 0, squared_norm = 0;
-        for (int d = 0; d < VALUE_WIDTH; d++) {
+        for (int d = 0; d < args->out.shape[2]; d++) {
             const double apart = distance(get_value(&args->out, row, head, d), expected->out[d]);
             squared_error += apart * apart;
             squared_norm += isfinite(expected->out[d]) ? expected->out[d] * expected->out[d] : 0;
@@ -210,12 +211,18 @@ void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launc
     free(results);
 }
 
+bool is_within_tolerance(const hipkv_sparse_mla_args *args, const attention_error *error) {
+    if (args->flags & HIPKV_SPARSE_MLA_FP8_PRODUCTS)
+        return fmax(error->worst_head, error->worst_statistic) < FP8_PRODUCTS_TOLERANCE;
+    return error->worst_head < ATTENTION_TOLERANCE && error->worst_statistic < STATISTIC_TOLERANCE;
+}
+
 const char *sparse_mla_difference(const hipkv_sparse_mla_args *args, const hipkv_launch *launch) {
     static _Thread_local char text[128];
     for (int64_t row = 0; row < args->out.shape[0]; row++) {
         attention_error error = {0};
         measure_sparse_mla_row(args, launch, row, &error);
-        if (error.worst_head < ATTENTION_TOLERANCE && error.worst_statistic < STATISTIC_TOLERANCE)
+        if (is_within_tolerance(args, &error))
             continue;
         snprintf(text, sizeof text, "row %lld is off by %.3g in out, and %.3g in lse or max_logit",
                  (long long)row, error.worst_head, error.worst_statistic);

@@ -5,12 +5,18 @@
 
 #include "reference/cache.h"
 
-enum { VALUE_WIDTH = 512 };
+enum { VALUE_WIDTH = 512, NARROW_VALUE_WIDTH = 256 };
+
+static inline int value_width_of(const hipkv_cache *cache) {
+    return cache->nope_dim == NARROW_VALUE_WIDTH ? NARROW_VALUE_WIDTH : VALUE_WIDTH;
+}
 
 /* The L2 error of a head must stay under this share of the result's norm. */
 #define ATTENTION_TOLERANCE 5e-3
 /* The same for lse and max_logit, as a share of max(1, the result's size). */
 #define STATISTIC_TOLERANCE 1e-4
+/* Of all three, in a call that allows fp8 products. */
+#define FP8_PRODUCTS_TOLERANCE 2e-2
 
 typedef struct head_result {
     double out[VALUE_WIDTH];
@@ -35,6 +41,8 @@ typedef struct attention_error {
 /* Brings a row's outputs to their mirrors, and adds their error against the reference. */
 void measure_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
                             int64_t row, attention_error *error);
+
+bool is_within_tolerance(const hipkv_sparse_mla_args *args, const attention_error *error);
 
 /* Measures every row of a call that has run. Null if all are within tolerance and no other byte
  * has changed, else what is wrong. */

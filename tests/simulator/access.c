@@ -9,7 +9,7 @@ typedef enum { LDS, GLOBAL, SCRATCH, BUFFER } space;
 
 typedef struct access {
     space space;
-    enum { LOAD, LOAD_SIGNED, LOAD_TO_LDS, STORE, STORE_HIGH, ADD, UNSIGNED_MAX } kind;
+    enum { LOAD, LOAD_SIGNED, LOAD_TO_LDS, STORE, STORE_HIGH, ADD, UNSIGNED_MAX, OR } kind;
     int bytes;
     int pair_unit; /* ds_read2 and ds_write2 have two offsets, which count in these bytes */
 } access;
@@ -71,8 +71,14 @@ typedef struct access_operands {
     const operand *address, *base, *data;
 } access_operands;
 
+static bool returns_old_value(const instruction *in, const access *a) {
+    return a->kind >= ADD && in->operation->results;
+}
+
 static access_operands operands_of(const instruction *in, const access *a) {
     const operand *o = in->operands;
+    if (returns_old_value(in, a))
+        return (access_operands){&o[1], &o[3], &o[2]};
     if (a->space == BUFFER || in->operation->results)
         return (access_operands){&o[1], &o[2], &o[0]};
     return (access_operands){&o[0], &o[a->kind == LOAD_TO_LDS ? 1 : 2], &o[1]};
@@ -90,7 +96,8 @@ static uint64_t common_address(const wave *w, const instruction *in, const acces
     return offset + scalar_value(w, base + 1) / LANES;
 }
 
-static void transfer(const access *a, char *memory, uint32_t *registers) {
+/* Returns what an atomic operation found. */
+static uint64_t transfer(const access *a, char *memory, uint32_t *registers) {
     uint64_t value = 0, old = 0;
     if (a->kind <= LOAD_SIGNED && a->bytes < 4) {
         memcpy(&value, memory, (size_t)a->bytes);
@@ -107,9 +114,11 @@ static void transfer(const access *a, char *memory, uint32_t *registers) {
         value = a->kind == STORE_HIGH     ? value >> 16
                 : a->kind == ADD          ? old + value
                 : a->kind == UNSIGNED_MAX ? MAX(old, value)
+                : a->kind == OR           ? old | value
                                           : value;
         memcpy(memory, &value, (size_t)a->bytes);
     }
+    return old;
 }
 
 static void trace_addresses(const wave *w, const uint64_t *addresses) {
@@ -154,6 +163,8 @@ static void access_lanes(wave *w, const instruction *in) {
                 leave_lds_tickets(w, LDS_QUEUE, address, a->bytes);
             if (a->kind == LOAD_TO_LDS)
                 load_to_lds(w, in, lane, memory, a->bytes);
+            else if (returns_old_value(in, a))
+                lanes_of(w, in->operands)[lane] = (uint32_t)transfer(a, memory, data + lane);
             else
                 transfer(a, memory, data + lane);
         }
@@ -177,6 +188,10 @@ static void load_scalars(wave *w, const instruction *in) {
 #define ANY_SPACE(name, kind, bytes)                                                               \
     ROW("global_" name, GLOBAL, kind, bytes) ROW("flat_" name, GLOBAL, kind, bytes)                \
     ROW("scratch_" name, SCRATCH, kind, bytes) ROW("buffer_" name, BUFFER, kind, bytes)
+#define LDS_ATOMIC(name, type, kind)                                                               \
+    ROW("ds_" name "_" type, LDS, kind, 4)                                                         \
+    {"ds_" name "_rtn_" type, access_lanes, 1, .queue = LDS_QUEUE,                                 \
+     .detail = &(const access){LDS, kind, 4}},
 #define SCALAR_LOAD(name) {name, load_scalars, 1, .queue = SCALAR_QUEUE},
 
 const operation memory_operations[] = {
@@ -232,6 +247,8 @@ const operation memory_operations[] = {
     ROW("ds_write2_b64",       LDS, STORE,       8, 8)
     ROW("ds_write2st64_b32",   LDS, STORE,       4, 256)
     ROW("ds_write2st64_b64",   LDS, STORE,       8, 512)
-    ROW("ds_add_u32",          LDS, ADD,         4)
+    LDS_ATOMIC("add", "u32", ADD)
+    LDS_ATOMIC("max", "u32", UNSIGNED_MAX)
+    LDS_ATOMIC("or",  "b32", OR)
     {0}};
 // clang-format on

@@ -56,6 +56,11 @@ HK_DEVICE bytes8 fp8_as_fp16(hipkv_dtype dtype, uint32_t codes) {
     return pairs;
 }
 
+// The same for two rows of two codes, which come out as two columns.
+HK_DEVICE bytes8 transposed_fp8_as_fp16(hipkv_dtype dtype, uint32_t codes) {
+    return fp8_as_fp16(dtype, pick_bytes<0, 2, 1, 3>(codes, codes));
+}
+
 HK_DEVICE float fp8_as_fp16_divisor(hipkv_dtype dtype) {
     return dtype == NATIVE_FP8 || dtype == HIPKV_FP8_E5M2 ? 1 : dtype == HIPKV_FP8_E4M3 ? 256 : 128;
 }

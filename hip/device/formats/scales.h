@@ -34,11 +34,15 @@ HK_DEVICE uint32_t load_scale_word(const hk_cache_view &cache, int32_t slot, int
     return load_anywhere<uint32_t>(scale_word_at(cache, slot, group), cache.is_aligned);
 }
 
-HK_DEVICE float decode_scale(const hk_cache_view &cache, uint32_t word, int group) {
+HK_DEVICE float decode_e8m0(uint32_t word, int group) {
     const uint32_t exponent = word >> group % 4 * 8 & 0xFF;
     // The top mantissa bit turns 0 into 2^-127, and 255 into NaN.
-    const uint32_t power = exponent << 23 | (exponent == 0 || exponent == 255 ? 1U << 22 : 0);
-    return bits_as<float>(cache.scale_type == HK_SCALE_E8M0 ? power : word);
+    return bits_as<float>(exponent << 23 | (exponent == 0 || exponent == 255 ? 1U << 22 : 0));
+}
+
+HK_DEVICE float decode_scale(const hk_cache_view &cache, uint32_t word, int group) {
+    return either(cache.scale_type == HK_SCALE_E8M0, decode_e8m0(word, group),
+                  bits_as<float>(word));
 }
 
 // The one scale of a plain cache, or 1.

@@ -10,6 +10,9 @@ HK_DEVICE int biased_exponent(float x) {
     return (int)(bits_as<uint32_t>(x) >> 23 & 0xFF);
 }
 
+// Of an fp8 row's factor. Within these, sums of weights over factors stay finite.
+constexpr int LEAST_EXPONENT = 127 - 80, MOST_EXPONENT = 127 + 120;
+
 // From 1 to 253, so that the reciprocal is normal too.
 struct power_of_two {
     int biased;

@@ -20,14 +20,17 @@ HK_DEVICE piece as_floats(const packet<uint16_t, PIECE_WIDTH> &columns) {
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
 // whatever the two are. Each of 32 lanes works out the weight of every 32nd split.
 template <typename Element, int COLUMNS, int DEPTH, int PARTS>
-__global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
+__global__ void HK_LAUNCH_BOUNDS(HK_MAX_VALUE_WIDTH / COLUMNS / PARTS, 1)
     sparse_mla_combine(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
     using columns = packet<Element, COLUMNS>;
     constexpr int LANES = 32;
     static_assert(LANES % DEPTH == 0);
     const auto block = (uint32_t)begin_block<BEFORE_WAIT>(params, first_block);
     const hk_division place = hk_divide((int32_t)(block / PARTS), params.by_heads);
-    const int column = (int)(block % PARTS) * (HK_VALUE_WIDTH / PARTS) + thread_index() * COLUMNS;
+    // Threads past narrow values repeat the work of others, since all lanes take part in the sums.
+    const int own_column =
+        (int)(block % PARTS) * (HK_MAX_VALUE_WIDTH / PARTS) + thread_index() * COLUMNS;
+    const int column = own_column & (params.value_width - 1);
     const auto [group, token] = hk_divide(place.quotient, params.group_tokens);
     const hk_group_partials partials = partials_of(params, group);
     if (partials.count < 2 || token >= partials.tokens)
@@ -104,23 +107,24 @@ __global__ void HK_LAUNCH_BOUNDS(HK_VALUE_WIDTH / COLUMNS / PARTS, 1)
             lane_weight = weight_of(lane_softmax(split));
         accumulate(split, lane_weight);
     }
-    if (column == 0)
+    if (own_column == 0)
         store_lse(params, row, whole);
-    store_output(params, params.out.dtype, row, column, acc_o, output_factor(whole, sink));
+    if (own_column == column)
+        store_output(params, params.out.dtype, row, column, acc_o, output_factor(whole, sink));
 }
 
 // With many splits, a block is one of the vendor's widest waves, so that a row has many blocks.
 constexpr int MANY_SPLITS_THREADS = hk_traits_of(0).wave_size;
-constexpr int MANY_SPLITS_PARTS = HK_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / MANY_SPLITS_THREADS;
+constexpr int MANY_SPLITS_PARTS = HK_MAX_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / MANY_SPLITS_THREADS;
 
 } // namespace hipkv
 
 hk_kernel hk_attention_combine_few_kernel =
-    HK_KERNEL("sparse_mla_combine", HK_VALUE_WIDTH / 8, 0,
+    HK_KERNEL("sparse_mla_combine", HK_MAX_VALUE_WIDTH / 8, 0,
               hipkv::sparse_mla_combine<float, 8, HK_FEW_SPLITS / 2, 1>);
 hk_kernel hk_attention_combine_many_kernel = HK_KERNEL(
     "sparse_mla_combine", hipkv::MANY_SPLITS_THREADS, 0,
     hipkv::sparse_mla_combine<float, HK_MANY_SPLITS_COLUMNS, 32, hipkv::MANY_SPLITS_PARTS>);
 hk_kernel hk_attention_combine_narrow_kernel =
-    HK_KERNEL("sparse_mla_combine", HK_VALUE_WIDTH / 8, 0,
+    HK_KERNEL("sparse_mla_combine", HK_MAX_VALUE_WIDTH / 8, 0,
               hipkv::sparse_mla_combine<uint16_t, 8, HK_FEW_SPLITS, 1>);

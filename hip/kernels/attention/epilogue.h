@@ -17,7 +17,7 @@ HK_DEVICE int64_t partial_index(const hk_attention_params &params, query_row row
 // Element is float, or uint16_t for narrow partials.
 template <typename Element>
 HK_DEVICE Element *partial_o_at(const hk_attention_params &params, int64_t index, int column) {
-    return static_cast<Element *>(params.partial_o) + index * HK_VALUE_WIDTH + column;
+    return static_cast<Element *>(params.partial_o) + index * HK_MAX_VALUE_WIDTH + column;
 }
 
 HK_DEVICE void store_lse(const hk_attention_params &params, query_row row,
@@ -97,7 +97,7 @@ HK_DEVICE void store_staged_o(const hk_attention_params &params, hipkv_dtype dty
         float *to = partial_o_at<float>(params, index, column);
         for_each<HEADS>([&](int i) {
             if (i < heads)
-                store(to + i * HK_VALUE_WIDTH, held[i]);
+                store(to + i * HK_MAX_VALUE_WIDTH, held[i]);
         });
         return;
     }
@@ -108,7 +108,7 @@ HK_DEVICE void store_staged_o(const hk_attention_params &params, hipkv_dtype dty
         for_each<HEADS>([&](int i) { bits[i] = narrow_columns(held[i]); });
     char *to = is_whole ? element_at(params.out, first.token, first.head) + 2 * column
                         : (char *)partial_o_at<uint16_t>(params, index, column);
-    const int64_t stride = is_whole ? params.out.strides[1] : 2 * HK_VALUE_WIDTH;
+    const int64_t stride = is_whole ? params.out.strides[1] : 2 * HK_MAX_VALUE_WIDTH;
     for_each<HEADS>([&](int i) {
         if (i < heads)
             store(to, bits[i]);

@@ -12,10 +12,10 @@ namespace hipkv {
 
 template <int THREADS, int KEYS, typename Codec>
 struct key_gather {
-    using filler = tile_filler<THREADS, KEYS, Codec::WIDTH>;
+    using filler = tile_filler<THREADS, KEYS, Codec::TILE_WIDTH>;
     using loader = typename Codec::template loader<filler>;
     using in_flight = typename loader::in_flight;
-    using k_tile = tile<KEYS, Codec::WIDTH>;
+    using k_tile = tile<KEYS, Codec::TILE_WIDTH>;
     using k_scales = typename Codec::template scales<KEYS>;
     // Otherwise rows wait in registers between start and finish.
     static constexpr bool IS_ASYNC = HAS_ASYNC_COPY && Codec::IS_COPY;
@@ -39,9 +39,6 @@ struct key_gather {
     HK_DEVICE int tiles() const { return source.tiles(); }
     HK_DEVICE void report_faults() const { source.report_faults(); }
 
-    // Whether rows can be loaded in whole pieces.
-    HK_DEVICE bool is_aligned() const { return !LOADS_NEED_ALIGNMENT || format.is_aligned; }
-
     // With IS_ASYNC this writes the tile, and the caller commits and waits for the copies. Without,
     // it has no branch among its loads, since each would make the compiler wait for those before.
     HK_DEVICE void start(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
@@ -54,7 +51,7 @@ struct key_gather {
                 own.scales = own.row;
         }
         if constexpr (!IS_ASYNC) {
-            codec.fetch(tile_rows{own, index}, held, steps);
+            codec.fetch(tile_rows{own, index}, held);
         } else if (index < (unsigned)tiles()) {
             store_mask(index, to, steps);
             if (is_aligned())
@@ -64,15 +61,13 @@ struct key_gather {
         }
     }
 
-    // Without IS_ASYNC, this writes the tile. The caller passes is_aligned(), perhaps as a
-    // constant.
-    HK_DEVICE void finish(bool has_whole_pieces, unsigned index, in_flight &held, const stage &to,
-                          step_range steps = {}) {
-        store_mask(index, to, steps);
-        if (has_whole_pieces)
-            codec.decode(source.cache(index), tile_rows{own, index}, held, to, steps);
+    // Without IS_ASYNC, this writes the tile.
+    HK_DEVICE void finish(unsigned index, in_flight &held, const stage &to) {
+        store_mask(index, to, {});
+        if (is_aligned())
+            codec.decode(source.cache(index), tile_rows{own, index}, held, to);
         else
-            load_unaligned(index, to, steps);
+            load_unaligned(index, to, {});
     }
 
   private:
@@ -96,6 +91,8 @@ struct key_gather {
         HK_DEVICE const char *scales(int pass) const {
             return wave_shuffle<SLAB_PIECES>(own.scales, finder(pass));
         }
+        HK_DEVICE bool has_own_key() const { return own_tile() == index % BATCH; }
+        HK_DEVICE unsigned own_key() const { return key_gather::own_key(); }
         HK_DEVICE bool has_found_key(int pass) const {
             return own.mask && filler::piece() == finder(pass);
         }
@@ -107,6 +104,9 @@ struct key_gather {
     typename reader::pending next = source.look_ahead(own_tile(), own_key());
     key_location own = {};
     const loader codec{format};
+
+    // Whether rows can be loaded in whole pieces.
+    HK_DEVICE bool is_aligned() const { return !LOADS_NEED_ALIGNMENT || format.is_aligned; }
 
     HK_DEVICE void store_mask(unsigned index, const stage &to, step_range steps) const {
         if (steps.has(0) && filler::slab(0) == 0 && own_tile() == index % BATCH)

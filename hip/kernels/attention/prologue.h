@@ -10,17 +10,49 @@
 
 namespace hipkv {
 
+struct q_piece {
+    const hk_view &part;
+    const char *from;
+
+    template <typename Element>
+    HK_DEVICE auto load() const {
+        return load_elements<Element>(from, part.strides[2], part.is_packed);
+    }
+};
+
+HK_DEVICE q_piece q_piece_at(const hk_attention_params &params, query_row row, int column) {
+    const bool is_rope = column >= params.q_width;
+    const hk_view &part = is_rope ? params.q_rope : params.q;
+    return {part,
+            element_at(part, row.token, row.head, is_rope ? column - params.q_width : column)};
+}
+
 // Every fp8 value is exact in both 16-bit types; the query's scale joins the softmax scale.
 HK_DEVICE bytes16 load_q_piece(const hk_attention_params &params, hipkv_dtype dtype, query_row row,
                                int column) {
-    const bool is_rope = column >= params.q_width;
-    const hk_view &part = is_rope ? params.q_rope : params.q;
-    const char *from =
-        element_at(part, row.token, row.head, is_rope ? column - params.q_width : column);
-    if (part.dtype == dtype)
-        return load_elements<uint16_t>(from, part.strides[2], part.is_packed);
-    const bytes8 codes = load_elements<uint8_t>(from, part.strides[2], part.is_packed);
-    return encode_16bit(dtype, decode_fp8(part.dtype, codes, 1));
+    const q_piece at = q_piece_at(params, row, column);
+    if (at.part.dtype == dtype)
+        return at.load<uint16_t>();
+    return encode_16bit(dtype, decode_fp8(at.part.dtype, at.load<uint8_t>(), 1));
+}
+
+// An fp8 query's pieces of one row, with all of its loads in flight at once.
+template <typename Filler, typename Tile>
+HK_DEVICE void decode_packed_q(const hk_attention_params &params, hipkv_dtype dtype, query_row row,
+                               int pass, Tile &to) {
+    bytes8 held[Filler::STEPS];
+    for_each<Filler::STEPS>([&](int step) {
+        const int column = step < Filler::STEPS - 1 ? Filler::column(step) : Filler::last_column();
+        held[step] = load<bytes8>(step < Filler::STEPS - 1 || column < params.q_width
+                                      ? element_at(params.q, row.token, row.head) + column
+                                      : element_at(params.q_rope, row.token, row.head) +
+                                            (column - params.q_width));
+    });
+    Filler::for_each_step({}, [&](int step) { store(Filler::target(to, pass, step), held[step]); });
+    Filler::loop_over_steps({}, [&](int step) {
+        char *at = Filler::target(to, pass, step);
+        store(at, encode_16bit(dtype, decode_fp8(params.q.dtype, load<bytes8>(at), 1)));
+    });
 }
 
 // Fills `to` with ROWS rows of the query tile, from first_row on. Heads past the last are zeros.
@@ -30,18 +62,21 @@ HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype, cons
                       int first_row, Tile &to) {
     using filler = tile_filler<THREADS, ROWS, WIDTH>;
     const bool is_split = params.q_width < WIDTH;
-    const bool is_direct =
-        params.q.dtype == dtype && params.q.is_packed && (!is_split || params.q_rope.is_packed);
+    const bool is_packed = params.q.is_packed && (!is_split || params.q_rope.is_packed);
     NO_UNROLL
     for (int pass = 0; pass < filler::PASSES; pass++) {
         const query_row row = query_row_of(params, split, first_row + filler::row(pass));
-        if (!is_direct || row.head >= params.heads) {
+        if (!is_packed || row.head >= params.heads) {
             filler::loop_over_steps({}, [&](int step) {
                 store(filler::target(to, pass, step),
                       row.head < params.heads
                           ? load_q_piece(params, dtype, row, filler::column(step))
                           : bytes16{});
             });
+            continue;
+        }
+        if (params.q.dtype != dtype) {
+            decode_packed_q<filler>(params, dtype, row, pass, to);
             continue;
         }
         // A separate RoPE part is the last slab.
@@ -59,6 +94,44 @@ HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype, cons
         filler::for_each_step({}, [&](int step) {
             if constexpr (HAS_ASYNC_COPY)
                 copy_async(filler::target(to, pass, step), source(step), true);
+            else
+                store(filler::target(to, pass, step), held[step]);
+        });
+    }
+}
+
+// The same for fp8 products: the tile holds the query's codes, and then zeros.
+template <int THREADS, int ROWS, int WIDTH, typename Tile>
+HK_DEVICE void load_q_codes(const hk_attention_params &params, const kv_split &split, int first_row,
+                            Tile &to) {
+    using filler = tile_filler<THREADS, ROWS, Tile::SLABS * SLAB_WIDTH>;
+    NO_UNROLL
+    for (int pass = 0; pass < filler::PASSES; pass++) {
+        const query_row row = query_row_of(params, split, first_row + filler::row(pass));
+        const auto has_codes = [&](int step) {
+            return row.head < params.heads && 2 * filler::column(step) < WIDTH;
+        };
+        const auto piece_at = [&](int step, int half) {
+            return q_piece_at(params, row, 2 * filler::column(step) + half * PIECE_WIDTH);
+        };
+        if (!params.q.is_packed || (params.q_width < WIDTH && !params.q_rope.is_packed)) {
+            filler::loop_over_steps({}, [&](int step) {
+                for_each<2>([&](int half) {
+                    store(filler::target(to, pass, step) + half * PIECE_WIDTH,
+                          has_codes(step) ? piece_at(step, half).template load<uint8_t>()
+                                          : bytes8{});
+                });
+            });
+            continue;
+        }
+        [[maybe_unused]] bytes16 held[filler::STEPS];
+        if constexpr (!HAS_ASYNC_COPY)
+            for_each<filler::STEPS>([&](int step) {
+                held[step] = load<bytes16>(has_codes(step) ? piece_at(step, 0).from : zero_bytes());
+            });
+        filler::for_each_step({}, [&](int step) {
+            if constexpr (HAS_ASYNC_COPY)
+                copy_async(filler::target(to, pass, step), piece_at(step, 0).from, has_codes(step));
             else
                 store(filler::target(to, pass, step), held[step]);
         });

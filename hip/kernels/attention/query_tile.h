@@ -24,6 +24,7 @@ struct kv_split {
     int32_t first_tile, end_tile;
     int32_t partial;   // where its result goes; negative if it has all of the group's tiles
     int32_t first_row; // of the query tile, in its group
+    int32_t is_first;  // of its block
 };
 
 struct query_row {

@@ -12,12 +12,22 @@
 
 #include "device/scan.h"
 #include "kernels/attention/sources/paged.h"
+#include "kernels/attention/sources/united.h"
 
 namespace hipkv {
 
 HK_DEVICE group_keys keys_of(const hk_attention_params &params, int32_t group) {
     if (params.source == HK_PAGED_KEYS)
         return paged_keys_of(params, group);
+    if (__builtin_expect(params.unions[0].data != nullptr, 0)) {
+        const bool is_group = params.source == HK_UNITED_KEYS;
+        const group_keys united = united_keys_of(
+            params, is_group ? group : hk_divide(group, params.union_tokens).quotient);
+        if (is_group)
+            return united;
+        if (united.tokens)
+            return without_keys(group, 0, group);
+    }
     return listed_keys_of(params, group);
 }
 
@@ -54,7 +64,7 @@ HK_DEVICE int32_t ordered_by_xcd(const hk_schedule &schedule, int32_t block) {
 // last's tiles. It must outlive the block's other uses of shared memory.
 template <int THREADS>
 struct share_memory {
-    uint32_t first_place, places;
+    uint32_t not_first_place, end_place; // the complement, so that both are maxima
     int32_t first_tile, end_tile;
     scan_rounds<THREADS> scans;
 };
@@ -70,12 +80,28 @@ struct scheduler {
             find_share();
     }
 
-    HK_DEVICE int splits() const { return has_share() ? wave_uniform((int)share.places) : 1; }
+    // Calls body(split) for each of the block's splits that has rows.
+    template <typename Body>
+    HK_DEVICE void for_each_split(int tile_rows, Body body) const {
+        NO_UNROLL
+        for (int index = 0; index < splits(); index++)
+            if (const kv_split mine = split(index, tile_rows); mine.keys.tokens > 0)
+                body(mine);
+    }
+
+  private:
+    HK_DEVICE int32_t first_place() const { return wave_uniform((int)~share.not_first_place); }
+
+    HK_DEVICE int splits() const {
+        if (!has_share())
+            return 1;
+        return share.end_place ? wave_uniform((int)share.end_place) - first_place() : 0;
+    }
 
     // The query tiles of a split have neighbouring blocks, so that they share its keys in L2.
     HK_DEVICE kv_split split(int index, int tile_rows) const {
         const auto [fixed_group, in_group] = hk_divide(own.quotient, schedule.splits);
-        const int32_t place = has_share() ? wave_uniform((int)share.first_place) + index : 0;
+        const int32_t place = has_share() ? first_place() + index : 0;
         kv_split mine;
         mine.keys =
             keys_of(params, has_share() ? group_at(place) : schedule.first_group + fixed_group);
@@ -90,6 +116,7 @@ struct scheduler {
             mine.end_tile = lesser(tiles, mine.first_tile + each);
             mine.partial = own.quotient;
         }
+        mine.is_first = index == 0;
         mine.first_row = own.remainder * tile_rows;
         if (mine.first_tile == 0 && mine.end_tile == tiles)
             mine.partial = -1;
@@ -99,7 +126,6 @@ struct scheduler {
         return as_uniform(mine);
     }
 
-  private:
     const hk_attention_params &params;
     const hk_schedule &schedule = params.schedule;
     const hk_line &line = schedule.line;
@@ -127,8 +153,9 @@ struct scheduler {
     HK_DEVICE int32_t units_of(const group_keys &keys) const {
         return ((keys.tiles - 1) >> line.log2_unit_tiles) + 1;
     }
+    // Even passing over a group takes time.
     HK_DEVICE uint32_t extent_of(const group_keys &keys) const {
-        return keys.tokens ? units_of(keys) + line.overhead : 0;
+        return keys.tokens ? units_of(keys) + line.overhead : 1;
     }
 
     // A group is in `count` shares. The first has `opening` of its units, and the others `step`.
@@ -173,7 +200,7 @@ struct scheduler {
         const int32_t each = divide_up(line.groups.value, THREADS);
         const int32_t first = thread_index() * each, end = lesser(first + each, line.groups.value);
         if (thread_index() == 0) {
-            share.first_place = share.places = share.first_tile = 0;
+            share.not_first_place = share.end_place = share.first_tile = 0;
             share.end_tile = INT32_MAX;
             if (line.groups.value > line.shares.value && own.remainder == 0)
                 line.records[own_share()].count = 0;
@@ -192,7 +219,7 @@ struct scheduler {
         group_cuts cuts;
         const bool is_at_borders = each == 1 && cut_at_borders(keys, step, cuts);
 
-        uint32_t start = sum.before, before = 0, inside = 0;
+        uint32_t start = sum.before, not_first_place = 0, end_place = 0;
         NO_UNROLL
         for (int32_t place = first; place < end; place++) {
             if (each > 1)
@@ -202,18 +229,19 @@ struct scheduler {
             start += extent_of(keys);
             record(place, keys, cuts);
             const int32_t part = own_share() - cuts.first_share;
-            before += part >= cuts.count;
-            inside += part >= 0 && part < cuts.count;
+            if (keys.tokens && part >= 0 && part < cuts.count) {
+                not_first_place = greater(not_first_place, ~(uint32_t)place);
+                end_place = place + 1;
+            }
             if (part > 0 && part < cuts.count)
                 share.first_tile = (cuts.opening + (part - 1) * cuts.step) << line.log2_unit_tiles;
             if (part >= 0 && part < cuts.count - 1)
                 share.end_tile = (cuts.opening + part * cuts.step) << line.log2_unit_tiles;
         }
-        before = wave_sum(before);
-        if (lane_index() == 0)
-            add_to_shared(&share.first_place, before);
-        if (inside)
-            add_to_shared(&share.places, inside);
+        if (end_place) {
+            max_in_shared(&share.not_first_place, not_first_place);
+            max_in_shared(&share.end_place, end_place);
+        }
         block_barrier();
     }
 };

@@ -25,9 +25,6 @@ struct alignas(1024) tile {
     }
 };
 
-// In place of a tile's scales, for a codec that leaves none to the loop.
-struct no_scales {};
-
 // Some of a filler's steps, for a tile that is filled in parts.
 struct step_range {
     int first = 0, end = INT32_MAX;

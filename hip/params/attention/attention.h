@@ -4,14 +4,16 @@
 
 #include "params/block_table.h"
 
-enum { HK_VALUE_WIDTH = 512 };
+/* The values are a key's first columns. */
+enum { HK_MAX_VALUE_WIDTH = 512 };
+#define HK_VALUE_WIDTH_OF(key_width) ((key_width) < HK_MAX_VALUE_WIDTH ? 256 : HK_MAX_VALUE_WIDTH)
 
 /* A group is consecutive tokens that read their keys together. Its rows are those tokens by their
  * heads, with each token's padded to whole runs. */
 enum { HK_RUN_ROWS = 8, HK_MAX_GROUP_ROWS = 256 };
 
 typedef int32_t hk_key_source;
-enum { HK_LISTED_KEYS, HK_PAGED_KEYS };
+enum { HK_LISTED_KEYS, HK_PAGED_KEYS, HK_UNITED_KEYS };
 
 /* An entry is a slot, or with HK_PAGED_KEYS a page. A list's rows are then requests. */
 typedef struct hk_key_list {
@@ -79,7 +81,7 @@ typedef struct hk_schedule {
 typedef struct hk_attention_params {
     hk_rows rows;
     hk_schedule schedule;
-    int32_t heads;
+    int32_t heads, value_width;
     hk_divisor by_heads;
     hk_divisor token_runs, group_tokens;
     hk_key_source source;
@@ -89,12 +91,18 @@ typedef struct hk_attention_params {
     int32_t q_width;  /* later columns are q_rope's */
     float log2_scale; /* softmax_scale * log2(e) */
     const float *q_scale;
+    int32_t allows_fp8_products;
     hk_view sinks, out, lse, max_logit;
-    void *partial_o;               /* [partials, tokens, heads, HK_VALUE_WIDTH] fp32, undivided */
+    void *partial_o;               /* [partials, tokens, heads, HK_MAX_VALUE_WIDTH] fp32 */
     hk_softmax *partial_softmaxes; /* [partials, tokens, heads] */
     float empty_lse;               /* of a row with no keys */
     int32_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
     hk_paged_keys paged;
+    /* With shared keys a call has two passes: HK_UNITED_KEYS for the groups whose unions are small
+     * enough, and then HK_LISTED_KEYS for the rows of the others. */
+    hk_view unions[2];
+    hk_divisor union_tokens;
+    float most_union_share; /* of the listed keys */
 } hk_attention_params;
 
 #endif

@@ -15,9 +15,15 @@ enum {
     HK_STORED_ANYHOW = (1 << 5) - 1
 };
 
+/* What some kernels ask of a call. */
+enum {
+    HK_IF_NATIVE_CODES = 1 << 0, /* its caches are in the chip's own e4m3 */
+    HK_IF_FP8_PRODUCTS = 1 << 1  /* it allows them, and has one plain cache, of its query's type */
+};
+
 /* What a call needs of a kernel, or what a kernel supports. The planner filters by this. */
 typedef struct hk_attention_features {
-    uint32_t targets, storages;
+    uint32_t targets, storages, conditions;
     hipkv_dtype out_dtype; /* in a kernel, 0 is any */
     int32_t key_width;     /* likewise */
 } hk_attention_features;

@@ -66,15 +66,16 @@ HK_DEVICE right load_right(At at) {
     return load_left(at);
 }
 
+template <int TILES>
 HK_DEVICE int transposed_column(int tile, int row) {
-    return row * TRANSPOSED_TILES + tile;
+    return row * TILES + tile;
 }
 
 // A lane reads the same few columns of each of its rows, and transposes them in registers.
-template <typename At>
-HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
-    using columns = packet<uint32_t, TRANSPOSED_TILES / 2>;
-    const int column = transposed_column(0, lane_index() % 16);
+template <int TILES, typename At>
+HK_DEVICE void load_left_transposed(left (&tiles)[TILES], At at) {
+    using columns = packet<uint32_t, TILES / 2>;
+    const int column = transposed_column<TILES>(0, lane_index() % 16);
     // 64 banks span two rows of 64 columns, so lanes past those take the odd row first.
     constexpr bool HAS_64_BANKS = hk_traits_of(TARGET).lds_banks == 64;
     const bool is_swapped = HAS_64_BANKS && column >= 64;
@@ -86,7 +87,7 @@ HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
         const columns first = load<columns>(at(row + is_swapped, column / 8) + column % 8 * 2);
         const columns second = load<columns>(at(row + !is_swapped, column / 8) + column % 8 * 2);
         UNROLL
-        for (int i = 0; i < TRANSPOSED_TILES / 2; i++) {
+        for (int i = 0; i < TILES / 2; i++) {
             tiles[2 * i].at[word] = __builtin_amdgcn_perm(second.at[i], first.at[i], low_halves);
             tiles[2 * i + 1].at[word] =
                 __builtin_amdgcn_perm(second.at[i], first.at[i], high_halves);

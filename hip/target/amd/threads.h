@@ -81,12 +81,25 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
 // Whether lanes that add 1 to the same word of shared memory take no longer than one does.
 constexpr bool MERGES_SHARED_INCREMENTS = false;
 
-HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
+// Each returns the word as it was. A block's threads take turns in the emulator.
 #ifdef HK_EMULATOR
-    *at += amount;
+#define HK_SHARED_ATOMIC(operation, at, operand, result)                                           \
+    __atomic_exchange_n(at, result, __ATOMIC_RELAXED)
 #else
-    __hip_atomic_fetch_add(at, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP);
+#define HK_SHARED_ATOMIC(operation, at, operand, result)                                           \
+    __hip_atomic_fetch_##operation(at, operand, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_WORKGROUP)
 #endif
+
+HK_DEVICE uint32_t add_to_shared(uint32_t *at, uint32_t amount) {
+    return HK_SHARED_ATOMIC(add, at, amount, *at + amount);
+}
+
+HK_DEVICE uint32_t max_in_shared(uint32_t *at, uint32_t value) {
+    return HK_SHARED_ATOMIC(max, at, value, greater(*at, value));
+}
+
+HK_DEVICE uint32_t or_in_shared(uint32_t *at, uint32_t bits) {
+    return HK_SHARED_ATOMIC(or, at, bits, *at | bits);
 }
 
 // PDL. No global memory may be touched before the wait.

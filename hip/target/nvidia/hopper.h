@@ -13,15 +13,28 @@ HK_DEVICE int warpgroup_index() {
     return (int)wave_shuffle_bits(threadIdx.x / WARPGROUP_THREADS, 0);
 }
 
-// A barrier among the first THREADS threads of a block. Unlike bar.sync, it may be reached at
-// different places in the code.
-template <int THREADS>
-HK_DEVICE void named_barrier() {
-    asm volatile("barrier.sync %0, %1;"
-                 :
-                 : "n"(THREADS / WARPGROUP_THREADS), "n"(THREADS)
-                 : "memory");
-}
+// A barrier among THREADS threads. Unlike bar.sync, it may be reached at different places in the
+// code. ID 0 is block_barrier's.
+template <int ID, int THREADS>
+struct named_barrier {
+    static HK_DEVICE void sync() {
+        asm volatile("barrier.sync %0, %1;" : : "n"(ID), "n"(THREADS) : "memory");
+    }
+
+    static HK_DEVICE void arrive() {
+        asm volatile("barrier.arrive %0, %1;" : : "n"(ID), "n"(THREADS) : "memory");
+    }
+
+    static HK_DEVICE bool any(bool vote) {
+        int result;
+        asm volatile("{ .reg .pred vote; setp.ne.b32 vote, %1, 0;"
+                     " barrier.red.or.pred vote, %2, %3, vote; selp.b32 %0, 1, 0, vote; }"
+                     : "=r"(result)
+                     : "r"((int)vote), "n"(ID), "n"(THREADS)
+                     : "memory");
+        return result;
+    }
+};
 
 template <int HAS, int WANTS>
 HK_DEVICE void setmaxnreg() {
@@ -49,13 +62,15 @@ struct mbarrier {
                      : "memory");
     }
 
-    // One more arrival, once this thread's copy_async calls so far have landed. Without noinc it
-    // would need no place in the count, but synccheck then reports a missing wait.
-    HK_DEVICE void arrive_after_copies() {
+    // Two arrivals: one now, and one once this thread's copy_async calls so far have landed.
+    // Without noinc that would need no place in the count, but synccheck then reports a missing
+    // wait.
+    HK_DEVICE void arrive_with_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
                      :
                      : "r"(shared_address(this))
                      : "memory");
+        arrive();
     }
 
     // For the phase in progress, or the one before it. Phase -1 counts as ended.
@@ -71,9 +86,10 @@ struct mbarrier {
     }
 };
 
-// A thread's share of a 64 x 64 product.
+// A thread's share of a product of 64 rows.
 constexpr int ACCUMULATORS = 32;
-using accumulator = packet<float, ACCUMULATORS>;
+template <int COLUMNS = 64>
+using accumulator = packet<float, COLUMNS / 2>;
 
 HK_DEVICE int row_of(int index) {
     return (int)(threadIdx.x % WARPGROUP_THREADS / 32 * 16) + lane_index() / 4 + index / 2 % 2 * 8;
@@ -118,49 +134,98 @@ HK_DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving a use of the accumulators across this point.
-HK_DEVICE void fence_operand(accumulator &total) {
+template <int COUNT>
+HK_DEVICE void fence_operand(packet<float, COUNT> &total) {
     UNROLL
     for (float &sum : total.at)
         asm volatile("" : "+f"(sum)::"memory");
 }
 
-#define HK_ACCUMULATORS_4(i)                                                                       \
+#define HK_SUMS_4(i)                                                                               \
     "+f"(total.at[i]), "+f"(total.at[i + 1]), "+f"(total.at[i + 2]), "+f"(total.at[i + 3])
-#define HK_ACCUMULATORS_16(i)                                                                      \
-    HK_ACCUMULATORS_4(i), HK_ACCUMULATORS_4(i + 4), HK_ACCUMULATORS_4(i + 8),                      \
-        HK_ACCUMULATORS_4(i + 12)
-#define HK_WGMMA_ASM(shape_and_types, operands, ...)                                               \
-    asm volatile(                                                                                  \
-        "wgmma.mma_async.sync.aligned.m64n64" shape_and_types                                      \
-        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, "            \
-        "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, " operands    \
-        ";"                                                                                        \
-        : HK_ACCUMULATORS_16(0), HK_ACCUMULATORS_16(16)                                            \
-        : __VA_ARGS__)
-#define HK_16BIT_WGMMA(...)                                                                        \
+#define HK_SUMS_8(i) HK_SUMS_4(i), HK_SUMS_4(i + 4)
+#define HK_SUMS_16(i) HK_SUMS_8(i), HK_SUMS_8(i + 8)
+#define HK_SUMS_32(i) HK_SUMS_16(i), HK_SUMS_16(i + 16)
+#define HK_NAMES_8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define HK_NAMES_16 HK_NAMES_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define HK_NAMES_32                                                                                \
+    HK_NAMES_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+// The inputs are numbered after the accumulators.
+#define HK_SHARED_LEFT(a, b, c, ...) "%" #a ", %" #b ", %" #c
+#define HK_HELD_LEFT(a, b, c, d, e, f) "{%" #a ", %" #b ", %" #c ", %" #d "}, %" #e ", %" #f
+#define HK_WGMMA_OF(count, columns, types, operands, ...)                                          \
+    if constexpr (COUNT == count)                                                                  \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #columns types " {" HK_NAMES_##count          \
+                 "}, " operands ";"                                                                \
+                 : HK_SUMS_##count(0)                                                              \
+                 : __VA_ARGS__)
+#define HK_WGMMA_ASM(types, LEFT, options, ...)                                                    \
+    do {                                                                                           \
+        HK_WGMMA_OF(8, 16, types, LEFT(8, 9, 10, 11, 12, 13) options, __VA_ARGS__);                \
+        HK_WGMMA_OF(16, 32, types, LEFT(16, 17, 18, 19, 20, 21) options, __VA_ARGS__);             \
+        HK_WGMMA_OF(32, 64, types, LEFT(32, 33, 34, 35, 36, 37) options, __VA_ARGS__);             \
+    } while (0)
+#define HK_ANY_WGMMA(LEFT, transposes, ...)                                                        \
     if constexpr (DTYPE == HIPKV_BF16)                                                             \
-        HK_WGMMA_ASM("k16.f32.bf16.bf16", __VA_ARGS__);                                            \
+        HK_WGMMA_ASM("k16.f32.bf16.bf16", LEFT, ", 1, 1, " transposes, __VA_ARGS__);               \
+    else if constexpr (DTYPE == HIPKV_FP16)                                                        \
+        HK_WGMMA_ASM("k16.f32.f16.f16", LEFT, ", 1, 1, " transposes, __VA_ARGS__);                 \
     else                                                                                           \
-        HK_WGMMA_ASM("k16.f32.f16.f16", __VA_ARGS__)
+        HK_WGMMA_ASM("k32.f32.e4m3.e4m3", LEFT, ", 1, 1", __VA_ARGS__)
 
-// total (+)= left[64][16] * right[64][16]^T
-template <hipkv_dtype DTYPE, bool ADDS = true>
-HK_DEVICE void wgmma_ss(accumulator &total, uint64_t left, uint64_t right) {
-    HK_16BIT_WGMMA("%32, %33, %34, 1, 1, 0, 0", "l"(left), "l"(right), "n"((int)ADDS));
+// total (+)= left * right^T, over 32 bytes of each row. `adds` must be known after unrolling.
+template <hipkv_dtype DTYPE, int COUNT>
+HK_DEVICE void wgmma_ss(packet<float, COUNT> &total, uint64_t left, uint64_t right, bool adds) {
+    if (adds) {
+        HK_ANY_WGMMA(HK_SHARED_LEFT, "0, 0", "l"(left), "l"(right), "n"(1));
+    } else {
+        HK_ANY_WGMMA(HK_SHARED_LEFT, "0, 0", "l"(left), "l"(right), "n"(0));
+    }
 }
 
-// total += left[64][16] * right[16][64]. `left` is eight consecutive accumulators, packed in pairs.
-template <hipkv_dtype DTYPE>
-HK_DEVICE void wgmma_rs(accumulator &total, const bytes16 &left, uint64_t right) {
-    HK_16BIT_WGMMA("{%32, %33, %34, %35}, %36, 1, 1, 1, 1", "r"(left.at[0]), "r"(left.at[1]),
-                   "r"(left.at[2]), "r"(left.at[3]), "l"(right));
+// The same with `left` in registers, as for mma.sync. A TRANSPOSED `right` has a row for each step
+// along the depth.
+constexpr bool TRANSPOSED = true;
+#define HK_HELD "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right)
+template <hipkv_dtype DTYPE, bool IS_TRANSPOSED = false, int COUNT>
+HK_DEVICE void wgmma_rs(packet<float, COUNT> &total, const bytes16 &left, uint64_t right,
+                        bool adds = true) {
+    if constexpr (IS_TRANSPOSED) {
+        HK_ANY_WGMMA(HK_HELD_LEFT, "1", HK_HELD, "n"(1));
+    } else if (adds) {
+        HK_ANY_WGMMA(HK_HELD_LEFT, "0", HK_HELD, "n"(1));
+    } else {
+        HK_ANY_WGMMA(HK_HELD_LEFT, "0", HK_HELD, "n"(0));
+    }
 }
 
-// total (+)= left[64][32] * right[64][32]^T, in e4m3.
-template <bool ADDS>
-HK_DEVICE void wgmma_rs_fp8(accumulator &total, const bytes16 &left, uint64_t right) {
-    HK_WGMMA_ASM("k32.f32.e4m3.e4m3", "{%32, %33, %34, %35}, %36, %37, 1, 1", "r"(left.at[0]),
-                 "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "l"(right), "n"((int)ADDS));
+// Four 8 x 8 matrices of 16 bits. Lanes 8 * i to 8 * i + 7 give the addresses of matrix i's rows.
+HK_DEVICE bytes16 ldmatrix_trans(const void *row) {
+    bytes16 words;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+    return words;
+}
+
+HK_DEVICE void stmatrix_trans(void *row, const bytes16 &words) {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
+                 :
+                 : "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]),
+                   "r"(shared_address(row))
+                 : "memory");
+}
+
+// The greater magnitude in each half. Its sign means nothing.
+HK_DEVICE uint32_t max_abs_bf16_pairs(uint32_t a, uint32_t b) {
+    asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+HK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
 }
 
 } // namespace hipkv::hopper

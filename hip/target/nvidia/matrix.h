@@ -58,15 +58,16 @@ HK_DEVICE right load_right(At at) {
     return b;
 }
 
+template <int TILES>
 HK_DEVICE int transposed_column(int tile, int row) {
     return tile * ROWS + row;
 }
 
-template <typename At>
-HK_DEVICE void load_left_transposed(left (&tiles)[TRANSPOSED_TILES], At at) {
+template <int TILES, typename At>
+HK_DEVICE void load_left_transposed(left (&tiles)[TILES], At at) {
     const int row = lane_index() % 8 + lane_index() / 16 * 8;
     UNROLL
-    for (int t = 0; t < TRANSPOSED_TILES; t++)
+    for (int t = 0; t < TILES; t++)
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(tiles[t].at[0]), "=r"(tiles[t].at[1]), "=r"(tiles[t].at[2]),
                        "=r"(tiles[t].at[3])

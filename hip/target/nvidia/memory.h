@@ -48,12 +48,20 @@ HK_DEVICE uint32_t shared_address(const void *shared) {
 
 constexpr bool HAS_ASYNC_COPY = true;
 
-// Copies 16 aligned bytes; unless they are wanted, writes zeros and reads nothing.
+// Copies aligned bytes; unless they are wanted, writes zeros and reads nothing.
+template <int BYTES = 16>
 HK_DEVICE void copy_async(char *shared, const char *global, bool is_wanted) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :
-                 : "r"(shared_address(shared)), "l"(global), "r"(is_wanted ? 16 : 0)
-                 : "memory");
+    const int read = is_wanted ? BYTES : 0;
+    if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :
+                     : "r"(shared_address(shared)), "l"(global), "r"(read)
+                     : "memory");
+    else
+        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
+                     :
+                     : "r"(shared_address(shared)), "l"(global), "r"(read), "n"(BYTES)
+                     : "memory");
 }
 
 // Closes a group of this thread's copies.

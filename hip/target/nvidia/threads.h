@@ -57,8 +57,17 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
 
 constexpr bool MERGES_SHARED_INCREMENTS = true; // ATOMS.POPC.INC
 
-HK_DEVICE void add_to_shared(uint32_t *at, uint32_t amount) {
-    atomicAdd(at, amount);
+// Each returns the word as it was.
+HK_DEVICE uint32_t add_to_shared(uint32_t *at, uint32_t amount) {
+    return atomicAdd(at, amount);
+}
+
+HK_DEVICE uint32_t max_in_shared(uint32_t *at, uint32_t value) {
+    return atomicMax(at, value);
+}
+
+HK_DEVICE uint32_t or_in_shared(uint32_t *at, uint32_t bits) {
+    return atomicOr(at, bits);
 }
 
 // The clobber keeps loads below the wait. So does the absence of __restrict__ in every kernel.

@@ -63,7 +63,7 @@ hipkv_status hipkv_dense_mla(const hipkv_dense_mla_args *given, const hipkv_laun
     hipkv_dense_mla_args args;
     hk_call call = HK_BEGIN(args, given,
                             HIPKV_DENSE_MLA_BATCH_INVARIANT | HIPKV_DENSE_MLA_POSITIVE_EMPTY_LSE |
-                                HIPKV_DENSE_MLA_NON_CAUSAL,
+                                HIPKV_DENSE_MLA_FP8_PRODUCTS | HIPKV_DENSE_MLA_NON_CAUSAL,
                             launch);
     const hipkv_sparse_mla_args common = {.flags = args.flags,
                                           .q = args.q,

@@ -9,24 +9,29 @@ hk_attention_kernel *const hk_attention_variants[] = {
 #include "params/attention/variants.def"
     NULL};
 
-/* The fp8 codecs take a 16-bit part only as a row's last 64 elements, and load a row's own
- * scales only for its first 512. */
+/* A codec for rows with scales of their own takes a 16-bit tail of 64 elements after them. */
 static uint32_t storage_of(const hk_cache_view *cache) {
     const int32_t tail = cache->width - cache->code_width;
     const int32_t group_width = 1 << cache->log2_group_width;
     if (cache->code_width == 0)
         return HK_STORED_16BIT;
-    if (tail != 0 && tail != 64)
-        return HK_STORED_OTHERWISE;
-    if (cache->scale_type == HK_SCALE_NONE || cache->scale_type == HK_SCALE_TENSOR)
+    if (tail == 0 && (cache->scale_type == HK_SCALE_NONE || cache->scale_type == HK_SCALE_TENSOR))
         return HK_STORED_FP8;
-    if (cache->code_width > HK_VALUE_WIDTH)
-        return HK_STORED_OTHERWISE;
-    if (cache->scale_type == HK_SCALE_FP32 && group_width == 128)
+    if (tail == 64 && cache->scale_type == HK_SCALE_FP32 && group_width == 128)
         return HK_STORED_FP8_FP32_PER_128;
-    if (cache->scale_type == HK_SCALE_E8M0 && group_width == 64)
+    if (tail == 64 && cache->scale_type == HK_SCALE_E8M0 && group_width == 64)
         return HK_STORED_FP8_E8M0_PER_64;
     return HK_STORED_OTHERWISE;
+}
+
+static uint32_t conditions_of(const hk_device *device, const hk_attention_params *params) {
+    const hipkv_dtype native = hk_traits_of(device->target).native_fp8;
+    for (int i = 0; i < params->num_lists; i++)
+        if (params->lists[i].cache.code_dtype != native)
+            return 0;
+    const bool has_products =
+        params->allows_fp8_products && params->num_lists == 1 && params->q.dtype == native;
+    return HK_IF_NATIVE_CODES | (has_products ? HK_IF_FP8_PRODUCTS : 0);
 }
 
 hk_attention_features hk_attention_needs(const hk_device *device,
@@ -34,6 +39,7 @@ hk_attention_features hk_attention_needs(const hk_device *device,
     const hk_cache_view *cache = &params->lists[0].cache;
     return (hk_attention_features){.targets = device->target,
                                    .storages = storage_of(cache),
+                                   .conditions = conditions_of(device, params),
                                    .out_dtype = params->out.dtype,
                                    .key_width = cache->width};
 }
@@ -47,6 +53,7 @@ bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *d
                            const hk_attention_features *needs) {
     const hk_attention_features *has = &kernel->supports;
     return runs_on(kernel, device) && (has->storages & needs->storages) &&
+           !(has->conditions & ~needs->conditions) &&
            (!has->out_dtype || has->out_dtype == needs->out_dtype) &&
            (!has->key_width || has->key_width == needs->key_width);
 }
@@ -56,6 +63,14 @@ bool hk_attention_is_available(const hk_attention_kernel *variant, const hk_devi
         if (runs_on(variant, device))
             return true;
     return false;
+}
+
+int32_t hk_attention_most_tile_rows(const hk_device *device) {
+    int32_t rows = 0;
+    for (hk_attention_kernel *const *variant = hk_attention_variants; *variant; variant++)
+        if ((*variant)->cost.tile_rows > rows && hk_attention_is_available(*variant, device))
+            rows = (*variant)->cost.tile_rows;
+    return rows;
 }
 
 const char *hipkv_sparse_mla_variant(int32_t index) {

@@ -17,4 +17,6 @@ bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *d
 /* Whether the device can run any of the variant's kernels. */
 bool hk_attention_is_available(const hk_attention_kernel *variant, const hk_device *device);
 
+int32_t hk_attention_most_tile_rows(const hk_device *device);
+
 #endif

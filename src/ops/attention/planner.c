@@ -32,7 +32,9 @@ typedef struct batch {
 static int64_t capacity_of(const hk_attention_params *params, int list) {
     const int64_t entry_keys =
         params->source == HK_PAGED_KEYS ? params->paged.table.page_size.value : 1;
-    return hk_min(params->lists[list].width * entry_keys, INT32_MAX);
+    const bool is_union = params->source == HK_UNITED_KEYS && !params->lists[list].is_ragged;
+    return hk_min(params->lists[list].width * (is_union ? params->union_tokens.value : entry_keys),
+                  INT32_MAX);
 }
 
 static int64_t tiles_in(int64_t first_keys, int64_t second_keys, int64_t tile_keys) {
@@ -51,18 +53,24 @@ static float device_bytes_per_ns(const hk_device *device) {
 
 static batch batch_of(const hk_device *device, const hk_attention_params *params) {
     const bool is_paged = params->source == HK_PAGED_KEYS;
+    const int64_t tokens = params->source == HK_UNITED_KEYS ? params->union_tokens.value : 1;
     batch b = {.device = device,
                .params = params,
-               .requests = is_paged ? hk_max(params->paged.requests, 1) : params->rows.count,
-               .request_rows = is_paged ? params->paged.request_rows : 1,
+               .requests = is_paged ? hk_max(params->paged.requests, 1)
+                                    : hk_ceil_div(params->rows.count, tokens),
+               .request_rows = is_paged ? params->paged.request_rows : tokens,
                .has_query_indptr = params->paged.query_indptr.dtype,
-               .is_even = !is_paged && !params->rows.live_count};
+               .is_even = params->source == HK_LISTED_KEYS && !params->unions[0].dtype &&
+                          !params->rows.live_count};
     for (int i = 0; i < params->num_lists; i++) {
         const hk_key_list *list = &params->lists[i];
         b.is_even &= !list->bounds.dtype;
         b.keys[i] = hk_ceil_div(capacity_of(params, i), list->is_ragged ? b.requests : 1);
         if (is_paged)
             b.keys[i] = hk_min(b.keys[i], params->paged.window);
+        /* Neighbours share about 90% of their keys. */
+        if (tokens > 1)
+            b.keys[i] = b.keys[i] * (9 + tokens) / (10 * tokens);
         const float rows_read = (float)hk_min(b.requests * b.keys[i], list->cache.num_slots);
         b.memory_ns += rows_read * (float)(2 * list->cache.width - list->cache.code_width) /
                        device_bytes_per_ns(device);
@@ -75,7 +83,8 @@ static void choose_groups(const batch *b, bool is_invariant, choice *c) {
     const int64_t token_rows = (int64_t)b->params->token_runs.value * HK_RUN_ROWS;
     const int64_t most = is_invariant ? 1 : hk_min(b->request_rows, HK_MAX_GROUP_ROWS / token_rows);
     int64_t fewest = INT64_MAX;
-    for (int64_t tokens = 1; tokens <= most; tokens++) {
+    for (int64_t tokens = b->params->source == HK_UNITED_KEYS ? most : 1; tokens <= most;
+         tokens++) {
         const int64_t tiles = hk_ceil_div(tokens * token_rows, c->kernel->cost.tile_rows);
         const int64_t groups = hk_ceil_div(b->request_rows, tokens);
         if (groups * tiles > fewest)

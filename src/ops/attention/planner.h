@@ -11,8 +11,8 @@ enum {
     HK_MAX_SHARES = 1024,
     /* Keeps the blocks of one launch, and of its combine kernel, within 32 bits. */
     HK_MAX_LAUNCH_GROUPS = 1 << 20,
-    HK_PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(float) + sizeof(hk_softmax),
-    HK_NARROW_PARTIAL_HEAD_BYTES = HK_VALUE_WIDTH * sizeof(uint16_t) + sizeof(hk_softmax)
+    HK_PARTIAL_HEAD_BYTES = HK_MAX_VALUE_WIDTH * sizeof(float) + sizeof(hk_softmax),
+    HK_NARROW_PARTIAL_HEAD_BYTES = HK_MAX_VALUE_WIDTH * sizeof(uint16_t) + sizeof(hk_softmax)
 };
 
 typedef struct hk_attention_choice {

@@ -1,19 +1,15 @@
 #include "ops/attention/schedule.h"
 
-#include "ops/attention/planner.h"
-
 enum {
     MAX_PARTIAL_BYTES = 56 << 20,
-    RECORD_BYTES = HK_MAX_SHARES * sizeof(hk_group_partials),
     MAX_LINE_UNITS = 1 << 29,
     MAX_XCD_RUN = 32 /* about an XCD's compute units */
 };
 
 typedef hk_attention_choice choice;
 
-/* Never less for more rows, heads, keys or splits. Short rows may be cut finer than long ones. */
-static int64_t partial_bytes_for(const hipkv_sparse_mla_args *args,
-                                 const hk_attention_params *params) {
+/* Short rows may be cut finer than long ones. */
+int64_t hk_partial_bytes_for(const hipkv_sparse_mla_args *args, const hk_attention_params *params) {
     const int64_t splits = hk_max(hk_min(hk_most_tiles(params, 16), hk_max(args->splits, 64)),
                                   hk_min(hk_most_tiles(params, 64), HK_MAX_SHARES));
     return hk_min(params->rows.count * (splits + 1) * params->heads * HK_PARTIAL_HEAD_BYTES,
@@ -31,7 +27,7 @@ static int64_t count_groups(hk_attention_params *params) {
     hk_paged_keys *paged = &params->paged;
     const int64_t tokens = params->group_tokens.value;
     if (params->source != HK_PAGED_KEYS)
-        return params->rows.count;
+        return hk_ceil_div(params->rows.count, tokens);
     if (paged->query_indptr.dtype)
         return hk_ceil_div(params->rows.count + paged->requests * (tokens - 1), tokens);
     paged->request_groups = hk_divisor_of(hk_ceil_div(paged->request_rows, tokens));
@@ -58,12 +54,13 @@ static void choose_invariant_splits(const choice *c, hk_attention_params *params
 }
 
 /* The splits of a group then follow from its own length alone. */
-static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c,
+static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c, int64_t partial_bytes,
                        hk_attention_params *params) {
     hk_schedule *schedule = &params->schedule;
+    const int64_t room = params->unions[0].dtype ? partial_bytes : MAX_PARTIAL_BYTES;
     if (args->splits)
         schedule->divisor =
-            hk_divisor_of(hk_min(args->splits, partials_in(MAX_PARTIAL_BYTES, params)));
+            hk_divisor_of(hk_max(hk_min(args->splits, partials_in(room, params)), 1));
     else
         choose_invariant_splits(c, params);
     const int64_t tiles = hk_most_tiles(params, c->kernel->cost.tile_keys);
@@ -117,7 +114,7 @@ static void launch_combine(hk_call *call, int64_t groups, int64_t splits,
     if (params->has_narrow_partials)
         hk_launch(call, &hk_attention_combine_narrow_kernel, rows, params);
     else if (splits > HK_FEW_SPLITS)
-        hk_launch(call, many, rows * (HK_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / many->threads),
+        hk_launch(call, many, rows * (HK_MAX_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / many->threads),
                   params);
     else
         hk_launch(call, &hk_attention_combine_few_kernel, rows, params);
@@ -138,46 +135,53 @@ static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t
         launch_combine(call, groups, schedule->splits.value, params);
 }
 
-void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
-                      hk_attention_params *params) {
-    if (call->status || params->rows.count == 0)
+void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const choice *c,
+                         hk_attention_workspace workspace, hk_attention_params *params) {
+    if (call->status)
         return;
-    const int64_t partial_bytes = partial_bytes_for(args, params);
-    char *workspace = hk_claim_workspace(call, (size_t)(RECORD_BYTES + partial_bytes));
-    const choice c = hk_choose_attention(call, args, params, partial_bytes);
-    if (!c.kernel)
-        return;
-    call->plan.kernel = c.kernel->kernel.name;
+    call->plan.kernel = c->kernel->kernel.name;
     const hk_device *device = hk_current_device(call);
     hk_schedule *schedule = &params->schedule;
-    params->group_tokens = hk_divisor_of(c.group_tokens);
-    schedule->log2_tile_keys = __builtin_ctz((unsigned)c.kernel->cost.tile_keys);
-    schedule->query_tiles = hk_divisor_of(c.query_tiles);
+    params->group_tokens = hk_divisor_of(c->group_tokens);
+    schedule->log2_tile_keys = __builtin_ctz((unsigned)c->kernel->cost.tile_keys);
+    schedule->query_tiles = hk_divisor_of(c->query_tiles);
     schedule->xcds = hk_divisor_of(device->xcds);
-    schedule->splits = schedule->divisor = hk_divisor_of(c.splits);
+    schedule->splits = schedule->divisor = hk_divisor_of(c->splits);
     schedule->least_tiles = 1;
 
     const int64_t groups = count_groups(params);
-    const int64_t line_groups = c.line_groups == c.groups ? groups : c.line_groups;
+    const int64_t line_groups = c->line_groups == c->groups ? groups : c->line_groups;
     int64_t chunk = HK_MAX_LAUNCH_GROUPS;
     if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
-        fix_splits(args, &c, params);
-        chunk = fixed_launch_groups(device, &c, partial_bytes, params);
+        fix_splits(args, c, workspace.partial_bytes, params);
+        chunk = fixed_launch_groups(device, c, workspace.partial_bytes, params);
     } else if (line_groups) {
-        params->has_narrow_partials =
-            c.shares + hk_min(line_groups, c.shares) > partials_in(partial_bytes, params);
+        params->has_narrow_partials = c->shares + hk_min(line_groups, c->shares) >
+                                      partials_in(workspace.partial_bytes, params);
     }
-    if (workspace) {
-        schedule->line.records = (hk_group_partials *)workspace;
-        params->partial_softmaxes = (hk_softmax *)(workspace + RECORD_BYTES);
-        params->partial_o = params->partial_softmaxes +
-                            partials_in(partial_bytes, params) * c.group_tokens * params->heads;
+    if (workspace.memory) {
+        schedule->line.records = (hk_group_partials *)workspace.memory;
+        params->partial_softmaxes = (hk_softmax *)(workspace.memory + HK_RECORD_BYTES);
+        params->partial_o =
+            params->partial_softmaxes +
+            partials_in(workspace.partial_bytes, params) * c->group_tokens * params->heads;
     }
 
     hk_check_row_chunks(call, groups, chunk);
     for (int64_t first = 0; first < groups && !call->status; first += chunk) {
         const int64_t end = hk_min(first + chunk, groups);
         const int64_t in_line = hk_max(end - hk_max(first, groups - line_groups), 0);
-        launch_groups(call, &c, first, end - first, in_line, params);
+        launch_groups(call, c, first, end - first, in_line, params);
     }
+}
+
+void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
+                      hk_attention_params *params) {
+    if (call->status || params->rows.count == 0)
+        return;
+    hk_attention_workspace workspace = {.partial_bytes = hk_partial_bytes_for(args, params)};
+    workspace.memory =
+        hk_claim_workspace(call, (size_t)(HK_RECORD_BYTES + workspace.partial_bytes));
+    const choice c = hk_choose_attention(call, args, params, workspace.partial_bytes);
+    hk_launch_attention(call, args, &c, workspace, params);
 }

@@ -1,13 +1,26 @@
-/* Turns the planner's choice into a schedule, and launches it. */
+/* Turns the planner's choice into a schedule, and launches it. Of `args` these functions read only
+ * the flags, the splits and the variant. */
 #ifndef HK_OPS_ATTENTION_SCHEDULE_H
 #define HK_OPS_ATTENTION_SCHEDULE_H
 
-#include <hipkv/attention.h>
+#include "ops/attention/planner.h"
 
-#include "core/call.h"
-#include "params/attention/attention.h"
+enum { HK_RECORD_BYTES = HK_MAX_SHARES * sizeof(hk_group_partials) };
 
-/* Of `args` it reads only the flags, the splits and the variant. */
+/* The line's records, and then the partial results. */
+typedef struct hk_attention_workspace {
+    char *memory; /* null while planning */
+    int64_t partial_bytes;
+} hk_attention_workspace;
+
+/* Never less for more rows, heads, keys or splits. */
+int64_t hk_partial_bytes_for(const hipkv_sparse_mla_args *args, const hk_attention_params *params);
+
+void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args,
+                         const hk_attention_choice *c, hk_attention_workspace workspace,
+                         hk_attention_params *params);
+
+/* Claims the workspace, chooses and launches. */
 void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
                       hk_attention_params *params);
 

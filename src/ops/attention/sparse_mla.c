@@ -1,50 +1,26 @@
+#include "ops/attention/keys.h"
 #include "ops/attention/queries.h"
 #include "ops/attention/schedule.h"
+#include "ops/attention/shared_keys.h"
 
-typedef struct key_names {
-    const char *keys, *flags, *cache, *slots, *lengths, *indptr;
-} key_names;
-#define KEY_NAMES(keys)                                                                            \
-    ((key_names){keys, keys ".flags", keys ".cache", keys ".slots", keys ".lengths",               \
-                 keys ".indptr"})
-
-static hipkv_cache check_keys(hk_call *call, key_names names, const hipkv_keys *given,
-                              const hk_attention_params *params, hk_key_list *list) {
+/* Adds a list to `params`, and to `sharing` what it asks for. */
+static hipkv_cache check_keys(hk_call *call, hk_key_names names, const hipkv_keys *given, int list,
+                              hk_attention_params *params, hk_sharing *sharing) {
     const int64_t rows = params->rows.count;
-    hipkv_keys keys;
-    hk_read_struct(call, names.keys, &keys, sizeof keys, given);
-    hk_check_flags(call, names.flags, keys.flags, 0);
+    const hipkv_keys keys = hk_read_keys(call, names, given);
     const hk_cache cache = hk_check_attention_cache(call, names.cache, keys.cache, params);
-    list->cache = cache.view;
-    list->entry_bound = cache.view.num_slots;
-    list->is_ragged = hk_is_given(&keys.indptr);
-
-    const hk_tensor slots =
-        hk_check_tensor(call, names.slots, &keys.slots, HK_INDEX_TYPES,
-                        list->is_ragged ? HK_SHAPE(HK_ANY) : HK_SHAPE(rows, HK_ANY));
-    list->entries = slots.view;
-    list->width = (int32_t)slots.shape[list->is_ragged ? 0 : 1];
-    if (list->is_ragged) {
-        HK_REQUIRE(call, !hk_is_given(&keys.lengths), "%s is set; expected it left out beside %s",
-                   names.lengths, names.indptr);
-        list->entries.strides[1] = slots.view.strides[0];
-        list->entries.strides[0] = 0;
-        /* With no rows, indptr may be empty too. */
-        const hk_shape shape = HK_SHAPE(rows ? rows + 1 : HK_ANY);
-        list->bounds =
-            hk_check_tensor(call, names.indptr, &keys.indptr, HK_INDEX_TYPES, shape).view;
-    } else {
-        list->bounds = hk_check_tensor(call, names.lengths, &keys.lengths,
-                                       HK_INDEX_TYPES | HK_OPTIONAL, HK_SHAPE(rows))
-                           .view;
-    }
+    params->lists[list] = hk_check_key_list(call, names, &keys, cache.view, rows);
+    sharing->unions[list] =
+        hk_check_unions(call, names.unions, &keys.unions, HK_OPTIONAL, rows).view;
+    sharing->is_wanted |= (keys.flags & HIPKV_KEYS_SHARED) || hk_is_given(&keys.unions);
+    sharing->request_rows = sharing->request_rows ? sharing->request_rows : keys.request_rows;
     return cache.given;
 }
 
 static void check_extra_keys(hk_call *call, const hipkv_keys *keys, const hipkv_cache *first,
-                             hk_attention_params *params) {
+                             hk_attention_params *params, hk_sharing *sharing) {
     const hipkv_cache second =
-        check_keys(call, KEY_NAMES("extra_keys"), keys, params, &params->lists[1]);
+        check_keys(call, HK_KEY_NAMES("extra_keys"), keys, 1, params, sharing);
     if (second.format != first->format || second.nope_dim != first->nope_dim ||
         second.rope_dim != first->rope_dim ||
         hk_dtype_bytes(second.dtype) != hk_dtype_bytes(first->dtype))
@@ -61,15 +37,20 @@ static void check_extra_keys(hk_call *call, const hipkv_keys *keys, const hipkv_
 
 hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_launch *launch) {
     hipkv_sparse_mla_args args;
-    hk_call call =
-        HK_BEGIN(args, given,
-                 HIPKV_SPARSE_MLA_BATCH_INVARIANT | HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE, launch);
+    hk_call call = HK_BEGIN(args, given,
+                            HIPKV_SPARSE_MLA_BATCH_INVARIANT | HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE |
+                                HIPKV_SPARSE_MLA_FP8_PRODUCTS,
+                            launch);
     hk_attention_params params = hk_check_attention_output(&call, &args);
+    hk_sharing sharing = {0};
     const hipkv_cache cache =
-        check_keys(&call, KEY_NAMES("keys"), args.keys, &params, &params.lists[0]);
+        check_keys(&call, HK_KEY_NAMES("keys"), args.keys, 0, &params, &sharing);
     if (args.extra_keys)
-        check_extra_keys(&call, args.extra_keys, &cache, &params);
+        check_extra_keys(&call, args.extra_keys, &cache, &params, &sharing);
     hk_check_attention_queries(&call, &args, &cache, &params);
-    hk_run_attention(&call, &args, &params);
+    if (sharing.is_wanted)
+        hk_run_shared_attention(&call, &args, &sharing, &params);
+    else
+        hk_run_attention(&call, &args, &params);
     return hk_end(&call);
 }

@@ -12,17 +12,32 @@ struct attention_checks {
     head_result heads[ATTENTION_SAMPLES][MAX_HEADS];
 };
 
+hipkv_cache bench_attention_cache(bench_case *bench, int64_t rows) {
+    hipkv_cache cache = bench_describe_cache(bench->values[0], rows);
+    if (bench->has_fp8_products &&
+        (cache.format != HIPKV_FORMAT_PLAIN || hipkv_dtype_size(cache.dtype) != 1))
+        bench_fail(bench, "fp8 products need a plain fp8 cache");
+    if (bench->has_fp8_products)
+        cache.dtype = current_device().fp8_dtype;
+    bench_fill_cache(bench, &cache);
+    if (bench->has_fp8_products)
+        cache.scale = NULL;
+    return cache;
+}
+
 hipkv_sparse_mla_args bench_queries(bench_case *bench, const hipkv_cache *cache, int64_t rows,
                                     int64_t heads) {
     if (heads > MAX_HEADS)
         bench_fail(bench, "it may have at most %d heads", MAX_HEADS);
     const hipkv_dtype dtype = cache->dtype == HIPKV_FP16 ? HIPKV_FP16 : HIPKV_BF16;
     const int width = cache->nope_dim + cache->rope_dim;
+    const hipkv_dtype q_dtype = bench->has_fp8_products ? cache->dtype : dtype;
     return HIPKV_MAKE(hipkv_sparse_mla_args,
                       .flags =
-                          bench->options->batch_invariant ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0,
-                      .q = generate_normal(BENCH_TENSOR(bench, dtype, rows, heads, width), 0, 1),
-                      .out = BENCH_TENSOR(bench, dtype, rows, heads, VALUE_WIDTH),
+                          (bench->options->batch_invariant ? HIPKV_SPARSE_MLA_BATCH_INVARIANT : 0) |
+                          (bench->has_fp8_products ? HIPKV_SPARSE_MLA_FP8_PRODUCTS : 0),
+                      .q = generate_normal(BENCH_TENSOR(bench, q_dtype, rows, heads, width), 0, 1),
+                      .out = BENCH_TENSOR(bench, dtype, rows, heads, value_width_of(cache)),
                       .softmax_scale = 1 / sqrtf((float)width), .splits = bench->options->splits);
 }
 
@@ -51,7 +66,7 @@ static void time_variant(bench_case *bench, const attention_checks *checks, atte
     for (int i = 0; i < checks->count; i++) {
         bench_download(bench_rows(*out, checks->rows[i], 1));
         for (int head = 0; head < out->shape[1]; head++)
-            for (int d = 0; d < VALUE_WIDTH; d++)
+            for (int d = 0; d < out->shape[2]; d++)
                 bench_compare_value(bench, get_value(out, checks->rows[i], head, d),
                                     checks->heads[i][head].out[d]);
     }

@@ -7,6 +7,9 @@
 
 enum { ATTENTION_SAMPLES = 3 };
 
+/* A full cache of at least `rows` rows, in the format that the case names first. */
+hipkv_cache bench_attention_cache(bench_case *bench, int64_t rows);
+
 /* A call's queries and outputs, with the command's options. It has no keys or sinks yet. */
 hipkv_sparse_mla_args bench_queries(bench_case *bench, const hipkv_cache *cache, int64_t rows,
                                     int64_t heads);

@@ -13,7 +13,7 @@
 enum { BENCH_MAX_PARAMETERS = 8, BENCH_MAX_WORD = 32, BENCH_MAX_CALLS = 128 };
 
 typedef struct bench_options {
-    bool json, no_pdl, no_check, no_floor, sweep, batch_invariant;
+    bool json, no_pdl, no_check, no_floor, sweep, batch_invariant, shared_keys, no_shared_keys;
     const char *variant;
     int splits;
 } bench_options;
@@ -39,6 +39,7 @@ typedef struct bench_case {
     int call;            /* the one that BENCH_TIME is at */
     bench_result result;
     hipkv_plan plan;
+    bool has_fp8_products; /* which may err more */
     bool is_reported, is_wrong;
     jmp_buf on_failure;
 } bench_case;
@@ -89,7 +90,9 @@ void bench_release_all(void);
 hipkv_tensor bench_tensor(bench_case *bench, hipkv_dtype dtype, int rank, const int64_t *shape);
 
 /* A choice of MLA formats for a pattern, and a cache of at least `rows` rows in one of them. */
-#define BENCH_FORMATS "(bf16-512|bf16-576|fp16-512|fp16-576|fp8-512|fp8-576|fp8-656|dsv4-584)"
+#define BENCH_FORMATS                                                                              \
+    "(bf16-512|bf16-576|fp16-512|fp16-576|fp8-512|fp8-576|fp8-656|dsv4-584|bf16-256|bf16-320|fp8-" \
+    "256|fp8-320)"
 hipkv_cache bench_describe_cache(int64_t format, int64_t rows);
 /* Gives it memory, random rows and, if it is plain fp8, a scale. */
 void bench_fill_cache(bench_case *bench, hipkv_cache *cache);

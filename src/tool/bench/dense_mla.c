@@ -13,18 +13,17 @@ typedef struct workload {
     int64_t requests, tokens, queries;
 } workload;
 
-static void make_workload(bench_case *bench, workload *w) {
+static void make_workload(bench_case *bench, workload *w, int64_t request_rows) {
     const int64_t heads = bench->values[1];
     *w = (workload){.requests = bench_shrink(bench, bench->values[2], 2),
                     .tokens = bench_shrink(bench, bench->values[3], 128),
-                    .queries = bench_shrink(bench, bench->values[4], 2)};
+                    .queries = bench_shrink(bench, request_rows, 2)};
     const hipkv_cache page = bench_describe_cache(bench->values[0], 1);
     const int64_t columns = (w->tokens + page.page_size - 1) / page.page_size;
     const int64_t requests =
         w->requests *
         bench_choose_calls(bench, w->requests * w->tokens * (int64_t)cache_row_bytes(&page));
-    w->cache = bench_describe_cache(bench->values[0], requests * columns * page.page_size);
-    bench_fill_cache(bench, &w->cache);
+    w->cache = bench_attention_cache(bench, requests * columns * page.page_size);
     const hipkv_tensor pages = bench_download(generate_distinct(
         BENCH_TENSOR(bench, HIPKV_INT32, requests * columns), w->cache.num_pages, 1));
     w->table = HIPKV_MAKE(hipkv_block_table,
@@ -65,9 +64,9 @@ static hipkv_keys list_rows(bench_case *bench, const workload *w, int64_t first,
     return HIPKV_MAKE(hipkv_keys, .cache = &w->cache, .slots = bench_upload(slots));
 }
 
-static void run(bench_case *bench) {
+static void run(bench_case *bench, int64_t request_rows) {
     workload w;
-    make_workload(bench, &w);
+    make_workload(bench, &w, request_rows);
     attention_checks *checks = bench_new_checks(bench, w.args.out);
     BENCH_FOR_SAMPLES (bench, row, w.args.out.shape[0], ATTENTION_SAMPLES) {
         const hipkv_keys keys = list_rows(bench, &w, row, 1, 1);
@@ -85,8 +84,17 @@ static void run(bench_case *bench) {
     bench_time_attention(bench, checks, call, &w);
 }
 
+static void run_dense(bench_case *bench) {
+    run(bench, bench->values[4]);
+}
+
+static void run_dense_fp8(bench_case *bench) {
+    bench->has_fp8_products = true;
+    run(bench, 1);
+}
+
 const bench_family bench_dense = {
-    "dense/" BENCH_FORMATS "/h#/b#/n#/q#", run,
+    "dense/" BENCH_FORMATS "/h#/b#/n#/q#", run_dense,
     BENCH_LISTED(
         {"dense", "dense/bf16-576/h16/b1/n65536/q1"}, {"dense", "dense/bf16-576/h16/b1/n65536/q2"},
         {"dense", "dense/bf16-576/h16/b32/n4096/q1"}, {"dense", "dense/bf16-576/h16/b128/n4096/q2"},
@@ -95,3 +103,7 @@ const bench_family bench_dense = {
         {"dense", "dense/bf16-576/h128/b8/n65536/q1"},
         {"dense", "dense/bf16-576/h128/b32/n4096/q1"},
         {"dense", "dense/bf16-576/h128/b32/n4096/q2"})};
+
+const bench_family bench_dense_fp8 = {"dense/" BENCH_FORMATS "/h#/b#/n#/qfp8", run_dense_fp8,
+                                      BENCH_LISTED({"fp8", "dense/fp8-576/h16/b128/n4096/qfp8"},
+                                                   {"fp8", "dense/fp8-576/h128/b128/n4096/qfp8"})};

@@ -1,3 +1,4 @@
+#include <ctype.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -5,12 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "reference/sparse_mla.h"
 #include "tool/bench/pattern.h"
 
-enum { MAX_CASES = 1024 };
-
-/* The limit of attention, which is the least exact operation. */
-static const double MAX_REL_ERROR = 5e-3;
+enum { MAX_CASES = 4096, MAX_NAME = 128 };
 
 static const bench_family *const families[] = {
 #define BENCH_FAMILY(name) &bench_##name,
@@ -18,8 +17,11 @@ static const bench_family *const families[] = {
 };
 
 typedef struct case_list {
-    bench_listing cases[MAX_CASES];
-    bool is_named[MAX_CASES]; /* in full */
+    struct {
+        const char *group;
+        char name[MAX_NAME];
+        bool is_named; /* in full */
+    } cases[MAX_CASES];
     int count;
 } case_list;
 
@@ -37,7 +39,8 @@ static int add_case(case_list *list, bench_listing listing) {
             return i;
     if (list->count == MAX_CASES)
         usage_error("bench", "more than %d cases were asked for", MAX_CASES);
-    list->cases[list->count] = listing;
+    list->cases[list->count].group = listing.group;
+    snprintf(list->cases[list->count].name, MAX_NAME, "%s", listing.name);
     return list->count++;
 }
 
@@ -53,10 +56,35 @@ static int add_listed(case_list *list, const char *filter, bool is_group) {
     return found;
 }
 
+static bool add_named(case_list *list, const char *name) {
+    const bool is_case = family_of(&(bench_case){.name = name});
+    if (is_case)
+        list->cases[add_case(list, (bench_listing){"-", name})].is_named = true;
+    return is_case;
+}
+
+/* A name with FIRST..LAST in place of one number. */
+static bool add_range(case_list *list, const char *filter) {
+    const char *start = strstr(filter, "..");
+    if (!start)
+        return false;
+    char *end = NULL;
+    const long last = strtol(start + 2, &end, 10);
+    while (start > filter && isdigit((unsigned char)start[-1]))
+        start--;
+    const long first = strtol(start, NULL, 10);
+    for (long number = first; number <= last; number++) {
+        char name[MAX_NAME];
+        snprintf(name, sizeof name, "%.*s%ld%s", (int)(start - filter), filter, number, end);
+        if (!add_named(list, name))
+            return false;
+    }
+    return first <= last;
+}
+
 static void add_filter(case_list *list, const char *filter) {
-    if (family_of(&(bench_case){.name = filter}))
-        list->is_named[add_case(list, (bench_listing){"-", filter})] = true;
-    else if (!add_listed(list, filter, true) && !add_listed(list, filter, false))
+    if (!add_named(list, filter) && !add_range(list, filter) && !add_listed(list, filter, true) &&
+        !add_listed(list, filter, false))
         usage_error("bench",
                     "'%s' is no case, no group and no part of a listed name; --list shows all",
                     filter);
@@ -100,6 +128,11 @@ static void print_json(const bench_case *bench, double error) {
            current_device().name);
 }
 
+/* Attention is the least exact operation. */
+static bool is_too_far(const bench_case *bench, double error) {
+    return error > (bench->has_fp8_products ? FP8_PRODUCTS_TOLERANCE : ATTENTION_TOLERANCE);
+}
+
 static void print_row(const bench_case *bench, double error) {
     const bench_result *result = &bench->result;
     char floor[32] = "-", error_text[32] = "-";
@@ -108,7 +141,7 @@ static void print_row(const bench_case *bench, double error) {
     if (result->compared)
         snprintf(error_text, sizeof error_text, "%.2g", error);
     printf("%-40s %10.2f %10s %10s  %s%s\n", bench->name, result->us, floor, error_text,
-           result->kernel, error > MAX_REL_ERROR ? "  WRONG" : "");
+           result->kernel, is_too_far(bench, error) ? "  WRONG" : "");
 }
 
 void bench_report(bench_case *bench) {
@@ -123,7 +156,7 @@ void bench_report(bench_case *bench) {
     else
         print_row(bench, error);
     bench->is_reported = true;
-    bench->is_wrong |= error > MAX_REL_ERROR;
+    bench->is_wrong |= is_too_far(bench, error);
 }
 
 static bool run_case(bench_case *bench) {
@@ -156,7 +189,7 @@ static int run_cases(const case_list *list, const bench_options *options) {
     int failures = 0;
     for (int i = 0; i < list->count; i++) {
         bench_case bench = {.name = list->cases[i].name,
-                            .is_shrunken = has_small_sizes() && !list->is_named[i],
+                            .is_shrunken = has_small_sizes() && !list->cases[i].is_named,
                             .options = options,
                             .launch = launch};
         fprintf(stderr, "[%d/%d] %s%s", i + 1, list->count, bench.name,
@@ -175,7 +208,8 @@ int bench_main(int argc, char **argv) {
     const int filters = read_options(
         argc, argv, "[FILTER...]",
         "Times operations on the current device, in microseconds a call. A filter is a case's\n"
-        "whole name, with any numbers; or a group; or part of a listed name.",
+        "whole name, with any numbers, of which one may be a range such as 1..300; or a group; or\n"
+        "part of a listed name.",
         (command_option[]){
             {"--list", .help = "print the groups, cases and forms of names", .flag = &only_list},
             {"--json", .help = "print one JSON object a line", .flag = &options.json},
@@ -189,7 +223,13 @@ int bench_main(int argc, char **argv) {
              .number = &options.splits, .least = 1, .most = 512},
             {"--batch-invariant", .help = "attention: the same bits in any batch",
              .flag = &options.batch_invariant},
+            {"--shared-keys", .help = "attention: ask for shared keys in every case",
+             .flag = &options.shared_keys},
+            {"--no-shared-keys", .help = "attention: ask for them in none",
+             .flag = &options.no_shared_keys},
             {0}});
+    if (options.shared_keys && options.no_shared_keys)
+        usage_error("bench", "--shared-keys and --no-shared-keys exclude each other");
     if (options.sweep && options.variant)
         usage_error("bench", "--sweep and --variant exclude each other");
     static case_list list;

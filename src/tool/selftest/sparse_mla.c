@@ -49,6 +49,8 @@ static const char *selftest_sparse_mla_16_bit(void) {
     const attention_shape formats[] = {
         {.rope_dim = 64, .splits_q = true},
         {.rope_dim = 0},
+        {.nope_dim = 256},
+        {.nope_dim = 256, .rope_dim = 64},
         {.nope_dim = 448, .rope_dim = 64, .layout = LAYOUT_MISALIGNED}};
     return check_formats(formats, COUNT_OF(formats));
 }
@@ -58,9 +60,22 @@ static const char *selftest_sparse_mla_fp8(void) {
         {.cache_dtype = HIPKV_FP8_E4M3, .q_dtype = HIPKV_FP8_E4M3, .rope_dim = 64},
         {.cache_dtype = HIPKV_FP8_E4M3_FNUZ},
         {.cache_dtype = HIPKV_FP8_E5M2, .layout = LAYOUT_MISALIGNED},
+        {.cache_dtype = HIPKV_FP8_E4M3, .nope_dim = 256},
+        {.cache_dtype = HIPKV_FP8_E4M3_FNUZ, .nope_dim = 256, .rope_dim = 64},
         {.format = HIPKV_FORMAT_DEEPSEEK_V32},
         {.format = HIPKV_FORMAT_DEEPSEEK_V4}};
     return check_formats(formats, COUNT_OF(formats));
+}
+
+static const char *selftest_sparse_mla_fp8_products(void) {
+    const attention_shape formats[] = {{.has_fp8_products = true},
+                                       {.has_fp8_products = true, .rope_dim = 64}};
+    return check_formats(formats, COUNT_OF(formats));
+}
+
+static const char *selftest_sparse_mla_shared_keys(void) {
+    return check_shape((attention_shape){.rows = 5, .heads = 9, .keys = 70, .overlap_percent = 90},
+                       0);
 }
 
 static const char *selftest_sparse_mla_many_heads(void) {
@@ -114,6 +129,8 @@ static const char *selftest_dense_mla(void) {
 
 const selftest sparse_mla_selftests[] = {SELFTEST(sparse_mla_16_bit),
                                          SELFTEST(sparse_mla_fp8),
+                                         SELFTEST(sparse_mla_fp8_products),
+                                         SELFTEST(sparse_mla_shared_keys),
                                          SELFTEST(sparse_mla_many_heads),
                                          SELFTEST(sparse_mla_splits),
                                          SELFTEST(sparse_mla_uneven),

@@ -24,8 +24,29 @@ Test(sparse_mla, row_widths_types_and_query_parts) {
         }
 }
 
+Test(sparse_mla, latents_of_256_with_and_without_rope) {
+    FOR_EACH (attention_shape, shape, {.heads = 5}, {.heads = 20, .rope_dim = 64, .splits_q = true},
+              {.heads = 64, .dtype = HIPKV_FP16, .rope_dim = 64, .layout = LAYOUT_MISALIGNED},
+              {.heads = 33, .cache_dtype = HIPKV_FP8_E4M3},
+              {.heads = 8,
+               .cache_dtype = HIPKV_FP8_E4M3_FNUZ,
+               .q_dtype = HIPKV_FP8_E4M3_FNUZ,
+               .rope_dim = 64})
+        FOR_EACH (int, splits, 1, 3, 9) {
+            shape.rows = 1;
+            shape.nope_dim = 256;
+            shape.keys = splits == 9 && !has_small_sizes() ? 2000 : 330;
+            shape.padding_percent = 10;
+            attention_sample sample;
+            make_attention_sample(&sample, shape);
+            sample.args.splits = splits;
+            ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+            mirror_free_all();
+        }
+}
+
 Test(sparse_mla, any_head_count) {
-    FOR_EACH (int, heads, 1, 4, 8, 12, 16, 17, 32, 48, 64, 65, 128)
+    FOR_EACH (int, heads, 1, 4, 8, 12, 16, 17, 32, 48, 64, 65, 128, 256)
         CHECK_SHAPE(.rows = 1, .heads = heads, .keys = 40, .rope_dim = 64);
 }
 

@@ -89,7 +89,8 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     REFUSED(s.args.flags = 1U << 31, ARGUMENT, "hipkv_sparse_mla: args.flags is 0x80000000");
     REFUSED(s.args.out = (hipkv_tensor){0}, ARGUMENT, "out is missing");
     REFUSED(s.args.out.dtype = HIPKV_FP32, UNSUPPORTED, "out has type fp32; expected bf16 or fp16");
-    REFUSED(s.args.out.shape[2] = 576, UNSUPPORTED, "out has shape [2, 4, 576]");
+    REFUSED(s.args.out.shape[2] = 576, UNSUPPORTED, "out has width 576; expected 512 or 256");
+    REFUSED(s.args.out.shape[2] = 256, UNSUPPORTED, "keys.cache has rows of 512 + 64");
     REFUSED(s.args.out.shape[1] = 0, ARGUMENT, "out has shape [2, 0, 512]");
     REFUSED(s.args.out.shape[1] = 257, UNSUPPORTED, "257 heads; expected at most 256");
     REFUSED(s.args.out.strides[1] = 0, ARGUMENT, "out has stride 0");
@@ -111,6 +112,10 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     REFUSED(s.args.keys = NULL, ARGUMENT, "keys is null");
     REFUSED(s.keys.struct_size = 0, ARGUMENT, "keys.struct_size is 0");
     REFUSED(s.keys.flags = 1U << 31, ARGUMENT, "keys.flags is 0x80000000");
+    REFUSED(s.keys.request_rows = -1, ARGUMENT, "keys.request_rows is -1");
+    REFUSED(s.keys.unions = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 3, 8), ARGUMENT,
+            "keys.unions has shape [3, 8]");
+    REFUSED(s.keys.unions = NEW_TENSOR(HIPKV_INT32, LAYOUT_STRIDED, 2, 8), ARGUMENT, "keys.unions");
     REFUSED(s.keys.cache = NULL, ARGUMENT, "keys.cache is null");
     REFUSED(s.keys.slots.dtype = HIPKV_UINT8, DTYPE, "keys.slots has type uint8");
     REFUSED(s.keys.slots.shape[0] = 1, ARGUMENT, "keys.slots has shape [1, 70]");

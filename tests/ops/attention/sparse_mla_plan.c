@@ -54,6 +54,7 @@ Test(sparse_mla_plan, each_listed_variant_can_be_forced) {
     int plain = 0, others = 0;
     FOR_EACH_VARIANT (variant) {
         sample.args.variant = variant;
+        sample.cache.dtype = strstr(variant, "fp8") ? HIPKV_FP8_E4M3 : HIPKV_BF16;
         cr_assert_str_eq(plan_of(&sample.args).kernel, variant);
         cr_assert_not_null(strstr(variant, "sparse_mla"));
         ++*(strcmp(variant, "sparse_mla_plain") == 0 ? &plain : &others);
@@ -119,10 +120,11 @@ Test(sparse_mla_plan, a_device_with_too_little_shared_memory_is_refused) {
                    hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
 }
 
-/* The most over all options. */
-static size_t workspace_for(int64_t rows, int heads, int keys, key_form form) {
+/* The most over all options. `kind` is a form, or past those, a form with shared keys. */
+static size_t workspace_for(int64_t rows, int heads, int keys, int kind) {
     attention_sample sample;
-    describe(&sample, rows, heads, keys, form);
+    describe(&sample, rows, heads, keys, (key_form)(kind % KEY_FORM_COUNT));
+    sample.keys.flags = kind < KEY_FORM_COUNT ? 0 : HIPKV_KEYS_SHARED;
     size_t most = 0;
     FOR_EACH (uint32_t, flags, 0, HIPKV_SPARSE_MLA_BATCH_INVARIANT)
         FOR_EACH (int, splits, 0, 1, 64) {
@@ -135,15 +137,15 @@ static size_t workspace_for(int64_t rows, int heads, int keys, key_form form) {
 }
 
 Test(sparse_mla_plan, the_workspace_never_shrinks_and_stays_under_64_mb) {
-    for (key_form form = 0; form < KEY_FORM_COUNT; form++)
+    for (int kind = 0; kind < 2 * KEY_FORM_COUNT; kind++)
         for (int rows = 4096; rows > 0; rows = rows * 2 / 3)
-            for (int heads = 128; heads > 1; heads = heads * 2 / 3)
+            for (int heads = 256; heads > 1; heads = heads * 2 / 3)
                 for (int keys = 1 << 17; keys > 0; keys /= 7) {
-                    const size_t bytes = workspace_for(rows, heads, keys, form);
+                    const size_t bytes = workspace_for(rows, heads, keys, kind);
                     if (bytes >= 64000000 ||
-                        bytes < workspace_for(rows * 2 / 3, heads, keys, form) ||
-                        bytes < workspace_for(rows, heads * 2 / 3, keys, form) ||
-                        bytes < workspace_for(rows, heads, keys / 7, form))
+                        bytes < workspace_for(rows * 2 / 3, heads, keys, kind) ||
+                        bytes < workspace_for(rows, heads * 2 / 3, keys, kind) ||
+                        bytes < workspace_for(rows, heads, keys / 7, kind))
                         cr_assert_fail("%zu bytes for %d rows, %d heads, %d keys", bytes, rows,
                                        heads, keys);
                 }

@@ -1,12 +1,11 @@
-// The loader of both fp8 codecs. A row is fp8 codes, whose last slab, its tail, may be bf16.
+// The loader of the codecs that decode. A row is fp8 codes, whose last slab, its tail, may be bf16.
 //
 // The row's eight threads each load one slab's scale, and Codec::multipliers turns it into the word
 // that Codec::decode and Codec::decode_tail take. The threads trade those words as they decode.
 #ifndef HK_KERNELS_ATTENTION_CODECS_FP8_LOADER_H
 #define HK_KERNELS_ATTENTION_CODECS_FP8_LOADER_H
 
-#include "kernels/attention/tile.h"
-#include "params/attention/kernels.h"
+#include "kernels/attention/codecs/codec.h"
 
 namespace hipkv {
 
@@ -40,32 +39,26 @@ struct fp8_loader {
     HK_DEVICE explicit fp8_loader(const hk_cache_view &cache) : format(cache) {}
 
     template <typename Rows>
-    HK_DEVICE void fetch(const Rows &rows, in_flight &held, step_range steps) const {
+    HK_DEVICE void fetch(const Rows &rows, in_flight &held) const {
         const int first = Filler::column(0);
         const char *bytes[PASSES] = {};
         const auto fetch_scale_and_tail = [&](int pass) {
-            if (steps.has(LAST))
-                for_each<2>([&](int half) {
-                    held.tail[pass].at[half] =
-                        load_global<bytes8>(bytes[pass] + tail_offset_of(half));
-                });
-            if (steps.has(Codec::HAS_FACTORS ? LAST : 0))
-                held.scale_word[pass] = load_global<uint32_t>(rows.scales(pass) + scale_offset);
+            for_each<2>([&](int half) {
+                held.tail[pass].at[half] = load_global<bytes8>(bytes[pass] + tail_offset_of(half));
+            });
+            held.scale_word[pass] = load_global<uint32_t>(rows.scales(pass) + scale_offset);
         };
-        // A row's factor depends on these, so they come first. A first part has no registers for
-        // them, and only prefetches them.
+        // A row's factor depends on these, so they come first.
         if (Codec::HAS_FACTORS)
             for_each<PASSES>([&](int pass) {
                 bytes[pass] = rows.bytes(pass);
                 fetch_scale_and_tail(pass);
-                if (!steps.has(LAST))
-                    prefetch_line(bytes[pass] + tail_offset);
             });
         for_each<PASSES>([&](int pass) {
             if (!Codec::HAS_FACTORS)
                 bytes[pass] = rows.bytes(pass);
             for_each<STEPS>([&](int step) {
-                if (steps.has(step) && !is_in_tail(step))
+                if (!is_in_tail(step))
                     held.pieces[pass][step] = load_global<bytes8>(
                         step == LAST
                             ? bytes[pass] + last_offset
@@ -78,13 +71,11 @@ struct fp8_loader {
 
     template <typename Rows, typename Stage>
     HK_DEVICE void decode(const hk_cache_view &cache, const Rows &rows, in_flight &held,
-                          const Stage &to, step_range steps) const {
-        if (steps.has(0))
-            held.multipliers = Codec::template multipliers<Filler, PASSES>(
-                Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
-        const bool may_be_zero =
-            Codec::HAS_FACTORS && steps.has(0) && starts_with_zeros(rows, held);
-        with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k, steps); });
+                          const Stage &to) const {
+        held.multipliers = Codec::template multipliers<Filler, PASSES>(
+            Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
+        const bool may_be_zero = Codec::HAS_FACTORS && starts_with_zeros(rows, held);
+        with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k); });
         if constexpr (Codec::HAS_FACTORS)
             if (__builtin_expect(may_be_zero, 0)) {
                 NO_UNROLL
@@ -140,12 +131,9 @@ struct fp8_loader {
     }
 
     template <typename Tile>
-    HK_DEVICE void decode_as(hipkv_dtype fp8_dtype, const in_flight &held, Tile &to,
-                             step_range steps) const {
+    HK_DEVICE void decode_as(hipkv_dtype fp8_dtype, const in_flight &held, Tile &to) const {
         uint32_t multipliers[PASSES];
         for_each<STEPS>([&](int step) {
-            if (!steps.has(step))
-                return;
             for_each<PASSES>(
                 [&](int pass) { multipliers[pass] = of_slab(held.multipliers.at[pass], step); });
             if (!Filler::has(step))

@@ -7,21 +7,17 @@
 namespace hipkv {
 
 template <int KEY_WIDTH>
-struct codec_fp8_pow2 {
+struct codec_fp8_pow2 : codec_defaults<KEY_WIDTH> {
     static constexpr uint32_t STORAGES = HK_STORED_FP8_E8M0_PER_64;
-    static constexpr int WIDTH = KEY_WIDTH;
     static constexpr hipkv_dtype OUT_DTYPE = HIPKV_BF16, MMA_DTYPE = HIPKV_BF16;
-    static constexpr bool IS_COPY = false, HAS_FACTORS = false, HAS_MANTISSAS = false;
-    template <int KEYS>
-    using scales = no_scales;
     template <typename Filler>
     using loader = fp8_loader<Filler, codec_fp8_pow2>;
 
     // A multiplier is the scale itself.
-    template <typename Filler, int ROWS>
+    template <typename Filler, int ROWS, typename Scales>
     static HK_DEVICE packet<uint32_t, ROWS>
     multipliers(const hk_cache_view &cache, const uint32_t *scale_words, const tail_piece *,
-                no_scales &, int /* pass */) {
+                Scales &, int /* pass */) {
         packet<uint32_t, ROWS> bits;
         for_each<ROWS>([&](int i) {
             bits.at[i] = bits_as<uint32_t>(decode_scale(cache, scale_words[i], Filler::piece()));

@@ -17,9 +17,7 @@
 namespace hipkv {
 
 constexpr int GROUP_WIDTH = 128, GROUP_SLABS = GROUP_WIDTH / SLAB_WIDTH;
-constexpr int SCALE_GROUPS = HK_VALUE_WIDTH / GROUP_WIDTH;
-// Of a row's factor. Within these, sums of weights over factors stay finite.
-constexpr int LEAST_EXPONENT = 127 - 80, MOST_EXPONENT = 127 + 120;
+constexpr int SCALE_GROUPS = HK_MAX_VALUE_WIDTH / GROUP_WIDTH;
 
 template <int KEYS, bool HAS_MANTISSAS>
 struct alignas(16) tile_scales {
@@ -38,16 +36,12 @@ struct alignas(16) tile_scales {
     HK_DEVICE const float *ratios(int group) const { return lines[GROUP_SLABS * group]; }
 };
 
-template <hipkv_dtype DTYPE, int KEY_WIDTH>
-struct codec_fp8_scaled {
-    static constexpr int WIDTH = KEY_WIDTH;
-    static constexpr hipkv_dtype OUT_DTYPE = DTYPE, MMA_DTYPE = HIPKV_FP16;
-    static constexpr bool IS_COPY = false, HAS_FACTORS = true,
-                          HAS_MANTISSAS = WIDTH > HK_VALUE_WIDTH;
-    // With a bf16 output, codec_fp8_pow2 reads powers of two for less.
-    static constexpr uint32_t STORAGES = HK_STORED_FP8 |
-                                         (HAS_MANTISSAS ? HK_STORED_FP8_FP32_PER_128 : 0) |
-                                         (DTYPE == HIPKV_FP16 ? HK_STORED_FP8_E8M0_PER_64 : 0);
+template <int WIDTH>
+struct codec_fp8_scaled : codec_defaults<WIDTH> {
+    static constexpr hipkv_dtype MMA_DTYPE = HIPKV_FP16;
+    static constexpr bool HAS_FACTORS = true, HAS_MANTISSAS = WIDTH > HK_MAX_VALUE_WIDTH;
+    static constexpr uint32_t STORAGES = HK_STORED_FP8 | HK_STORED_FP8_E8M0_PER_64 |
+                                         (HAS_MANTISSAS ? HK_STORED_FP8_FP32_PER_128 : 0);
     template <int KEYS>
     using scales = tile_scales<KEYS, HAS_MANTISSAS>;
     template <typename Filler>
@@ -134,7 +128,8 @@ struct codec_fp8_scaled {
     static HK_DEVICE void discount_zero_row(const hk_cache_view &cache, const char *bytes,
                                             Scales &to, int row) {
         const int lane = (int)((unsigned)thread_index() % SLAB_PIECES);
-        const int value_bytes = HK_VALUE_WIDTH + greater(HK_VALUE_WIDTH - cache.code_width, 0);
+        constexpr int VALUE_WIDTH = codec_fp8_scaled::VALUE_WIDTH;
+        const int value_bytes = VALUE_WIDTH + greater(VALUE_WIDTH - cache.code_width, 0);
         bool has_values = false;
         NO_UNROLL
         for (int offset = 8 * lane; offset < value_bytes; offset += 8 * SLAB_PIECES)

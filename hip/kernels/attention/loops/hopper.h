@@ -1,5 +1,5 @@
-// The warp-specialised main loop for many heads on Hopper. Shared memory holds Q and just two tiles
-// of K, so each tile is handed over in halves (columns below 256, and the rest) to keep loads in
+// The warp-specialised main loop for 16-bit keys on Hopper. Shared memory holds Q and two tiles of
+// K, so each tile is handed over in halves (half of the values, and the rest) to keep loads in
 // flight. O is too large for one warpgroup's accumulators, so two consumers have a half each.
 //
 //   producer         left(t+1)   right(t+1)  .....wait.....  left(t+2)   ..wait..   right(t+2)
@@ -15,37 +15,56 @@
 //   p_ready               left consumer, once P and      right consumer, before gemm_pv
 //                         `rescale` are stored
 //
-// Both consumers meet at a named barrier after Q is stored, and before O overwrites Q and K. The
-// left consumer's warps meet at another before P overwrites the RoPE slab.
+// Both consumers meet at a named barrier after Q is stored, and before O overwrites Q and K.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/gather.h"
-#include "kernels/attention/loops/hopper_config.h"
 #include "kernels/attention/prologue.h"
+#include "target/nvidia/hopper.h"
 
 namespace hipkv {
 
-template <typename Config>
+template <typename Codec>
 struct hopper_loop {
-    using codec = typename Config::codec;
-    using row_pair = typename Config::row_pair;
-    using accumulator = hopper::accumulator;
-    static constexpr int ROWS = Config::ROWS, STAGES = Config::STAGES,
-                         GROUP = hopper::WARPGROUP_THREADS;
-    static constexpr int DEPTH = Config::MMA_DEPTH, KEY_STEPS = Config::KEY_STEPS;
-    static constexpr int HALF_WIDTH = HK_VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
+    using codec = Codec;
+    static constexpr uint32_t TARGETS = HK_SM90A;
+    static constexpr int ROWS = 64, KEYS = 64, BLOCKS_PER_UNIT = 1;
+    static constexpr int STAGES = codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH ? 4 : 2;
+    static constexpr int GROUP = hopper::WARPGROUP_THREADS, THREADS = 3 * GROUP;
+    // Each thread starts with an equal share of the registers, and setmaxnreg moves them.
+    static constexpr int REGISTERS = 168, LEFT_REGISTERS = 224, PRODUCER_REGISTERS = 112;
+    static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
+    static constexpr int HALF_WIDTH = codec::VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
     static constexpr hipkv_dtype MMA_DTYPE = codec::MMA_DTYPE;
-    static constexpr bool HAS_FACTORS = codec::HAS_FACTORS, HAS_MANTISSAS = codec::HAS_MANTISSAS;
-    static constexpr bool CONVERTS_Q = MMA_DTYPE != codec::OUT_DTYPE;
     static constexpr float NO_KEYS = -1; // in place of a rescale factor
 
-    using gather = key_gather<Config::PRODUCERS * GROUP, Config::KEYS, codec>;
-    static constexpr int SLABS = gather::k_tile::SLABS, SLAB_BYTES = Config::KEYS * SLAB_ROW_BYTES;
+    using consumer_barrier = hopper::named_barrier<1, 2 * GROUP>;
+    using split_barrier = hopper::named_barrier<2, THREADS>;
+    using accumulator = hopper::accumulator<>;
+    // A consumer's thread has two rows, and the same two in both consumers.
+    using row_pair = packet<float, 2>;
+    using gather = key_gather<GROUP, KEYS, codec>;
+    static constexpr int SLABS = gather::k_tile::SLABS, SLAB_BYTES = KEYS * SLAB_ROW_BYTES;
 
-    typename Config::shared_storage &smem = shared_memory<typename Config::shared_storage>();
+    struct shared_storage {
+        union {
+            struct {
+                typename gather::k_tile q, k[STAGES];
+            } loop;
+            float o[ROWS][codec::VALUE_WIDTH + 8];
+        };
+        bytes16 p[KEY_STEPS][GROUP];
+        row_pair rescale[GROUP];
+        float output_factors[ROWS];
+        run_mask masks[STAGES][KEYS];
+        hopper::mbarrier k_ready[STAGES][2], k_free[STAGES][2], p_ready;
+        share_memory<THREADS> share;
+    };
+
+    shared_storage &smem = shared_memory<shared_storage>();
     const hk_attention_params &params;
     const kv_split &split;
     const int thread = (unsigned)thread_index() % GROUP;
@@ -54,150 +73,79 @@ struct hopper_loop {
     HK_DEVICE hopper_loop(const hk_attention_params &all, const kv_split &mine)
         : params(all), split(mine) {}
 
-    HK_DEVICE auto &scales_of(unsigned tile) { return smem.k_scales[tile % (STAGES + 1)]; }
-
-    HK_DEVICE bytes16 &p_in(unsigned tile, int step) {
-        void *all =
-            HAS_MANTISSAS ? (void *)smem.loop.k[tile % STAGES].slabs[SLABS - 1] : (void *)smem.p;
-        return static_cast<bytes16 *>(all)[step * GROUP + thread];
-    }
-
-    // The values of this thread's two keys among accumulators 2 * pair and 2 * pair + 1.
-    static HK_DEVICE packet<float, 2> of_keys(const float *values, int pair) {
-        return load<packet<float, 2>>(&values[hopper::column_of(2 * pair)]);
-    }
-
-    // In one loop with the unaligned path, the fast one would spill the rows that are in flight.
-    template <bool IS_ALIGNED>
     HK_DEVICE void produce() {
         gather keys(params, split);
-        typename gather::in_flight held;
-        const auto stage_of = [&](unsigned tile) -> typename gather::stage {
-            return {smem.loop.k[tile % STAGES], smem.masks[tile % STAGES], scales_of(tile)};
-        };
-        const auto steps_of = [](int half) {
-            return step_range{half * HALF_SLABS, half ? SLABS : HALF_SLABS};
-        };
-        if constexpr (!gather::IS_ASYNC)
-            for_each<2>([&](int half) { keys.start(0, held, stage_of(0), steps_of(half)); });
+        typename gather::in_flight unused;
+        typename gather::k_scales none;
         NO_UNROLL
         for (unsigned tile = 0; tile < tiles; tile++) {
             const int stage = tile % STAGES;
             for_each<2>([&](int half) {
                 smem.k_free[stage][half].wait(tile / STAGES - 1);
-                if constexpr (gather::IS_ASYNC) {
-                    keys.start(tile, held, stage_of(tile), steps_of(half));
-                    smem.k_ready[stage][half].arrive_after_copies();
-                } else {
-                    keys.finish(IS_ALIGNED, tile, held, stage_of(tile), steps_of(half));
-                }
-                smem.k_ready[stage][half].arrive();
-                if constexpr (!gather::IS_ASYNC)
-                    keys.start(tile + 1, held, stage_of(tile + 1), steps_of(half));
+                keys.start(tile, unused, {smem.loop.k[stage], smem.masks[stage], none},
+                           {half * HALF_SLABS, half ? SLABS : HALF_SLABS});
+                smem.k_ready[stage][half].arrive_with_copies();
             });
         }
         keys.report_faults();
         wait_for_async_copies<0>();
     }
 
-    // Ends the MMAs so far, and gives their sum its group's mantissa.
-    HK_DEVICE void end_group(const float *ratios, accumulator &acc_s) {
-        hopper::wgmma_commit();
-        packet<float, 2> own[hopper::ACCUMULATORS / 4];
-        for_each<hopper::ACCUMULATORS / 4>([&](int i) { own[i] = of_keys(ratios, 2 * i); });
-        hopper::wgmma_wait();
-        hopper::fence_operand(acc_s);
-        for_each<hopper::ACCUMULATORS>([&](int i) { acc_s.at[i] *= own[i / 4].at[i % 2]; });
-        hopper::fence_operand(acc_s);
-    }
-
     HK_DEVICE void gemm_qk(unsigned tile, accumulator &acc_s) {
         const hopper::descriptor q(&smem.loop.q), k(&smem.loop.k[tile % STAGES]);
         for_each<SLABS>([&](int slab) {
-            const bool starts_half = slab == 0 || slab == HALF_SLABS;
-            const bool starts_group = HAS_MANTISSAS && slab > 0 && slab % GROUP_SLABS == 0;
-            if constexpr (HAS_MANTISSAS)
-                if (starts_group)
-                    end_group(scales_of(tile).ratios(slab / GROUP_SLABS - 1), acc_s);
             if (slab == HALF_SLABS)
                 smem.k_ready[tile % STAGES][1].wait(tile / STAGES);
             // Plain cp.async writes through the generic proxy, as stores do.
-            if (starts_half)
+            if (slab == 0 || slab == HALF_SLABS) {
                 hopper::fence_proxy_async();
-            if (starts_half || starts_group)
                 hopper::wgmma_fence();
+            }
             for_each<SLAB_WIDTH / DEPTH>([&](int step) {
                 const int bytes = slab * SLAB_BYTES + step * 2 * DEPTH;
-                if (bytes == 0)
-                    hopper::wgmma_ss<MMA_DTYPE, false>(acc_s, q.at(0), k.at(0));
-                else
-                    hopper::wgmma_ss<MMA_DTYPE>(acc_s, q.at(bytes), k.at(bytes));
+                hopper::wgmma_ss<MMA_DTYPE>(acc_s, q.at(bytes), k.at(bytes), bytes > 0);
             });
         });
         hopper::wgmma_commit();
         wait_until_p_is_free(tile);
         hopper::wgmma_wait();
         hopper::fence_operand(acc_s);
-        if (HAS_MANTISSAS)
-            hopper::named_barrier<GROUP>();
     }
 
     // Returns the factors that rescale O.
-    HK_DEVICE row_pair update_row_maxima(unsigned tile, accumulator &acc_s,
-                                         hk_softmax (&state)[2]) {
-        row_pair tile_max = {{-FLOAT_INFINITY, -FLOAT_INFINITY}};
+    HK_DEVICE row_pair update_row_maxima(const accumulator &acc_s, hk_softmax (&state)[2]) {
         for_each<hopper::ACCUMULATORS / 2>([&](int pair) {
-            float *two = &acc_s.at[2 * pair], &max_score = state[pair % 2].max_score;
-            max_score = float_max(max_score, float_max(two[0], two[1]));
-            if constexpr (HAS_FACTORS)
-                for_each<2>(
-                    [&](int i) { two[i] += of_keys(scales_of(tile).log2_factors(), pair).at[i]; });
-            tile_max.at[pair % 2] =
-                HAS_FACTORS ? float_max(tile_max.at[pair % 2], float_max(two[0], two[1]))
-                            : max_score;
+            float &max_score = state[pair % 2].max_score;
+            max_score = float_max(max_score, float_max(acc_s.at[2 * pair], acc_s.at[2 * pair + 1]));
         });
         row_pair rescale = {{1, 1}};
-        if (wave_any(outgrows(state[0], MMA_DTYPE, tile_max.at[0]) ||
-                     outgrows(state[1], MMA_DTYPE, tile_max.at[1])))
+        if (wave_any(outgrows(state[0], MMA_DTYPE, state[0].max_score) ||
+                     outgrows(state[1], MMA_DTYPE, state[1].max_score)))
             for_each<2>([&](int r) {
-                rescale.at[r] = update_row_max(state[r], MMA_DTYPE, wave_max<4>(tile_max.at[r]));
+                rescale.at[r] =
+                    update_row_max(state[r], MMA_DTYPE, wave_max<4>(state[r].max_score));
             });
         return rescale;
-    }
-
-    HK_DEVICE bytes16 with_mantissas(unsigned tile, int group, int step, bytes16 p) {
-        if constexpr (HAS_MANTISSAS)
-            for_each<4>([&](int i) {
-                const uint16_t *two =
-                    &scales_of(tile).mantissas[group][hopper::column_of(8 * step + 2 * i)];
-                p.at[i] = multiply_fp16_pairs(p.at[i], load<uint32_t>(two));
-            });
-        return p;
     }
 
     // Each step's MMA runs while p_of(step) makes the next one's operand.
     template <typename MakeP>
     HK_DEVICE void gemm_pv(unsigned tile, int half, row_pair rescale,
                            accumulator (&acc_o)[HALF_SLABS], MakeP p_of) {
-        constexpr int PARTS = HAS_MANTISSAS ? HALF_SLABS / GROUP_SLABS : 1;
         if (wave_any(rescale.at[0] != 1 || rescale.at[1] != 1))
             for_each<HALF_SLABS, hopper::ACCUMULATORS>(
                 [&](int slab, int i) { acc_o[slab].at[i] *= rescale.at[i / 2 % 2]; });
         const hopper::descriptor v(smem.loop.k[tile % STAGES].slabs[half * HALF_SLABS]);
         for_each<HALF_SLABS>([&](int slab) { hopper::fence_operand(acc_o[slab]); });
-        bytes16 p;
-        for_each<KEY_STEPS, PARTS>([&](int step, int part) {
-            // The right consumer has registers for three steps of P, or for one with its mantissas.
-            if (half == 1 && (HAS_MANTISSAS ? step + part > 0 : step == 3))
-                hopper::wgmma_wait<HAS_MANTISSAS ? 0 : 2>();
-            if (part == 0)
-                p = p_of(step);
-            const bytes16 own = with_mantissas(tile, half * PARTS + part, step, p);
+        for_each<KEY_STEPS>([&](int step) {
+            // The right consumer has registers for three steps of P.
+            if (half == 1 && step == 3)
+                hopper::wgmma_wait<2>();
+            const bytes16 p = p_of(step);
             hopper::wgmma_fence();
-            for_each<HALF_SLABS / PARTS>([&](int i) {
-                const int slab = part * (HALF_SLABS / PARTS) + i;
-                hopper::wgmma_rs<MMA_DTYPE>(
-                    acc_o[slab], own, v.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
+            for_each<HALF_SLABS>([&](int slab) {
+                hopper::wgmma_rs<MMA_DTYPE, hopper::TRANSPOSED>(
+                    acc_o[slab], p, v.at(slab * SLAB_BYTES + step * DEPTH * SLAB_ROW_BYTES));
             });
             hopper::wgmma_commit();
         });
@@ -210,36 +158,31 @@ struct hopper_loop {
             smem.k_free[(tile - 1) % STAGES][1].wait((tile - 1) / STAGES);
     }
 
-    HK_DEVICE void attend(unsigned tile, bool is_masked, row_pair scale, hk_softmax (&state)[2],
+    HK_DEVICE void attend(unsigned tile, bool is_masked, float scale, hk_softmax (&state)[2],
                           accumulator (&acc_o)[HALF_SLABS]) {
         accumulator acc_s;
         gemm_qk(tile, acc_s);
-        for_each<hopper::ACCUMULATORS>([&](int i) {
-            if constexpr (HAS_FACTORS)
-                acc_s.at[i] *=
-                    of_keys(scales_of(tile).factors(), i / 2).at[i % 2] * scale.at[i / 2 % 2];
-            else
-                acc_s.at[i] *= scale.at[0];
-        });
+        for_each<hopper::ACCUMULATORS>([&](int i) { acc_s.at[i] *= scale; });
         if (is_masked)
-            for_each<hopper::ACCUMULATORS>([&](int i) {
-                const uint8_t mask = smem.masks[tile % STAGES][hopper::column_of(i)];
-                acc_s.at[i] = sees(mask, hopper::row_of(i)) ? acc_s.at[i] : -FLOAT_INFINITY;
+            for_each<hopper::ACCUMULATORS / 4>([&](int quad) {
+                // Of two keys, from this warp's first run on.
+                const unsigned masks =
+                    load<uint16_t>(&smem.masks[tile % STAGES][hopper::column_of(4 * quad)]) >>
+                    thread / WAVE_SIZE * 2;
+                for_each<4>([&](int i) {
+                    if (!(masks >> (i % 2 * 8 + i / 2) & 1))
+                        acc_s.at[4 * quad + i] = -FLOAT_INFINITY;
+                });
             });
-        const row_pair rescale = update_row_maxima(tile, acc_s, state);
+        const row_pair rescale = update_row_maxima(acc_s, state);
         smem.rescale[thread] = rescale;
         gemm_pv(tile, 0, rescale, acc_o, [&](int step) {
             bytes16 p;
             for_each<4>([&](int i) {
                 const float *pair = &acc_s.at[8 * step + 2 * i];
-                if constexpr (HAS_FACTORS)
-                    p.at[i] =
-                        add_scaled_weights(state[i % 2], pair[0], pair[1],
-                                           of_keys(scales_of(tile).reciprocals(), 4 * step + i));
-                else
-                    p.at[i] = add_weights(state[i % 2], MMA_DTYPE, pair[0], pair[1]);
+                p.at[i] = add_weights(state[i % 2], MMA_DTYPE, pair[0], pair[1]);
             });
-            p_in(tile, step) = p;
+            smem.p[step][thread] = p;
             if (step == KEY_STEPS - 1)
                 smem.p_ready.arrive();
             return p;
@@ -247,9 +190,7 @@ struct hopper_loop {
     }
 
     HK_DEVICE void consume_left(accumulator (&acc_o)[HALF_SLABS]) {
-        row_pair scale = {{score_scale(params), score_scale(params)}};
-        if (CONVERTS_Q && tiles > 0)
-            for_each<2>([&](int r) { scale.at[r] *= smem.q_factors[hopper::row_of(2 * r)]; });
+        const float scale = score_scale(params);
         const int own_row = hopper::row_of(lane_index() % 2 * 2);
         const float sink = load_sink(params, query_row_of(params, split, own_row).head);
         hk_softmax state[2] = {empty_softmax(), empty_softmax()};
@@ -289,7 +230,7 @@ struct hopper_loop {
             smem.p_ready.wait(tile);
             const row_pair rescale = smem.rescale[thread];
             if (!wave_any(rescale.at[0] == NO_KEYS))
-                gemm_pv(tile, 1, rescale, acc_o, [&](int step) { return p_in(tile, step); });
+                gemm_pv(tile, 1, rescale, acc_o, [&](int step) { return smem.p[step][thread]; });
             smem.k_free[tile % STAGES][1].arrive();
         }
     }
@@ -299,37 +240,32 @@ struct hopper_loop {
             load_q<2 * GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, split, 0, smem.loop.q);
         commit_async_copies();
         wait_for_async_copies<0>();
-        if (CONVERTS_Q && tiles > 0) {
-            hopper::named_barrier<2 * GROUP>();
-            convert_q_to_fp16<2 * GROUP, ROWS, codec::WIDTH>(smem.loop.q, smem.q_factors);
-        }
         hopper::fence_proxy_async();
-        hopper::named_barrier<2 * GROUP>();
+        consumer_barrier::sync();
     }
 
     // Each warp transposes its own accumulators in shared memory, so that rows leave whole.
     HK_DEVICE void epilogue(int half, const accumulator (&acc_o)[HALF_SLABS]) {
-        hopper::named_barrier<2 * GROUP>();
+        consumer_barrier::sync();
         for_each<HALF_SLABS, hopper::ACCUMULATORS / 2>([&](int slab, int pair) {
             store(&smem.o[hopper::row_of(2 * pair)]
                          [half * HALF_WIDTH + slab * SLAB_WIDTH + hopper::column_of(2 * pair)],
                   packet<float, 2>{{acc_o[slab].at[2 * pair], acc_o[slab].at[2 * pair + 1]}});
         });
         wave_barrier();
+        constexpr int PARTS = HALF_WIDTH / (4 * WAVE_SIZE);
         NO_UNROLL
-        for (int part = 0; part < 4; part++) {
-            const int row = thread / WAVE_SIZE * 16 + part / 2 * 8;
-            const int column = half * HALF_WIDTH + (part % 2 * WAVE_SIZE + lane_index()) * 4;
+        for (int part = 0; part < 2 * PARTS; part++) {
+            const int row = thread / WAVE_SIZE * 16 + part / PARTS * RUN_ROWS;
+            const int column = half * HALF_WIDTH + (part % PARTS * WAVE_SIZE + lane_index()) * 4;
             store_staged_o<8>(params, codec::OUT_DTYPE, query_row_of(params, split, row), column,
                               &smem.o[row], &smem.output_factors[row]);
         }
     }
 
     HK_DEVICE void init_barriers() {
-        // A producer's thread arrives for its own stores, and again for its copies.
-        constexpr int FILLS = (gather::IS_ASYNC ? 2 : 1) * Config::PRODUCERS * GROUP;
         for_each<STAGES, 2>([&](int stage, int half) {
-            smem.k_ready[stage][half].init(FILLS);
+            smem.k_ready[stage][half].init(2 * GROUP);
             smem.k_free[stage][half].init(GROUP);
         });
         smem.p_ready.init(GROUP);
@@ -338,30 +274,24 @@ struct hopper_loop {
     // A split starts with fresh mbarriers, once every warpgroup is done with the last one.
     template <typename Role>
     static HK_DEVICE void for_each_split(const hk_attention_params &params,
-                                         const scheduler<Config::THREADS> &schedule, Role role) {
-        NO_UNROLL
-        for (int index = 0; index < schedule.splits(); index++) {
-            const kv_split split = schedule.split(index, ROWS);
-            if (split.keys.tokens == 0)
-                continue;
+                                         const scheduler<THREADS> &schedule, Role role) {
+        schedule.for_each_split(ROWS, [&](const kv_split &split) {
             hopper_loop self(params, split);
-            if (index > 0)
-                hopper::named_barrier<Config::THREADS>();
+            if (!split.is_first)
+                split_barrier::sync();
             if (thread_index() == 0)
                 self.init_barriers();
-            hopper::named_barrier<Config::THREADS>();
+            split_barrier::sync();
             role(self);
-        }
+        });
     }
 
     static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
-        gather::warm();
-        const scheduler<Config::THREADS> schedule(
-            params, begin_block<BEFORE_WAIT>(params, first_block),
-            shared_memory<typename Config::shared_storage>().share);
+        const scheduler<THREADS> schedule(params, begin_block<BEFORE_WAIT>(params, first_block),
+                                          shared_memory<shared_storage>().share);
         const int warpgroup = hopper::warpgroup_index();
         if (warpgroup == 0) {
-            hopper::setmaxnreg<Config::REGISTERS, Config::LEFT_REGISTERS>();
+            hopper::setmaxnreg<REGISTERS, LEFT_REGISTERS>();
             for_each_split(params, schedule, [](hopper_loop &self) {
                 self.prologue();
                 accumulator acc_o[HALF_SLABS] = {};
@@ -369,7 +299,6 @@ struct hopper_loop {
                 self.epilogue(0, acc_o);
             });
         } else if (warpgroup == 1) {
-            hopper::setmaxnreg<Config::REGISTERS, Config::RIGHT_REGISTERS>();
             for_each_split(params, schedule, [](hopper_loop &self) {
                 self.prologue();
                 accumulator acc_o[HALF_SLABS] = {};
@@ -377,13 +306,8 @@ struct hopper_loop {
                 self.epilogue(1, acc_o);
             });
         } else {
-            hopper::setmaxnreg<Config::REGISTERS, Config::PRODUCER_REGISTERS>();
-            for_each_split(params, schedule, [&](hopper_loop &self) {
-                if (gather::IS_ASYNC || params.lists[0].cache.is_aligned)
-                    self.template produce<true>();
-                else
-                    self.template produce<false>();
-            });
+            hopper::setmaxnreg<REGISTERS, PRODUCER_REGISTERS>();
+            for_each_split(params, schedule, [](hopper_loop &self) { self.produce(); });
         }
     }
 };

@@ -26,7 +26,6 @@ struct portable_loop {
     static constexpr int THREADS = Config::THREADS, STAGES = Config::STAGES;
     using gather = key_gather<THREADS, KEYS, codec>;
     using in_flight = typename gather::in_flight;
-    static constexpr bool CONVERTS_Q = codec::MMA_DTYPE != codec::OUT_DTYPE;
     // So many tiles are on their way while one is attended to.
     static constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
 
@@ -34,10 +33,13 @@ struct portable_loop {
     const kv_split &split;
     portable_steps<Config> steps;
     typename Config::loop_memory &smem = steps.smem.loop;
+    const hipkv_dtype out_dtype = out_dtype_of<codec>(params);
+    const bool converts_q = codec::HAS_FACTORS && out_dtype == HIPKV_BF16;
+    const float code_scale = HAS_FP8_PRODUCTS<codec> ? load_tensor_scale(params.lists[0].cache) : 1;
     bool had_keys = false; // in the last tile
 
     HK_DEVICE typename gather::stage stage_at(int stage) const {
-        return {smem.k[stage], smem.masks[stage], smem.k_scales[stage]};
+        return {steps.smem.k[stage], smem.masks[stage], smem.k_scales[stage]};
     }
     static HK_DEVICE int after(int stage) { return stage + 1 == STAGES ? 0 : stage + 1; }
     static HK_DEVICE int before(int stage) { return stage == 0 ? STAGES - 1 : stage - 1; }
@@ -51,11 +53,14 @@ struct portable_loop {
     // Q passes through the last stage into registers, while the first tiles are on their way.
     HK_DEVICE void prologue(gather &keys, in_flight &held) {
         constexpr int COUNT = ROWS < KEYS ? ROWS : KEYS;
-        auto &staged = smem.k[STAGES - 1];
+        auto &staged = steps.smem.k[STAGES - 1];
         for_each<ROWS / COUNT>([&](int part) {
             const bool is_last = (part + 1) * COUNT == ROWS;
-            load_q<THREADS, COUNT, codec::WIDTH>(params, codec::OUT_DTYPE, split, part * COUNT,
-                                                 staged);
+            if constexpr (HAS_FP8_PRODUCTS<codec>)
+                load_q_codes<THREADS, COUNT, codec::WIDTH>(params, split, part * COUNT, staged);
+            else
+                load_q<THREADS, COUNT, codec::WIDTH>(params, out_dtype, split, part * COUNT,
+                                                     staged);
             if constexpr (HAS_ASYNC_COPY)
                 commit_async_copies();
             if (is_last)
@@ -67,9 +72,9 @@ struct portable_loop {
                     wait_for_async_copies<0>();
             }
             block_barrier();
-            if constexpr (CONVERTS_Q) {
-                convert_q_to_fp16<THREADS, COUNT, codec::WIDTH>(staged,
-                                                                smem.q_factors + part * COUNT);
+            if (converts_q) {
+                convert_q_to_fp16<THREADS, COUNT, codec::TILE_WIDTH>(staged,
+                                                                     smem.q_factors + part * COUNT);
                 block_barrier();
             }
             steps.template read_q<COUNT>(staged, part * COUNT);
@@ -112,7 +117,7 @@ struct portable_loop {
 
     // Moves a tile from registers to shared memory, and starts the loads of the next.
     HK_DEVICE void refill(gather &keys, in_flight &held, int tile, int stage) {
-        keys.finish(keys.is_aligned(), tile, held, stage_at(stage));
+        keys.finish(tile, held, stage_at(stage));
         start_tile(keys, held, tile + 1, before(stage));
     }
 
@@ -157,9 +162,9 @@ struct portable_loop {
     HK_DEVICE void attend() {
         gather keys(params, split);
         in_flight held;
-        float scale = score_scale(params);
+        float scale = score_scale(params) * code_scale;
         prologue(keys, held);
-        if constexpr (CONVERTS_Q)
+        if (converts_q)
             scale *= smem.q_factors[steps.thread_row];
         if constexpr (gather::IS_ASYNC)
             run_async_pipeline(keys, held, scale);
@@ -172,7 +177,7 @@ struct portable_loop {
 
     // O leaves through shared memory, so that each row is stored whole.
     HK_DEVICE void epilogue(float sink) {
-        constexpr int ROW_QUADS = HK_VALUE_WIDTH / 4,
+        constexpr int ROW_QUADS = codec::VALUE_WIDTH / 4,
                       AT_ONCE = ROWS <= 16 && THREADS <= 256 ? 8 : 4;
         auto &staged = steps.smem.epilogue;
         const hk_softmax whole = join_lanes<portable_steps<Config>::ROW_LANES>(steps.state);
@@ -183,13 +188,12 @@ struct portable_loop {
             if (first == 0 && steps.thread_key == 0)
                 staged.factors[steps.thread_row] = finish_softmax(
                     params, query_row_of(params, split, steps.thread_row), whole, sink);
-            steps.stage_o(first);
+            steps.stage_o(first, code_scale);
             block_barrier();
             NO_UNROLL
             for (int row = (unsigned)thread_index() / ROW_QUADS * AT_ONCE;
                  row < Config::STAGED_ROWS; row += THREADS / ROW_QUADS * AT_ONCE)
-                store_staged_o<AT_ONCE>(params, codec::OUT_DTYPE,
-                                        query_row_of(params, split, first + row),
+                store_staged_o<AT_ONCE>(params, out_dtype, query_row_of(params, split, first + row),
                                         (unsigned)thread_index() % ROW_QUADS * 4, &staged.o[row],
                                         &staged.factors[first + row]);
         }
@@ -198,13 +202,9 @@ struct portable_loop {
     static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
         gather::warm();
         const scheduler<THREADS> schedule(params, begin_block<BEFORE_WAIT>(params, first_block),
-                                          shared_memory<typename Config::loop_memory>().share);
-        NO_UNROLL
-        for (int index = 0; index < schedule.splits(); index++) {
-            const kv_split split = schedule.split(index, ROWS);
-            if (split.keys.tokens == 0)
-                continue;
-            if (index > 0)
+                                          shared_memory<typename Config::shared_storage>().share);
+        schedule.for_each_split(ROWS, [&](const kv_split &split) {
+            if (!split.is_first)
                 block_barrier();
             portable_loop self(params, split);
             const float sink =
@@ -212,7 +212,7 @@ struct portable_loop {
             if (split.first_tile < split.end_tile)
                 self.attend();
             self.epilogue(sink);
-        }
+        });
     }
 
     HK_DEVICE portable_loop(const hk_attention_params &all, const kv_split &mine)

@@ -2,9 +2,8 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
 #define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
 
+#include "kernels/attention/codecs/codecs.h"
 #include "kernels/attention/scheduler.h"
-#include "kernels/attention/tile.h"
-#include "params/attention/kernels.h"
 
 namespace hipkv {
 
@@ -40,7 +39,10 @@ struct portable_config {
     using codec = Codec;
 
     static constexpr portable_shape SHAPE = shape_for<Variant>(FOR_TARGET, Codec::STORAGES);
-    static constexpr uint32_t TARGETS = SHAPE.targets & FOR_TARGET;
+    static constexpr uint32_t TARGETS =
+        HAS_FP8_PRODUCTS<Codec> && !hk_traits_of(FOR_TARGET).native_fp8
+            ? 0
+            : SHAPE.targets & FOR_TARGET;
     static constexpr int ROWS = Variant::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
     static constexpr int TEAMS = SHAPE.teams, TEAM_WAVES = SHAPE.team_waves;
     static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;
@@ -65,23 +67,24 @@ struct portable_config {
     }
 
     struct loop_memory {
-        tile<KEYS, Codec::WIDTH> k[STAGES];
         float s[DEPTH_PARTS][ROWS][KEYS + 4];
         uint16_t p[ROWS][KEYS + P_PADDING];
         float rescale[ROWS];
         run_mask masks[STAGES][KEYS];
         typename Codec::template scales<KEYS> k_scales[STAGES];
         float q_factors[ROWS];
-        share_memory<THREADS> share; // the epilogue does not reach this far
     };
     struct epilogue_memory {
-        float o[STAGED_ROWS][HK_VALUE_WIDTH + 4];
+        float o[STAGED_ROWS][Codec::VALUE_WIDTH + 4];
         float factors[ROWS];
     };
-    static_assert(sizeof(epilogue_memory) <= __builtin_offsetof(loop_memory, share));
-    union shared_storage {
+    struct shared_storage {
+        union {
+            tile<KEYS, Codec::TILE_WIDTH> k[STAGES];
+            epilogue_memory epilogue;
+        };
         loop_memory loop;
-        epilogue_memory epilogue;
+        share_memory<THREADS> share;
     };
 };
 

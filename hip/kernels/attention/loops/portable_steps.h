@@ -8,7 +8,6 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_STEPS_H
 #define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_STEPS_H
 
-#include "kernels/attention/codecs/codecs.h"
 #include "kernels/attention/loops/portable_config.h"
 #include "kernels/attention/softmax.h"
 #include "target/matrix.h"
@@ -21,15 +20,19 @@ struct portable_steps {
     static constexpr hipkv_dtype MMA_DTYPE = codec::MMA_DTYPE;
     static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS,
                          DEPTH_PARTS = Config::DEPTH_PARTS;
-    using k_tile = tile<KEYS, codec::WIDTH>;
+    using k_tile = tile<KEYS, codec::TILE_WIDTH>;
+    static constexpr hipkv_dtype QK_DTYPE = HAS_FP8_PRODUCTS<codec> ? NATIVE_FP8 : MMA_DTYPE;
+    static constexpr int COLUMN_ELEMENTS = codec::COLUMN_ELEMENTS;
 
     // A wave's share.
     static constexpr int WAVE_ROWS = ROWS / Config::TEAMS;
     static constexpr int WAVE_KEYS = KEYS * DEPTH_PARTS / Config::TEAM_WAVES;
-    static constexpr int WAVE_COLUMNS = HK_VALUE_WIDTH / Config::TEAM_WAVES;
+    static constexpr int WAVE_COLUMNS = codec::VALUE_WIDTH / COLUMN_ELEMENTS / Config::TEAM_WAVES;
     static constexpr int ROW_TILES = WAVE_ROWS / matrix::COLUMNS,
                          KEY_TILES = WAVE_KEYS / matrix::ROWS;
-    static constexpr int RUN_COLUMNS = matrix::ROWS * matrix::TRANSPOSED_TILES;
+    static constexpr int RUN_TILES = lesser(matrix::TRANSPOSED_TILES, WAVE_COLUMNS / matrix::ROWS);
+    static constexpr int RUN_COLUMNS = matrix::ROWS * RUN_TILES;
+    static constexpr int RUN_PRODUCTS = RUN_TILES * COLUMN_ELEMENTS;
     static constexpr int COLUMN_RUNS = WAVE_COLUMNS / RUN_COLUMNS;
     static constexpr int STEP_PIECES = matrix::DEPTH / PIECE_WIDTH;
     // Depth parts interleave within each slab, so that a wave's addresses differ by constants.
@@ -51,7 +54,7 @@ struct portable_steps {
     const int thread_key = (unsigned)thread_index() % ROW_LANES * THREAD_KEYS;
 
     matrix::right q[DEPTH_STEPS][ROW_TILES];
-    matrix::accumulator acc_o[COLUMN_RUNS][matrix::TRANSPOSED_TILES][ROW_TILES] = {};
+    matrix::accumulator acc_o[COLUMN_RUNS][RUN_PRODUCTS][ROW_TILES] = {};
     hk_softmax state = empty_softmax();
 
     HK_DEVICE auto depth_step_at(k_tile &rows, int first_row, int step) const {
@@ -79,10 +82,9 @@ struct portable_steps {
         matrix::accumulator acc_s[CHAINS][KEY_TILES][ROW_TILES] = {};
         for_each<DEPTH_STEPS, KEY_TILES>([&](int step, int k) {
             const int key = wave_key + k * matrix::ROWS;
-            const matrix::left keys =
-                matrix::load_left(depth_step_at(smem.loop.k[stage], key, step));
+            const matrix::left keys = matrix::load_left(depth_step_at(smem.k[stage], key, step));
             for_each<ROW_TILES>([&](int r) {
-                matrix::multiply_add<MMA_DTYPE>(acc_s[step % CHAINS][k][r], keys, q[step][r]);
+                matrix::multiply_add<QK_DTYPE>(acc_s[step % CHAINS][k][r], keys, q[step][r]);
             });
             if constexpr (codec::HAS_MANTISSAS) {
                 constexpr int GROUP_STEPS = GROUP_SLABS * STEPS_PER_SLAB;
@@ -155,14 +157,23 @@ struct portable_steps {
         });
         if (__builtin_expect(!wave_any(has_moved), 1))
             return;
-        for_each<COLUMN_RUNS, matrix::TRANSPOSED_TILES>([&](int run, int t) {
+        for_each<COLUMN_RUNS, RUN_PRODUCTS>([&](int run, int t) {
             for_each<ROW_TILES, matrix::ACCUMULATORS>(
                 [&](int r, int i) { acc_o[run][t][r].at[i] *= factors[r][i]; });
         });
     }
 
+    // Where a column holds two codes, this is one of them, decoded.
+    static HK_DEVICE matrix::left element_of(matrix::left columns, int element) {
+        if constexpr (COLUMN_ELEMENTS == 2)
+            for_each<sizeof columns / 4>([&](int i) {
+                columns.at[i] = transposed_fp8_as_fp16(NATIVE_FP8, columns.at[i]).at[element];
+            });
+        return columns;
+    }
+
     HK_DEVICE void gemm_pv(int stage) {
-        k_tile &v = smem.loop.k[stage];
+        k_tile &v = smem.k[stage];
         UNROLL
         for (int key = 0; key < KEYS; key += matrix::DEPTH) {
             matrix::right p[ROW_TILES];
@@ -184,32 +195,39 @@ struct portable_steps {
             }
             for_each<COLUMN_RUNS>([&](int run) {
                 const int slab = wave_column / SLAB_WIDTH + run * RUN_COLUMNS / SLAB_WIDTH;
-                matrix::left values[matrix::TRANSPOSED_TILES];
-                matrix::load_left_transposed(
-                    values, [&](int row, int chunk) { return v.at(slab, key, row, chunk); });
-                for_each<matrix::TRANSPOSED_TILES, ROW_TILES>([&](int t, int r) {
-                    matrix::multiply_add<MMA_DTYPE>(acc_o[run][t][r], values[t], p[r]);
+                const int first =
+                    WAVE_COLUMNS < SLAB_WIDTH ? wave_column % SLAB_WIDTH / PIECE_WIDTH : 0;
+                matrix::left values[RUN_TILES];
+                matrix::load_left_transposed(values, [&](int row, int chunk) {
+                    return v.at(slab, key, row, first + chunk);
+                });
+                for_each<RUN_PRODUCTS>([&](int t) {
+                    const matrix::left own =
+                        element_of(values[t / COLUMN_ELEMENTS], t % COLUMN_ELEMENTS);
+                    for_each<ROW_TILES>([&](int r) {
+                        matrix::multiply_add<MMA_DTYPE>(acc_o[run][t][r], own, p[r]);
+                    });
                 });
             });
         }
     }
 
     // Puts STAGED_ROWS rows of O, from first_row on, in shared memory.
-    HK_DEVICE void stage_o(int first_row) {
+    HK_DEVICE void stage_o(int first_row, float value_scale) {
         constexpr int STAGED = Config::STAGED_ROWS;
         for_each<ROW_TILES>([&](int r) {
             const int row = wave_row + r * matrix::COLUMNS;
             if (row / STAGED * STAGED != first_row)
                 return;
-            for_each<COLUMN_RUNS * matrix::TRANSPOSED_TILES, matrix::ACCUMULATORS>(
-                [&](int each, int i) {
-                    const int run = each / matrix::TRANSPOSED_TILES,
-                              t = each % matrix::TRANSPOSED_TILES;
-                    const int column = wave_column + run * RUN_COLUMNS +
-                                       matrix::transposed_column(t, matrix::row_of(i));
-                    smem.epilogue.o[row % STAGED + matrix::column_of(i)][column] =
-                        acc_o[run][t][r].at[i];
-                });
+            for_each<COLUMN_RUNS * RUN_PRODUCTS, matrix::ACCUMULATORS>([&](int each, int i) {
+                const int run = each / RUN_PRODUCTS, t = each % RUN_PRODUCTS;
+                const int column =
+                    wave_column + run * RUN_COLUMNS +
+                    matrix::transposed_column<RUN_TILES>(t / COLUMN_ELEMENTS, matrix::row_of(i));
+                smem.epilogue.o[row % STAGED + matrix::column_of(i)]
+                               [column * COLUMN_ELEMENTS + t % COLUMN_ELEMENTS] =
+                    acc_o[run][t][r].at[i] * value_scale;
+            });
         });
     }
 };

@@ -35,6 +35,12 @@ HK_DEVICE int32_t tiles_of(key_range range, int log2_tile_keys) {
     return ((range.length - 1) >> log2_tile_keys) + 1;
 }
 
+HK_DEVICE group_keys with_tiles(group_keys keys, int log2_tile_keys) {
+    keys.first_tiles = tiles_of(keys.first, log2_tile_keys);
+    keys.tiles = keys.first_tiles + tiles_of(keys.second, log2_tile_keys);
+    return keys;
+}
+
 } // namespace hipkv
 
 #endif

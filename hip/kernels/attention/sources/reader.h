@@ -22,7 +22,7 @@ struct key_slot {
 // It counts tiles from the split's first.
 template <int KEYS>
 struct key_reader {
-    // A slot or a page as loaded. Even widening it would wait for the load.
+    // A slot or a page as loaded, or a slot and its mask. Even widening it would wait for the load.
     struct pending {
         int32_t low, high;
     };
@@ -83,6 +83,8 @@ struct key_reader {
 
     HK_DEVICE bool is_paged() const { return params.source == HK_PAGED_KEYS; }
 
+    HK_DEVICE bool is_united() const { return params.source == HK_UNITED_KEYS; }
+
     HK_DEVICE int list_of(int tile) const {
         return params.num_lists > 1 && split.first_tile + tile >= split.keys.first_tiles;
     }
@@ -108,8 +110,9 @@ struct key_reader {
 
     // The entry of the list that has a key, and the key's row in that page.
     HK_DEVICE hk_division entry_of(uint32_t position) const {
-        return is_paged() ? hk_divide(paged_key(position), params.paged.table.page_size)
-                          : hk_division{(int32_t)position, 0};
+        return is_paged()
+                   ? hk_divide(paged_key(position), params.paged.table.page_size)
+                   : hk_division{(int32_t)(is_united() ? union_slot_word(position) : position), 0};
     }
 
     HK_DEVICE pending read(const tile_place &place, int tile, unsigned key) const {
@@ -119,16 +122,21 @@ struct key_reader {
         const hk_view &entries = place.list.entries;
         const char *at = element_at(entries, (uint32_t)split.keys.list_row,
                                     (uint32_t)(place.range.start + entry_of(position).quotient));
-        return {load<int32_t>(at), load<int32_t>(at + (entries.dtype == HIPKV_INT64 ? 4 : 0))};
+        const unsigned words =
+            is_united() ? slot_to_mask_words(position) : entries.dtype == HIPKV_INT64;
+        return {load<int32_t>(at), load<int32_t>(at + 4 * words)};
     }
 
     HK_DEVICE key_slot check(const tile_place &place, unsigned key, pending raw) {
         const uint32_t position = place.first_position + key;
         const bool is_inside = (uint32_t)raw.low < (uint32_t)place.list.entry_bound &&
                                (place.list.entries.dtype != HIPKV_INT64 || raw.high == 0);
-        if (raw.high >= 0 && !is_inside)
+        if (raw.high >= 0 && !is_inside && !is_united())
             lowest_fault = lesser(lowest_fault, position);
         key_slot found = {is_inside ? raw.low : 0, ALL_RUNS};
+        if (is_united())
+            found.mask =
+                (run_mask)((raw.high >> position % 4 * 8 & ALL_RUNS) >> split.first_row / RUN_ROWS);
         if (is_paged())
             found = {found.slot * params.paged.table.page_size.value + entry_of(position).remainder,
                      paged_mask_of(params, split.keys, split.first_row / RUN_ROWS,

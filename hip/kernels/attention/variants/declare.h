@@ -10,12 +10,13 @@ namespace hipkv {
 template <typename Config>
 constexpr hk_attention_features features_of() {
     using codec = typename Config::codec;
-    return {Config::TARGETS, codec::STORAGES, codec::OUT_DTYPE, codec::WIDTH};
+    return {Config::TARGETS, codec::STORAGES, codec::CONDITIONS, codec::OUT_DTYPE, codec::WIDTH};
 }
 
 template <typename Config>
 constexpr hk_attention_cost cost_of() {
-    return {Config::ROWS, Config::KEYS, Config::BLOCKS_PER_UNIT, Config::KEY_NS};
+    return {Config::ROWS, Config::KEYS, Config::BLOCKS_PER_UNIT,
+            Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH};
 }
 
 } // namespace hipkv

@@ -23,4 +23,4 @@ struct h16 {
 };
 } // namespace hipkv
 
-HK_PORTABLE_VARIANT(h16);
+HK_PORTABLE_VARIANT(h16, HK_ALL_CODECS);

@@ -14,4 +14,4 @@ struct h16_wide {
 };
 } // namespace hipkv
 
-HK_PORTABLE_VARIANT(h16_wide);
+HK_PORTABLE_VARIANT(h16_wide, HK_COMMON_CODECS);

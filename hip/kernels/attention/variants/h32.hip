@@ -26,4 +26,4 @@ struct h32 {
 };
 } // namespace hipkv
 
-HK_PORTABLE_VARIANT(h32);
+HK_PORTABLE_VARIANT(h32, HK_ALL_CODECS);

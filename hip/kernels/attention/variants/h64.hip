@@ -20,4 +20,4 @@ struct h64 {
 };
 } // namespace hipkv
 
-HK_PORTABLE_VARIANT(h64);
+HK_PORTABLE_VARIANT(h64, HK_CODECS_WITH_PRODUCTS);

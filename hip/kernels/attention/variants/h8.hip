@@ -14,4 +14,4 @@ struct h8 {
 };
 } // namespace hipkv
 
-HK_PORTABLE_VARIANT(h8);
+HK_PORTABLE_VARIANT(h8, HK_COMMON_CODECS);

@@ -11,7 +11,7 @@ namespace hipkv {
 constexpr int PLAIN_LANES = 32, PLAIN_HEADS = 4, PLAIN_THREADS = PLAIN_LANES * PLAIN_HEADS;
 constexpr int PLAIN_TILE_KEYS = 32;
 // A lane's pieces of a row. The last is past the values, and past the row for most lanes.
-constexpr int PLAIN_PIECES = HK_VALUE_WIDTH / PIECE_WIDTH / PLAIN_LANES + 1;
+constexpr int PLAIN_PIECES = HK_MAX_VALUE_WIDTH / PIECE_WIDTH / PLAIN_LANES + 1;
 
 struct plain_head {
     piece query[PLAIN_PIECES];
@@ -69,17 +69,17 @@ HK_DEVICE void attend_plainly(const hk_attention_params &params, const kv_split 
         finish_softmax(params, row, state.softmax, sink);
     UNROLL
     for (int i = 0; i < PLAIN_PIECES - 1; i++)
-        store_o(params, dtype, row, plain_column(i), state.acc_o[i],
-                output_factor(state.softmax, sink));
+        if (plain_column(i) < params.value_width)
+            store_o(params, dtype, row, plain_column(i), state.acc_o[i],
+                    output_factor(state.softmax, sink));
 }
 
 __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
     const scheduler<PLAIN_THREADS> schedule(params, begin_block(params, first_block),
                                             shared_memory<share_memory<PLAIN_THREADS>>());
-    for (int index = 0; index < schedule.splits(); index++)
-        if (const kv_split split = schedule.split(index, PLAIN_HEADS); split.keys.tokens > 0)
-            attend_plainly(params, split);
+    schedule.for_each_split(PLAIN_HEADS,
+                            [&](const kv_split &split) { attend_plainly(params, split); });
 }
 
 } // namespace hipkv
@@ -88,7 +88,7 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
 hk_attention_kernel hk_sparse_mla_plain[] = {
     {HK_KERNEL("sparse_mla_plain", hipkv::PLAIN_THREADS,
                sizeof(hipkv::share_memory<hipkv::PLAIN_THREADS>), hipkv::sparse_mla_plain),
-     {HK_EVERY_TARGET, HK_STORED_ANYHOW, HIPKV_DTYPE_NONE, 0},
+     {HK_EVERY_TARGET, HK_STORED_ANYHOW, 0, HIPKV_DTYPE_NONE, 0},
      {.tile_rows = hipkv::PLAIN_HEADS,
       .tile_keys = hipkv::PLAIN_TILE_KEYS,
       .blocks_per_unit = 4,

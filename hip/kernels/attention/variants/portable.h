@@ -23,11 +23,11 @@ __global__ void HK_LARGE_LAUNCH_BOUNDS((portable_config<Variant, TARGET, Codec>:
 #define HK_PORTABLE_KERNEL(variant, target, ...)                                                   \
     HK_ATTENTION_KERNEL("sparse_mla_" #variant, (hipkv::sparse_mla<hipkv::variant, __VA_ARGS__>),  \
                         hipkv::portable_config<hipkv::variant, target, __VA_ARGS__>)
-#define HK_PORTABLE_KERNELS(target, variant) HK_FOR_EACH_CODEC(HK_PORTABLE_KERNEL, variant, target)
+#define HK_PORTABLE_KERNELS(target, variant, CODECS) CODECS(HK_PORTABLE_KERNEL, variant, target)
 
-// Defines hk_sparse_mla_VARIANT from struct hipkv::VARIANT.
-#define HK_PORTABLE_VARIANT(variant)                                                               \
+// Defines hk_sparse_mla_VARIANT from struct hipkv::VARIANT, and a list from codecs.h.
+#define HK_PORTABLE_VARIANT(variant, CODECS)                                                       \
     hk_attention_kernel hk_sparse_mla_##variant[] = {                                              \
-        HK_FOR_EACH_VENDOR_TARGET(HK_PORTABLE_KERNELS, variant){}}
+        HK_FOR_EACH_VENDOR_TARGET(HK_PORTABLE_KERNELS, variant, CODECS){}}
 
 #endif

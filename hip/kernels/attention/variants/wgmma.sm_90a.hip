@@ -1,18 +1,19 @@
-// Up to 64 heads a block, on Hopper's asynchronous MMAs.
+// Up to 64 heads a block and 16-bit keys, on Hopper's asynchronous MMAs.
+#include "kernels/attention/codecs/codecs.h"
 #include "kernels/attention/loops/hopper.h"
 #include "kernels/attention/variants/declare.h"
 
 namespace hipkv {
 
 template <typename Codec>
-struct wgmma : hopper_config<Codec> {
-    static constexpr int KEY_NS = Codec::IS_COPY ? 27 : 40;
+struct wgmma : hopper_loop<Codec> {
+    static constexpr int KEY_NS = 27;
 };
 
 template <typename Codec>
 __global__ void HK_LAUNCH_BOUNDS(wgmma<Codec>::THREADS, 1)
     sparse_mla_wgmma(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    hopper_loop<wgmma<Codec>>::run(params, first_block);
+    hopper_loop<Codec>::run(params, first_block);
 }
 
 } // namespace hipkv
@@ -20,5 +21,9 @@ __global__ void HK_LAUNCH_BOUNDS(wgmma<Codec>::THREADS, 1)
 #define HK_WGMMA_KERNEL(name, ...)                                                                 \
     HK_ATTENTION_KERNEL(name, (hipkv::sparse_mla_wgmma<__VA_ARGS__>), hipkv::wgmma<__VA_ARGS__>)
 
+// clang-format off
 hk_attention_kernel hk_sparse_mla_wgmma[] = {
-    HK_FOR_EACH_CODEC(HK_WGMMA_KERNEL, "sparse_mla_wgmma"){}};
+    HK_16BIT_CODECS(512, HK_WGMMA_KERNEL, "sparse_mla_wgmma")
+    HK_16BIT_CODECS(256, HK_WGMMA_KERNEL, "sparse_mla_wgmma")
+    {}};
+// clang-format on
