@@ -90,7 +90,7 @@ Test(sparse_mla_faults, bad_arguments_are_named) {
     REFUSED(s.args.out = (hipkv_tensor){0}, ARGUMENT, "out is missing");
     REFUSED(s.args.out.dtype = HIPKV_FP32, UNSUPPORTED, "out has type fp32; expected bf16 or fp16");
     REFUSED(s.args.out.shape[2] = 576, UNSUPPORTED, "out has width 576; expected 512 or 256");
-    REFUSED(s.args.out.shape[2] = 256, UNSUPPORTED, "keys.cache has rows of 512 + 64");
+    REFUSED(s.args.out.shape[2] = 256, UNSUPPORTED, "out has width 256; expected 512");
     REFUSED(s.args.out.shape[1] = 0, ARGUMENT, "out has shape [2, 0, 512]");
     REFUSED(s.args.out.shape[1] = 257, UNSUPPORTED, "257 heads; expected at most 256");
     REFUSED(s.args.out.strides[1] = 0, ARGUMENT, "out has stride 0");

@@ -56,8 +56,9 @@ struct codec_fp8_scaled : codec_defaults<WIDTH> {
     multipliers(const hk_cache_view &cache, const uint32_t *scale_words, const tail_piece *tails,
                 Scales &to, int pass) {
         const int slab = Filler::piece();
+        // Narrow rows have one scale, which the lanes past their end need too.
         const bool has_16bit_tail = cache.code_width < WIDTH,
-                   has_codes = slab * SLAB_WIDTH < cache.code_width;
+                   has_codes = WIDTH < HK_MAX_VALUE_WIDTH || slab * SLAB_WIDTH < cache.code_width;
         const bool has_groups = cache.scale_type == HK_SCALE_FP32;
         const int code_room = cache.code_dtype == HIPKV_FP8_E5M2 ? 0 : 7;
 
