@@ -1,5 +1,7 @@
 """Inputs on this build's device, and plain PyTorch to check results against."""
 
+import itertools
+
 import torch
 
 import hipkv
@@ -16,6 +18,10 @@ def ints(values, dtype=torch.int32):
 
 def floats(values):
     return ints(values, torch.float32)
+
+
+def indptr_of(lengths, dtype=torch.int32):
+    return ints([0, *itertools.accumulate(lengths)], dtype)
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -124,3 +130,14 @@ def quantize(rows, dtype=FP8, divisor=448, is_power_of_two=False):
 def slots_of(pages, page_size):
     """[requests, tokens]: every slot of a block table."""
     return (pages[..., None] * page_size + torch.arange(page_size, device=DEVICE)).flatten(-2)
+
+
+def seen_slots(pages, page_size, lengths, queries, causal=True, window=None):
+    """[rows, tokens]: the slots that each query of dense attention sees, and -1."""
+    rows = []
+    for slots, length, count in zip(slots_of(pages, page_size), lengths, queries, strict=False):
+        positions = torch.arange(len(slots), device=DEVICE)
+        for end in range(length - count + 1, length + 1) if causal else [length] * count:
+            start = 0 if window is None else end - window
+            rows.append(slots.where((start <= positions) & (positions < end), -1))
+    return torch.stack(rows)

@@ -19,6 +19,7 @@ from support import (
     distinct,
     floats,
     full,
+    indptr_of,
     ints,
     key_lists,
     randn,
@@ -32,10 +33,6 @@ SCALE = 576**-0.5
 
 def eagerly(function, *args, **kwargs):
     return function(*args, **kwargs)
-
-
-def indptr_of(lengths, dtype=torch.int32):
-    return ints([0, *itertools.accumulate(lengths)], dtype)
 
 
 def check_decode(call, lists, kv, queries, pages, kv_indices, last=None, heads=4, **options):

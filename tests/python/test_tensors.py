@@ -353,7 +353,7 @@ def gather(*arrays, **options):
 
 
 UNSUPPORTED = {
-    "192 heads": lambda: attend(Cache(randn(1, 576)), 576, heads=192),
+    "257 heads": lambda: attend(Cache(randn(1, 576)), 576, heads=257),
     r"rows of 256 \+ 64": lambda: attend(Cache(randn(1, 320), rope_dim=64), 320),
     "rope_dim is 0": lambda: attend(Cache(zero_bytes(1, 656), "deepseek_v32", FP8, 0), 512),
     "rows of 528": lambda: attend(Cache(zero_bytes(1, 528), "deepseek_v32", FP8), 512),
