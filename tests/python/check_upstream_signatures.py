@@ -26,7 +26,10 @@ SOURCES = {
         "vllm/models/glm5next/nvidia/ops/kpool_compress.py",
         "vllm/_aiter_ops.py",
     ],
-    "flash_mla": ["vllm/third_party/flashmla/flash_mla_interface.py"],
+    "flash_mla": [
+        "vllm/third_party/flashmla/flash_mla_interface.py",
+        "vllm/v1/attention/ops/flashmla.py",
+    ],
     "deep_gemm": ["vllm/third_party/deep_gemm/_C.py"],
     "sglang": [
         "sglang/kernels/ops/kvcache/dsa_index_k_cache.py",

@@ -23,6 +23,7 @@ from support import (
     ints,
     key_lists,
     randn,
+    seen_slots,
     zero_bytes,
 )
 
@@ -39,7 +40,7 @@ def check_decode(call, lists, kv, queries, pages, kv_indices, last=None, heads=4
     """`lists` has the slots that each row should see. `queries` and `pages` count by request."""
     q, o = randn(len(lists), heads, 576), randn(len(lists), heads, 512)
     last = ints(last or [1] * len(queries))
-    options = {"max_seqlen_q": max(queries), "page_size": kv.shape[1], **options}
+    options = {"max_seqlen_q": max(queries, default=1), "page_size": kv.shape[1], **options}
     indptrs = indptr_of(queries), indptr_of(pages, kv_indices.dtype)
     _, lse = call(
         aiter.mla_decode_fwd, q, kv, o, *indptrs, kv_indices, last, return_lse=True, **options
@@ -157,8 +158,56 @@ def test_our_own_schedule(call, topk, max_seqlen_q, lists):
     check_decode(call, lists, kv, [2, 2], [3, 6], slots, max_seqlen_q=max_seqlen_q, **options)
 
 
-def test_no_keys_at_all(call):
-    check_decode(call, [[], []], randn(1, 1, 1, 576), [2], [0], ints([]))
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_many_queries_read_the_cache_together(monkeypatch, page_size, causal):
+    monkeypatch.delattr("hipkv.compat._shared.attention.sparse_mla")
+    lengths, queries, columns = [45, 16, 33], [9, 1, 20], 48 // page_size
+    table = distinct(3 * columns, 3 * columns, torch.int32).view(3, columns)
+    pages = [-(-length // page_size) for length in lengths]
+    kv_indices = torch.cat([row[:count] for row, count in zip(table, pages, strict=True)])
+    lists = seen_slots(table, page_size, lengths, queries, causal).tolist()
+    last, kv = (
+        [(each - 1) % page_size + 1 for each in lengths],
+        randn(3 * columns, page_size, 1, 576),
+    )
+    check_decode(eagerly, lists, kv, queries, pages, kv_indices, last, heads=12, causal=causal)
+
+
+@pytest.mark.parametrize("page_size", [1, 2])
+@pytest.mark.parametrize("causal", [True, False])
+def test_context_parallel_requests_in_any_pages(page_size, causal):
+    """Rank 1 of 3 has the positions 1, 4 and 7 of the first request, and 1 of the second."""
+    lists = [[0, 1], [0, 1, 2], [0, 1, 2], [], [4]] if causal else [[0, 1, 2]] * 3 + [[4]] * 2
+    pages, kv_indices = ([3, 1], [0, 1, 2, 4]) if page_size == 1 else ([2, 1], [0, 1, 2])
+    options = {"g_kv_indptr": ints([0, 9, 11]), "cp_world_size": 3, "cp_rank": 1, "causal": causal}
+    kv = randn(6, page_size, 1, 576)
+    check_decode(eagerly, lists, kv, [3, 2], pages, ints(kv_indices), **options)
+
+
+def test_fp8_drafts_into_fp32(call):
+    q, kv, o = randn(2, 4, 576, dtype=FP8), randn(2, 4, 1, 576, dtype=FP8), randn(2, 4, 512).float()
+    lists = ints([0, 2]), ints([0, 2]), ints([1, 0]), ints([3])
+    call(aiter.mla_decode_fwd, q, kv, o, *lists, 2, 4, q_scale=floats(0.7), kv_scale=floats(1.3))
+    slots = seen_slots(ints([[1, 0]]), 4, [7], [2])
+    assert_near(o, attention(q.double() * 0.7, kv.view(8, 576).double() * 1.3, slots, SCALE)[0])
+
+
+def test_values_that_are_not_the_latent_are_refused():
+    q, kv, indptr = randn(1, 8, 576), randn(1, 1, 1, 576), ints([0, 1])
+    with pytest.raises(hipkv.Error, match="128"):
+        aiter.mla_decode_fwd(q, kv, randn(1, 8, 128), indptr, indptr, ints([0]), ints([1]), 1)
+
+
+@pytest.mark.parametrize("has_schedule", [False, True])
+def test_no_keys_at_all(call, has_schedule):
+    options = schedule_of([]) if has_schedule else {}
+    check_decode(call, [[], []], randn(1, 1, 1, 576), [2], [0], ints([]), **options)
+
+
+def test_rows_without_any_request():
+    kv, slots = randn(1, 1, 1, 576), ints([0])
+    check_decode(eagerly, [[], []], kv, [], [], slots, max_seqlen_q=1)
 
 
 def test_aiters_packed_bytes_are_unsupported():

@@ -36,6 +36,18 @@ def ragged_keys(cache: Cache, indices: Tensor, indptr: Tensor, rows: int) -> Key
     return Keys(cache, indices.flatten(), indptr=indptr[: rows + 1])
 
 
+def output_types(q: Tensor) -> tuple[torch.dtype, ...]:
+    """Those that hipkv writes itself."""
+    return (torch.bfloat16, torch.float16) if q.dtype.itemsize == 1 else (q.dtype,)
+
+
+def check_floats_for_each_head(out: Tensor, q: Tensor) -> None:
+    if out.shape[:-1] != q.shape[:-1] or not out.dtype.is_floating_point:
+        raise ArgumentError(
+            f"the output is {out.dtype} {list(out.shape)}; expected floats for each head of q"
+        )
+
+
 def attend(
     q: Tensor,
     keys: Keys,
@@ -52,16 +64,11 @@ def attend(
         sinks = sinks[: q.shape[1]].float()
     if out is not None and out.shape[-1] > VALUE_DIM:
         raise UnsupportedError(f"the output has {out.shape[-1]} columns; expected {VALUE_DIM}")
-    is_fp8 = q.dtype.itemsize == 1
-    if not is_fp8:  # vLLM passes its scales whatever the types are
+    if q.dtype.itemsize > 1:  # vLLM passes its scales whatever the types are
         options.pop("q_scale", None)
-    types = (torch.bfloat16, torch.float16) if is_fp8 else (q.dtype,)
-    if out is None or (out.shape[-1] == VALUE_DIM and out.dtype in types):
+    if out is None or (out.shape[-1] == VALUE_DIM and out.dtype in output_types(q)):
         return sparse_mla(q, keys, scale, sinks=sinks, out=out, **options)
-    if out.shape[:-1] != q.shape[:-1] or not out.dtype.is_floating_point:
-        raise ArgumentError(
-            f"the output is {out.dtype} {list(out.shape)}; expected floats for each head of q"
-        )
+    check_floats_for_each_head(out, q)
     result = sparse_mla(q, keys, scale, sinks=sinks, **options)
     out.copy_(result.out[..., : out.shape[-1]])
     return Attention(out, result.lse, result.max_logit)

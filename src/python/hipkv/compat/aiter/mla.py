@@ -7,12 +7,13 @@ import hipkv
 from hipkv import ArgumentError, BlockTable, Cache, Keys, UnsupportedError
 
 from .._shared.attention import attend, check_value_dim, ragged_keys
-from .._shared.rows import count_up, mla_cache, owners
+from .._shared.dense_attention import attend_densely, latent_cache
+from .._shared.rows import count_up, owners
 from .._shared.tracing import at_most, fixed
 from .schedule import Queries, Ranges, read_schedule
 
 
-def _cache_of(kv_buffer: Tensor, page_size: int, nhead_kv: int, scale: Tensor | None) -> Cache:
+def _check_buffer(kv_buffer: Tensor, page_size: int, nhead_kv: int) -> None:
     if nhead_kv != 1 or kv_buffer.shape[1:3] != (page_size, 1):
         raise UnsupportedError(
             f"kv_buffer has shape {list(kv_buffer.shape)}, and nhead_kv is {nhead_kv}; "
@@ -23,7 +24,6 @@ def _cache_of(kv_buffer: Tensor, page_size: int, nhead_kv: int, scale: Tensor | 
             f"kv_buffer has type {kv_buffer.dtype}, which to AITER is a layout that hipkv lacks; "
             "view plain fp8 rows as their type"
         )
-    return mla_cache(kv_buffer, "aiter", scale=scale)
 
 
 def _listed_keys(cache: Cache, slots: Tensor, starts: Tensor, ends: Tensor, most: int) -> Keys:
@@ -33,21 +33,6 @@ def _listed_keys(cache: Cache, slots: Tensor, starts: Tensor, ends: Tensor, most
     row = at_most(owners(indptr, most), starts.shape[0] - 1)
     places = count_up(most, slots) + (starts - indptr[:-1]).int()[row]
     return Keys(cache, slots[places.clamp(0, slots.shape[0] - 1)], indptr=indptr)
-
-
-def _keys_of_single_queries(
-    cache: Cache, slots: Tensor, qo_indptr: Tensor, kv_indptr: Tensor
-) -> Keys:
-    """The keys of a request that has no query become padding, and join the next row's."""
-    requests = qo_indptr.shape[0] - 1
-    bounds = kv_indptr[: requests + 1].cummax(0).values  # padding may have stale entries
-    # Each request sees all of `slots` as pages of one row, and its range as its last tokens.
-    table = BlockTable(slots.expand(requests, -1), 1)
-    ends = bounds[1:].where(qo_indptr[1:] > qo_indptr[:-1], -1)
-    kept = slots.new_empty(slots.shape)
-    hipkv.slot_mapping(table, ends, slots.shape[0], query_indptr=bounds, slots=kept)
-    firsts = torch.searchsorted(qo_indptr[:-1].contiguous(), count_up(requests + 1, slots))
-    return Keys(cache, kept, indptr=bounds[firsts])
 
 
 def mla_decode_fwd(
@@ -91,24 +76,43 @@ def mla_decode_fwd(
         raise UnsupportedError("return_logits is set; hipkv returns no partial results")
     if cp_world_size != 1 and g_kv_indptr is None:
         raise ArgumentError(f"cp_world_size is {cp_world_size}; expected g_kv_indptr with it")
-    check_value_dim(o.shape[-1], "the width of o")
-    cache = _cache_of(kv_buffer, page_size, nhead_kv, kv_scale)
+    _check_buffer(kv_buffer, page_size, nhead_kv)
+    cache = latent_cache(kv_buffer, o.shape[-1], "aiter", scale=kv_scale)
+    scale = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
     (rows, heads, _), slots = q.shape, kv_indices.flatten()
     # Programs for hipkv 0.1 may leave out what it did not read: qo_indptr, and the works.
     has_schedule = work_meta_data is not None and work_info_set is not None
-    is_simple = (max_seqlen_q, page_size, cp_world_size) == (1, 1, 1) and not has_schedule
     if qo_indptr is not None and fixed(qo_indptr.numel() == 0):
         qo_indptr = None
     if qo_indptr is None and max_seqlen_q != 1:
         raise ArgumentError(f"max_seqlen_q is {max_seqlen_q}; expected qo_indptr with it")
     requests = rows if qo_indptr is None else qo_indptr.shape[0] - 1
-    if is_simple and qo_indptr is None:
+    is_mask_global = causal and cp_world_size != 1  # it counts the tokens of all ranks
+    if qo_indptr is None and not has_schedule and (page_size, cp_world_size) == (1, 1):
         keys = ragged_keys(cache, slots, kv_indptr, rows)
+    elif not has_schedule and not (is_mask_global and page_size > 1):
+        table, counted = BlockTable(slots[None]), kv_indptr
+        if is_mask_global:
+            assert g_kv_indptr is not None
+            table = BlockTable(slots[None], world_size=cp_world_size, rank=cp_rank)
+            counted = g_kv_indptr
+        return o, attend_densely(
+            q,
+            cache,
+            table,
+            counted[: requests + 1].diff() if page_size == 1 else None,
+            scale,
+            o,
+            q_scale,
+            query_indptr=qo_indptr,
+            causal=causal,
+            page_indptr=kv_indptr[: requests + 1],
+            last_page_lens=None if page_size == 1 else kv_last_page_lens[:requests],
+            lse=return_lse,
+        ).lse
     elif fixed(rows * requests * slots.shape[0] == 0):
         keys = Keys(cache, slots, indptr=kv_indptr.new_zeros(rows + 1))
-    elif is_simple and qo_indptr is not None and fixed(requests == rows):
-        keys = _keys_of_single_queries(cache, slots, qo_indptr, kv_indptr)
-    else:
+    else:  # each query may have keys of its own, which the host cannot tell
         qo_indptr = count_up(rows + 1, q) if qo_indptr is None else qo_indptr
         request, later, is_live = Queries.of(qo_indptr, rows)
         ends = kv_indptr[request + 1]
@@ -121,13 +125,13 @@ def mla_decode_fwd(
             slots = hipkv.split_pages(slots[None], page_size)[0]
             ranges = ranges.in_slots(page_size, kv_last_page_lens[request])
         starts, ends, causal_ends = ranges
-        if causal and cp_world_size != 1:
+        if is_mask_global:
             assert g_kv_indptr is not None
             seen = g_kv_indptr.diff()[request] - later
             ends = ends.minimum(starts + (seen - cp_rank + cp_world_size - 1) // cp_world_size)
-        elif causal and (max_seqlen_q > 1 or not has_schedule):
+        elif causal and max_seqlen_q > 1:
             ends = ends.minimum(causal_ends - later)
         most_keys = slots.shape[0] * max(max_seqlen_q, -(-rows // requests))
         keys = _listed_keys(cache, slots, starts, ends.where(is_live, 0), most_keys)
-    scale = q.shape[-1] ** -0.5 if sm_scale is None else sm_scale
+    check_value_dim(o.shape[-1], "the width of o")
     return o, attend(q, keys, scale, o, q_scale=q_scale, lse=return_lse).lse

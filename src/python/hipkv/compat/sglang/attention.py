@@ -92,7 +92,7 @@ def flash_mla_with_kvcache_entrypoint(backend: str, **kwargs: Any) -> tuple[Tens
     refuse_given(inv_rope=given("inv_rope"), q_rope_freqs=given("q_rope_freqs"), out=given("out"))
     check_value_dim(given("head_dim_v", VALUE_DIM), "head_dim_v")
     if given("indices") is None:
-        raise UnsupportedError("indices is missing; hipkv has no dense attention")
+        raise UnsupportedError("indices is missing; expected DeepSeek-V4's sparse attention")
     return attend_in_batches(
         kwargs["q"],
         lambda data: mla_cache(data, "sglang"),
