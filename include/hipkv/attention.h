@@ -40,16 +40,13 @@ typedef struct hipkv_unite_keys_args {
     const hipkv_keys *keys; /* its `unions` is not read */
     int64_t heads;          /* of the attention that follows */
     /* Out: [rows, at least 4], int32, dense. Its contents are for this release's hipkv_sparse_mla
-     * alone. Rows whose union does not fit get none; hipkv_union_width gives enough room. */
+     * alone. Rows whose union does not fit get none; a list's width plus 8 is enough. */
     hipkv_tensor unions;
     const int32_t *live_count;
 } hipkv_unite_keys_args;
 
 HIPKV_API hipkv_status hipkv_unite_keys(const hipkv_unite_keys_args *args,
                                         const hipkv_launch *launch);
-
-/* The width of `unions` for lists of so many slots a row. */
-HIPKV_API int64_t hipkv_union_width(int32_t slots);
 
 enum {
     /* A row's bits do not depend on the rest of its batch, nor on the batch's size. */

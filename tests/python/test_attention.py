@@ -110,3 +110,45 @@ def test_inductor_compiles_a_step_for_any_batch():
         )
         assert_same_bits(compiled(data[:, 1], *inputs), step(twin[:, 1], *inputs))
         assert_same_bits(data, twin)
+
+
+def overlapping_keys(cache):
+    order = distinct(64, 64, torch.int32)
+    return Keys(cache, torch.stack([order[row : row + 40] for row in range(4)]), shared=True)
+
+
+def test_shared_keys_give_each_row_its_own_result(call):
+    q, rows = randn(4, 8, 576), randn(64, 576)
+    keys = overlapping_keys(Cache(rows))
+    out = call(hipkv.sparse_mla, q, keys, 0.05, variant="sparse_mla_h16").out
+    assert_near(out, attention(q, rows, keys.slots, 0.05)[0])
+
+
+def test_a_kept_union_gives_the_same_bits(call):
+    q, rows = randn(4, 8, 576), randn(64, 576)
+    shared = overlapping_keys(Cache(rows))
+    unions = call(hipkv.unite_keys, shared, 8)
+    assert unions.shape == (4, 48)
+    kept = Keys(shared.cache, shared.slots, unions=unions)
+    calls = [(hipkv.sparse_mla, q, keys, 0.05) for keys in (shared, kept)]
+    assert_same_bits(*(call(*each, variant="sparse_mla_h16").out for each in calls))
+
+
+def test_the_unions_of_ragged_keys_have_room_for_their_mean():
+    keys = Keys(Cache(randn(64, 512)), distinct(50, 64), indptr=ints([0, 30, 50]))
+    assert hipkv.unite_keys(keys, 16).shape == (2, 33)
+
+
+def test_a_latent_of_256(call):
+    for rope_dim in (0, 64):
+        q, rows, slots = randn(2, 3, 256 + rope_dim), randn(64, 256 + rope_dim), key_lists(2, 9, 64)
+        out = call(hipkv.sparse_mla, q, Keys(Cache(rows, rope_dim=rope_dim), slots), 0.06).out
+        assert_near(out, attention(q, rows, slots, 0.06)[0][..., :256])
+
+
+def test_fp8_products(call):
+    fp8 = {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e4m3_fnuz": torch.float8_e4m3fnuz}
+    own = fp8[hipkv.device_info().fp8_dtype]
+    q, rows, slots = randn(2, 3, 576).to(own), randn(64, 576).to(own), key_lists(2, 50, 64)
+    out = call(hipkv.sparse_mla, q, Keys(Cache(rows), slots), 0.05, fp8_products=True).out
+    assert_near(out, attention(q, rows, slots, 0.05)[0], 2e-2)

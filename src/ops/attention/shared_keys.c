@@ -16,8 +16,8 @@ enum {
 };
 
 /* A union is seldom worth it above 2/3 of the listed keys, and takes 5/4 of a word for each. */
-int64_t hipkv_union_width(int32_t slots) {
-    return hk_ceil_div(hk_max(slots, 0) * 5, 6) + 2 * HK_UNION_HEADER_WORDS;
+static int64_t union_width(int64_t slots) {
+    return hk_ceil_div(slots * 5, 6) + 2 * HK_UNION_HEADER_WORDS;
 }
 
 /* As many as the device's largest query tile holds. A short request is cut into equal groups. */
@@ -60,8 +60,8 @@ hipkv_status hipkv_unite_keys(const hipkv_unite_keys_args *given, const hipkv_la
 
 /* Of all rows of a list. Never less for more rows or slots. */
 static int64_t wanted_words(const hk_attention_params *params, int list) {
-    const int64_t rows = params->rows.count, width = hipkv_union_width(params->lists[list].width);
-    return params->lists[list].is_ragged ? width + rows * hipkv_union_width(1) : rows * width;
+    const int64_t rows = params->rows.count, width = union_width(params->lists[list].width);
+    return params->lists[list].is_ragged ? width + rows * union_width(1) : rows * width;
 }
 
 static int64_t workspace_words(const hk_attention_params *params) {

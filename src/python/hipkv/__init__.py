@@ -1,4 +1,4 @@
-"""Paged KV cache and sparse MLA attention kernels, for PyTorch, CuPy and NumPy arrays.
+"""Paged KV cache and MLA attention kernels, for PyTorch, CuPy and NumPy arrays.
 
 Every operation runs on the framework's current device and stream, takes strided views as they
 are, and can be captured in a graph. An output that is left out is allocated; an optional one is
@@ -8,7 +8,15 @@ padding.
 
 from ._arrays import Array, DType
 from ._native import version as __version__
-from .attention import Attention, Keys, dense_mla, merge_attention, sparse_mla, sparse_mla_variants
+from .attention import (
+    Attention,
+    Keys,
+    dense_mla,
+    merge_attention,
+    sparse_mla,
+    sparse_mla_variants,
+    unite_keys,
+)
 from .block_table import (
     BlockTable,
     PageLists,
@@ -140,6 +148,7 @@ __all__ = [
     "sparse_mla_variants",
     "split_pages",
     "topk",
+    "unite_keys",
     "unpad_heads",
     "window_slots",
     "zero_pages",

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
 
 from . import _native
-from ._arrays import Array, optional_output, output, shape_of
-from ._call import Descriptor, flag, run
+from ._arrays import Array, empty, optional_output, output, shape_of
+from ._call import Descriptor, check_descriptor, flag, run
 from ._writes import writes
 from .block_table import BlockTable
 from .caches import Cache
 from .errors import ArgumentError
 from .launch import Launch
-
-_VALUE_DIM = 512
 
 
 @dataclass(frozen=True)
@@ -23,12 +21,51 @@ class Keys(Descriptor):
     """The keys of each query row, as slots of one cache. Negative slots are padding.
 
     Dense: slots[row], or slots[row, :lengths[row]]. Ragged: slots[indptr[row] : indptr[row + 1]].
+    shared: consecutive rows list much the same slots, as drafts and a prefill's queries do. Where
+        it saves time, a few rows then attend to their union together, each with its own result.
+    request_rows: for shared keys, how many rows each request has, if all have the same.
+    unions: from `unite_keys`, for these same lists and as many heads. It implies `shared`.
     """
 
     cache: Cache
     slots: Array
     lengths: Array | None = None
     indptr: Array | None = None
+    _: KW_ONLY
+    shared: bool = False
+    request_rows: int = 0
+    unions: Array | None = None
+
+    @property
+    def _struct(self) -> dict[str, Any]:
+        fields = dict(self.__dict__)
+        fields["flags"] = flag("KEYS_SHARED", fields.pop("shared"))
+        return fields
+
+
+@writes("unions")
+def unite_keys(
+    keys: Keys,
+    heads: int,
+    *,
+    unions: Array | None = None,
+    live_count: Array | None = None,
+    launch: Launch | None = None,
+) -> Array:
+    """Finds the unions of shared keys once, for all the layers that reuse a selection.
+
+    unions: [rows, slots a row + 8], int32. Rows whose union does not fit get none.
+    """
+    if unions is None:
+        check_descriptor(keys, "keys", Keys)
+        if keys.indptr is None:
+            rows, slots = shape_of(keys.slots, "keys.slots", 2)
+        else:
+            rows = max(shape_of(keys.indptr, "keys.indptr", 1)[0] - 1, 0)
+            slots = -(-shape_of(keys.slots, "keys.slots", 1)[0] // max(rows, 1))
+        unions = empty(keys.slots, (rows, slots + 8), "int32")
+    run("unite_keys", launch, keys=keys, heads=heads, unions=unions, live_count=live_count)
+    return unions
 
 
 class Attention(NamedTuple):
@@ -38,9 +75,10 @@ class Attention(NamedTuple):
 
 
 def _outputs(q: Array, out: Array | None, lse: Array | bool, max_logit: Array | bool) -> Attention:
-    rows, heads, _ = shape_of(q, "q", 3)
+    rows, heads, width = shape_of(q, "q", 3)
+    value_dim = 256 if width in (256, 256 + 64) else 512
     return Attention(
-        output(out, q, (rows, heads, _VALUE_DIM), "bf16" if q.dtype.itemsize == 1 else None),
+        output(out, q, (rows, heads, value_dim), "bf16" if q.dtype.itemsize == 1 else None),
         optional_output(lse, q, (rows, heads), "fp32"),
         optional_output(max_logit, q, (rows, heads), "fp32"),
     )
@@ -61,25 +99,30 @@ def sparse_mla(
     max_logit: Array | bool = False,
     batch_invariant: bool = False,
     positive_empty_lse: bool = False,
+    fp8_products: bool = False,
     splits: int = 0,
     variant: str | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> Attention:
-    """With s = softmax_scale * q . key: out = sum(exp(s) * key[:512]) / (sum(exp(s)) + exp(sink)).
+    """With s = softmax_scale * q . key: out = sum(exp(s) * key[:D]) / (sum(exp(s)) + exp(sink)).
 
     q: [rows, heads, nope_dim + rope_dim], or with `q_rope`, its two parts. fp8 has `q_scale`.
     extra_keys: more keys under the same softmax, from a cache of the same format.
     sinks: [heads], fp32, not scaled.
-    out: [rows, heads, 512]. A new one has q's type, or bf16 if that is fp8.
+    out: [rows, heads, D], with D = 512, or 256 if that is nope_dim. A new one has q's type, or
+        bf16 if that is fp8.
     lse, max_logit: [rows, heads], fp32, of the keys alone; -inf for a row with none.
     batch_invariant: a row's bits do not depend on the rest of its batch.
     positive_empty_lse: a row with no keys has lse +inf, as in FlashMLA.
+    fp8_products: allows the chip's fp8 instruction, and an error of 2e-2, if q and a plain cache
+        both have the chip's e4m3 encoding.
     splits, variant: override the schedule; see `sparse_mla_variants`.
     """
     out, lse, max_logit = _outputs(q, out, lse, max_logit)
     flags = flag("SPARSE_MLA_BATCH_INVARIANT", batch_invariant)
     flags |= flag("SPARSE_MLA_POSITIVE_EMPTY_LSE", positive_empty_lse)
+    flags |= flag("SPARSE_MLA_FP8_PRODUCTS", fp8_products)
     run(
         "sparse_mla",
         launch,
@@ -122,6 +165,7 @@ def dense_mla(
     max_logit: Array | bool = False,
     batch_invariant: bool = False,
     positive_empty_lse: bool = False,
+    fp8_products: bool = False,
     splits: int = 0,
     variant: str | None = None,
     live_count: Array | None = None,
@@ -142,6 +186,7 @@ def dense_mla(
     out, lse, max_logit = _outputs(q, out, lse, max_logit)
     flags = flag("DENSE_MLA_BATCH_INVARIANT", batch_invariant)
     flags |= flag("DENSE_MLA_POSITIVE_EMPTY_LSE", positive_empty_lse)
+    flags |= flag("DENSE_MLA_FP8_PRODUCTS", fp8_products)
     flags |= flag("DENSE_MLA_NON_CAUSAL", not causal)
     run(
         "dense_mla",

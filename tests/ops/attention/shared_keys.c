@@ -84,7 +84,7 @@ Test(shared_keys, two_caches) {
     make_attention_sample(&compressed, shape);
     window.args.extra_keys = &compressed.keys;
     ASSERT_EVERY_VARIANT_ATTENDS(&window);
-    compressed.keys.unions = unite(&compressed, 8, hipkv_union_width(70));
+    compressed.keys.unions = unite(&compressed, 8, 78);
     ASSERT_EVERY_VARIANT_ATTENDS(&window);
 }
 
@@ -128,7 +128,7 @@ Test(shared_keys, a_kept_union_gives_the_same_bits_with_one_launch_less) {
     ASSERT_SUCCESS(hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &finding)));
     ASSERT_ATTENDS(&sample);
     const uint64_t digest = row_digest(&sample.args, 3);
-    sample.keys.unions = unite(&sample, 8, hipkv_union_width(200));
+    sample.keys.unions = unite(&sample, 8, 208);
     sample.keys.flags = 0;
     ASSERT_SUCCESS(hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &kept)));
     cr_assert_eq(kept.num_kernels, finding.num_kernels - 1);
@@ -139,7 +139,7 @@ Test(shared_keys, a_kept_union_gives_the_same_bits_with_one_launch_less) {
 Test(shared_keys, unions_that_are_too_narrow_or_for_other_heads_or_rows_are_not_used) {
     MAKE_SAMPLE(sample, .rows = 5, .heads = 8, .keys = 70, .overlap_percent = 90);
     sample.args.variant = MATRIX_VARIANT;
-    FOR_EACH (int64_t, width, 4, 9, hipkv_union_width(70))
+    FOR_EACH (int64_t, width, 4, 9, 78)
         FOR_EACH (int, heads, 16, 8) {
             sample.keys.unions = unite(&sample, heads, width);
             ASSERT_ATTENDS(&sample);
