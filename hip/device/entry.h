@@ -12,30 +12,33 @@ namespace hipkv {
 
 // Each launch finds its parameters cold. This loads them while the previous kernel still runs.
 // Larger ones are tables, of which a block reads little.
-template <typename Params>
-HK_DEVICE void warm_parameters(const Params &params) {
-    if constexpr (sizeof params <= 1280) {
+template <size_t BYTES>
+HK_DEVICE void warm_parameters(const void *params) {
+    if constexpr (BYTES <= 1280) {
         uint32_t mixed = 0;
         UNROLL
-        for (unsigned word = 0; word < sizeof params / 4; word += 16)
-            mixed ^= reinterpret_cast<const uint32_t *>(&params)[word];
+        for (unsigned word = 0; word < BYTES / 4; word += 16)
+            mixed ^= static_cast<const uint32_t *>(params)[word];
         settle(mixed);
     }
 }
 
-// When the next kernel may start. Before the wait, a whole chain of launches piles up. That hides
-// the launch of a very short kernel, such as attention's combine, and slows most others.
-enum next_start { AFTER_WAIT, BEFORE_WAIT };
-
 // Call this before touching global memory. Returns the block's index in the whole call.
-template <next_start NEXT = AFTER_WAIT, typename Params>
+template <typename Params>
 HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
-    if (NEXT == BEFORE_WAIT)
-        let_next_kernel_start();
-    warm_parameters(params);
+    warm_parameters<sizeof params>(&params);
     wait_for_previous_kernel();
-    if (NEXT == AFTER_WAIT)
-        let_next_kernel_start();
+    let_next_kernel_start();
+    return first_block + block_index_in_launch();
+}
+
+// The same for a kernel that does what it can before it calls wait_for_previous_kernel itself. The
+// next kernel may start at once, so a whole chain of launches piles up. That hides the launch of a
+// very short kernel, such as attention's combine, and slows most others.
+template <size_t PARAMETER_BYTES>
+HK_DEVICE int64_t begin_block_early(const void *params, int64_t first_block) {
+    let_next_kernel_start();
+    warm_parameters<PARAMETER_BYTES>(params);
     return first_block + block_index_in_launch();
 }
 

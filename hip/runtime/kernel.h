@@ -12,6 +12,8 @@
 #define HK_EXTERN extern
 #endif
 
+enum { HK_LOG2_MAX_CLUSTER = 3, HK_MAX_CLUSTER = 1 << HK_LOG2_MAX_CLUSTER };
+
 /* A __global__ function of (parameter struct, int64_t first_block). Blocks are counted in 64 bits:
  * a launch past the grid limit becomes several, each told where it starts. */
 typedef struct hk_kernel {

@@ -17,6 +17,8 @@ typedef struct hk_device {
     int wave_size;
     int shared_bytes; /* for one block */
     int max_blocks;   /* in one launch */
+    /* By the log2 of a cluster's blocks: the compute units that such clusters can fill. */
+    int clustered_units[HK_LOG2_MAX_CLUSTER + 1];
     char name[256];
     char architecture[32];
 } hk_device;
@@ -29,7 +31,8 @@ typedef struct hk_memory {
     const char *conflict; /* null, or the story of another copy of the runtime that owns it */
 } hk_memory;
 
-/* Fills in target, xcds, shared_bytes, name and architecture for device->index, the current device.
+/* Fills in target, xcds, shared_bytes, clustered_units, name and architecture for device->index,
+ * the current device.
  */
 HK_EXTERN hipError_t hk_platform_identify(hk_device *device);
 
@@ -39,7 +42,12 @@ HK_EXTERN const void *hk_platform_runtime(void);
 /* Memory that the runtime does not know is pageable. Leaves no error pending. */
 HK_EXTERN hk_memory hk_platform_locate(const void *pointer);
 
-HK_EXTERN hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+typedef struct hk_grid {
+    uint32_t blocks;
+    int log2_cluster; /* 0, or one for which the device has clustered_units */
+} hk_grid;
+
+HK_EXTERN hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, hk_grid grid,
                                         void **arguments, hipStream_t stream, bool pdl);
 
 #endif

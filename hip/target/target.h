@@ -1,6 +1,6 @@
 // The primitives that kernels are written in. amd/ and nvidia/ each define all of them:
 //
-//   threads.h  thread and block indices; barriers, shuffles, votes, atomics; PDL
+//   threads.h  thread and block indices; barriers, shuffles, votes, atomics; clusters; PDL
 //   memory.h   loads at any alignment; asynchronous copies to shared memory
 //   numbers.h  exp2 and log2; conversions of bf16, fp16 and fp8; byte permutes
 //   matrix.h   the matrix instruction: see matrix.h here

@@ -150,7 +150,9 @@ static void check_witness(hk_call *call, const hk_device *device) {
                 call->witness_name, memory.device, device->index);
 }
 
-void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *params) {
+void hk_launch_clusters(hk_call *call, hk_kernel *kernel, int64_t clusters, int log2_cluster,
+                        const void *params) {
+    const int64_t blocks = clusters << log2_cluster;
     HK_REQUIRE(call, !call->overlapping_output,
                "%s has elements that share memory; expected an output not to overlap itself",
                call->overlapping_output);
@@ -169,13 +171,14 @@ void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *par
         check_witness(call, device);
 
     /* AMD also counts a grid's threads in 32 bits. */
-    const int64_t most = hk_min(device->max_blocks, UINT32_MAX / (uint32_t)kernel->threads);
+    const int64_t most = hk_min(device->max_blocks, UINT32_MAX / (uint32_t)kernel->threads) >>
+                         log2_cluster << log2_cluster;
     const bool pdl = !is_first || (call->launch.flags & HIPKV_LAUNCH_PDL);
     for (int64_t first = 0; first < blocks && !call->status; first += most) {
         void *arguments[] = {(void *)params, &first};
-        const uint32_t count = (uint32_t)hk_min(most, blocks - first);
+        const hk_grid grid = {(uint32_t)hk_min(most, blocks - first), log2_cluster};
         hk_fail_if_runtime_error(
-            call, hk_platform_launch(device, kernel, count, arguments, call->launch.stream, pdl),
+            call, hk_platform_launch(device, kernel, grid, arguments, call->launch.stream, pdl),
             "the launch failed");
     }
 }

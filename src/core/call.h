@@ -83,7 +83,12 @@ const hk_device *hk_current_device(hk_call *call);
 
 /* Queues a kernel; while planning, only counts it. No blocks is a success. A call's later kernels
  * always use PDL, since the kernel before them is ours. */
-void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *params);
+void hk_launch_clusters(hk_call *call, hk_kernel *kernel, int64_t clusters, int log2_cluster,
+                        const void *params);
+
+static inline void hk_launch(hk_call *call, hk_kernel *kernel, int64_t blocks, const void *params) {
+    hk_launch_clusters(call, kernel, blocks, 0, params);
+}
 
 static inline int64_t hk_ceil_div(int64_t value, int64_t divisor) {
     return (value + divisor - 1) / divisor;

@@ -47,7 +47,7 @@ hipError_t probe_launch(hk_kernel *kernel, int64_t blocks, const void *params,
     for (int64_t first = 0; first < blocks && error == hipSuccess; first += most) {
         void *arguments[] = {(void *)params, &first};
         const int64_t count = blocks - first < most ? blocks - first : most;
-        error = hk_platform_launch(device, kernel, (uint32_t)count, arguments,
+        error = hk_platform_launch(device, kernel, (hk_grid){(uint32_t)count, 0}, arguments,
                                    launch ? launch->stream : NULL,
                                    launch && (launch->flags & HIPKV_LAUNCH_PDL));
     }

@@ -214,11 +214,12 @@ hk_call __wrap_hk_begin(const char *name, void *args, size_t bytes, const void *
 }
 
 // A call that is split into very many launches is cut short.
-hipError_t __wrap_hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+hipError_t __wrap_hk_platform_launch(const hk_device *device, hk_kernel *kernel, hk_grid grid,
                                      void **parameters, hipStream_t stream, bool pdl) {
     if (is_recording)
-        return __real_hk_platform_launch(device, kernel, blocks, parameters, stream, pdl);
-    require(blocks > 0 && blocks <= (uint32_t)device->max_blocks, "the grid is past its limit");
+        return __real_hk_platform_launch(device, kernel, grid, parameters, stream, pdl);
+    require(grid.blocks > 0 && grid.blocks <= (uint32_t)device->max_blocks,
+            "the grid is past its limit");
     require(kernel->shared_bytes <= device->shared_bytes, "shared memory is past its limit");
     return ++launches < MAX_LAUNCHES ? hipSuccess : hipErrorInvalidValue;
 }

@@ -9,7 +9,17 @@ typedef enum { LDS, GLOBAL, SCRATCH, BUFFER } space;
 
 typedef struct access {
     space space;
-    enum { LOAD, LOAD_SIGNED, LOAD_TO_LDS, STORE, STORE_HIGH, ADD, UNSIGNED_MAX, OR } kind;
+    enum {
+        LOAD,
+        LOAD_SIGNED,
+        LOAD_TO_LDS,
+        STORE,
+        STORE_HIGH,
+        ADD,
+        UNSIGNED_MAX,
+        OR,
+        COMPARE_SWAP
+    } kind;
     int bytes;
     int pair_unit; /* ds_read2 and ds_write2 have two offsets, which count in these bytes */
 } access;
@@ -121,6 +131,15 @@ static uint64_t transfer(const access *a, char *memory, uint32_t *registers) {
     return old;
 }
 
+/* The operands are the result, the address, what is expected, and what replaces that. */
+static void compare_and_swap(wave *w, const instruction *in, int lane, char *memory) {
+    uint32_t old = 0;
+    memcpy(&old, memory, sizeof old);
+    if (old == lanes_of(w, &in->operands[2])[lane])
+        memcpy(memory, &lanes_of(w, &in->operands[3])[lane], sizeof old);
+    lanes_of(w, in->operands)[lane] = old;
+}
+
 static void trace_addresses(const wave *w, const uint64_t *addresses) {
     FOR_LANES (lane) {
         if (scalar_pair(w, EXEC) >> lane & 1)
@@ -163,6 +182,8 @@ static void access_lanes(wave *w, const instruction *in) {
                 leave_lds_tickets(w, LDS_QUEUE, address, a->bytes);
             if (a->kind == LOAD_TO_LDS)
                 load_to_lds(w, in, lane, memory, a->bytes);
+            else if (a->kind == COMPARE_SWAP)
+                compare_and_swap(w, in, lane, memory);
             else if (returns_old_value(in, a))
                 lanes_of(w, in->operands)[lane] = (uint32_t)transfer(a, memory, data + lane);
             else
@@ -250,5 +271,6 @@ const operation memory_operations[] = {
     LDS_ATOMIC("add", "u32", ADD)
     LDS_ATOMIC("max", "u32", UNSIGNED_MAX)
     LDS_ATOMIC("or",  "b32", OR)
+    {"ds_cmpst_rtn_b32", access_lanes, 1, .queue = LDS_QUEUE, .detail = &(const access){LDS, COMPARE_SWAP, 4}},
     {0}};
 // clang-format on

@@ -1,7 +1,6 @@
 // The combine kernel of split-KV. It joins the partial results of each row that was split.
 #include "device/entry.h"
 #include "kernels/attention/epilogue.h"
-#include "kernels/attention/scheduler.h"
 #include "params/attention/kernels.h"
 
 namespace hipkv {
@@ -17,22 +16,35 @@ HK_DEVICE piece as_floats(const packet<uint16_t, PIECE_WIDTH> &columns) {
         packet<packet<float, 4>, 2>{{widen_columns(halves.at[0]), widen_columns(halves.at[1])}});
 }
 
+HK_DEVICE hk_group_partials partials_of(const hk_schedule &schedule, int32_t group) {
+    if (group >= schedule.combined_groups)
+        return {};
+    const int32_t first = group * schedule.splits.value;
+    if (schedule.even_splits && !schedule.line.shares.value)
+        return {schedule.first_group + group, 1, schedule.even_splits, first, first + 1};
+    wait_for_previous_kernel();
+    return schedule.records[group];
+}
+
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
 // whatever the two are. Each of 32 lanes works out the weight of every 32nd split.
-template <typename Element, int COLUMNS, int DEPTH, int PARTS>
-__global__ void HK_LAUNCH_BOUNDS(HK_MAX_VALUE_WIDTH / COLUMNS / PARTS, 1)
+template <typename Element, int COLUMNS, int DEPTH, int THREADS>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     sparse_mla_combine(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
     using columns = packet<Element, COLUMNS>;
-    constexpr int LANES = 32;
+    constexpr int LANES = 32, ROW_THREADS = HK_MAX_VALUE_WIDTH / COLUMNS;
     static_assert(LANES % DEPTH == 0);
-    const auto block = (uint32_t)begin_block<BEFORE_WAIT>(params, first_block);
-    const hk_division place = hk_divide((int32_t)(block / PARTS), params.by_heads);
+    const auto thread =
+        (uint32_t)begin_block_early<offsetof(hk_attention_params, rows)>(&params, first_block) *
+            THREADS +
+        thread_index();
+    const hk_division place =
+        hk_divide(wave_uniform((int32_t)(thread / ROW_THREADS)), params.by_heads);
     // Threads past narrow values repeat the work of others, since all lanes take part in the sums.
-    const int own_column =
-        (int)(block % PARTS) * (HK_MAX_VALUE_WIDTH / PARTS) + thread_index() * COLUMNS;
+    const int own_column = (int)(thread % ROW_THREADS) * COLUMNS;
     const int column = own_column & (params.value_width - 1);
     const auto [group, token] = hk_divide(place.quotient, params.group_tokens);
-    const hk_group_partials partials = partials_of(params, group);
+    const hk_group_partials partials = partials_of(params.schedule, group);
     if (partials.count < 2 || token >= partials.tokens)
         return;
 
@@ -45,21 +57,32 @@ __global__ void HK_LAUNCH_BOUNDS(HK_MAX_VALUE_WIDTH / COLUMNS / PARTS, 1)
         const int split = first_split + lane_index() % LANES;
         return split < partials.count ? params.partial_softmaxes[index_of(split)] : empty_softmax();
     };
+    // The workspace is small enough for offsets of 32 bits.
+    const auto offset_of = [&](int split) {
+        return (index_of(split) * HK_MAX_VALUE_WIDTH + column) * (uint32_t)sizeof(Element);
+    };
+    const uint32_t step = stride * HK_MAX_VALUE_WIDTH * sizeof(Element);
+    const uint32_t second_offset = offset_of(1),
+                   last_offset = second_offset + (partials.count - 2) * step;
     columns held[DEPTH];
     const auto load_from = [&](int first_split) {
-        const auto at = [&](int split) {
-            return partial_o_at<Element>(params, index_of(split), column);
-        };
         // In a deep round a missing split repeats the last, with a weight of 0. That takes fewer
         // instructions than a condition, and one row alone finds them all cold.
         for_each<DEPTH>([&](int i) {
+            const int split = first_split + i;
+            const uint32_t offset =
+                i == 0 && first_split == 0 ? offset_of(0) : second_offset + (split - 1) * step;
+            const auto *all = static_cast<const char *>(params.partial_o);
             if constexpr (DEPTH == LANES)
-                held[i] = load<columns>(at(lesser(first_split + i, partials.count - 1)));
+                held[i] = load<columns>(all + (i ? lesser(offset, last_offset) : offset));
             else
-                held[i] = first_split + i < partials.count ? load<columns>(at(first_split + i))
-                                                           : columns{};
+                held[i] = split < partials.count ? load<columns>(all + offset) : columns{};
         });
     };
+    char *const out = element_at(params.out, row.token, row.head, column);
+    settle((uintptr_t)out + last_offset + offset_of(0));
+    wait_for_previous_kernel();
+
     hk_softmax whole = empty_softmax();
     const auto weight_of = [&](const hk_softmax &part) {
         return fast_exp2(part.row_max - whole.row_max);
@@ -110,21 +133,24 @@ __global__ void HK_LAUNCH_BOUNDS(HK_MAX_VALUE_WIDTH / COLUMNS / PARTS, 1)
     if (own_column == 0)
         store_lse(params, row, whole);
     if (own_column == column)
-        store_output(params, params.out.dtype, row, column, acc_o, output_factor(whole, sink));
+        store_elements<uint16_t>(
+            out, params.out.strides[2], params.out.is_packed,
+            scale_and_pack(params.out.dtype, acc_o, output_factor(whole, sink)));
 }
 
 // With many splits, a block is one of the vendor's widest waves, so that a row has many blocks.
 constexpr int MANY_SPLITS_THREADS = hk_traits_of(0).wave_size;
-constexpr int MANY_SPLITS_PARTS = HK_MAX_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / MANY_SPLITS_THREADS;
+constexpr int FEW_SPLITS_THREADS = 256;
 
 } // namespace hipkv
 
+#define HK_COMBINE_KERNEL(Element, columns, depth, threads)                                        \
+    HK_KERNEL("sparse_mla_combine", threads, 0,                                                    \
+              hipkv::sparse_mla_combine<Element, columns, depth, threads>)
+
 hk_kernel hk_attention_combine_few_kernel =
-    HK_KERNEL("sparse_mla_combine", HK_MAX_VALUE_WIDTH / 8, 0,
-              hipkv::sparse_mla_combine<float, 8, HK_FEW_SPLITS / 2, 1>);
-hk_kernel hk_attention_combine_many_kernel = HK_KERNEL(
-    "sparse_mla_combine", hipkv::MANY_SPLITS_THREADS, 0,
-    hipkv::sparse_mla_combine<float, HK_MANY_SPLITS_COLUMNS, 32, hipkv::MANY_SPLITS_PARTS>);
+    HK_COMBINE_KERNEL(float, HK_FEW_SPLITS_COLUMNS, HK_FEW_SPLITS / 2, hipkv::FEW_SPLITS_THREADS);
+hk_kernel hk_attention_combine_many_kernel =
+    HK_COMBINE_KERNEL(float, HK_MANY_SPLITS_COLUMNS, 32, hipkv::MANY_SPLITS_THREADS);
 hk_kernel hk_attention_combine_narrow_kernel =
-    HK_KERNEL("sparse_mla_combine", HK_MAX_VALUE_WIDTH / 8, 0,
-              hipkv::sparse_mla_combine<uint16_t, 8, HK_FEW_SPLITS, 1>);
+    HK_COMBINE_KERNEL(uint16_t, HK_FEW_SPLITS_COLUMNS, HK_FEW_SPLITS, hipkv::FEW_SPLITS_THREADS);

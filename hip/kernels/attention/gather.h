@@ -1,7 +1,7 @@
 // Gathers a split's keys into shared memory: a key source finds the rows, and a codec loads them.
 //
-// Tiles go through start and finish in order, with other work between. Rows that are padding become
-// zeros, since a weight of 0 would not cancel a NaN.
+// Tiles go through find, start and finish in order, with other work between. Rows that are padding
+// become zeros, since a weight of 0 would not cancel a NaN.
 #ifndef HK_KERNELS_ATTENTION_GATHER_H
 #define HK_KERNELS_ATTENTION_GATHER_H
 
@@ -30,7 +30,7 @@ struct key_gather {
     HK_DEVICE key_gather(const hk_attention_params &params, const kv_split &split)
         : format(params.lists[0].cache), source(params, split) {}
 
-    // Call this before begin_block. The address of the zeros is as cold as a parameter.
+    // Call this first. The address of the zeros is as cold as a parameter.
     static HK_DEVICE void warm() {
         if (!IS_ASYNC)
             settle((uintptr_t)zero_bytes());
@@ -39,10 +39,8 @@ struct key_gather {
     HK_DEVICE int tiles() const { return source.tiles(); }
     HK_DEVICE void report_faults() const { source.report_faults(); }
 
-    // With IS_ASYNC this writes the tile, and the caller commits and waits for the copies. Without,
-    // it has no branch among its loads, since each would make the compiler wait for those before.
-    HK_DEVICE void start(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
-        if (steps.has(0) && index % BATCH == 0) {
+    HK_DEVICE void find(unsigned index) {
+        if (index % BATCH == 0) {
             source.advance(index + own_tile(), own_key(), BATCH, next, own);
             // Padding is read from zeros, so that no load has a condition.
             if (!IS_ASYNC && !(own.mask && is_aligned()))
@@ -50,6 +48,11 @@ struct key_gather {
             if (!Codec::IS_COPY && !own.scales)
                 own.scales = own.row;
         }
+    }
+
+    // With IS_ASYNC this writes the tile, and the caller commits and waits for the copies. Without,
+    // it has no branch among its loads, since each would make the compiler wait for those before.
+    HK_DEVICE void start(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
         if constexpr (!IS_ASYNC) {
             codec.fetch(tile_rows{own, index}, held);
         } else if (index < (unsigned)tiles()) {
@@ -106,7 +109,9 @@ struct key_gather {
     const loader codec{format};
 
     // Whether rows can be loaded in whole pieces.
-    HK_DEVICE bool is_aligned() const { return !LOADS_NEED_ALIGNMENT || format.is_aligned; }
+    HK_DEVICE bool is_aligned() const {
+        return !LOADS_NEED_ALIGNMENT || __builtin_expect(format.is_aligned, 1);
+    }
 
     HK_DEVICE void store_mask(unsigned index, const stage &to, step_range steps) const {
         if (steps.has(0) && filler::slab(0) == 0 && own_tile() == index % BATCH)

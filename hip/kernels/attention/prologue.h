@@ -66,7 +66,7 @@ HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype, cons
     NO_UNROLL
     for (int pass = 0; pass < filler::PASSES; pass++) {
         const query_row row = query_row_of(params, split, first_row + filler::row(pass));
-        if (!is_packed || row.head >= params.heads) {
+        if (__builtin_expect(!is_packed || row.head >= params.heads, 0)) {
             filler::loop_over_steps({}, [&](int step) {
                 store(filler::target(to, pass, step),
                       row.head < params.heads
@@ -75,7 +75,7 @@ HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype, cons
             });
             continue;
         }
-        if (params.q.dtype != dtype) {
+        if (__builtin_expect(params.q.dtype != dtype, 0)) {
             decode_packed_q<filler>(params, dtype, row, pass, to);
             continue;
         }
@@ -114,7 +114,8 @@ HK_DEVICE void load_q_codes(const hk_attention_params &params, const kv_split &s
         const auto piece_at = [&](int step, int half) {
             return q_piece_at(params, row, 2 * filler::column(step) + half * PIECE_WIDTH);
         };
-        if (!params.q.is_packed || (params.q_width < WIDTH && !params.q_rope.is_packed)) {
+        if (__builtin_expect(
+                !params.q.is_packed || (params.q_width < WIDTH && !params.q_rope.is_packed), 0)) {
             filler::loop_over_steps({}, [&](int step) {
                 for_each<2>([&](int half) {
                     store(filler::target(to, pass, step) + half * PIECE_WIDTH,

@@ -27,6 +27,14 @@ struct kv_split {
     int32_t is_first;  // of its block
 };
 
+HK_DEVICE int log2_cluster_of(const hk_schedule &schedule) {
+    return HAS_CLUSTERS ? schedule.log2_cluster : 0;
+}
+
+HK_DEVICE int cluster_rank(const hk_schedule &schedule) {
+    return (int)block_index_in_launch() & ((1 << log2_cluster_of(schedule)) - 1);
+}
+
 struct query_row {
     int32_t token;
     int head;        // past the call's last in a row of padding

@@ -10,6 +10,7 @@
 #ifndef HK_KERNELS_ATTENTION_SCHEDULER_H
 #define HK_KERNELS_ATTENTION_SCHEDULER_H
 
+#include "device/entry.h"
 #include "device/scan.h"
 #include "kernels/attention/sources/paged.h"
 #include "kernels/attention/sources/united.h"
@@ -17,7 +18,7 @@
 namespace hipkv {
 
 HK_DEVICE group_keys keys_of(const hk_attention_params &params, int32_t group) {
-    if (params.source == HK_PAGED_KEYS)
+    if (__builtin_expect(params.source == HK_PAGED_KEYS, 0))
         return paged_keys_of(params, group);
     if (__builtin_expect(params.unions[0].data != nullptr, 0)) {
         const bool is_group = params.source == HK_UNITED_KEYS;
@@ -35,22 +36,6 @@ HK_DEVICE int32_t divide_up(uint32_t value, uint32_t divisor) {
     return (int32_t)((value + divisor - 1) / divisor);
 }
 
-HK_DEVICE int32_t fixed_split_tiles(const hk_schedule &schedule, int32_t tiles) {
-    return greater(hk_divide(tiles + schedule.divisor.value - 1, schedule.divisor).quotient,
-                   schedule.least_tiles);
-}
-
-// For the combine kernel.
-HK_DEVICE hk_group_partials partials_of(const hk_attention_params &params, int32_t index) {
-    const hk_schedule &schedule = params.schedule;
-    if (schedule.line.shares.value)
-        return schedule.line.records[index];
-    const group_keys keys = keys_of(params, schedule.first_group + index);
-    const int32_t first = index * schedule.splits.value;
-    return {keys.token, keys.tokens, divide_up(keys.tiles, fixed_split_tiles(schedule, keys.tiles)),
-            first, first + 1};
-}
-
 // MI300 and MI350 deal blocks to their XCDs round robin. This gives each a run of neighbours.
 HK_DEVICE int32_t ordered_by_xcd(const hk_schedule &schedule, int32_t block) {
     if (!hk_traits_of(TARGET).has_xcds || block >= schedule.ordered_blocks)
@@ -66,17 +51,19 @@ template <int THREADS>
 struct share_memory {
     uint32_t not_first_place, end_place; // the complement, so that both are maxima
     int32_t first_tile, end_tile;
-    scan_rounds<THREADS> scans;
+    scan_memory<THREADS> scans[3];
 };
 
 template <int THREADS>
 struct scheduler {
-    // All of the block's threads come here.
-    HK_DEVICE scheduler(const hk_attention_params &all, int64_t block,
+    // A kernel begins here. It must still wait for the previous one, which an even batch puts off.
+    HK_DEVICE scheduler(const hk_attention_params &all, int64_t first_block,
                         share_memory<THREADS> &memory)
         : params(all), share(memory),
-          own(hk_divide(ordered_by_xcd(schedule, (int32_t)block), schedule.query_tiles)) {
-        if (has_share())
+          own(place_of((int32_t)begin_block_early<sizeof all>(&all, first_block))) {
+        if (!schedule.even_splits || has_share())
+            wait_for_previous_kernel();
+        if (__builtin_expect(has_share(), 0))
             find_share();
     }
 
@@ -111,10 +98,17 @@ struct scheduler {
             mine.end_tile = index + 1 == splits() ? lesser(tiles, share.end_tile) : tiles;
             mine.partial = mine.first_tile > 0 ? own_share() : opening_partial(place, own_share());
         } else {
-            const int32_t each = fixed_split_tiles(schedule, tiles);
+            const int32_t each =
+                greater(hk_divide(tiles + schedule.divisor.value - 1, schedule.divisor).quotient,
+                        schedule.least_tiles);
             mine.first_tile = in_group * each;
             mine.end_tile = lesser(tiles, mine.first_tile + each);
             mine.partial = own.quotient;
+            if (__builtin_expect(!schedule.even_splits && schedule.splits.value > 1, 0) &&
+                in_group == 0 && is_recorder() && thread_index() == 0)
+                schedule.records[fixed_group] = {mine.keys.token, mine.keys.tokens,
+                                                 divide_up(tiles, each), own.quotient,
+                                                 own.quotient + 1};
         }
         mine.is_first = index == 0;
         mine.first_row = own.remainder * tile_rows;
@@ -123,6 +117,14 @@ struct scheduler {
         if ((mine.first_tile > 0 && mine.first_tile >= tiles) ||
             mine.first_row >= mine.keys.tokens * params.token_runs.value * RUN_ROWS)
             mine.keys.tokens = 0;
+        if constexpr (HAS_CLUSTERS) {
+            const int32_t count = mine.end_tile - mine.first_tile, rank = cluster_rank(schedule);
+            const auto cut = [&](int64_t part) {
+                return mine.first_tile + (int32_t)(count * part >> schedule.log2_cluster);
+            };
+            mine.end_tile = cut(rank + 1);
+            mine.first_tile = cut(rank);
+        }
         return as_uniform(mine);
     }
 
@@ -131,6 +133,13 @@ struct scheduler {
     const hk_line &line = schedule.line;
     share_memory<THREADS> &share;
     const hk_division own; // the block's fixed split or share, and its query tile
+
+    HK_DEVICE hk_division place_of(int32_t block) const {
+        return hk_divide(ordered_by_xcd(schedule, block >> log2_cluster_of(schedule)),
+                         schedule.query_tiles);
+    }
+    // Among the blocks that have the same splits.
+    HK_DEVICE bool is_recorder() const { return own.remainder == 0 && cluster_rank(schedule) == 0; }
 
     HK_DEVICE int32_t own_share() const { return own.quotient - schedule.fixed_splits; }
     HK_DEVICE bool has_share() const { return own_share() >= 0; }
@@ -190,20 +199,34 @@ struct scheduler {
         const bool is_mine = line.groups.value <= line.shares.value
                                  ? own_share() == 0
                                  : own_share() == cuts.first_share && cuts.count > 1;
-        if (is_mine && own.remainder == 0)
-            line.records[record_of(place, cuts.first_share)] = {
+        if (is_mine && is_recorder())
+            schedule.records[record_of(place, cuts.first_share)] = {
                 keys.token, keys.tokens, cuts.count, opening_partial(place, cuts.first_share),
                 cuts.first_share + 1};
     }
 
+    // The second pass of shared keys mostly has nothing to do, which the unions tell sooner than
+    // the rows.
+    HK_DEVICE bool are_all_rows_united() {
+        if (params.source != HK_LISTED_KEYS || !params.unions[0].data ||
+            line.groups.value <= line.shares.value)
+            return false;
+        bool has_rows = false;
+        NO_UNROLL
+        for (int32_t group = thread_index();
+             (int64_t)group * params.union_tokens.value < params.rows.count; group += THREADS)
+            has_rows |= !united_keys_of(params, group).tokens;
+        return block_prefix_sum(share.scans[2], has_rows).total == 0;
+    }
+
     HK_DEVICE void find_share() {
-        const int32_t each = divide_up(line.groups.value, THREADS);
+        const int32_t each = are_all_rows_united() ? 0 : divide_up(line.groups.value, THREADS);
         const int32_t first = thread_index() * each, end = lesser(first + each, line.groups.value);
         if (thread_index() == 0) {
             share.not_first_place = share.end_place = share.first_tile = 0;
             share.end_tile = INT32_MAX;
-            if (line.groups.value > line.shares.value && own.remainder == 0)
-                line.records[own_share()].count = 0;
+            if (line.groups.value > line.shares.value && is_recorder())
+                schedule.records[own_share()].count = 0;
         }
         group_keys keys = {};
         uint32_t extent = 0;

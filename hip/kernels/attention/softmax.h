@@ -63,12 +63,12 @@ HK_DEVICE uint32_t add_weights(hk_softmax &softmax, hipkv_dtype dtype, float fir
 // codecs/fp8_scaled.h. A key whose factor is small rounds to no weight, yet still counts in the
 // denominator.
 HK_DEVICE uint32_t add_scaled_weights(hk_softmax &softmax, float first, float second,
-                                      packet<float, 2> reciprocals) {
+                                      packet<float, 2> reciprocals, float mantissa = 1) {
     first = fast_exp2(first - softmax.row_max);
     second = fast_exp2(second - softmax.row_max);
     softmax.row_sum = softmax.exact_sum = fused_multiply_add(
         first, reciprocals.at[0], fused_multiply_add(second, reciprocals.at[1], softmax.exact_sum));
-    return pack_operands(HIPKV_FP16, first, second);
+    return pack_operands(HIPKV_FP16, first * mantissa, second * mantissa);
 }
 
 // Joins the states of LANES neighbours that have the same row_max.

@@ -1,136 +1,145 @@
-// The union of a group's lists, in a hash table in shared memory.
+// The union of a group's lists, through a hash table in shared memory.
 //
-// The table keeps each run of neighbours in descending order, so where a slot ends up does not
-// depend on which thread came first. The union's order, and with it attention's bits, is then
-// repeatable.
+// Where a slot ends up in the table depends on which thread came first. So the union takes its
+// order from the lists: the first token's slots, then those that the second adds, and so on.
+// Attention's bits are then repeatable.
 #include "device/entry.h"
 #include "device/scan.h"
 #include "kernels/attention/sources/united.h"
 
 namespace hipkv {
 
-constexpr int UNITE_THREADS = 512, UNITE_BATCH = 4;
+// In a round, each thread has UNITE_BATCH consecutive entries of one token.
+constexpr int UNITE_THREADS = 256, UNITE_BATCH = 8, ROUND_KEYS = UNITE_THREADS * UNITE_BATCH;
 constexpr int LOG2_CELLS = 13, CELLS = 1 << LOG2_CELLS;
-// Each wave adds one more batch before it sees that these are exceeded, and a cell must stay empty.
-constexpr int MOST_FILLED = CELLS - UNITE_THREADS * (UNITE_BATCH + 1);
+// One more round is added before these are seen to be exceeded, and a cell must stay empty.
+constexpr int MOST_FILLED = CELLS - ROUND_KEYS - 512;
 // Long lists take several passes, each over the slots that hash to it.
 constexpr int PASS_KEYS = MOST_FILLED / 2, MOST_PASSES = 16;
 
 struct union_table {
-    uint32_t cells[CELLS]; // a slot plus 1, or 0
+    alignas(16) uint32_t cells[CELLS]; // a slot plus 1, or 0
     uint32_t masks[CELLS / 4];
-    uint32_t filled, listed, has_failed;
-    scan_memory<UNITE_THREADS> scan;
+    uint16_t filled_cells[MOST_FILLED]; // in the union's order
+    scan_rounds<UNITE_THREADS> scans;
 };
 
 struct key_uniter {
+    using batch = packet<uint32_t, UNITE_BATCH>; // as in the cells, or FAULT
+    static constexpr uint32_t FAULT = UINT32_MAX;
+    // A prefix sum has three counts: of new keys, of listed ones, and of waves that failed.
+    static constexpr int COUNT_BITS = 12, COUNT_MASK = (1 << COUNT_BITS) - 1;
+    static_assert(ROUND_KEYS <= COUNT_MASK);
+
     union_table &table = shared_memory<union_table>();
     const hk_unite_keys_params &params;
     const hk_key_list &list;
     const int32_t first_token, tokens;
-    int32_t passes = 1;
+    int32_t passes = 1, listed = 0;
+    unsigned rounds = 0;
 
     HK_DEVICE key_uniter(const hk_unite_keys_params &all, int which, int32_t token)
         : params(all), list(all.lists[which]), first_token(token),
           tokens((int32_t)lesser<int64_t>(all.rows.count - token, all.group_tokens)) {}
 
-    static HK_DEVICE uint32_t home_of(uint32_t key) {
-        return key * 0x9E3779B1U >> (32 - LOG2_CELLS);
-    }
-    HK_DEVICE int pass_of(uint32_t key) const {
-        return (int)((key * 0x85EBCA6BU >> 16) * passes >> 16);
-    }
-    HK_DEVICE void fail() const { or_in_shared(&table.has_failed, 1); }
-
-    // Calls take(token, key) for each entry of the pass. A wave stops if after_batch() is false.
-    template <typename Take, typename AfterBatch>
-    HK_DEVICE void for_each_key(int pass, Take take, AfterBatch after_batch) const {
-        NO_UNROLL
-        for (int token = 0; token < tokens; token++) {
-            const key_range range = entries_of(list, params.rows, first_token + token);
-            NO_UNROLL
-            for (int first = 0; first < range.length; first += UNITE_BATCH * UNITE_THREADS) {
-                int64_t slots[UNITE_BATCH];
-                for_each<UNITE_BATCH>([&](int i) {
-                    const int position = first + i * UNITE_THREADS + thread_index();
-                    slots[i] =
-                        position < range.length
-                            ? load_index(list.entries, first_token + token, range.start + position)
-                            : -1;
-                });
-                for_each<UNITE_BATCH>([&](int i) {
-                    const uint32_t key = (uint32_t)slots[i] + 1;
-                    if (slots[i] >= list.entry_bound)
-                        fail();
-                    else if (slots[i] >= 0 && pass_of(key) == pass)
-                        take(token, key);
-                });
-                if (!after_batch())
-                    return;
-            }
-        }
+    HK_DEVICE uint32_t key_of(int64_t slot) const {
+        return slot < 0 ? 0 : slot < list.entry_bound ? (uint32_t)slot + 1 : FAULT;
     }
 
-    // A key takes the first cell that holds no greater one, whose own key moves on.
-    HK_DEVICE void insert_keys(int pass) const {
-        uint32_t filled = 0;
-        const auto insert = [&](int, uint32_t key) {
-            for (uint32_t cell = home_of(key);; cell = (cell + 1) % CELLS) {
-                const uint32_t found = max_in_shared(&table.cells[cell], key);
-                filled += found == 0;
-                if (found == 0 || found == key)
-                    return;
-                key = lesser(found, key);
-            }
-        };
-        for_each_key(pass, insert, [&] {
-            uint32_t total = wave_sum(filled);
-            filled = 0;
-            if (lane_index() == 0)
-                total += add_to_shared(&table.filled, total);
-            return !wave_any(total > MOST_FILLED);
+    HK_DEVICE batch load_keys(int token, key_range range, int32_t first) const {
+        const int32_t own = first + thread_index() * UNITE_BATCH, left = range.length - own;
+        const char *at = element_at(list.entries, first_token + token, (int64_t)range.start + own);
+        batch keys;
+        if (list.entries.dtype == HIPKV_INT32 && list.entries.strides[1] == 4)
+            for_each<UNITE_BATCH>(
+                [&](int i) { keys.at[i] = key_of(i < left ? load<int32_t>(at + 4 * i) : -1); });
+        else
+            for_each<UNITE_BATCH>([&](int i) {
+                keys.at[i] = key_of(i < left ? load_index(list.entries, first_token + token,
+                                                          (int64_t)range.start + own + i)
+                                             : -1);
+            });
+        return keys;
+    }
+
+    HK_DEVICE bool is_in_pass(uint32_t key, int pass) const {
+        return (int)((key * 0x85EBCA6BU >> 16) * passes >> 16) == pass;
+    }
+
+    // Returns whether the group can still have a union. It cannot if a token lists a slot twice,
+    // which counts twice and which no mask can say.
+    HK_DEVICE bool add_round(int token, batch keys, int pass, int32_t most, int32_t &filled) {
+        bool has_failed = false;
+        uint32_t cells[UNITE_BATCH], found[UNITE_BATCH], is_new = 0, counts = 0;
+        for_each<UNITE_BATCH>([&](int i) {
+            has_failed |= keys.at[i] == FAULT;
+            keys.at[i] = passes == 1 || is_in_pass(keys.at[i], pass) ? keys.at[i] : 0;
+            cells[i] = keys.at[i] * 0x9E3779B1U >> (32 - LOG2_CELLS);
+            found[i] = keys.at[i] ? swap_if_zero_in_shared(&table.cells[cells[i]], keys.at[i]) : 0;
         });
+        for_each<UNITE_BATCH>([&](int i) {
+            while (found[i] && found[i] != keys.at[i]) {
+                cells[i] = (cells[i] + 1) % CELLS;
+                found[i] = swap_if_zero_in_shared(&table.cells[cells[i]], keys.at[i]);
+            }
+        });
+        const uint32_t runs = ((1U << params.token_runs) - 1) << token * params.token_runs;
+        for_each<UNITE_BATCH>([&](int i) {
+            const uint32_t mask = keys.at[i] ? runs << cells[i] % 4 * 8 : 0;
+            if (mask)
+                has_failed |= or_in_shared(&table.masks[cells[i] / 4], mask) & mask;
+            is_new |= (uint32_t)(mask && !found[i]) << i;
+            counts += mask ? 1 << COUNT_BITS : 0;
+        });
+        counts += count_bits(is_new) +
+                  (wave_any(has_failed) && lane_index() == 0 ? 1 << 2 * COUNT_BITS : 0);
+        const prefix_sum sum = block_prefix_sum(table.scans[rounds++ % 2], counts);
+        int32_t position = filled + (int32_t)(sum.before & COUNT_MASK);
+        filled += (int32_t)(sum.total & COUNT_MASK);
+        listed += (int32_t)(sum.total >> COUNT_BITS & COUNT_MASK);
+        if (sum.total >> 2 * COUNT_BITS || filled > most)
+            return false;
+        for_each<UNITE_BATCH>([&](int i) {
+            if (is_new >> i & 1)
+                table.filled_cells[position++] = (uint16_t)cells[i];
+        });
+        return true;
     }
 
-    // A slot that one token lists twice counts twice, which no mask can say.
-    HK_DEVICE void mark_keys(int pass) const {
-        uint32_t listed = 0;
-        const auto mark = [&](int token, uint32_t key) {
-            uint32_t cell = home_of(key);
-            while (table.cells[cell] > key)
-                cell = (cell + 1) % CELLS;
-            const uint32_t runs = ((1U << params.token_runs) - 1)
-                                  << token * params.token_runs << cell % 4 * 8;
-            if (or_in_shared(&table.masks[cell / 4], runs) & runs)
-                fail();
-            listed++;
-        };
-        for_each_key(pass, mark, [] { return true; });
-        listed = wave_sum(listed);
-        if (lane_index() == 0)
-            add_to_shared(&table.listed, listed);
-    }
-
-    // Each wave has a run of cells.
-    HK_DEVICE void write_keys(uint32_t *words, uint32_t position) const {
-        constexpr int STEPS = CELLS / UNITE_THREADS;
-        const int first = wave_index() * STEPS * WAVE_SIZE + lane_index();
-        uint32_t count = 0;
-        for_each<STEPS>([&](int step) { count += table.cells[first + step * WAVE_SIZE] != 0; });
-        position += wave_shuffle(block_prefix_sum(table.scan, count).before, 0);
+    // A token's first entries are loaded while the token before is added.
+    HK_DEVICE bool fill_table(int pass, int32_t most, int32_t &filled) {
+        key_range range = entries_of(list, params.rows, first_token);
+        batch keys = load_keys(0, range, 0);
+        block_barrier();
+        for_each<(CELLS + CELLS / 4) / 4 / UNITE_THREADS>([&](int i) {
+            store((char *)&table + 16 * (i * UNITE_THREADS + thread_index()), bytes16{});
+        });
+        block_barrier();
         NO_UNROLL
-        for (int cell = first; cell < first + STEPS * WAVE_SIZE; cell += WAVE_SIZE) {
-            const uint32_t key = table.cells[cell];
-            const uint64_t filled = wave_ballot(key != 0);
-            const uint32_t own =
-                position + count_bits(filled & ((uint64_t{1} << lane_index()) - 1));
-            position += count_bits(filled);
-            if (key == 0)
-                continue;
-            uint32_t *slot = words + union_slot_word(own);
-            *slot = key - 1;
-            store((char *)(slot + slot_to_mask_words(own)) + own % 4,
-                  (uint8_t)(table.masks[cell / 4] >> cell % 4 * 8));
+        for (int token = 0, first = 0; token < tokens;) {
+            const int own_token = token;
+            const batch own = keys;
+            if ((first += ROUND_KEYS) >= range.length) {
+                first = 0;
+                range = ++token < tokens ? entries_of(list, params.rows, first_token + token)
+                                         : key_range{};
+            }
+            keys = load_keys(token, range, first);
+            if (!add_round(own_token, own, pass, most, filled))
+                return false;
+        }
+        block_barrier();
+        return true;
+    }
+
+    HK_DEVICE void write_keys(uint32_t *words, uint32_t first_position, int32_t count) const {
+        NO_UNROLL
+        for (int32_t i = thread_index(); i < count; i += UNITE_THREADS) {
+            const uint32_t cell = table.filled_cells[i], position = first_position + i;
+            uint32_t *slot = words + union_slot_word(position);
+            *slot = table.cells[cell] - 1;
+            store((char *)(slot + slot_to_mask_words(position)) + position % 4,
+                  load<uint8_t>((char *)table.masks + cell));
         }
     }
 
@@ -139,13 +148,11 @@ struct key_uniter {
         if (first_token + tokens > live_rows(params.rows))
             return false;
         bool has_fault = false;
-        int32_t longest = 1;
-        NO_UNROLL
-        for (int token = 0; token < tokens; token++)
-            longest =
-                greater(longest, checked_entries_of(list, first_token + token, has_fault).length);
-        passes = (longest - 1) / PASS_KEYS + 1;
-        return !has_fault && passes <= MOST_PASSES;
+        const int32_t length =
+            checked_entries_of(list, first_token + lesser(lane_index(), tokens - 1), has_fault)
+                .length;
+        passes = (greater(wave_greatest(length), 1) - 1) / PASS_KEYS + 1;
+        return !wave_any(has_fault) && passes <= MOST_PASSES;
     }
 
     HK_DEVICE hk_union_header unite(const hk_view &unions) {
@@ -154,29 +161,16 @@ struct key_uniter {
         auto *words =
             reinterpret_cast<uint32_t *>(element_at(unions, first_token)) + HK_UNION_HEADER_WORDS;
         int32_t length = 0;
-        if (thread_index() == 0)
-            table.listed = table.has_failed = 0;
         NO_UNROLL
         for (int pass = 0; pass < passes; pass++) {
-            block_barrier();
-            for_each<CELLS / UNITE_THREADS>(
-                [&](int i) { table.cells[i * UNITE_THREADS + thread_index()] = 0; });
-            for_each<CELLS / UNITE_THREADS / 4>(
-                [&](int i) { table.masks[i * UNITE_THREADS + thread_index()] = 0; });
-            if (thread_index() == 0)
-                table.filled = 0;
-            block_barrier();
-            insert_keys(pass);
-            block_barrier();
-            const auto filled = (int32_t)table.filled;
-            if (filled > lesser(MOST_FILLED, union_capacity(unions, tokens) - length))
+            int32_t filled = 0;
+            if (!fill_table(pass, lesser(MOST_FILLED, union_capacity(unions, tokens) - length),
+                            filled))
                 return {};
-            mark_keys(pass);
-            write_keys(words, length);
+            write_keys(words, length, filled);
             length += filled;
         }
-        return {table.has_failed ? 0 : union_mark(tokens, params.token_runs), first_token, length,
-                (int32_t)table.listed};
+        return {union_mark(tokens, params.token_runs), first_token, length, listed};
     }
 };
 

@@ -108,7 +108,8 @@ HK_DEVICE void fit_row(const hk_kpool_fit_params &p, int64_t row) {
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, RESIDENT_BLOCKS)
     kpool_fit(HK_KERNEL_ARGUMENT hk_kpool_fit_params p, int64_t first_block) {
-    const int64_t row = begin_block<BEFORE_WAIT>(p, first_block);
+    const int64_t row = begin_block_early<sizeof p>(&p, first_block);
+    wait_for_previous_kernel();
     if (p.is_packed)
         fit_row<int32_t, 4>(p, row);
     else if (p.out.dtype == HIPKV_INT32)

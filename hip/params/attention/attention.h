@@ -59,8 +59,7 @@ typedef struct hk_line {
     hk_divisor cycle; /* after so many strides the line would be back at its start */
     /* The line is measured in units, so that its length fits 30 bits. Mostly they are tiles. */
     int32_t log2_unit_tiles;
-    int32_t overhead;           /* of starting and ending a split, in units; at least 1 */
-    hk_group_partials *records; /* one for each group or each share, whichever are fewer */
+    int32_t overhead; /* of starting and ending a split, in units; at least 1 */
 } hk_line;
 
 typedef struct hk_schedule {
@@ -75,15 +74,30 @@ typedef struct hk_schedule {
     int32_t fixed_splits;
     hk_divisor splits, divisor;
     int32_t least_tiles; /* of a fixed split or a share */
+    /* If all groups have the same keys, and so need no reading: the splits that have any. Else 0.
+     */
+    int32_t even_splits;
     hk_line line;
+    /* The blocks of a cluster divide each split's tiles, and join their results on the chip. */
+    int32_t log2_cluster;
+    /* For the combine kernel, unless the splits are even: one for each group. A line with fewer
+     * shares than groups has one for each share. */
+    hk_group_partials *records;
+    int32_t combined_groups;
 } hk_schedule;
 
 typedef struct hk_attention_params {
-    hk_rows rows;
     hk_schedule schedule;
     int32_t heads, value_width;
     hk_divisor by_heads;
     hk_divisor token_runs, group_tokens;
+    hk_view sinks, out, lse, max_logit;
+    void *partial_o;               /* [partials, tokens, heads, HK_MAX_VALUE_WIDTH] fp32 */
+    hk_softmax *partial_softmaxes; /* [partials, tokens, heads] */
+    float empty_lse;               /* of a row with no keys */
+    int32_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
+
+    hk_rows rows; /* the combine kernel reads nothing from here on */
     hk_key_source source;
     int32_t num_lists;
     hk_key_list lists[2];
@@ -92,11 +106,6 @@ typedef struct hk_attention_params {
     float log2_scale; /* softmax_scale * log2(e) */
     const float *q_scale;
     int32_t allows_fp8_products;
-    hk_view sinks, out, lse, max_logit;
-    void *partial_o;               /* [partials, tokens, heads, HK_MAX_VALUE_WIDTH] fp32 */
-    hk_softmax *partial_softmaxes; /* [partials, tokens, heads] */
-    float empty_lse;               /* of a row with no keys */
-    int32_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
     hk_paged_keys paged;
     /* With shared keys a call has two passes: HK_UNITED_KEYS for the groups whose unions are small
      * enough, and then HK_LISTED_KEYS for the rows of the others. */

@@ -33,6 +33,7 @@ typedef struct hk_attention_cost {
     int32_t tile_rows, tile_keys;
     int32_t blocks_per_unit; /* that registers allow */
     int32_t key_ns;          /* a busy compute unit's time for one key of one block */
+    int32_t can_cluster;
 } hk_attention_cost;
 
 /* A variant is an array of these with one name, which ends with an entry of zeros. */
@@ -46,9 +47,9 @@ typedef struct hk_attention_kernel {
 #include "params/attention/variants.def"
 #undef HK_VARIANT
 
-/* Each takes any number of splits, and the first two give the same bits. A block has one head of a
- * row, or with many splits, HK_MANY_SPLITS_COLUMNS columns of it for each thread. */
-enum { HK_FEW_SPLITS = 8, HK_MANY_SPLITS_COLUMNS = 2 };
+/* Each takes any number of splits, and the first two give the same bits. A thread has so many
+ * columns of one head of a row. */
+enum { HK_FEW_SPLITS = 8, HK_FEW_SPLITS_COLUMNS = 8, HK_MANY_SPLITS_COLUMNS = 2 };
 HK_EXTERN hk_kernel hk_attention_combine_few_kernel, hk_attention_combine_many_kernel;
 HK_EXTERN hk_kernel hk_attention_combine_narrow_kernel;
 

@@ -111,13 +111,13 @@ static hipError_t blame_device_without_code(hipError_t error) {
     return error;
 }
 
-hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, hk_grid grid,
                               void **arguments, hipStream_t stream, bool pdl) {
     (void)device;
     (void)pdl;
     const hipError_t error = !hk_register_kernels()
                                  ? hipErrorSharedObjectInitFailed
-                                 : hipLaunchKernel(kernel->function, (dim3){blocks, 1, 1},
+                                 : hipLaunchKernel(kernel->function, (dim3){grid.blocks, 1, 1},
                                                    (dim3){(uint32_t)kernel->threads, 1, 1},
                                                    arguments, (size_t)kernel->shared_bytes, stream);
     const bool lacks_code = error == hipErrorSharedObjectInitFailed ||

@@ -17,11 +17,11 @@ hipError_t hk_platform_identify(hk_device *device) {
     return hipSuccess;
 }
 
-hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, hk_grid grid,
                               void **arguments, hipStream_t stream, bool pdl) {
     (void)device;
     (void)pdl;
-    return hipLaunchKernel(kernel->function, (dim3){blocks, 1, 1},
+    return hipLaunchKernel(kernel->function, (dim3){grid.blocks, 1, 1},
                            (dim3){(uint32_t)kernel->threads, 1, 1}, arguments,
                            (size_t)kernel->shared_bytes, stream);
 }

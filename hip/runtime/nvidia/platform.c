@@ -9,6 +9,30 @@ const void *hk_platform_runtime(void) {
     return HK_PLATFORM;
 }
 
+static cudaLaunchAttribute cluster_of(int log2_blocks) {
+    return (cudaLaunchAttribute){.id = cudaLaunchAttributeClusterDimension,
+                                 .val.clusterDim = {1U << log2_blocks, 1, 1}};
+}
+
+/* A cluster stays within one GPC, and chips differ in how many units each GPC has. With all of a
+ * unit's shared memory, each block of the probe needs a unit of its own. */
+static hipError_t count_clustered_units(hk_device *device) {
+    hipError_t error = cudaFuncSetAttribute(
+        hk_target_probe(), cudaFuncAttributeMaxDynamicSharedMemorySize, device->shared_bytes);
+    for (int log2_blocks = 1; log2_blocks <= HK_LOG2_MAX_CLUSTER && !error; log2_blocks++) {
+        cudaLaunchAttribute cluster = cluster_of(log2_blocks);
+        const cudaLaunchConfig_t config = {.gridDim = {HK_MAX_CLUSTER, 1, 1},
+                                           .blockDim = {1, 1, 1},
+                                           .dynamicSmemBytes = (size_t)device->shared_bytes,
+                                           .attrs = &cluster,
+                                           .numAttrs = 1};
+        int clusters = 0;
+        error = cudaOccupancyMaxActiveClusters(&clusters, hk_target_probe(), &config);
+        device->clustered_units[log2_blocks] = clusters << log2_blocks;
+    }
+    return error;
+}
+
 hipError_t hk_platform_identify(hk_device *device) {
     struct cudaDeviceProp properties;
     hipError_t error = cudaGetDeviceProperties(&properties, device->index);
@@ -26,9 +50,11 @@ hipError_t hk_platform_identify(hk_device *device) {
         device->target = 0;
         return hipSuccess;
     }
-    if (error == hipSuccess)
-        device->target = 1U << (probe.maxThreadsPerBlock / properties.warpSize - 1);
-    return error;
+    if (error != hipSuccess)
+        return error;
+    device->target = 1U << (probe.maxThreadsPerBlock / properties.warpSize - 1);
+    return hk_traits_of(device->target).features & HK_CLUSTERS ? count_clustered_units(device)
+                                                               : hipSuccess;
 }
 
 hk_memory hk_platform_locate(const void *pointer) {
@@ -56,21 +82,26 @@ static hipError_t allow_shared_memory(const hk_device *device, hk_kernel *kernel
     return error;
 }
 
-hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, uint32_t blocks,
+hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, hk_grid grid,
                               void **arguments, hipStream_t stream, bool pdl) {
     const hipError_t error = allow_shared_memory(device, kernel);
     if (error != hipSuccess)
         return error;
-    cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization,
-                                   .val.programmaticStreamSerializationAllowed = 1};
+    cudaLaunchAttribute attributes[2];
+    unsigned count = 0;
     /* The target is that of the code: sm_80 code has no wait, even where it runs on a later chip.
      */
-    const bool kernel_waits = hk_traits_of(device->target).features & HK_PDL;
-    const cudaLaunchConfig_t config = {.gridDim = {blocks, 1, 1},
+    if (pdl && (hk_traits_of(device->target).features & HK_PDL))
+        attributes[count++] =
+            (cudaLaunchAttribute){.id = cudaLaunchAttributeProgrammaticStreamSerialization,
+                                  .val.programmaticStreamSerializationAllowed = 1};
+    if (grid.log2_cluster)
+        attributes[count++] = cluster_of(grid.log2_cluster);
+    const cudaLaunchConfig_t config = {.gridDim = {grid.blocks, 1, 1},
                                        .blockDim = {(unsigned)kernel->threads, 1, 1},
                                        .dynamicSmemBytes = (size_t)kernel->shared_bytes,
                                        .stream = stream,
-                                       .attrs = &overlap,
-                                       .numAttrs = pdl && kernel_waits};
+                                       .attrs = attributes,
+                                       .numAttrs = count};
     return cudaLaunchKernelExC(&config, kernel->function, arguments);
 }

@@ -102,6 +102,23 @@ HK_DEVICE uint32_t or_in_shared(uint32_t *at, uint32_t bits) {
     return HK_SHARED_ATOMIC(or, at, bits, *at | bits);
 }
 
+HK_DEVICE uint32_t swap_if_zero_in_shared(uint32_t *at, uint32_t value) {
+    uint32_t found = 0;
+#ifdef HK_EMULATOR
+    __atomic_compare_exchange_n(at, &found, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+#else
+    __hip_atomic_compare_exchange_strong(at, &found, value, __ATOMIC_RELAXED, __ATOMIC_RELAXED,
+                                         __HIP_MEMORY_SCOPE_WORKGROUP);
+#endif
+    return found;
+}
+
+constexpr bool HAS_CLUSTERS = false;
+HK_DEVICE void cluster_barrier() {}
+HK_DEVICE bytes16 load_from_cluster(const void * /* shared */, int /* rank */) {
+    return {};
+}
+
 // PDL. No global memory may be touched before the wait.
 HK_DEVICE void wait_for_previous_kernel() {}
 HK_DEVICE void let_next_kernel_start() {}

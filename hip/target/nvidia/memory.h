@@ -48,12 +48,18 @@ HK_DEVICE uint32_t shared_address(const void *shared) {
 
 constexpr bool HAS_ASYNC_COPY = true;
 
-// Copies aligned bytes; unless they are wanted, writes zeros and reads nothing.
-template <int BYTES = 16>
+// Copies aligned bytes; unless they are wanted, writes zeros and reads nothing. With
+// WHOLE_LINES, L2 fetches all 128 bytes around them.
+template <int BYTES = 16, bool WHOLE_LINES = false>
 HK_DEVICE void copy_async(char *shared, const char *global, bool is_wanted) {
     const int read = is_wanted ? BYTES : 0;
-    if constexpr (BYTES == 16)
+    if constexpr (BYTES == 16 && WHOLE_LINES)
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                     :
+                     : "r"(shared_address(shared)), "l"(global), "r"(read)
+                     : "memory");
+    else if constexpr (BYTES == 16)
+        asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                      :
                      : "r"(shared_address(shared)), "l"(global), "r"(read)
                      : "memory");

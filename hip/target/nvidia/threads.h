@@ -70,6 +70,32 @@ HK_DEVICE uint32_t or_in_shared(uint32_t *at, uint32_t bits) {
     return atomicOr(at, bits);
 }
 
+HK_DEVICE uint32_t swap_if_zero_in_shared(uint32_t *at, uint32_t value) {
+    return atomicCAS(at, 0, value);
+}
+
+constexpr bool HAS_CLUSTERS = HK_HAS(HK_CLUSTERS);
+
+HK_DEVICE void cluster_barrier() {
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+#endif
+}
+
+// From the same place in the shared memory of the cluster's block of this rank.
+HK_DEVICE bytes16 load_from_cluster([[maybe_unused]] const void *shared,
+                                    [[maybe_unused]] int rank) {
+    bytes16 words = {};
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %4, %5;"
+                 " ld.shared::cluster.v4.u32 {%0, %1, %2, %3}, [at]; }"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "r"((uint32_t)__cvta_generic_to_shared(shared)), "r"(rank)
+                 : "memory");
+#endif
+    return words;
+}
+
 // The clobber keeps loads below the wait. So does the absence of __restrict__ in every kernel.
 HK_DEVICE void wait_for_previous_kernel() {
 #if HK_HAS(HK_PDL)

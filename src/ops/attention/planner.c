@@ -22,7 +22,7 @@ typedef struct batch {
     const hk_attention_params *params;
     int64_t requests, request_rows;
     bool has_query_indptr;
-    bool is_even;    /* every group has the same keys, as far as the scheduler can tell */
+    bool is_even;
     bool is_fixed;   /* a row's splits must follow from its own length */
     int64_t keys[2]; /* of a request, by list: the most, or the mean if ragged */
     int64_t partial_bytes;
@@ -47,6 +47,12 @@ int64_t hk_most_tiles(const hk_attention_params *params, int64_t tile_keys) {
                     capacity_of(params, 1), tile_keys);
 }
 
+bool hk_is_even(const hk_attention_params *params) {
+    return params->source == HK_LISTED_KEYS && !params->unions[0].dtype &&
+           !params->rows.live_count && !params->lists[0].bounds.dtype &&
+           !params->lists[1].bounds.dtype;
+}
+
 static float device_bytes_per_ns(const hk_device *device) {
     return hk_traits_of(device->target).unit_bytes_per_ns * (float)device->compute_units;
 }
@@ -60,11 +66,9 @@ static batch batch_of(const hk_device *device, const hk_attention_params *params
                                     : hk_ceil_div(params->rows.count, tokens),
                .request_rows = is_paged ? params->paged.request_rows : tokens,
                .has_query_indptr = params->paged.query_indptr.dtype,
-               .is_even = params->source == HK_LISTED_KEYS && !params->unions[0].dtype &&
-                          !params->rows.live_count};
+               .is_even = hk_is_even(params)};
     for (int i = 0; i < params->num_lists; i++) {
         const hk_key_list *list = &params->lists[i];
-        b.is_even &= !list->bounds.dtype;
         b.keys[i] = hk_ceil_div(capacity_of(params, i), list->is_ragged ? b.requests : 1);
         if (is_paged)
             b.keys[i] = hk_min(b.keys[i], params->paged.window);
@@ -97,14 +101,15 @@ static void choose_groups(const batch *b, bool is_invariant, choice *c) {
 }
 
 static float tile_ns_of(const batch *b, const choice *c) {
-    const float sharers =
-        (float)(c->resident_splits * c->query_tiles) / (float)b->device->compute_units;
+    const float sharers = (float)(c->resident_splits * c->query_tiles << c->log2_cluster) /
+                          (float)b->device->compute_units;
     return (float)(c->kernel->cost.tile_keys * c->kernel->cost.key_ns) * fmaxf(sharers, 1);
 }
 
 static float split_ns_of(const batch *b, const choice *c) {
     const hk_traits traits = hk_traits_of(b->device->target);
-    return traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows;
+    return (traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows) *
+           (c->log2_cluster ? 1.2F : 1);
 }
 
 static float estimate_ns(const batch *b, const choice *c) {
@@ -112,12 +117,14 @@ static float estimate_ns(const batch *b, const choice *c) {
     const float tile_ns = tile_ns_of(b, c), split_ns = split_ns_of(b, c);
     const int64_t tiles = tiles_in(b->keys[0], b->keys[1], c->kernel->cost.tile_keys);
     const int64_t fixed_splits = (c->groups - c->line_groups) * c->splits;
-    float compute_ns = (float)hk_ceil_div(fixed_splits, c->resident_splits) *
-                       ((float)hk_ceil_div(tiles, c->splits) * tile_ns + split_ns);
+    float compute_ns =
+        (float)hk_ceil_div(fixed_splits, c->resident_splits) *
+        ((float)hk_ceil_div(tiles, c->splits << c->log2_cluster) * tile_ns + split_ns);
     int64_t partials = c->splits > 1 ? fixed_splits : 0, group_partials = c->splits;
     if (c->shares) {
-        compute_ns += (float)hk_ceil_div(c->line_groups * tiles, c->shares) * tile_ns +
-                      (1.25F + (float)c->line_groups / (float)c->shares) * split_ns;
+        compute_ns +=
+            (float)hk_ceil_div(c->line_groups * tiles, c->shares << c->log2_cluster) * tile_ns +
+            (1.25F + (float)c->line_groups / (float)c->shares) * split_ns;
         partials = c->shares + hk_min(c->line_groups, c->shares);
         group_partials = c->shares / c->line_groups + 1;
     }
@@ -186,12 +193,21 @@ static choice rank(const batch *b, bool is_invariant, hk_attention_kernel *varia
         choice c = {.kernel = kernel, .splits = 1};
         choose_groups(b, is_invariant, &c);
         const int64_t fitting = unit_bytes / hk_max(kernel->kernel.shared_bytes, 1);
-        const int64_t blocks =
-            device->compute_units * hk_min(kernel->cost.blocks_per_unit, fitting);
-        c.resident_splits = hk_min(hk_max(blocks / c.query_tiles, 1), HK_MAX_SHARES);
-        c.overhead_tiles = hk_max(lroundf(split_ns_of(b, &c) / tile_ns_of(b, &c)), 1);
-        c = best_cut(b, c);
-        best = c.ns < best.ns ? c : best;
+        for (; c.log2_cluster <= HK_LOG2_MAX_CLUSTER; c.log2_cluster++) {
+            const int64_t units =
+                c.log2_cluster ? device->clustered_units[c.log2_cluster] : device->compute_units;
+            if (c.log2_cluster &&
+                (!units || !kernel->cost.can_cluster || b->is_fixed ||
+                 c.groups * c.query_tiles << c.log2_cluster > MOST_ROUNDS * units))
+                break;
+            const int64_t clusters =
+                units * hk_min(kernel->cost.blocks_per_unit, fitting) >> c.log2_cluster;
+            c.resident_splits = hk_min(hk_max(clusters / c.query_tiles, 1), HK_MAX_SHARES);
+            c.overhead_tiles = hk_max(lroundf(split_ns_of(b, &c) / tile_ns_of(b, &c)), 1)
+                               << c.log2_cluster;
+            const choice cut = best_cut(b, c);
+            best = cut.ns < best.ns ? cut : best;
+        }
     }
     return best;
 }

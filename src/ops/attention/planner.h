@@ -18,13 +18,17 @@ enum {
 typedef struct hk_attention_choice {
     hk_attention_kernel *kernel;
     int64_t group_tokens, groups;
-    int64_t query_tiles;     /* of a group */
+    int64_t query_tiles; /* of a group */
+    int log2_cluster;
     int64_t resident_splits; /* that the device holds at once */
     int64_t splits;          /* of each group before the line */
     int64_t line_groups, shares;
     int64_t overhead_tiles;
     float ns;
 } hk_attention_choice;
+
+/* Whether every group has as many keys, as far as the scheduler can tell. */
+bool hk_is_even(const hk_attention_params *params);
 
 /* Of one group. */
 int64_t hk_most_tiles(const hk_attention_params *params, int64_t tile_keys);

@@ -78,8 +78,10 @@ static int64_t fixed_launch_groups(const hk_device *device, const choice *c, int
     const int64_t cached =
         partials_in(params->has_narrow_partials ? MAX_PARTIAL_BYTES : l2_bytes, params);
     const int64_t at_once = hk_max(cached / c->resident_splits, 1) * c->resident_splits;
-    return splits == 1 ? HK_MAX_LAUNCH_GROUPS
-                       : hk_max(hk_min(at_once, partials_in(partial_bytes, params)) / splits, 1);
+    return splits == 1
+               ? HK_MAX_LAUNCH_GROUPS
+               : hk_min(hk_max(hk_min(at_once, partials_in(partial_bytes, params)) / splits, 1),
+                        HK_MAX_SHARES);
 }
 
 static int64_t greatest_common_divisor(int64_t a, int64_t b) {
@@ -109,15 +111,26 @@ static void order_by_xcd(hk_schedule *schedule, int64_t blocks) {
 
 static void launch_combine(hk_call *call, int64_t groups, int64_t splits,
                            hk_attention_params *params) {
-    const int64_t rows = groups * params->group_tokens.value * params->heads;
-    hk_kernel *many = &hk_attention_combine_many_kernel;
-    if (params->has_narrow_partials)
-        hk_launch(call, &hk_attention_combine_narrow_kernel, rows, params);
-    else if (splits > HK_FEW_SPLITS)
-        hk_launch(call, many, rows * (HK_MAX_VALUE_WIDTH / HK_MANY_SPLITS_COLUMNS / many->threads),
-                  params);
-    else
-        hk_launch(call, &hk_attention_combine_few_kernel, rows, params);
+    const bool has_many = splits > HK_FEW_SPLITS && !params->has_narrow_partials;
+    hk_kernel *kernel = has_many                      ? &hk_attention_combine_many_kernel
+                        : params->has_narrow_partials ? &hk_attention_combine_narrow_kernel
+                                                      : &hk_attention_combine_few_kernel;
+    const int64_t row_threads =
+        HK_MAX_VALUE_WIDTH / (has_many ? HK_MANY_SPLITS_COLUMNS : HK_FEW_SPLITS_COLUMNS);
+    params->schedule.combined_groups = (int32_t)groups;
+    hk_launch(call, kernel,
+              hk_ceil_div(groups * params->group_tokens.value * params->heads * row_threads,
+                          kernel->threads),
+              params);
+}
+
+static int64_t count_even_splits(const choice *c, const hk_attention_params *params) {
+    const hk_schedule *schedule = &params->schedule;
+    const int64_t tiles = hk_max(hk_most_tiles(params, c->kernel->cost.tile_keys), 1);
+    return hk_is_even(params)
+               ? hk_ceil_div(tiles, hk_max(hk_ceil_div(tiles, schedule->divisor.value),
+                                           schedule->least_tiles))
+               : 0;
 }
 
 static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t groups,
@@ -128,7 +141,7 @@ static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t
     form_line(c, first + groups - line_groups, line_groups, params);
     const int64_t blocks = (schedule->fixed_splits + schedule->line.shares.value) * c->query_tiles;
     order_by_xcd(schedule, blocks);
-    hk_launch(call, &c->kernel->kernel, blocks, params);
+    hk_launch_clusters(call, &c->kernel->kernel, blocks, c->log2_cluster, params);
     if (line_groups)
         launch_combine(call, hk_min(line_groups, c->shares), c->shares / line_groups, params);
     else if (schedule->splits.value > 1)
@@ -148,6 +161,7 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     schedule->xcds = hk_divisor_of(device->xcds);
     schedule->splits = schedule->divisor = hk_divisor_of(c->splits);
     schedule->least_tiles = 1;
+    schedule->log2_cluster = c->log2_cluster;
 
     const int64_t groups = count_groups(params);
     const int64_t line_groups = c->line_groups == c->groups ? groups : c->line_groups;
@@ -159,8 +173,9 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
         params->has_narrow_partials = c->shares + hk_min(line_groups, c->shares) >
                                       partials_in(workspace.partial_bytes, params);
     }
+    schedule->even_splits = (int32_t)count_even_splits(c, params);
     if (workspace.memory) {
-        schedule->line.records = (hk_group_partials *)workspace.memory;
+        schedule->records = (hk_group_partials *)workspace.memory;
         params->partial_softmaxes = (hk_softmax *)(workspace.memory + HK_RECORD_BYTES);
         params->partial_o =
             params->partial_softmaxes +

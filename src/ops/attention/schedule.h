@@ -7,7 +7,7 @@
 
 enum { HK_RECORD_BYTES = HK_MAX_SHARES * sizeof(hk_group_partials) };
 
-/* The line's records, and then the partial results. */
+/* The groups' records, and then the partial results. */
 typedef struct hk_attention_workspace {
     char *memory; /* null while planning */
     int64_t partial_bytes;

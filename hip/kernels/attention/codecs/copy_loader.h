@@ -45,8 +45,8 @@ struct copy_loader {
         for_each<Filler::PASSES>([&](int pass) { bytes[pass] = rows.bytes(pass); });
         for_each<Filler::PASSES>([&](int pass) {
             Filler::for_each_step(steps, [&](int step) {
-                copy_async(Filler::target(to.k, pass, step), piece_of(bytes[pass], step),
-                           bytes[pass]);
+                copy_async<16, (ROW_BYTES + GAP) % SLAB_ROW_BYTES == 0>(
+                    Filler::target(to.k, pass, step), piece_of(bytes[pass], step), bytes[pass]);
             });
         });
     }

@@ -19,11 +19,8 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 
-#include "device/entry.h"
-#include "kernels/attention/epilogue.h"
-#include "kernels/attention/gather.h"
+#include "kernels/attention/loops/hopper_block.h"
 #include "kernels/attention/prologue.h"
-#include "target/nvidia/hopper.h"
 
 namespace hipkv {
 
@@ -34,7 +31,6 @@ struct hopper_loop {
     static constexpr int ROWS = 64, KEYS = 64, BLOCKS_PER_UNIT = 1;
     static constexpr int STAGES = codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH ? 4 : 2;
     static constexpr int GROUP = hopper::WARPGROUP_THREADS, THREADS = 3 * GROUP;
-    // Each thread starts with an equal share of the registers, and setmaxnreg moves them.
     static constexpr int REGISTERS = 168, LEFT_REGISTERS = 224, PRODUCER_REGISTERS = 112;
     static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
     static constexpr int HALF_WIDTH = codec::VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
@@ -42,7 +38,6 @@ struct hopper_loop {
     static constexpr float NO_KEYS = -1; // in place of a rescale factor
 
     using consumer_barrier = hopper::named_barrier<1, 2 * GROUP>;
-    using split_barrier = hopper::named_barrier<2, THREADS>;
     using accumulator = hopper::accumulator<>;
     // A consumer's thread has two rows, and the same two in both consumers.
     using row_pair = packet<float, 2>;
@@ -54,35 +49,32 @@ struct hopper_loop {
             struct {
                 typename gather::k_tile q, k[STAGES];
             } loop;
-            float o[ROWS][codec::VALUE_WIDTH + 8];
+            result_tile<ROWS, codec::VALUE_WIDTH, 8> result;
         };
         bytes16 p[KEY_STEPS][GROUP];
         row_pair rescale[GROUP];
-        float output_factors[ROWS];
         run_mask masks[STAGES][KEYS];
         hopper::mbarrier k_ready[STAGES][2], k_free[STAGES][2], p_ready;
         share_memory<THREADS> share;
     };
 
-    shared_storage &smem = shared_memory<shared_storage>();
+    shared_storage &smem;
     const hk_attention_params &params;
     const kv_split &split;
+    const unsigned first_tile, end_tile; // among the block's
     const int thread = (unsigned)thread_index() % GROUP;
-    const unsigned tiles = split.end_tile - split.first_tile;
-
-    HK_DEVICE hopper_loop(const hk_attention_params &all, const kv_split &mine)
-        : params(all), split(mine) {}
 
     HK_DEVICE void produce() {
         gather keys(params, split);
         typename gather::in_flight unused;
         typename gather::k_scales none;
         NO_UNROLL
-        for (unsigned tile = 0; tile < tiles; tile++) {
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
             const int stage = tile % STAGES;
+            keys.find(tile - first_tile);
             for_each<2>([&](int half) {
                 smem.k_free[stage][half].wait(tile / STAGES - 1);
-                keys.start(tile, unused, {smem.loop.k[stage], smem.masks[stage], none},
+                keys.start(tile - first_tile, unused, {smem.loop.k[stage], smem.masks[stage], none},
                            {half * HALF_SLABS, half ? SLABS : HALF_SLABS});
                 smem.k_ready[stage][half].arrive_with_copies();
             });
@@ -158,8 +150,8 @@ struct hopper_loop {
             smem.k_free[(tile - 1) % STAGES][1].wait((tile - 1) / STAGES);
     }
 
-    HK_DEVICE void attend(unsigned tile, bool is_masked, float scale, hk_softmax (&state)[2],
-                          accumulator (&acc_o)[HALF_SLABS]) {
+    HK_DEVICE void attend_tile(unsigned tile, bool is_masked, float scale, hk_softmax (&state)[2],
+                               accumulator (&acc_o)[HALF_SLABS]) {
         accumulator acc_s;
         gemm_qk(tile, acc_s);
         for_each<hopper::ACCUMULATORS>([&](int i) { acc_s.at[i] *= scale; });
@@ -189,10 +181,11 @@ struct hopper_loop {
         });
     }
 
-    HK_DEVICE void consume_left(accumulator (&acc_o)[HALF_SLABS]) {
+    HK_DEVICE void consume_left() {
         const float scale = score_scale(params);
         const int own_row = hopper::row_of(lane_index() % 2 * 2);
         const float sink = load_sink(params, query_row_of(params, split, own_row).head);
+        accumulator acc_o[HALF_SLABS] = {};
         hk_softmax state[2] = {empty_softmax(), empty_softmax()};
         // Missing heads get weights of 0. Their MMAs then draw less power, which is what limits the
         // clock in a long call.
@@ -201,12 +194,12 @@ struct hopper_loop {
                 state[r].row_max = -state[r].row_max;
         });
         NO_UNROLL
-        for (unsigned tile = 0; tile < tiles; tile++) {
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
             const int stage = tile % STAGES;
             smem.k_ready[stage][0].wait(tile / STAGES);
             const uint16_t masks = load<uint16_t>(smem.masks[stage] + 2 * lane_index());
             if (wave_any(masks != 0)) {
-                attend(tile, wave_any(masks != ALL_RUNS * 0x0101), scale, state, acc_o);
+                attend_tile(tile, wave_any(masks != ALL_RUNS * 0x0101), scale, state, acc_o);
             } else {
                 smem.k_ready[stage][1].wait(tile / STAGES);
                 wait_until_p_is_free(tile);
@@ -219,24 +212,27 @@ struct hopper_loop {
         const hk_softmax other = join_lanes<4>(state[1]);
         if (lane_index() % 2)
             whole = other;
+        stage_o(0, acc_o);
         if (lane_index() % 4 < 2)
-            smem.output_factors[own_row] =
-                finish_softmax(params, query_row_of(params, split, own_row), whole, sink);
+            smem.result.finish_row(params, split, own_row, whole, sink);
     }
 
-    HK_DEVICE void consume_right(accumulator (&acc_o)[HALF_SLABS]) {
+    HK_DEVICE void consume_right() {
+        accumulator acc_o[HALF_SLABS] = {};
         NO_UNROLL
-        for (unsigned tile = 0; tile < tiles; tile++) {
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
             smem.p_ready.wait(tile);
             const row_pair rescale = smem.rescale[thread];
             if (!wave_any(rescale.at[0] == NO_KEYS))
                 gemm_pv(tile, 1, rescale, acc_o, [&](int step) { return smem.p[step][thread]; });
             smem.k_free[tile % STAGES][1].arrive();
         }
+        stage_o(1, acc_o);
     }
 
     HK_DEVICE void prologue() {
-        if (tiles > 0)
+        wait_for_previous_kernel();
+        if (first_tile < end_tile)
             load_q<2 * GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, split, 0, smem.loop.q);
         commit_async_copies();
         wait_for_async_copies<0>();
@@ -244,26 +240,16 @@ struct hopper_loop {
         consumer_barrier::sync();
     }
 
-    // Each warp transposes its own accumulators in shared memory, so that rows leave whole.
-    HK_DEVICE void epilogue(int half, const accumulator (&acc_o)[HALF_SLABS]) {
+    HK_DEVICE void stage_o(int half, const accumulator (&acc_o)[HALF_SLABS]) {
         consumer_barrier::sync();
         for_each<HALF_SLABS, hopper::ACCUMULATORS / 2>([&](int slab, int pair) {
-            store(&smem.o[hopper::row_of(2 * pair)]
-                         [half * HALF_WIDTH + slab * SLAB_WIDTH + hopper::column_of(2 * pair)],
+            store(&smem.result.o[hopper::row_of(2 * pair)][half * HALF_WIDTH + slab * SLAB_WIDTH +
+                                                           hopper::column_of(2 * pair)],
                   packet<float, 2>{{acc_o[slab].at[2 * pair], acc_o[slab].at[2 * pair + 1]}});
         });
-        wave_barrier();
-        constexpr int PARTS = HALF_WIDTH / (4 * WAVE_SIZE);
-        NO_UNROLL
-        for (int part = 0; part < 2 * PARTS; part++) {
-            const int row = thread / WAVE_SIZE * 16 + part / PARTS * RUN_ROWS;
-            const int column = half * HALF_WIDTH + (part % PARTS * WAVE_SIZE + lane_index()) * 4;
-            store_staged_o<8>(params, codec::OUT_DTYPE, query_row_of(params, split, row), column,
-                              &smem.o[row], &smem.output_factors[row]);
-        }
     }
 
-    HK_DEVICE void init_barriers() {
+    static HK_DEVICE void init_barriers(shared_storage &smem) {
         for_each<STAGES, 2>([&](int stage, int half) {
             smem.k_ready[stage][half].init(2 * GROUP);
             smem.k_free[stage][half].init(GROUP);
@@ -271,44 +257,15 @@ struct hopper_loop {
         smem.p_ready.init(GROUP);
     }
 
-    // A split starts with fresh mbarriers, once every warpgroup is done with the last one.
-    template <typename Role>
-    static HK_DEVICE void for_each_split(const hk_attention_params &params,
-                                         const scheduler<THREADS> &schedule, Role role) {
-        schedule.for_each_split(ROWS, [&](const kv_split &split) {
-            hopper_loop self(params, split);
-            if (!split.is_first)
-                split_barrier::sync();
-            if (thread_index() == 0)
-                self.init_barriers();
-            split_barrier::sync();
-            role(self);
-        });
-    }
-
-    static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
-        const scheduler<THREADS> schedule(params, begin_block<BEFORE_WAIT>(params, first_block),
-                                          shared_memory<shared_storage>().share);
+    HK_DEVICE void attend() {
         const int warpgroup = hopper::warpgroup_index();
-        if (warpgroup == 0) {
-            hopper::setmaxnreg<REGISTERS, LEFT_REGISTERS>();
-            for_each_split(params, schedule, [](hopper_loop &self) {
-                self.prologue();
-                accumulator acc_o[HALF_SLABS] = {};
-                self.consume_left(acc_o);
-                self.epilogue(0, acc_o);
-            });
-        } else if (warpgroup == 1) {
-            for_each_split(params, schedule, [](hopper_loop &self) {
-                self.prologue();
-                accumulator acc_o[HALF_SLABS] = {};
-                self.consume_right(acc_o);
-                self.epilogue(1, acc_o);
-            });
-        } else {
-            hopper::setmaxnreg<REGISTERS, PRODUCER_REGISTERS>();
-            for_each_split(params, schedule, [](hopper_loop &self) { self.produce(); });
-        }
+        if (warpgroup == 2)
+            return with_registers<REGISTERS, PRODUCER_REGISTERS>([&] { produce(); });
+        prologue();
+        if (warpgroup == 0)
+            with_registers<REGISTERS, LEFT_REGISTERS>([&] { consume_left(); });
+        else
+            consume_right();
     }
 };
 

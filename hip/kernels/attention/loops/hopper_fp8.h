@@ -2,23 +2,23 @@
 // several fit, and each product decodes them in registers. Only a left operand can come from there,
 // so both products are transposed: keys and columns are their rows, and heads their columns.
 //
-//   producer   copy(t+2)   copy(t+3)  ...wait...     and on into the block's next split
-//   scores     gemm_qk(t+1)   softmax(t+1)   gemm_qk(t+2)
-//   values     gemm_pv(t)  ......wait......  gemm_pv(t+1)
+//   producer   copy(t+2)   .....wait.....   copy(t+3)
+//   scores     gemm_qk(t+1)                 gemm_qk(t+2)
+//   values     softmax(t)   gemm_pv(t)      softmax(t+1)   gemm_pv(t+1)
 //
 //   mbarrier         arrives                               waits
 //   k_ready[stage]   producer, once its copies land        scores, before gemm_qk
-//   p_ready[buffer]  scores, once P, the multipliers and   values, before gemm_pv
-//                    `rescale` are stored
+//   s_ready          scores, once S and the keys'          values, before the softmax
+//                    factors are stored
+//   s_free           values, once they have read S         scores, before they overwrite it
 //   k_free[stage]    values, after gemm_pv                 producer, before it refills the stage;
-//                                                          scores, before they reuse the buffer
+//                                                          values, before they overwrite P
 //
-// Scores and values meet at q_barrier before and after Q is converted, and at end_barrier before O
-// overwrites P.
+// The scores wait at q_barrier for the values to prepare Q. The values meet at value_barrier after
+// Q is loaded, after P is stored, and before O overwrites K.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_HOPPER_FP8_H
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_FP8_H
 
-#include "device/entry.h"
 #include "kernels/attention/loops/hopper_fp8_scores.h"
 #include "kernels/attention/loops/hopper_fp8_values.h"
 #include "kernels/attention/prologue.h"
@@ -28,153 +28,138 @@ namespace hipkv {
 template <typename Config>
 struct hopper_fp8_loop {
     using codec = typename Config::codec;
+    using shared_storage = typename Config::shared_storage;
+    using values = hopper_fp8_values<Config>;
     static constexpr int ROWS = Config::ROWS, STAGES = Config::STAGES, GROUP = Config::GROUP;
+    static constexpr int THREADS = Config::THREADS, VALUE_THREADS = Config::VALUE_THREADS;
 
-    typename Config::shared_storage &smem = shared_memory<typename Config::shared_storage>();
+    shared_storage &smem;
     const hk_attention_params &params;
-    unsigned count = 0; // of tiles, over all splits
+    const kv_split &split;
+    const unsigned first_tile, end_tile; // among the block's
 
-    HK_DEVICE explicit hopper_fp8_loop(const hk_attention_params &all) : params(all) {}
-
-    HK_DEVICE void init_barriers() {
-        const int index = thread_index();
-        if (index < STAGES) {
-            smem.k_ready[index].init(2 * GROUP);
-            smem.k_free[index].init(Config::VALUE_THREADS);
-        }
-        if (index < 2)
-            smem.p_ready[index].init(GROUP);
-        block_barrier();
+    static HK_DEVICE void init_barriers(shared_storage &smem) {
+        for_each<STAGES>([&](int stage) {
+            smem.k_ready[stage].init(2 * GROUP);
+            smem.k_free[stage].init(VALUE_THREADS);
+        });
+        smem.s_ready.init(GROUP);
+        smem.s_free.init(VALUE_THREADS);
     }
 
-    HK_DEVICE void produce(const kv_split &split) {
+    HK_DEVICE void produce() {
         typename Config::gather keys(params, split);
         typename Config::gather::in_flight unused;
         NO_UNROLL
-        for (int tile = 0; tile < keys.tiles(); tile++, count++) {
-            const int stage = count % STAGES;
-            smem.k_free[stage].wait(count / STAGES - 1);
-            keys.start(tile, unused, {smem.k[stage], smem.masks[stage], smem.k_scales[stage]});
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
+            const int stage = tile % STAGES;
+            keys.find(tile - first_tile);
+            smem.k_free[stage].wait(tile / STAGES - 1);
+            keys.start(tile - first_tile, unused,
+                       {smem.loop.k[stage], smem.masks[stage], smem.k_scales[stage]});
             smem.k_ready[stage].arrive_with_copies();
         }
         keys.report_faults();
     }
 
     template <typename Role>
-    HK_DEVICE void attend(const kv_split &split, Role &role) {
+    HK_DEVICE void attend_tiles(Role &role) {
+        const unsigned second_list =
+            first_tile + greater(split.keys.first_tiles - split.first_tile, 0);
         NO_UNROLL
-        for (int tile = split.first_tile; tile < split.end_tile; tile++, count++)
-            role.attend(Config::cache_of(params, split, tile), count);
+        for (unsigned tile = first_tile; tile < end_tile; tile++)
+            role.attend(params.lists[tile >= second_list].cache, tile);
     }
 
-    HK_DEVICE void score(const kv_split &split) {
-        if (split.first_tile < split.end_tile) {
-            if constexpr (HAS_FP8_PRODUCTS<codec>)
-                load_q_codes<GROUP, ROWS, codec::WIDTH>(params, split, 0, smem.q);
-            else
-                load_q<GROUP, ROWS, codec::WIDTH>(params, params.out.dtype, split, 0, smem.q);
-        }
-        const float sink =
-            load_sink(params, query_row_of(params, split, thread_index() % ROWS).head);
-        commit_async_copies();
-        wait_for_async_copies<0>();
-        hopper::fence_proxy_async();
+    HK_DEVICE void score() {
+        hopper_fp8_scores<Config> scores{smem, params.out.dtype};
+        wait_for_previous_kernel();
         Config::q_barrier::sync();
-        hopper_fp8_scores<Config> scores(params);
-        Config::q_barrier::sync();
-        attend(split, scores);
-        scores.finish(split, sink);
-        Config::end_barrier::arrive();
+        attend_tiles(scores);
     }
 
-    // Each head becomes fp16 over a power of two, which is returned, with its columns in the order
-    // that the keys' codes are decoded in. Its tail becomes the sum of two bf16 slabs.
-    template <int LANES>
-    HK_DEVICE float convert_q(hipkv_dtype dtype, int head, int lane) {
-        constexpr int PAIRS = codec::WIDTH / 16, OWN = (PAIRS + LANES - 1) / LANES;
-        const auto chunk_at = [&](int pair, int half) {
-            return smem.q.at(0, 0, head, 2 * pair + half);
-        };
-        bytes16 chunks[OWN][2] = {};
-        int exponent = dtype == HIPKV_BF16 ? 1 : 127;
-        for_each<OWN, 2>([&](int i, int half) {
-            if (lane + i * LANES < PAIRS)
-                chunks[i][half] = load<bytes16>(chunk_at(lane + i * LANES, half));
-        });
+    // A row becomes fp16 over a power of two, which is returned, with its columns in the order
+    // that the keys' codes are decoded in. The part that meets a bf16 tail keeps its type.
+    HK_DEVICE float convert_q(hipkv_dtype dtype) {
+        constexpr int LANES = values::ROW_LANES, PAIRS = codec::WIDTH / 16;
+        const int row = values::own_row(), lane = (unsigned)thread_index() % LANES;
+        const auto chunk_at = [&](int chunk) { return smem.loop.q.at(0, 0, row, chunk); };
+        power_of_two power = {127};
         if (dtype == HIPKV_BF16) {
             uint32_t largest = 0;
-            for_each<OWN, 8>([&](int i, int word) {
-                largest = hopper::max_abs_bf16_pairs(largest, chunks[i][word / 4].at[word % 4]);
+            for_each<(2 * PAIRS + LANES - 1) / LANES>([&](int i) {
+                const auto words = load<bytes16>(chunk_at(lesser(lane + i * LANES, 2 * PAIRS - 1)));
+                for_each<4>([&](int word) {
+                    largest = hopper::max_abs_bf16_pairs(largest, words.at[word]);
+                });
             });
-            exponent = wave_greatest<LANES>(greater(exponent_for_fp16({{largest}}), 1));
+            power = {wave_greatest<LANES>(greater(exponent_for_fp16({{largest}}), 1))};
         }
-        const power_of_two power = {exponent};
-        for_each<OWN>([&](int i) {
-            const int pair = lane + i * LANES;
-            if (pair < codec::CODE_WIDTH / 16) {
-                if (dtype == HIPKV_BF16)
-                    for_each<2>(
-                        [&](int half) { chunks[i][half] = bf16_as_fp16(chunks[i][half], power); });
-                for_each<2>([&](int odd) {
-                    store(chunk_at(pair, odd),
-                          bytes16{{chunks[i][0].at[odd], chunks[i][0].at[2 + odd],
-                                   chunks[i][1].at[odd], chunks[i][1].at[2 + odd]}});
-                });
-            } else if (codec::HAS_OWN_SCALES && pair < PAIRS) {
-                for_each<2>([&](int half) {
-                    piece values = decode_16bit(dtype, chunks[i][half]);
-                    for_each<PIECE_WIDTH>([&](int e) { values.at[e] *= power.reciprocal(); });
-                    const bytes16 rounded = encode_16bit(HIPKV_BF16, values);
-                    store(chunk_at(pair, half), rounded);
-                    for_each<PIECE_WIDTH>(
-                        [&](int e) { values.at[e] -= decode_16bit(HIPKV_BF16, rounded).at[e]; });
-                    store(chunk_at(pair + SLAB_WIDTH / 16, half), encode_16bit(HIPKV_BF16, values));
-                });
+        _Pragma("unroll 2") for (int pair = lane; pair < codec::CODE_WIDTH / 16; pair += LANES) {
+            bytes16 chunks[2];
+            for_each<2>([&](int half) { chunks[half] = load<bytes16>(chunk_at(2 * pair + half)); });
+            if (dtype == HIPKV_BF16)
+                for_each<2>([&](int half) { chunks[half] = bf16_as_fp16(chunks[half], power); });
+            for_each<2>([&](int odd) {
+                store(chunk_at(2 * pair + odd),
+                      bytes16{{chunks[0].at[odd], chunks[0].at[2 + odd], chunks[1].at[odd],
+                               chunks[1].at[2 + odd]}});
+            });
+        }
+        if (codec::HAS_OWN_SCALES && dtype == HIPKV_BF16)
+            for (int chunk = codec::CODE_WIDTH / PIECE_WIDTH + lane; chunk < 2 * PAIRS;
+                 chunk += LANES) {
+                auto words = load<bytes16>(chunk_at(chunk));
+                for (uint32_t &word : words.at)
+                    word = hopper::multiply_bf16_pairs(
+                        word, pack_bf16(power.reciprocal(), power.reciprocal()));
+                store(chunk_at(chunk), words);
             }
-        });
-        hopper::fence_proxy_async();
         return power.value();
     }
 
-    HK_DEVICE void add_values(const kv_split &split) {
-        constexpr unsigned LANES = Config::VALUE_THREADS / ROWS;
-        const int head = thread_index() / LANES, lane = thread_index() % LANES;
-        float scale = score_scale(params);
-        Config::q_barrier::sync();
-        if constexpr (!HAS_FP8_PRODUCTS<codec>)
-            if (split.first_tile < split.end_tile)
-                scale *= convert_q<LANES>(params.out.dtype, head, lane);
-        if (lane == 0)
-            smem.heads[head / 2].scales[head % 2] = scale;
-        Config::q_barrier::sync();
-        hopper_fp8_values<Config> values;
-        attend(split, values);
-        Config::end_barrier::sync();
-        values.epilogue(params, split);
+    // Returns what this thread's row of S must be multiplied by.
+    HK_DEVICE float prepare_q() {
+        if (first_tile == end_tile)
+            return 1;
+        if constexpr (HAS_FP8_PRODUCTS<codec>)
+            load_q_codes<VALUE_THREADS, ROWS, codec::WIDTH>(params, split, 0, smem.loop.q);
+        else
+            load_q<VALUE_THREADS, ROWS, codec::WIDTH>(params, params.out.dtype, split, 0,
+                                                      smem.loop.q);
+        commit_async_copies();
+        const float scale = score_scale(params) * values::code_scale(params);
+        wait_for_async_copies<0>();
+        if constexpr (HAS_FP8_PRODUCTS<codec>) {
+            return scale;
+        } else {
+            Config::value_barrier::sync();
+            return scale * convert_q(params.out.dtype);
+        }
+    }
+
+    HK_DEVICE void add_values() {
+        wait_for_previous_kernel();
+        const float sink = load_sink(params, query_row_of(params, split, values::own_row()).head);
+        const float scale = prepare_q();
+        hopper::fence_proxy_async();
+        Config::q_barrier::arrive();
+        values own{smem, scale};
+        attend_tiles(own);
+        own.stage_result(params, split, sink);
+    }
+
+    HK_DEVICE void attend() {
+        constexpr int EQUAL = Config::REGISTERS;
+        const int first_thread = hopper::warpgroup_index() * GROUP;
+        if (first_thread > VALUE_THREADS)
+            with_registers<EQUAL, Config::PRODUCER_REGISTERS>([&] { produce(); });
+        else if (first_thread == VALUE_THREADS)
+            with_registers<EQUAL, Config::SCORE_REGISTERS>([&] { score(); });
+        else
+            with_registers<EQUAL, Config::VALUE_REGISTERS>([&] { add_values(); });
     }
 };
-
-template <typename Config>
-HK_DEVICE void run_hopper_fp8_loop(const hk_attention_params &params, int64_t first_block) {
-    hopper_fp8_loop<Config> loop(params);
-    loop.init_barriers();
-    const scheduler<Config::THREADS> schedule(params, begin_block<BEFORE_WAIT>(params, first_block),
-                                              loop.smem.share);
-    const int first_thread = hopper::warpgroup_index() * Config::GROUP;
-    if (first_thread < Config::VALUE_THREADS) {
-        hopper::setmaxnreg<Config::REGISTERS, Config::VALUE_REGISTERS>();
-        schedule.for_each_split(Config::ROWS,
-                                [&](const kv_split &split) { loop.add_values(split); });
-    } else if (first_thread == Config::VALUE_THREADS) {
-        hopper::setmaxnreg<Config::REGISTERS, Config::SCORE_REGISTERS>();
-        schedule.for_each_split(Config::ROWS, [&](const kv_split &split) { loop.score(split); });
-    } else {
-        hopper::setmaxnreg<Config::REGISTERS, Config::PRODUCER_REGISTERS>();
-        schedule.for_each_split(Config::ROWS, [&](const kv_split &split) { loop.produce(split); });
-        commit_async_copies();
-        wait_for_async_copies<0>();
-    }
-}
 
 } // namespace hipkv
 

@@ -11,8 +11,6 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_PORTABLE_H
 #define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_H
 
-#include "device/entry.h"
-#include "kernels/attention/epilogue.h"
 #include "kernels/attention/gather.h"
 #include "kernels/attention/loops/portable_steps.h"
 #include "kernels/attention/prologue.h"
@@ -33,6 +31,8 @@ struct portable_loop {
     const kv_split &split;
     portable_steps<Config> steps;
     typename Config::loop_memory &smem = steps.smem.loop;
+    gather keys{params, split};
+    in_flight held;
     const hipkv_dtype out_dtype = out_dtype_of<codec>(params);
     const bool converts_q = codec::HAS_FACTORS && out_dtype == HIPKV_BF16;
     const float code_scale = HAS_FP8_PRODUCTS<codec> ? load_tensor_scale(params.lists[0].cache) : 1;
@@ -44,14 +44,15 @@ struct portable_loop {
     static HK_DEVICE int after(int stage) { return stage + 1 == STAGES ? 0 : stage + 1; }
     static HK_DEVICE int before(int stage) { return stage == 0 ? STAGES - 1 : stage - 1; }
 
-    HK_DEVICE void start_tile(gather &keys, in_flight &held, int tile, int stage) {
+    HK_DEVICE void start_tile(int tile, int stage) {
+        keys.find(tile);
         keys.start(tile, held, stage_at(stage));
         if constexpr (gather::IS_ASYNC)
             commit_async_copies();
     }
 
     // Q passes through the last stage into registers, while the first tiles are on their way.
-    HK_DEVICE void prologue(gather &keys, in_flight &held) {
+    HK_DEVICE void prologue() {
         constexpr int COUNT = ROWS < KEYS ? ROWS : KEYS;
         auto &staged = steps.smem.k[STAGES - 1];
         for_each<ROWS / COUNT>([&](int part) {
@@ -64,7 +65,7 @@ struct portable_loop {
             if constexpr (HAS_ASYNC_COPY)
                 commit_async_copies();
             if (is_last)
-                for_each<AHEAD>([&](int tile) { start_tile(keys, held, tile, tile); });
+                for_each<AHEAD>([&](int tile) { start_tile(tile, tile); });
             if constexpr (HAS_ASYNC_COPY) {
                 if (gather::IS_ASYNC && is_last)
                     wait_for_async_copies<AHEAD>();
@@ -104,33 +105,33 @@ struct portable_loop {
     //
     //   copies   --- t lands ---|           |--- t + AHEAD, into the stage of t - 1 ------->
     //   waves          wait      [K ready]  start   compute_p(t)   gemm_pv(t)
-    HK_DEVICE void run_async_pipeline(gather &keys, in_flight &held, float scale) {
+    HK_DEVICE void run_async_pipeline(float scale) {
         NO_UNROLL
         for (int tile = 0, stage = 0; tile < keys.tiles(); tile++, stage = after(stage)) {
             wait_for_async_copies<AHEAD - 1>();
             block_barrier();
-            start_tile(keys, held, tile + AHEAD, before(stage));
+            start_tile(tile + AHEAD, before(stage));
             if (compute_p(stage, scale))
                 steps.gemm_pv(stage);
         }
     }
 
     // Moves a tile from registers to shared memory, and starts the loads of the next.
-    HK_DEVICE void refill(gather &keys, in_flight &held, int tile, int stage) {
+    HK_DEVICE void refill(int tile, int stage) {
         keys.finish(tile, held, stage_at(stage));
-        start_tile(keys, held, tile + 1, before(stage));
+        start_tile(tile + 1, before(stage));
     }
 
     // For rows that must be decoded, and for targets with no asynchronous copy.
     //
     //   loads    --- t lands ---|          |--- t + 1, into registers ----------------->
     //   waves    [K free]        refill(t)  [K ready]   compute_p(t)   gemm_pv(t)
-    HK_DEVICE void run_register_pipeline(gather &keys, in_flight &held, float scale) {
+    HK_DEVICE void run_register_pipeline(float scale) {
         NO_UNROLL
         for (int tile = 0, stage = 0; tile < keys.tiles(); tile++, stage = after(stage)) {
             if (STAGES == 1)
                 block_barrier();
-            refill(keys, held, tile, stage);
+            refill(tile, stage);
             block_barrier();
             if (compute_p(stage, scale))
                 steps.gemm_pv(stage);
@@ -142,11 +143,11 @@ struct portable_loop {
     //
     //   low waves    gemm_pv(t - 1)   refill(t)        [K ready]   compute_p(t)
     //   high waves   refill(t)        gemm_pv(t - 1)   [K ready]   compute_p(t)
-    HK_DEVICE void run_staggered_pipeline(gather &keys, in_flight &held, float scale) {
+    HK_DEVICE void run_staggered_pipeline(float scale) {
         bool is_deferred = false;
         NO_UNROLL
         for (int tile = 0, stage = 0; tile < keys.tiles(); tile++, stage = after(stage)) {
-            refill(keys, held, tile, stage);
+            refill(tile, stage);
             if (is_deferred)
                 steps.gemm_pv(before(stage));
             block_barrier();
@@ -160,48 +161,37 @@ struct portable_loop {
     }
 
     HK_DEVICE void attend() {
-        gather keys(params, split);
-        in_flight held;
         float scale = score_scale(params) * code_scale;
-        prologue(keys, held);
+        prologue();
         if (converts_q)
             scale *= smem.q_factors[steps.thread_row];
         if constexpr (gather::IS_ASYNC)
-            run_async_pipeline(keys, held, scale);
+            run_async_pipeline(scale);
         else if constexpr (!codec::IS_COPY && STAGES > 1 && THREADS >= 8 * WAVE_SIZE)
-            run_staggered_pipeline(keys, held, scale);
+            run_staggered_pipeline(scale);
         else
-            run_register_pipeline(keys, held, scale);
+            run_register_pipeline(scale);
         keys.report_faults();
     }
 
-    // O leaves through shared memory, so that each row is stored whole.
     HK_DEVICE void epilogue(float sink) {
-        constexpr int ROW_QUADS = codec::VALUE_WIDTH / 4,
-                      AT_ONCE = ROWS <= 16 && THREADS <= 256 ? 8 : 4;
-        auto &staged = steps.smem.epilogue;
+        auto &result = steps.smem.result;
         const hk_softmax whole = join_lanes<portable_steps<Config>::ROW_LANES>(steps.state);
         NO_UNROLL
-        for (int first = 0; first < ROWS && query_row_of(params, split, first).head < params.heads;
+        for (int first = 0;
+             first < ROWS && (first == 0 || query_row_of(params, split, first).head < params.heads);
              first += Config::STAGED_ROWS) {
             block_barrier();
-            if (first == 0 && steps.thread_key == 0)
-                staged.factors[steps.thread_row] = finish_softmax(
-                    params, query_row_of(params, split, steps.thread_row), whole, sink);
             steps.stage_o(first, code_scale);
-            block_barrier();
-            NO_UNROLL
-            for (int row = (unsigned)thread_index() / ROW_QUADS * AT_ONCE;
-                 row < Config::STAGED_ROWS; row += THREADS / ROW_QUADS * AT_ONCE)
-                store_staged_o<AT_ONCE>(params, out_dtype, query_row_of(params, split, first + row),
-                                        (unsigned)thread_index() % ROW_QUADS * 4, &staged.o[row],
-                                        &staged.factors[first + row]);
+            if (steps.thread_key == 0 && (unsigned)(steps.thread_row - first) < Config::STAGED_ROWS)
+                result.finish_row(params, split, steps.thread_row, whole, sink);
+            result.template store_rows<THREADS>(params, out_dtype, split, first);
         }
     }
 
     static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
         gather::warm();
-        const scheduler<THREADS> schedule(params, begin_block<BEFORE_WAIT>(params, first_block),
+        const scheduler<THREADS> schedule(params, first_block,
                                           shared_memory<typename Config::shared_storage>().share);
         schedule.for_each_split(ROWS, [&](const kv_split &split) {
             if (!split.is_first)

@@ -3,6 +3,7 @@
 #define HK_KERNELS_ATTENTION_LOOPS_PORTABLE_CONFIG_H
 
 #include "kernels/attention/codecs/codecs.h"
+#include "kernels/attention/result_tile.h"
 #include "kernels/attention/scheduler.h"
 
 namespace hipkv {
@@ -74,14 +75,10 @@ struct portable_config {
         typename Codec::template scales<KEYS> k_scales[STAGES];
         float q_factors[ROWS];
     };
-    struct epilogue_memory {
-        float o[STAGED_ROWS][Codec::VALUE_WIDTH + 4];
-        float factors[ROWS];
-    };
     struct shared_storage {
         union {
             tile<KEYS, Codec::TILE_WIDTH> k[STAGES];
-            epilogue_memory epilogue;
+            result_tile<STAGED_ROWS, Codec::VALUE_WIDTH, 4> result;
         };
         loop_memory loop;
         share_memory<THREADS> share;

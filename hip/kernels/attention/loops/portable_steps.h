@@ -224,8 +224,8 @@ struct portable_steps {
                 const int column =
                     wave_column + run * RUN_COLUMNS +
                     matrix::transposed_column<RUN_TILES>(t / COLUMN_ELEMENTS, matrix::row_of(i));
-                smem.epilogue.o[row % STAGED + matrix::column_of(i)]
-                               [column * COLUMN_ELEMENTS + t % COLUMN_ELEMENTS] =
+                smem.result.o[row % STAGED + matrix::column_of(i)]
+                             [column * COLUMN_ELEMENTS + t % COLUMN_ELEMENTS] =
                     acc_o[run][t][r].at[i] * value_scale;
             });
         });

@@ -35,12 +35,15 @@ struct key_reader {
     HK_DEVICE const hk_cache_view &cache(int tile) const { return place_of(tile).list.cache; }
 
     HK_DEVICE key_slot find(int tile, unsigned key) {
-        return check(place_of(tile), key, look_ahead(tile, key));
+        return check(place_of(tile), key, read(place_of(tile), tile, key));
     }
 
     // This and `advance` are `find` in two steps, so that other work hides the load.
+    // It is a block's first use of global memory, so it waits for the previous kernel.
     HK_DEVICE pending look_ahead(int tile, unsigned key) const {
-        return read(place_of(tile), tile, key);
+        const pending entry = read<true>(place_of(tile), tile, key);
+        wait_for_previous_kernel();
+        return entry;
     }
 
     // Turns `next` into `found`, and looks ahead by `distance` tiles. Lanes may be in different
@@ -115,6 +118,7 @@ struct key_reader {
                    : hk_division{(int32_t)(is_united() ? union_slot_word(position) : position), 0};
     }
 
+    template <bool WAITS = false>
     HK_DEVICE pending read(const tile_place &place, int tile, unsigned key) const {
         const uint32_t position = place.first_position + key;
         if (tile >= tiles() || position >= (uint32_t)place.range.length)
@@ -124,6 +128,10 @@ struct key_reader {
                                     (uint32_t)(place.range.start + entry_of(position).quotient));
         const unsigned words =
             is_united() ? slot_to_mask_words(position) : entries.dtype == HIPKV_INT64;
+        if (WAITS) {
+            settle((uintptr_t)at + words);
+            wait_for_previous_kernel();
+        }
         return {load<int32_t>(at), load<int32_t>(at + 4 * words)};
     }
 

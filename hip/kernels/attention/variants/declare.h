@@ -16,7 +16,7 @@ constexpr hk_attention_features features_of() {
 template <typename Config>
 constexpr hk_attention_cost cost_of() {
     return {Config::ROWS, Config::KEYS, Config::BLOCKS_PER_UNIT,
-            Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH};
+            Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH, true};
 }
 
 } // namespace hipkv

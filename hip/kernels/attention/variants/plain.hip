@@ -1,6 +1,5 @@
 // Attention with no matrix instruction and no tile in shared memory: a fallback for hardware on
 // which the others have never run. Each 32 lanes have one head, and take its keys one at a time.
-#include "device/entry.h"
 #include "kernels/attention/epilogue.h"
 #include "kernels/attention/prologue.h"
 #include "kernels/attention/sources/reader.h"
@@ -64,20 +63,21 @@ HK_DEVICE void attend_plainly(const hk_attention_params &params, const kv_split 
                 attend_to_key(state, source.cache(tile), found.slot, scale);
     source.report_faults();
 
-    const float sink = load_sink(params, row.head);
     if (thread_index() % PLAIN_LANES == 0)
-        finish_softmax(params, row, state.softmax, sink);
-    UNROLL
-    for (int i = 0; i < PLAIN_PIECES - 1; i++)
-        if (plain_column(i) < params.value_width)
-            store_o(params, dtype, row, plain_column(i), state.acc_o[i],
-                    output_factor(state.softmax, sink));
+        store_softmax(params, row, state.softmax);
+    const row_target target = target_of(params, row, state.softmax, load_sink(params, row.head));
+    for_each<PLAIN_PIECES - 1>([&](int i) {
+        if (target.to && plain_column(i) < params.value_width)
+            store_o<4>(params, dtype, row.partial < 0, target, plain_column(i),
+                       bits_as<packet<quad, 2>>(state.acc_o[i]).at);
+    });
 }
 
 __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     sparse_mla_plain(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    const scheduler<PLAIN_THREADS> schedule(params, begin_block(params, first_block),
+    const scheduler<PLAIN_THREADS> schedule(params, first_block,
                                             shared_memory<share_memory<PLAIN_THREADS>>());
+    wait_for_previous_kernel();
     schedule.for_each_split(PLAIN_HEADS,
                             [&](const kv_split &split) { attend_plainly(params, split); });
 }
@@ -92,5 +92,6 @@ hk_attention_kernel hk_sparse_mla_plain[] = {
      {.tile_rows = hipkv::PLAIN_HEADS,
       .tile_keys = hipkv::PLAIN_TILE_KEYS,
       .blocks_per_unit = 4,
-      .key_ns = 500}},
+      .key_ns = 500,
+      .can_cluster = false}},
     {}};

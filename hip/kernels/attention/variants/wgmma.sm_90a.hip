@@ -13,7 +13,7 @@ struct wgmma : hopper_loop<Codec> {
 template <typename Codec>
 __global__ void HK_LAUNCH_BOUNDS(wgmma<Codec>::THREADS, 1)
     sparse_mla_wgmma(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    hopper_loop<Codec>::run(params, first_block);
+    run_hopper_block<hopper_loop<Codec>>(params, first_block);
 }
 
 } // namespace hipkv

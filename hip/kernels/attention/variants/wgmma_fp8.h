@@ -10,7 +10,7 @@ namespace hipkv {
 template <typename Config>
 __global__ void HK_LAUNCH_BOUNDS(Config::THREADS, 1)
     sparse_mla_wgmma_fp8(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    run_hopper_fp8_loop<Config>(params, first_block);
+    run_hopper_block<hopper_fp8_loop<Config>>(params, first_block);
 }
 
 } // namespace hipkv
