@@ -260,12 +260,12 @@ struct hopper_loop {
     HK_DEVICE void attend() {
         const int warpgroup = hopper::warpgroup_index();
         if (warpgroup == 2)
-            return with_registers<REGISTERS, PRODUCER_REGISTERS>([&] { produce(); });
+            return with_registers<THREADS, REGISTERS, PRODUCER_REGISTERS>([&] { produce(); });
         prologue();
         if (warpgroup == 0)
-            with_registers<REGISTERS, LEFT_REGISTERS>([&] { consume_left(); });
+            with_registers<THREADS, REGISTERS, LEFT_REGISTERS>([&] { consume_left(); });
         else
-            consume_right();
+            with_registers<THREADS, REGISTERS, REGISTERS>([&] { consume_right(); });
     }
 };
 

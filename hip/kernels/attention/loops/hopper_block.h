@@ -11,10 +11,16 @@ namespace hipkv {
 // Each thread starts with an equal share of the registers, and has that again between splits. So
 // the scheduler and the stores are one piece of code for all, which matters since a block finds its
 // instructions cold.
-template <int EQUAL, int OWN, typename Role>
+template <int THREADS, int EQUAL, int OWN, typename Role>
 HK_DEVICE void with_registers(Role role) {
+    // A lender with little to do must not take its registers back before they are borrowed.
+    using borrowed = hopper::named_barrier<3, THREADS>;
     hopper::setmaxnreg<EQUAL, OWN>();
+    if (OWN >= EQUAL)
+        borrowed::arrive();
     role();
+    if (OWN < EQUAL)
+        borrowed::sync();
     hopper::setmaxnreg<OWN, EQUAL>();
 }
 

@@ -153,11 +153,11 @@ struct hopper_fp8_loop {
         constexpr int EQUAL = Config::REGISTERS;
         const int first_thread = hopper::warpgroup_index() * GROUP;
         if (first_thread > VALUE_THREADS)
-            with_registers<EQUAL, Config::PRODUCER_REGISTERS>([&] { produce(); });
+            with_registers<THREADS, EQUAL, Config::PRODUCER_REGISTERS>([&] { produce(); });
         else if (first_thread == VALUE_THREADS)
-            with_registers<EQUAL, Config::SCORE_REGISTERS>([&] { score(); });
+            with_registers<THREADS, EQUAL, Config::SCORE_REGISTERS>([&] { score(); });
         else
-            with_registers<EQUAL, Config::VALUE_REGISTERS>([&] { add_values(); });
+            with_registers<THREADS, EQUAL, Config::VALUE_REGISTERS>([&] { add_values(); });
     }
 };
 

@@ -17,11 +17,10 @@ struct hopper_fp8_config {
     static constexpr int VALUE_THREADS = codec::VALUE_WIDTH / SLAB_WIDTH * 32;
     static constexpr int THREADS = VALUE_THREADS + 2 * GROUP;
 
-    // Three warpgroups have enough registers as they are.
     static constexpr int REGISTERS = 128;
-    static constexpr bool IS_FULL = THREADS == 4 * GROUP;
-    static constexpr int VALUE_REGISTERS = ROWS == 64 ? 168 : IS_FULL ? 152 : REGISTERS;
-    static constexpr int SCORE_REGISTERS = ROWS == 64 ? 120 : IS_FULL ? 136 : REGISTERS;
+    static constexpr bool IS_SHORT = ROWS > 16 && THREADS == 4 * GROUP; // of registers
+    static constexpr int VALUE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 168 : 152;
+    static constexpr int SCORE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 120 : 136;
     static constexpr int PRODUCER_REGISTERS = 4 * REGISTERS - 2 * VALUE_REGISTERS - SCORE_REGISTERS;
 
     using value_barrier = hopper::named_barrier<1, VALUE_THREADS>;
