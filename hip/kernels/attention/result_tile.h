@@ -32,7 +32,7 @@ struct result_tile {
             join_softmaxes<THREADS>(params, split, first_row);
             block_barrier();
             join_rows<THREADS>(params, dtype, split.partial < 0);
-            cluster_barrier();
+            relaxed_cluster_barrier();
             return;
         }
         block_barrier();
@@ -61,6 +61,11 @@ struct result_tile {
         store_softmax(params, row, softmax);
     }
 
+    // Each block counts the cluster's from itself on.
+    static HK_DEVICE int rank_of(const hk_attention_params &params, int index) {
+        return (int)(block_index_in_launch() + index) & ((1 << params.schedule.log2_cluster) - 1);
+    }
+
     // Eight lanes have a row, one for each block. In a smaller cluster they repeat.
     template <int THREADS>
     HK_DEVICE void join_softmaxes(const hk_attention_params &params, const kv_split &split,
@@ -73,8 +78,8 @@ struct result_tile {
         if (!wave_any(own_row < ROWS))
             return;
         const int row = lesser(own_row, ROWS - 1);
-        const auto part = bits_as<hk_softmax>(
-            load_from_cluster(&softmaxes[row], lane & ((1 << log2_blocks) - 1)));
+        const auto part =
+            bits_as<hk_softmax>(load_from_cluster(&softmaxes[row], rank_of(params, lane)));
         const float row_max = wave_max<HK_MAX_CLUSTER>(part.row_max);
         const float weight = fast_exp2(part.row_max - row_max),
                     share = lane >> log2_blocks ? 0 : weight;
@@ -101,9 +106,10 @@ struct result_tile {
                 continue;
             quad held[HK_MAX_CLUSTER];
             for_each<HK_MAX_CLUSTER>([&](int i) {
-                held[i] = bits_as<quad>(
-                    load_from_cluster(&o[row][(column + (i >> log2_blocks) * STEP) % WIDTH],
-                                      i & ((1 << log2_blocks) - 1)));
+                const float *at = &o[row][(column + (i >> log2_blocks) * STEP) % WIDTH];
+                held[i] = i % 2 == 0 && rank_of(params, i) == rank_of(params, 0)
+                              ? load<quad>(at)
+                              : bits_as<quad>(load_from_cluster(at, rank_of(params, i)));
             });
             quad sums[HK_MAX_CLUSTER / 2];
             for_each<HK_MAX_CLUSTER / 2, 4>([&](int i, int c) {

@@ -51,6 +51,7 @@ template <int THREADS>
 struct share_memory {
     uint32_t not_first_place, end_place; // the complement, so that both are maxima
     int32_t first_tile, end_tile;
+    group_keys only_group; // if it has tokens, the share has no other
     scan_memory<THREADS> scans[3];
 };
 
@@ -90,8 +91,11 @@ struct scheduler {
         const auto [fixed_group, in_group] = hk_divide(own.quotient, schedule.splits);
         const int32_t place = has_share() ? first_place() + index : 0;
         kv_split mine;
-        mine.keys =
-            keys_of(params, has_share() ? group_at(place) : schedule.first_group + fixed_group);
+        if (has_share() && share.only_group.tokens)
+            mine.keys = share.only_group;
+        else
+            mine.keys =
+                keys_of(params, has_share() ? group_at(place) : schedule.first_group + fixed_group);
         const int32_t tiles = mine.keys.tiles;
         if (has_share()) {
             mine.first_tile = index == 0 ? share.first_tile : 0;
@@ -223,7 +227,8 @@ struct scheduler {
         const int32_t each = are_all_rows_united() ? 0 : divide_up(line.groups.value, THREADS);
         const int32_t first = thread_index() * each, end = lesser(first + each, line.groups.value);
         if (thread_index() == 0) {
-            share.not_first_place = share.end_place = share.first_tile = 0;
+            share.not_first_place = share.end_place = share.first_tile = share.only_group.tokens =
+                0;
             share.end_tile = INT32_MAX;
             if (line.groups.value > line.shares.value && is_recorder())
                 schedule.records[own_share()].count = 0;
@@ -255,6 +260,8 @@ struct scheduler {
             if (keys.tokens && part >= 0 && part < cuts.count) {
                 not_first_place = greater(not_first_place, ~(uint32_t)place);
                 end_place = place + 1;
+                if (is_at_borders)
+                    share.only_group = keys;
             }
             if (part > 0 && part < cuts.count)
                 share.first_tile = (cuts.opening + (part - 1) * cuts.step) << line.log2_unit_tiles;

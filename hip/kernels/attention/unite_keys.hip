@@ -77,12 +77,18 @@ struct key_uniter {
             cells[i] = keys.at[i] * 0x9E3779B1U >> (32 - LOG2_CELLS);
             found[i] = keys.at[i] ? swap_if_zero_in_shared(&table.cells[cells[i]], keys.at[i]) : 0;
         });
-        for_each<UNITE_BATCH>([&](int i) {
-            while (found[i] && found[i] != keys.at[i]) {
-                cells[i] = (cells[i] + 1) % CELLS;
+        // The vote keeps a wave's lanes together, which a loop of their own would not.
+        NO_UNROLL
+        for (bool is_probing = true; wave_any(is_probing);) {
+            is_probing = false;
+            for_each<UNITE_BATCH>([&](int i) {
+                if (!found[i] || found[i] == keys.at[i])
+                    return;
+                is_probing = true;
+                cells[i] = (cells[i] + (keys.at[i] * 0x85EBCA6BU >> (32 - LOG2_CELLS) | 1)) % CELLS;
                 found[i] = swap_if_zero_in_shared(&table.cells[cells[i]], keys.at[i]);
-            }
-        });
+            });
+        }
         const uint32_t runs = ((1U << params.token_runs) - 1) << token * params.token_runs;
         for_each<UNITE_BATCH>([&](int i) {
             const uint32_t mask = keys.at[i] ? runs << cells[i] % 4 * 8 : 0;

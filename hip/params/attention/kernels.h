@@ -33,6 +33,7 @@ typedef struct hk_attention_cost {
     int32_t tile_rows, tile_keys;
     int32_t blocks_per_unit; /* that registers allow */
     int32_t key_ns;          /* a busy compute unit's time for one key of one block */
+    int32_t start_ns;        /* of each split, beyond what the target's traits say */
     int32_t can_cluster;
 } hk_attention_cost;
 

@@ -115,6 +115,7 @@ HK_DEVICE uint32_t swap_if_zero_in_shared(uint32_t *at, uint32_t value) {
 
 constexpr bool HAS_CLUSTERS = false;
 HK_DEVICE void cluster_barrier() {}
+HK_DEVICE void relaxed_cluster_barrier() {}
 HK_DEVICE bytes16 load_from_cluster(const void * /* shared */, int /* rank */) {
     return {};
 }

@@ -82,6 +82,13 @@ HK_DEVICE void cluster_barrier() {
 #endif
 }
 
+// It orders no stores, and so does not wait for them.
+HK_DEVICE void relaxed_cluster_barrier() {
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // From the same place in the shared memory of the cluster's block of this rank.
 HK_DEVICE bytes16 load_from_cluster([[maybe_unused]] const void *shared,
                                     [[maybe_unused]] int rank) {

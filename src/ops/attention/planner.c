@@ -106,36 +106,48 @@ static float tile_ns_of(const batch *b, const choice *c) {
     return (float)(c->kernel->cost.tile_keys * c->kernel->cost.key_ns) * fmaxf(sharers, 1);
 }
 
+/* Joining a cluster's results takes about as long as a block's start and end. */
 static float split_ns_of(const batch *b, const choice *c) {
     const hk_traits traits = hk_traits_of(b->device->target);
-    return (traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows) *
-           (c->log2_cluster ? 1.2F : 1);
+    const float block_ns =
+        traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows;
+    const float cluster_blocks = c->log2_cluster ? 0.7F + 0.15F * (float)c->log2_cluster : 0;
+    return block_ns * (1 + cluster_blocks) + (float)c->kernel->cost.start_ns;
+}
+
+/* A unit's time for so many tiles, in one split. */
+static float run_ns(const batch *b, const choice *c, int64_t tiles, int64_t parts) {
+    return (float)hk_ceil_div(tiles, parts << c->log2_cluster) * tile_ns_of(b, c) +
+           split_ns_of(b, c);
 }
 
 static float estimate_ns(const batch *b, const choice *c) {
-    const float combine_ns = hk_traits_of(b->device->target).combine_ns;
-    const float tile_ns = tile_ns_of(b, c), split_ns = split_ns_of(b, c);
+    const float combine_ns = hk_traits_of(b->device->target).combine_ns,
+                split_ns = split_ns_of(b, c);
     const int64_t tiles = tiles_in(b->keys[0], b->keys[1], c->kernel->cost.tile_keys);
     const int64_t fixed_splits = (c->groups - c->line_groups) * c->splits;
     float compute_ns =
-        (float)hk_ceil_div(fixed_splits, c->resident_splits) *
-        ((float)hk_ceil_div(tiles, c->splits << c->log2_cluster) * tile_ns + split_ns);
+        (float)hk_ceil_div(fixed_splits, c->resident_splits) * run_ns(b, c, tiles, c->splits);
     int64_t partials = c->splits > 1 ? fixed_splits : 0, group_partials = c->splits;
     if (c->shares) {
-        compute_ns +=
-            (float)hk_ceil_div(c->line_groups * tiles, c->shares << c->log2_cluster) * tile_ns +
-            (1.25F + (float)c->line_groups / (float)c->shares) * split_ns;
-        partials = c->shares + hk_min(c->line_groups, c->shares);
-        group_partials = c->shares / c->line_groups + 1;
+        const int64_t each = c->shares / c->line_groups;
+        const float anywhere_ns = run_ns(b, c, c->line_groups * tiles, c->shares) +
+                                  (float)c->line_groups / (float)c->shares * split_ns;
+        const float at_borders_ns = each ? run_ns(b, c, tiles, each) : INFINITY;
+        /* Finding a share takes about as long as a launch does. */
+        compute_ns += fminf(anywhere_ns, at_borders_ns) + combine_ns;
+        partials = anywhere_ns < at_borders_ns ? c->shares + hk_min(c->line_groups, c->shares)
+                   : each > 1                  ? each * c->line_groups
+                                               : 1;
+        group_partials = hk_max(each, 1);
     }
     const float partial_bytes =
         2.0F * (float)(partials * c->group_tokens * b->params->heads * HK_PARTIAL_HEAD_BYTES);
     const int64_t later_rounds = (group_partials - 1) / COMBINED_AT_ONCE;
-    /* L2 serves most, not all, of what another query tile reads again. */
-    const float memory_ns = b->memory_ns * (c->query_tiles * c->groups > b->requests ? 1.1F : 1);
     /* The two overlap, though not perfectly. */
-    return fmaxf(compute_ns, memory_ns + split_ns) + 0.1F * fminf(compute_ns, memory_ns) +
-           (partials ? combine_ns * (1 + 0.3F * (float)later_rounds) : 0) +
+    const float memory_ns = b->memory_ns + split_ns;
+    return fmaxf(compute_ns, memory_ns) + 0.2F * fminf(compute_ns, memory_ns) +
+           (partials ? combine_ns * (1 + 0.4F * (float)later_rounds) : 0) +
            partial_bytes / device_bytes_per_ns(b->device);
 }
 

@@ -39,7 +39,7 @@ struct codec_fp8_codes : codec_defaults<KEY_WIDTH> {
         using rows_loader::rows_loader;
 
         template <typename Rows, typename Stage>
-        HK_DEVICE void copy(const Rows &rows, const Stage &to, step_range steps) const {
+        HK_DEVICE void copy(const Rows &rows, const Stage &to, step_set steps) const {
             rows_loader::copy(rows, to, steps);
             // Scales that lie in their row are aligned as it is.
             constexpr int BYTES = HAS_FP32_SCALES ? 16 : 4;
@@ -53,7 +53,7 @@ struct codec_fp8_codes : codec_defaults<KEY_WIDTH> {
 
         template <typename Stage>
         HK_DEVICE void load_unaligned(const hk_cache_view &cache, int32_t slot, const char *row,
-                                      int pass, const Stage &to, step_range steps) const {
+                                      int pass, const Stage &to, step_set steps) const {
             rows_loader::load_unaligned(cache, slot, row, pass, to, steps);
             const int word = Filler::piece();
             if (HAS_OWN_SCALES && word < SCALE_WORDS)

@@ -13,15 +13,15 @@ namespace hipkv {
 // instructions cold.
 template <int THREADS, int EQUAL, int OWN, typename Role>
 HK_DEVICE void with_registers(Role role) {
-    // A lender with little to do must not take its registers back before they are borrowed.
-    using borrowed = hopper::named_barrier<3, THREADS>;
+    // A lender with little to do must not take its registers back before they were even borrowed.
+    using returned = hopper::named_barrier<3, THREADS>;
     hopper::setmaxnreg<EQUAL, OWN>();
-    if (OWN >= EQUAL)
-        borrowed::arrive();
     role();
     if (OWN < EQUAL)
-        borrowed::sync();
+        returned::sync();
     hopper::setmaxnreg<OWN, EQUAL>();
+    if (OWN >= EQUAL)
+        returned::arrive();
 }
 
 // The mbarriers' phases run on through a block's splits, so loops count tiles from its first.

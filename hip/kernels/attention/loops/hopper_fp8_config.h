@@ -11,7 +11,8 @@ template <int QUERY_ROWS, int NANOSECONDS, typename Codec>
 struct hopper_fp8_config {
     using codec = Codec;
     static constexpr uint32_t TARGETS = HK_SM90A;
-    static constexpr int ROWS = QUERY_ROWS, KEYS = 64, BLOCKS_PER_UNIT = 1, KEY_NS = NANOSECONDS;
+    static constexpr int ROWS = QUERY_ROWS, KEYS = 64, BLOCKS_PER_UNIT = 1, KEY_NS = NANOSECONDS,
+                         START_NS = 2000;
     static constexpr int GROUP = hopper::WARPGROUP_THREADS, GROUP_WARPS = GROUP / 32;
     // Each warp that adds values has 64 columns.
     static constexpr int VALUE_THREADS = codec::VALUE_WIDTH / SLAB_WIDTH * 32;
@@ -38,7 +39,7 @@ struct hopper_fp8_config {
     struct alignas(16) key_factors {
         float log2s[KEYS], reciprocals[KEYS];
         // What a key's values are multiplied by: fp16 for codes, and bf16 for a tail.
-        uint16_t multipliers[VALUE_GROUPS][KEYS];
+        uint16_t multipliers[VALUE_GROUPS][KEYS + 8];
         float mantissa; // of a tensor's scale, which the weights take too
     };
 

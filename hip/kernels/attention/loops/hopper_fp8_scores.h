@@ -42,11 +42,16 @@ struct hopper_fp8_scores {
         return codec::CONDITIONS & HK_IF_NATIVE_CODES ? 1 : fp8_as_fp16_divisor(code_dtype);
     }
 
-    HK_DEVICE float scale_of(int key, int group) const {
-        if constexpr (codec::HAS_OWN_SCALES)
-            return codec::scale_of(smem.k_scales[stage].of_key[hopper::row_of(2 * key)], group) *
-                   divisor();
-        return tensor_scale * divisor();
+    using key_scales = packet<float, GROUPS>;
+
+    HK_DEVICE key_scales scales_of(int key) const {
+        key_scales scales = {{tensor_scale * divisor()}};
+        if constexpr (codec::HAS_OWN_SCALES) {
+            const auto words = smem.k_scales[stage].of_key[hopper::row_of(2 * key)];
+            for_each<GROUPS>(
+                [&](int group) { scales.at[group] = codec::scale_of(words, group) * divisor(); });
+        }
+        return scales;
     }
 
     // Words 0 and 2 are of this thread's first key.
@@ -117,14 +122,15 @@ struct hopper_fp8_scores {
 
     // A key of zeros adds nothing to the output, and so must not set the range of the weights. Such
     // keys are rare, so a key is read again only if its first codes are zeros.
-    HK_DEVICE void find_zero_keys(const bytes16 &first_step, bool (&are_zeros)[2]) const {
+    HK_DEVICE void find_zero_keys(const bytes16 &first_step, const bool (&is_seen)[2],
+                                  bool (&are_zeros)[2]) const {
         constexpr int VALUE_STEPS =
             (2 * codec::VALUE_WIDTH - lesser(codec::CODE_WIDTH, codec::VALUE_WIDTH)) / 32;
         const auto has_no_bits = [](uint32_t codes) { return (codes & 0x7F7F7F7F) == 0; };
         bool may_be_zeros = false;
         for_each<2>([&](int key) {
-            may_be_zeros |= has_no_bits(first_step.at[key] | first_step.at[key + 2]) &&
-                            smem.masks[stage][hopper::row_of(2 * key)];
+            may_be_zeros |=
+                has_no_bits(first_step.at[key] | first_step.at[key + 2]) && is_seen[key];
         });
         if (__builtin_expect(!wave_any(may_be_zeros), 1))
             return;
@@ -140,35 +146,53 @@ struct hopper_fp8_scores {
         });
     }
 
-    // A key's four lanes call this.
-    HK_DEVICE power_of_two store_factor(int key, int least_exponent, bool is_zeros) const {
-        auto &to = smem.factors[stage];
-        const int row = hopper::row_of(2 * key);
+    // A key's factor, and its groups' multipliers in pairs.
+    struct key_factor {
+        power_of_two power;
+        uint32_t multipliers[(Config::VALUE_GROUPS + 1) / 2];
+
+        HK_DEVICE uint32_t twice(int group) const {
+            return group % 2 ? pick_bytes<2, 3, 2, 3>(multipliers[group / 2], 0)
+                             : pick_bytes<0, 1, 0, 1>(multipliers[group / 2], 0);
+        }
+    };
+
+    HK_DEVICE key_factor factor_of(const key_scales &scales, int least_exponent) const {
         float largest = 0;
-        for_each<GROUPS>([&](int group) {
-            largest = float_max(largest, __builtin_fabsf(scale_of(key, group)));
-        });
+        for (const float scale : scales.at)
+            largest = float_max(largest, __builtin_fabsf(scale));
         // Multipliers bring the largest code to 57,344.
         const int room = !codec::HAS_OWN_SCALES ? 0 : divisor() == 1 ? 7 : 15;
         const int exponent =
             greater(biased_exponent(next_power_of_two(largest)) - room, least_exponent);
-        const power_of_two factor = {lesser(greater(exponent, LEAST_EXPONENT), MOST_EXPONENT)};
-        if constexpr (codec::HAS_OWN_SCALES)
-            for_each<Config::VALUE_GROUPS / 4>([&](int i) {
-                const int group = 4 * i + quad_lane();
-                to.multipliers[group][row] =
-                    (uint16_t)(group < GROUPS
-                                   ? pack_fp16(scale_of(key, group) * factor.reciprocal(), 0)
-                                   : pack_bf16(factor.reciprocal(), 0));
-            });
-        else if (thread_index() % Config::GROUP == 0)
-            to.mantissa = scale_of(key, 0) * factor.reciprocal();
-        const power_of_two weighed = {is_zeros ? LEAST_EXPONENT : factor.biased};
+        key_factor factor = {{lesser(greater(exponent, LEAST_EXPONENT), MOST_EXPONENT)}, {}};
+        const float reciprocal = factor.power.reciprocal();
+        for_each<Config::VALUE_GROUPS / 2>([&](int i) {
+            const float first = scales.at[2 * i] * reciprocal;
+            factor.multipliers[i] =
+                2 * i + 1 < GROUPS
+                    ? pack_fp16(first, scales.at[lesser(2 * i + 1, GROUPS - 1)] * reciprocal)
+                    : pack_fp16(first, 0) | bits_as<uint32_t>(reciprocal);
+        });
+        return factor;
+    }
+
+    // A key's four lanes call this.
+    HK_DEVICE void store_factor(int key, const key_factor &factor, bool is_zeros) const {
+        auto &to = smem.factors[stage];
+        const int row = hopper::row_of(2 * key);
+        for_each<Config::VALUE_GROUPS / 2>([&](int i) {
+            if (quad_lane() == i)
+                for_each<2>([&](int odd) {
+                    to.multipliers[2 * i + odd][row] =
+                        (uint16_t)(factor.multipliers[i] >> 16 * odd);
+                });
+        });
+        const power_of_two weighed = {is_zeros ? LEAST_EXPONENT : factor.power.biased};
         if (quad_lane() == 0) {
             to.log2s[row] = (float)(weighed.biased - 127);
             to.reciprocals[row] = weighed.reciprocal();
         }
-        return factor;
     }
 
     // A lane's four codes of a key fill the places of columns 2t, 2t + 1, 2t + 8 and 2t + 9. The
@@ -188,16 +212,21 @@ struct hopper_fp8_scores {
     HK_DEVICE void decode_and_multiply(accumulator &acc_s) const {
         bytes16 codes[AHEAD];
         for_each<AHEAD>([&](int step) { codes[step] = load_step(step); });
+        const key_scales group_scales[2] = {scales_of(0), scales_of(1)};
+        const bool is_seen[2] = {smem.masks[stage][hopper::row_of(0)] != 0,
+                                 smem.masks[stage][hopper::row_of(2)] != 0};
         int tail_exponents[2] = {};
         if constexpr (codec::HAS_OWN_SCALES)
             multiply_tail(acc_s, tail_exponents);
         bool are_zeros[2] = {};
-        find_zero_keys(codes[0], are_zeros);
-        power_of_two factors[2];
+        find_zero_keys(codes[0], is_seen, are_zeros);
+        key_factor factors[2];
         for_each<2>([&](int key) {
-            factors[key] =
-                store_factor(key, HAS_VALUE_TAIL ? tail_exponents[key] : 0, are_zeros[key]);
+            factors[key] = factor_of(group_scales[key], HAS_VALUE_TAIL ? tail_exponents[key] : 0);
+            store_factor(key, factors[key], are_zeros[key]);
         });
+        if (!codec::HAS_OWN_SCALES && thread_index() % Config::GROUP == 0)
+            smem.factors[stage].mantissa = group_scales[0].at[0] * factors[0].power.reciprocal();
 
         accumulator partial;
         float scales[2] = {};
@@ -212,15 +241,10 @@ struct hopper_fp8_scores {
             });
             hopper::fence_operand(acc_s);
         };
-        uint32_t multipliers[2] = {};
         for_each<CODE_STEPS / BATCH_STEPS>([&](int batch) {
             const int first = batch * BATCH_STEPS;
-            if (SCALES_CODES && first % GROUP_STEPS == 0)
-                for_each<2>([&](int key) {
-                    const float multiplier =
-                        scale_of(key, first / GROUP_STEPS) * factors[key].reciprocal();
-                    multipliers[key] = pack_fp16(multiplier, multiplier);
-                });
+            const int group = first / GROUP_STEPS;
+            const uint32_t multipliers[2] = {factors[0].twice(group), factors[1].twice(group)};
             hopper::wgmma_wait<1>();
             bytes16 operands[BATCH_STEPS][2];
             for_each<BATCH_STEPS>([&](int i) {
@@ -234,7 +258,7 @@ struct hopper_fp8_scores {
             if (starts_sum)
                 for_each<2>([&](int key) {
                     scales[key] =
-                        SCALES_CODES ? factors[key].value() : scale_of(key, first / GROUP_STEPS);
+                        SCALES_CODES ? factors[key].power.value() : group_scales[key].at[group];
                 });
             hopper::wgmma_fence();
             for_each<BATCH_STEPS, 2>([&](int i, int half) {

@@ -133,12 +133,14 @@ struct hopper_fp8_values {
                     multipliers.at[i] = load<uint32_t>(own_multipliers + 16 * step + 8 * i);
                 });
             const bytes8 own = {{codes.at[part % 2 * 2], codes.at[part % 2 * 2 + 1]}};
-            if (part % 2 && step + part / 2 < KEY_STEPS)
-                codes = load_chunks(stage, step + part / 2, (part + 1) % PARTS);
+            const bytes16 tail = codes;
+            const int next = step * PARTS + part + 1;
+            if ((part % 2 || has_tail) && next < KEY_STEPS * PARTS)
+                codes = load_chunks(stage, next / PARTS, next % PARTS * (has_tail ? 2 : 1));
             if (part % BATCH == 0)
                 hopper::wgmma_wait<1>();
-            operands[part] = has_tail ? decode_tail(load_chunks(stage, step, 2 * part), multipliers)
-                                      : decode(code_dtype, own, multipliers);
+            operands[part] =
+                has_tail ? decode_tail(tail, multipliers) : decode(code_dtype, own, multipliers);
             if ((part + 1) % BATCH)
                 return;
             hopper::wgmma_fence();

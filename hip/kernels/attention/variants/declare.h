@@ -15,8 +15,12 @@ constexpr hk_attention_features features_of() {
 
 template <typename Config>
 constexpr hk_attention_cost cost_of() {
-    return {Config::ROWS, Config::KEYS, Config::BLOCKS_PER_UNIT,
-            Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH, true};
+    return {Config::ROWS,
+            Config::KEYS,
+            Config::BLOCKS_PER_UNIT,
+            Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH,
+            Config::START_NS,
+            true};
 }
 
 } // namespace hipkv

@@ -6,9 +6,12 @@ struct h8 {
     static constexpr int ROWS = 8;
     // clang-format off
     static constexpr portable_shape SHAPES[] = {
+        {.targets = HK_NVIDIA, .storages = HK_STORED_16BIT,
+         .teams = 1, .team_waves = 4, .depth_parts = 4,
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 3, .key_ns = {21, 32}},
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 4, .depth_parts = 4,
-         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {19, 32}},
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {21, 32}},
     };
     // clang-format on
 };

@@ -93,5 +93,6 @@ hk_attention_kernel hk_sparse_mla_plain[] = {
       .tile_keys = hipkv::PLAIN_TILE_KEYS,
       .blocks_per_unit = 4,
       .key_ns = 500,
+      .start_ns = 0,
       .can_cluster = false}},
     {}};

@@ -7,7 +7,7 @@ namespace hipkv {
 
 template <typename Codec>
 struct wgmma : hopper_loop<Codec> {
-    static constexpr int KEY_NS = 27;
+    static constexpr int KEY_NS = 24, START_NS = 0;
 };
 
 template <typename Codec>
