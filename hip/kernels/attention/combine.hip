@@ -28,16 +28,11 @@ HK_DEVICE hk_group_partials partials_of(const hk_schedule &schedule, int32_t gro
 
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
 // whatever the two are. Each of 32 lanes works out the weight of every 32nd split.
-template <typename Element, int COLUMNS, int DEPTH, int THREADS>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
-    sparse_mla_combine(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
+template <typename Element, int COLUMNS, int DEPTH>
+HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t thread) {
     using columns = packet<Element, COLUMNS>;
     constexpr int LANES = 32, ROW_THREADS = HK_MAX_VALUE_WIDTH / COLUMNS;
     static_assert(LANES % DEPTH == 0);
-    const auto thread =
-        (uint32_t)begin_block_early<offsetof(hk_attention_params, rows)>(&params, first_block) *
-            THREADS +
-        thread_index();
     const hk_division place =
         hk_divide(wave_uniform((int32_t)(thread / ROW_THREADS)), params.by_heads);
     // Threads past narrow values repeat the work of others, since all lanes take part in the sums.
@@ -136,6 +131,20 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
         store_elements<uint16_t>(
             out, params.out.strides[2], params.out.is_packed,
             scale_and_pack(params.out.dtype, acc_o, output_factor(whole, sink)));
+}
+
+// Most groups of a line have nothing to combine, which one round of blocks finds out sooner than
+// many.
+template <typename Element, int COLUMNS, int DEPTH, int THREADS>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+    sparse_mla_combine(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
+    const auto block =
+        (uint32_t)begin_block_early<offsetof(hk_attention_params, rows)>(&params, first_block);
+    const uint32_t turns = DEPTH < 32 ? params.schedule.combine_turns : 1;
+    NO_UNROLL
+    for (uint32_t turn = 0; turn < turns; turn++)
+        combine_columns<Element, COLUMNS, DEPTH>(params,
+                                                 (block * turns + turn) * THREADS + thread_index());
 }
 
 // With many splits, a block is one of the vendor's widest waves, so that a row has many blocks.

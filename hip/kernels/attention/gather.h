@@ -52,7 +52,7 @@ struct key_gather {
 
     // With IS_ASYNC this writes the tile, and the caller commits and waits for the copies. Without,
     // it has no branch among its loads, since each would make the compiler wait for those before.
-    HK_DEVICE void start(unsigned index, in_flight &held, const stage &to, step_set steps = {}) {
+    HK_DEVICE void start(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
         if constexpr (!IS_ASYNC) {
             codec.fetch(tile_rows{own, index}, held);
         } else if (index < (unsigned)tiles()) {
@@ -113,12 +113,12 @@ struct key_gather {
         return !LOADS_NEED_ALIGNMENT || __builtin_expect(format.is_aligned, 1);
     }
 
-    HK_DEVICE void store_mask(unsigned index, const stage &to, step_set steps) const {
-        if (steps.is_first && filler::slab(0) == 0 && own_tile() == index % BATCH)
+    HK_DEVICE void store_mask(unsigned index, const stage &to, step_range steps) const {
+        if (steps.has(0) && filler::slab(0) == 0 && own_tile() == index % BATCH)
             to.masks[own_key()] = own.mask;
     }
 
-    HK_DEVICE void load_unaligned(unsigned index, const stage &to, step_set steps) {
+    HK_DEVICE void load_unaligned(unsigned index, const stage &to, step_range steps) {
         const hk_cache_view &cache = source.cache(index);
         NO_UNROLL
         for (int pass = 0; pass < PASSES; pass++) {

@@ -32,20 +32,16 @@ HK_DEVICE bool outgrows(const hk_softmax &softmax, hipkv_dtype dtype, float scor
     return score - softmax.row_max > (dtype == HIPKV_FP16 ? 15 : 8);
 }
 
-// Returns the factor that the accumulators must be scaled by.
-HK_DEVICE float move_row_max(hk_softmax &softmax, float row_max) {
+// Takes in a tile's greatest score. Returns the factor that the accumulators must be scaled by.
+HK_DEVICE float update_row_max(hk_softmax &softmax, hipkv_dtype dtype, float tile_max) {
+    const bool is_raised = dtype == HIPKV_FP16 && __builtin_fabsf(tile_max) < 0x1p24F;
+    const float moved = is_raised ? tile_max - FP16_RAISE : tile_max;
+    const float row_max = outgrows(softmax, dtype, tile_max) ? moved : softmax.row_max;
     const float factor = fast_exp2(softmax.row_max - row_max);
     softmax.row_max = row_max;
     softmax.row_sum *= factor;
     softmax.exact_sum *= factor;
     return factor;
-}
-
-// Takes in a tile's greatest score, and returns the same.
-HK_DEVICE float update_row_max(hk_softmax &softmax, hipkv_dtype dtype, float tile_max) {
-    const bool is_raised = dtype == HIPKV_FP16 && __builtin_fabsf(tile_max) < 0x1p24F;
-    const float moved = is_raised ? tile_max - FP16_RAISE : tile_max;
-    return move_row_max(softmax, outgrows(softmax, dtype, tile_max) ? moved : softmax.row_max);
 }
 
 // Adds two keys, and returns their weights. Dividing by the sum of the rounded weights cancels the

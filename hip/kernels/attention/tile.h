@@ -26,10 +26,9 @@ struct alignas(1024) tile {
 };
 
 // Some of a filler's steps, for a tile that is filled in parts.
-struct step_set {
-    uint32_t bits = UINT32_MAX;
-    bool is_first = true; // of the parts
-    HK_DEVICE bool has(int step) const { return bits >> step & 1; }
+struct step_range {
+    int first = 0, end = INT32_MAX;
+    HK_DEVICE bool has(int step) const { return step >= first && step < end; }
 };
 
 // How THREADS threads fill a tile: eight neighbours move one row of a slab, a whole cache line. A
@@ -58,7 +57,7 @@ struct tile_filler {
     }
 
     template <typename Body>
-    static HK_DEVICE void for_each_step(step_set steps, Body body) {
+    static HK_DEVICE void for_each_step(step_range steps, Body body) {
         for_each<STEPS>([&](int step) {
             if (steps.has(step) && has(step))
                 body(step);
@@ -67,11 +66,10 @@ struct tile_filler {
 
     // The same, not unrolled, for slow paths.
     template <typename Body>
-    static HK_DEVICE void loop_over_steps(step_set steps, Body body) {
+    static HK_DEVICE void loop_over_steps(step_range steps, Body body) {
         NO_UNROLL
-        for (int step = 0; step < STEPS && has(step); step++)
-            if (steps.has(step))
-                body(step);
+        for (int step = steps.first; step < lesser(STEPS, steps.end) && has(step); step++)
+            body(step);
     }
 
     template <typename Tile>

@@ -84,6 +84,7 @@ typedef struct hk_schedule {
      * shares than groups has one for each share. */
     hk_group_partials *records;
     int32_t combined_groups;
+    int32_t combine_turns; /* of each block; 1 with many splits */
 } hk_schedule;
 
 typedef struct hk_attention_params {

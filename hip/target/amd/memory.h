@@ -42,7 +42,7 @@ HK_DEVICE bytes16 load_or_zero(const char *from, bool is_wanted) {
 // Direct-to-LDS loads cannot fill with zeros, and move 4 bytes a lane before gfx950. So rows are
 // prefetched into registers, and these three are never called.
 constexpr bool HAS_ASYNC_COPY = false;
-template <int BYTES = 16, bool WHOLE_LINES = false>
+template <bool WHOLE_LINES = false>
 __device__ void copy_async(char *shared, const char *global, bool is_wanted);
 __device__ void commit_async_copies();
 template <int PENDING>

@@ -48,25 +48,20 @@ HK_DEVICE uint32_t shared_address(const void *shared) {
 
 constexpr bool HAS_ASYNC_COPY = true;
 
-// Copies aligned bytes; unless they are wanted, writes zeros and reads nothing. With
+// Copies 16 aligned bytes; unless they are wanted, writes zeros and reads nothing. With
 // WHOLE_LINES, L2 fetches all 128 bytes around them.
-template <int BYTES = 16, bool WHOLE_LINES = false>
+template <bool WHOLE_LINES = false>
 HK_DEVICE void copy_async(char *shared, const char *global, bool is_wanted) {
-    const int read = is_wanted ? BYTES : 0;
-    if constexpr (BYTES == 16 && WHOLE_LINES)
+    const int read = is_wanted ? 16 : 0;
+    if constexpr (WHOLE_LINES)
         asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
                      :
                      : "r"(shared_address(shared)), "l"(global), "r"(read)
                      : "memory");
-    else if constexpr (BYTES == 16)
+    else
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                      :
                      : "r"(shared_address(shared)), "l"(global), "r"(read)
-                     : "memory");
-    else
-        asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;"
-                     :
-                     : "r"(shared_address(shared)), "l"(global), "r"(read), "n"(BYTES)
                      : "memory");
 }
 

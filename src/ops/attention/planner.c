@@ -106,13 +106,13 @@ static float tile_ns_of(const batch *b, const choice *c) {
     return (float)(c->kernel->cost.tile_keys * c->kernel->cost.key_ns) * fmaxf(sharers, 1);
 }
 
-/* Joining a cluster's results takes about as long as a block's start and end. */
 static float split_ns_of(const batch *b, const choice *c) {
     const hk_traits traits = hk_traits_of(b->device->target);
-    const float block_ns =
-        traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows;
-    const float cluster_blocks = c->log2_cluster ? 0.7F + 0.15F * (float)c->log2_cluster : 0;
-    return block_ns * (1 + cluster_blocks) + (float)c->kernel->cost.start_ns;
+    const float rows_ns = traits.block_head_ns * (float)c->kernel->cost.tile_rows;
+    const float join_ns =
+        traits.block_ns * (0.25F + 0.08F * (float)c->log2_cluster) + 1.7F * rows_ns;
+    return traits.block_ns + rows_ns + (float)c->kernel->cost.start_ns +
+           (c->log2_cluster ? join_ns : 0);
 }
 
 /* A unit's time for so many tiles, in one split. */
@@ -134,8 +134,8 @@ static float estimate_ns(const batch *b, const choice *c) {
         const float anywhere_ns = run_ns(b, c, c->line_groups * tiles, c->shares) +
                                   (float)c->line_groups / (float)c->shares * split_ns;
         const float at_borders_ns = each ? run_ns(b, c, tiles, each) : INFINITY;
-        /* Finding a share takes about as long as a launch does. */
-        compute_ns += fminf(anywhere_ns, at_borders_ns) + combine_ns;
+        /* Finding a share takes about as long as two launches. */
+        compute_ns += fminf(anywhere_ns, at_borders_ns) + 2 * combine_ns;
         partials = anywhere_ns < at_borders_ns ? c->shares + hk_min(c->line_groups, c->shares)
                    : each > 1                  ? each * c->line_groups
                                                : 1;
@@ -146,8 +146,8 @@ static float estimate_ns(const batch *b, const choice *c) {
     const int64_t later_rounds = (group_partials - 1) / COMBINED_AT_ONCE;
     /* The two overlap, though not perfectly. */
     const float memory_ns = b->memory_ns + split_ns;
-    return fmaxf(compute_ns, memory_ns) + 0.2F * fminf(compute_ns, memory_ns) +
-           (partials ? combine_ns * (1 + 0.4F * (float)later_rounds) : 0) +
+    return cbrtf(compute_ns * compute_ns * compute_ns + memory_ns * memory_ns * memory_ns) +
+           (partials ? combine_ns * (1 + 0.5F * (float)later_rounds) : 0) +
            partial_bytes / device_bytes_per_ns(b->device);
 }
 
@@ -214,6 +214,8 @@ static choice rank(const batch *b, bool is_invariant, hk_attention_kernel *varia
                 break;
             const int64_t clusters =
                 units * hk_min(kernel->cost.blocks_per_unit, fitting) >> c.log2_cluster;
+            if (c.log2_cluster && clusters < c.query_tiles)
+                break;
             c.resident_splits = hk_min(hk_max(clusters / c.query_tiles, 1), HK_MAX_SHARES);
             c.overhead_tiles = hk_max(lroundf(split_ns_of(b, &c) / tile_ns_of(b, &c)), 1)
                                << c.log2_cluster;

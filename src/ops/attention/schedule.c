@@ -3,6 +3,7 @@
 enum {
     MAX_PARTIAL_BYTES = 56 << 20,
     MAX_LINE_UNITS = 1 << 29,
+    COMBINE_BLOCKS_PER_UNIT = 3,
     MAX_XCD_RUN = 32 /* about an XCD's compute units */
 };
 
@@ -111,6 +112,8 @@ static void order_by_xcd(hk_schedule *schedule, int64_t blocks) {
 
 static void launch_combine(hk_call *call, int64_t groups, int64_t splits,
                            hk_attention_params *params) {
+    if (call->status)
+        return;
     const bool has_many = splits > HK_FEW_SPLITS && !params->has_narrow_partials;
     hk_kernel *kernel = has_many                      ? &hk_attention_combine_many_kernel
                         : params->has_narrow_partials ? &hk_attention_combine_narrow_kernel
@@ -118,10 +121,12 @@ static void launch_combine(hk_call *call, int64_t groups, int64_t splits,
     const int64_t row_threads =
         HK_MAX_VALUE_WIDTH / (has_many ? HK_MANY_SPLITS_COLUMNS : HK_FEW_SPLITS_COLUMNS);
     params->schedule.combined_groups = (int32_t)groups;
-    hk_launch(call, kernel,
-              hk_ceil_div(groups * params->group_tokens.value * params->heads * row_threads,
-                          kernel->threads),
-              params);
+    const int64_t turns = hk_ceil_div(
+        groups * params->group_tokens.value * params->heads * row_threads, kernel->threads);
+    const int64_t round = hk_current_device(call)->compute_units * (int64_t)COMBINE_BLOCKS_PER_UNIT;
+    params->schedule.combine_turns =
+        has_many || !params->schedule.line.shares.value ? 1 : (int32_t)hk_ceil_div(turns, round);
+    hk_launch(call, kernel, hk_ceil_div(turns, params->schedule.combine_turns), params);
 }
 
 static int64_t count_even_splits(const choice *c, const hk_attention_params *params) {

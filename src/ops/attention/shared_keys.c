@@ -105,7 +105,7 @@ static hk_attention_params as_united(hk_attention_params params) {
  * be a small part of the call's. */
 static bool is_worth_trying(const hk_device *device, const hk_attention_choice *united,
                             const hk_attention_choice *listed) {
-    const float trial_ns = 5 * hk_traits_of(device->target).combine_ns;
+    const float trial_ns = 10 * hk_traits_of(device->target).combine_ns;
     return trial_ns < 0.1F * listed->ns && united->ns + trial_ns < 0.9F * listed->ns;
 }
 

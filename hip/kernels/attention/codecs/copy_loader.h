@@ -40,12 +40,12 @@ struct copy_loader {
     }
 
     template <typename Rows, typename Stage>
-    HK_DEVICE void copy(const Rows &rows, const Stage &to, step_set steps) const {
+    HK_DEVICE void copy(const Rows &rows, const Stage &to, step_range steps) const {
         const char *bytes[Filler::PASSES];
         for_each<Filler::PASSES>([&](int pass) { bytes[pass] = rows.bytes(pass); });
         for_each<Filler::PASSES>([&](int pass) {
             Filler::for_each_step(steps, [&](int step) {
-                copy_async<16, (ROW_BYTES + GAP) % SLAB_ROW_BYTES == 0>(
+                copy_async<(ROW_BYTES + GAP) % SLAB_ROW_BYTES == 0>(
                     Filler::target(to.k, pass, step), piece_of(bytes[pass], step), bytes[pass]);
             });
         });
@@ -53,7 +53,7 @@ struct copy_loader {
 
     template <typename Stage>
     HK_DEVICE void load_unaligned(const hk_cache_view &, int32_t /* slot */, const char *row,
-                                  int pass, const Stage &to, step_set steps) const {
+                                  int pass, const Stage &to, step_range steps) const {
         Filler::loop_over_steps(steps, [&](int step) {
             store(Filler::target(to.k, pass, step),
                   load_anywhere<bytes16>(piece_of(row, step), false));

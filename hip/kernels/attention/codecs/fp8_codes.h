@@ -13,52 +13,42 @@ struct codec_fp8_codes : codec_defaults<KEY_WIDTH> {
     static constexpr hipkv_dtype MMA_DTYPE = HIPKV_FP16;
     static constexpr bool IS_COPY = true;
 
-    static constexpr bool HAS_OWN_SCALES = STORAGE != HK_STORED_FP8;
-    static constexpr bool HAS_FP32_SCALES = STORAGE == HK_STORED_FP8_FP32_PER_128;
+    static constexpr bool HAS_OWN_SCALES = STORAGE == HK_STORED_FP8_FP32_PER_128;
     static constexpr int CODE_WIDTH = KEY_WIDTH - (HAS_OWN_SCALES ? SLAB_WIDTH : 0);
-    static constexpr int GROUP_WIDTH = HAS_FP32_SCALES ? 128 : HAS_OWN_SCALES ? 64 : KEY_WIDTH;
-    static constexpr int SCALE_WORDS = HAS_FP32_SCALES ? 4 : 2;
+    static constexpr int GROUP_WIDTH = HAS_OWN_SCALES ? 128 : KEY_WIDTH,
+                         GROUPS = CODE_WIDTH / GROUP_WIDTH;
     static constexpr int ROW_BYTES = 2 * KEY_WIDTH - CODE_WIDTH, COLUMN_ELEMENTS = 2;
     static constexpr int TILE_WIDTH =
         (ROW_BYTES + SLAB_ROW_BYTES - 1) / SLAB_ROW_BYTES * SLAB_WIDTH;
 
-    using scale_words = packet<uint32_t, SCALE_WORDS>;
+    using key_scales = packet<float, GROUPS>;
     template <int KEYS>
     struct scales {
-        scale_words of_key[HAS_OWN_SCALES ? KEYS : 1];
+        key_scales of_key[HAS_OWN_SCALES ? KEYS : 1];
     };
 
-    static HK_DEVICE float scale_of(const scale_words &words, int group) {
-        return HAS_FP32_SCALES ? bits_as<float>(words.at[group])
-                               : decode_e8m0(words.at[group / 4], group);
-    }
-
     template <typename Filler>
-    struct loader : copy_loader<Filler, ROW_BYTES, HAS_FP32_SCALES ? sizeof(scale_words) : 0> {
+    struct loader : copy_loader<Filler, ROW_BYTES, HAS_OWN_SCALES ? sizeof(key_scales) : 0> {
         using rows_loader = typename loader::copy_loader;
         using rows_loader::rows_loader;
 
         template <typename Rows, typename Stage>
-        HK_DEVICE void copy(const Rows &rows, const Stage &to, step_set steps) const {
+        HK_DEVICE void copy(const Rows &rows, const Stage &to, step_range steps) const {
             rows_loader::copy(rows, to, steps);
-            // Scales that lie in their row are aligned as it is.
-            constexpr int BYTES = HAS_FP32_SCALES ? 16 : 4;
             if constexpr (HAS_OWN_SCALES)
                 if (rows.has_own_key())
-                    for_each<sizeof(scale_words) / BYTES>([&](int i) {
-                        copy_async<BYTES>((char *)&to.scales.of_key[rows.own_key()] + i * BYTES,
-                                          rows.own.scales + i * BYTES, rows.own.row);
-                    });
+                    copy_async((char *)&to.scales.of_key[rows.own_key()], rows.own.row + CODE_WIDTH,
+                               rows.own.row);
         }
 
         template <typename Stage>
         HK_DEVICE void load_unaligned(const hk_cache_view &cache, int32_t slot, const char *row,
-                                      int pass, const Stage &to, step_set steps) const {
+                                      int pass, const Stage &to, step_range steps) const {
             rows_loader::load_unaligned(cache, slot, row, pass, to, steps);
-            const int word = Filler::piece();
-            if (HAS_OWN_SCALES && word < SCALE_WORDS)
-                to.scales.of_key[Filler::row(pass)].at[word] =
-                    slot < 0 ? 0 : load_scale_word(cache, slot, HAS_FP32_SCALES ? word : 4 * word);
+            if constexpr (HAS_OWN_SCALES)
+                if (Filler::piece() == 0)
+                    to.scales.of_key[Filler::row(pass)] =
+                        bits_as<key_scales>(load_anywhere<bytes16>(row + CODE_WIDTH, false));
         }
     };
 };

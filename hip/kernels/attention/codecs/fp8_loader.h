@@ -87,7 +87,7 @@ struct fp8_loader {
 
     template <typename Stage>
     HK_DEVICE void load_unaligned(const hk_cache_view &cache, int32_t slot, const char *row,
-                                  int pass, const Stage &to, step_set steps) const {
+                                  int pass, const Stage &to, step_range steps) const {
         tail_piece tail;
         for_each<2>([&](int half) {
             tail.at[half] = load_anywhere<bytes8>(row + tail_offset_of(half), false);

@@ -28,6 +28,7 @@ HK_DEVICE void with_registers(Role role) {
 template <typename Loop>
 HK_DEVICE void run_hopper_block(const hk_attention_params &params, int64_t first_block) {
     auto &smem = shared_memory<typename Loop::shared_storage>();
+    Loop::gather::warm();
     const scheduler<Loop::THREADS> schedule(params, first_block, smem.share);
     if (thread_index() == 0)
         Loop::init_barriers(smem);

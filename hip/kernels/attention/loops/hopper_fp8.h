@@ -29,6 +29,7 @@ template <typename Config>
 struct hopper_fp8_loop {
     using codec = typename Config::codec;
     using shared_storage = typename Config::shared_storage;
+    using gather = typename Config::gather;
     using values = hopper_fp8_values<Config>;
     static constexpr int ROWS = Config::ROWS, STAGES = Config::STAGES, GROUP = Config::GROUP;
     static constexpr int THREADS = Config::THREADS, VALUE_THREADS = Config::VALUE_THREADS;
@@ -48,13 +49,16 @@ struct hopper_fp8_loop {
     }
 
     HK_DEVICE void produce() {
-        typename Config::gather keys(params, split);
-        typename Config::gather::in_flight unused;
+        gather keys(params, split);
+        typename gather::in_flight unused;
         NO_UNROLL
         for (unsigned tile = first_tile; tile < end_tile; tile++) {
             const int stage = tile % STAGES;
             keys.find(tile - first_tile);
             smem.k_free[stage].wait(tile / STAGES - 1);
+            // Behind a burst of loads from every unit, Q and the first tile would come late.
+            if (ROWS > 16 && tile == first_tile + 1)
+                smem.k_ready[first_tile % STAGES].wait(first_tile / STAGES);
             keys.start(tile - first_tile, unused,
                        {smem.loop.k[stage], smem.masks[stage], smem.k_scales[stage]});
             smem.k_ready[stage].arrive_with_copies();

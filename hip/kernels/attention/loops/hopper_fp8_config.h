@@ -32,14 +32,11 @@ struct hopper_fp8_config {
     using q_tile = tile<ROWS, HAS_FP8_PRODUCTS<codec> ? codec::TILE_WIDTH : codec::WIDTH>;
     using p_tile = tile<ROWS, KEYS>;
     using s_tile = float[ROWS][KEYS + 4];
-    static constexpr int VALUE_GROUPS =
-        codec::HAS_OWN_SCALES ? codec::VALUE_WIDTH / codec::GROUP_WIDTH : 1;
 
     // A key's weight includes its factor, as in codecs/fp8_scaled.h.
     struct alignas(16) key_factors {
         float log2s[KEYS], reciprocals[KEYS];
-        // What a key's values are multiplied by: fp16 for codes, and bf16 for a tail.
-        uint16_t multipliers[VALUE_GROUPS][KEYS + 8];
+        uint16_t multipliers[codec::GROUPS][KEYS + 8]; // fp16, for the values of each group
         float mantissa; // of a tensor's scale, which the weights take too
     };
 

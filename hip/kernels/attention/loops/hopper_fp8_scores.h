@@ -23,12 +23,7 @@ struct hopper_fp8_scores {
     static constexpr int CODE_STEPS = codec::CODE_WIDTH / 32, TAIL_STEPS = 4;
     // While MMAs read shared memory a load from it takes long, so AHEAD steps are on their way.
     static constexpr int BATCH_STEPS = ROWS == 64 ? 1 : 2, AHEAD = ROWS == 64 ? 2 : 4;
-    static constexpr int GROUPS = codec::CODE_WIDTH / codec::GROUP_WIDTH,
-                         GROUP_STEPS = codec::GROUP_WIDTH / 32;
-    static constexpr bool HAS_VALUE_TAIL = codec::CODE_WIDTH < codec::VALUE_WIDTH;
-    // Scales that are powers of two can multiply the codes instead, and then all make one sum.
-    static constexpr bool SCALES_CODES = codec::HAS_OWN_SCALES && !codec::HAS_FP32_SCALES;
-    static constexpr int SUM_STEPS = SCALES_CODES ? CODE_STEPS : GROUP_STEPS;
+    static constexpr int GROUPS = codec::GROUPS, GROUP_STEPS = codec::GROUP_WIDTH / 32;
 
     typename Config::shared_storage &smem;
     const hipkv_dtype q_dtype;
@@ -42,15 +37,14 @@ struct hopper_fp8_scores {
         return codec::CONDITIONS & HK_IF_NATIVE_CODES ? 1 : fp8_as_fp16_divisor(code_dtype);
     }
 
-    using key_scales = packet<float, GROUPS>;
+    using key_scales = typename codec::key_scales;
 
     HK_DEVICE key_scales scales_of(int key) const {
-        key_scales scales = {{tensor_scale * divisor()}};
-        if constexpr (codec::HAS_OWN_SCALES) {
-            const auto words = smem.k_scales[stage].of_key[hopper::row_of(2 * key)];
-            for_each<GROUPS>(
-                [&](int group) { scales.at[group] = codec::scale_of(words, group) * divisor(); });
-        }
+        key_scales scales = codec::HAS_OWN_SCALES
+                                ? smem.k_scales[stage].of_key[hopper::row_of(2 * key)]
+                                : key_scales{{tensor_scale}};
+        for (float &scale : scales.at)
+            scale *= divisor();
         return scales;
     }
 
@@ -85,17 +79,17 @@ struct hopper_fp8_scores {
         for_each<ACCUMULATORS>([&](int i) { acc_s.at[i] += other.at[i]; });
     }
 
-    // As exponent_for_fp16, over a key's four lanes.
-    static HK_DEVICE int tail_exponent(const bytes16 (&tail)[TAIL_STEPS], int key) {
+    // A key's four lanes call this.
+    static HK_DEVICE power_of_two tail_power(const bytes16 (&tail)[TAIL_STEPS], int key) {
         uint32_t largest = 0;
         for_each<TAIL_STEPS, 2>([&](int i, int half) {
             largest = hopper::max_abs_bf16_pairs(largest, tail[i].at[key + 2 * half]);
         });
-        return wave_greatest<4>((int)greater(largest >> 23 & 0xFF, largest >> 7 & 0xFF)) - 15;
+        return {greater(wave_greatest<4>(exponent_for_fp16({{largest}})), 1)};
     }
 
     // For an fp16 query, a key's bf16 tail becomes fp16 over a power of two.
-    HK_DEVICE void multiply_tail(accumulator &acc_s, int (&exponents)[2]) const {
+    HK_DEVICE void multiply_tail(accumulator &acc_s) const {
         bytes16 tail[TAIL_STEPS];
         for_each<TAIL_STEPS>([&](int i) { tail[i] = load_step(CODE_STEPS + i); });
         const auto multiply = [&](auto dtype) {
@@ -108,11 +102,9 @@ struct hopper_fp8_scores {
             hopper::wgmma_wait();
             hopper::fence_operand(acc_s);
         };
-        if (HAS_VALUE_TAIL || q_dtype == HIPKV_FP16)
-            for_each<2>([&](int key) { exponents[key] = tail_exponent(tail, key); });
         if (__builtin_expect(q_dtype == HIPKV_BF16, 1))
             return multiply(constant<HIPKV_BF16>{});
-        const power_of_two powers[2] = {{greater(exponents[0], 1)}, {greater(exponents[1], 1)}};
+        const power_of_two powers[2] = {tail_power(tail, 0), tail_power(tail, 1)};
         for_each<TAIL_STEPS, 4>([&](int i, int word) {
             tail[i].at[word] = bf16_as_fp16({{tail[i].at[word]}}, powers[word % 2]).at[0];
         });
@@ -124,8 +116,6 @@ struct hopper_fp8_scores {
     // keys are rare, so a key is read again only if its first codes are zeros.
     HK_DEVICE void find_zero_keys(const bytes16 &first_step, const bool (&is_seen)[2],
                                   bool (&are_zeros)[2]) const {
-        constexpr int VALUE_STEPS =
-            (2 * codec::VALUE_WIDTH - lesser(codec::CODE_WIDTH, codec::VALUE_WIDTH)) / 32;
         const auto has_no_bits = [](uint32_t codes) { return (codes & 0x7F7F7F7F) == 0; };
         bool may_be_zeros = false;
         for_each<2>([&](int key) {
@@ -136,7 +126,7 @@ struct hopper_fp8_scores {
             return;
         uint32_t bits[2] = {};
         NO_UNROLL
-        for (int step = 0; step < VALUE_STEPS; step++) {
+        for (int step = 0; step < codec::VALUE_WIDTH / 32; step++) {
             const bytes16 codes = load_step(step);
             for_each<4>([&](int word) { bits[word % 2] |= codes.at[word]; });
         }
@@ -146,64 +136,36 @@ struct hopper_fp8_scores {
         });
     }
 
-    // A key's factor, and its groups' multipliers in pairs.
-    struct key_factor {
-        power_of_two power;
-        uint32_t multipliers[(Config::VALUE_GROUPS + 1) / 2];
-
-        HK_DEVICE uint32_t twice(int group) const {
-            return group % 2 ? pick_bytes<2, 3, 2, 3>(multipliers[group / 2], 0)
-                             : pick_bytes<0, 1, 0, 1>(multipliers[group / 2], 0);
-        }
-    };
-
-    HK_DEVICE key_factor factor_of(const key_scales &scales, int least_exponent) const {
-        float largest = 0;
-        for (const float scale : scales.at)
-            largest = float_max(largest, __builtin_fabsf(scale));
-        // Multipliers bring the largest code to 57,344.
-        const int room = !codec::HAS_OWN_SCALES ? 0 : divisor() == 1 ? 7 : 15;
-        const int exponent =
-            greater(biased_exponent(next_power_of_two(largest)) - room, least_exponent);
-        key_factor factor = {{lesser(greater(exponent, LEAST_EXPONENT), MOST_EXPONENT)}, {}};
-        const float reciprocal = factor.power.reciprocal();
-        for_each<Config::VALUE_GROUPS / 2>([&](int i) {
-            const float first = scales.at[2 * i] * reciprocal;
-            factor.multipliers[i] =
-                2 * i + 1 < GROUPS
-                    ? pack_fp16(first, scales.at[lesser(2 * i + 1, GROUPS - 1)] * reciprocal)
-                    : pack_fp16(first, 0) | bits_as<uint32_t>(reciprocal);
-        });
-        return factor;
-    }
-
     // A key's four lanes call this.
-    HK_DEVICE void store_factor(int key, const key_factor &factor, bool is_zeros) const {
+    HK_DEVICE void store_factor(int key, const key_scales &scales, bool is_zeros) const {
         auto &to = smem.factors[stage];
         const int row = hopper::row_of(2 * key);
-        for_each<Config::VALUE_GROUPS / 2>([&](int i) {
-            if (quad_lane() == i)
-                for_each<2>([&](int odd) {
-                    to.multipliers[2 * i + odd][row] =
-                        (uint16_t)(factor.multipliers[i] >> 16 * odd);
-                });
+        float largest = 0, own = scales.at[0];
+        for_each<GROUPS>([&](int group) {
+            largest = float_max(largest, __builtin_fabsf(scales.at[group]));
+            own = either(group == quad_lane(), scales.at[group], own);
         });
-        const power_of_two weighed = {is_zeros ? LEAST_EXPONENT : factor.power.biased};
-        if (quad_lane() == 0) {
-            to.log2s[row] = (float)(weighed.biased - 127);
-            to.reciprocals[row] = weighed.reciprocal();
-        }
+        // Multipliers bring the largest code to 57,344.
+        const int room = !codec::HAS_OWN_SCALES ? 0 : divisor() == 1 ? 7 : 15;
+        const int exponent = biased_exponent(next_power_of_two(largest)) - room;
+        const power_of_two factor = {lesser(greater(exponent, LEAST_EXPONENT), MOST_EXPONENT)};
+        if constexpr (codec::HAS_OWN_SCALES)
+            to.multipliers[quad_lane()][row] = (uint16_t)pack_fp16(own * factor.reciprocal(), 0);
+        else if (key == 0 && thread_index() % Config::GROUP == 0)
+            to.mantissa = own * factor.reciprocal();
+        const power_of_two weighed = {is_zeros ? LEAST_EXPONENT : factor.biased};
+        if (quad_lane() < 2)
+            (quad_lane() ? to.log2s : to.reciprocals)[row] =
+                quad_lane() ? (float)(weighed.biased - 127) : weighed.reciprocal();
     }
 
     // A lane's four codes of a key fill the places of columns 2t, 2t + 1, 2t + 8 and 2t + 9. The
     // query's columns are in that order too.
-    HK_DEVICE void decode(const bytes16 &codes, const uint32_t (&multipliers)[2],
-                          bytes16 (&operands)[2]) const {
+    HK_DEVICE void decode(const bytes16 &codes, bytes16 (&operands)[2]) const {
         Config::with_code_dtype(code_dtype, [&](auto dtype) {
             for_each<4, 2>([&](int word, int half) {
-                const uint32_t pair = fp8_as_fp16(dtype, codes.at[word]).at[half];
                 operands[word / 2].at[word % 2 + 2 * half] =
-                    SCALES_CODES ? multiply_fp16_pairs(pair, multipliers[word % 2]) : pair;
+                    fp8_as_fp16(dtype, codes.at[word]).at[half];
             });
         });
     }
@@ -212,29 +174,21 @@ struct hopper_fp8_scores {
     HK_DEVICE void decode_and_multiply(accumulator &acc_s) const {
         bytes16 codes[AHEAD];
         for_each<AHEAD>([&](int step) { codes[step] = load_step(step); });
-        const key_scales group_scales[2] = {scales_of(0), scales_of(1)};
+        const key_scales scales[2] = {scales_of(0), scales_of(1)};
         const bool is_seen[2] = {smem.masks[stage][hopper::row_of(0)] != 0,
                                  smem.masks[stage][hopper::row_of(2)] != 0};
-        int tail_exponents[2] = {};
         if constexpr (codec::HAS_OWN_SCALES)
-            multiply_tail(acc_s, tail_exponents);
+            multiply_tail(acc_s);
         bool are_zeros[2] = {};
         find_zero_keys(codes[0], is_seen, are_zeros);
-        key_factor factors[2];
-        for_each<2>([&](int key) {
-            factors[key] = factor_of(group_scales[key], HAS_VALUE_TAIL ? tail_exponents[key] : 0);
-            store_factor(key, factors[key], are_zeros[key]);
-        });
-        if (!codec::HAS_OWN_SCALES && thread_index() % Config::GROUP == 0)
-            smem.factors[stage].mantissa = group_scales[0].at[0] * factors[0].power.reciprocal();
+        for_each<2>([&](int key) { store_factor(key, scales[key], are_zeros[key]); });
 
         accumulator partial;
-        float scales[2] = {};
-        const auto end_sum = [&] {
+        const auto end_group = [&](int group) {
             hopper::wgmma_wait();
             hopper::fence_operand(partial);
             for_each<ACCUMULATORS>([&](int i) {
-                const float scale = scales[i / 2 % 2];
+                const float scale = scales[i / 2 % 2].at[group];
                 acc_s.at[i] = codec::HAS_OWN_SCALES
                                   ? fused_multiply_add(partial.at[i], scale, acc_s.at[i])
                                   : partial.at[i] * scale;
@@ -243,32 +197,25 @@ struct hopper_fp8_scores {
         };
         for_each<CODE_STEPS / BATCH_STEPS>([&](int batch) {
             const int first = batch * BATCH_STEPS;
-            const int group = first / GROUP_STEPS;
-            const uint32_t multipliers[2] = {factors[0].twice(group), factors[1].twice(group)};
             hopper::wgmma_wait<1>();
             bytes16 operands[BATCH_STEPS][2];
             for_each<BATCH_STEPS>([&](int i) {
-                decode(codes[(first + i) % AHEAD], multipliers, operands[i]);
+                decode(codes[(first + i) % AHEAD], operands[i]);
                 if (first + i + AHEAD < CODE_STEPS)
                     codes[(first + i) % AHEAD] = load_step(first + i + AHEAD);
             });
-            const bool starts_sum = first % SUM_STEPS == 0;
-            if (starts_sum && first > 0)
-                end_sum();
-            if (starts_sum)
-                for_each<2>([&](int key) {
-                    scales[key] =
-                        SCALES_CODES ? factors[key].power.value() : group_scales[key].at[group];
-                });
+            const bool starts_group = first % GROUP_STEPS == 0;
+            if (starts_group && first > 0)
+                end_group(first / GROUP_STEPS - 1);
             hopper::wgmma_fence();
             for_each<BATCH_STEPS, 2>([&](int i, int half) {
                 hopper::wgmma_rs<HIPKV_FP16>(partial, operands[i][half],
                                              operand_at(smem.loop.q, 2 * (first + i) + half),
-                                             i || half || !starts_sum);
+                                             i || half || !starts_group);
             });
             hopper::wgmma_commit();
         });
-        end_sum();
+        end_group(GROUPS - 1);
     }
 
     HK_DEVICE void attend(const hk_cache_view &cache, unsigned tile) {

@@ -26,8 +26,6 @@ struct hopper_fp8_values {
     hk_softmax state = empty_softmax();
     const unsigned lane = lane_index();
     const int first_column = wave_shuffle((unsigned)thread_index() / WAVE_SIZE, 0) * SLAB_WIDTH;
-    const bool has_tail =
-        codec::CODE_WIDTH < codec::VALUE_WIDTH && first_column == codec::CODE_WIDTH;
     hopper::accumulator<ROWS> acc_o[PARTS] = {};
 
     // Where eight lanes have two rows, those lie four apart, and so in different banks.
@@ -104,18 +102,6 @@ struct hopper_fp8_values {
         return operand;
     }
 
-    // Two chunks of bf16 are one operand.
-    static HK_DEVICE bytes16 decode_tail(const bytes16 &bf16, bytes8 multipliers) {
-        bytes16 operand;
-        for_each<4>([&](int word) {
-            const uint32_t pair =
-                hopper::multiply_bf16_pairs(bf16.at[word], multipliers.at[word % 2]);
-            operand.at[word % 2 * 2 + word / 2] =
-                pack_fp16(unpack_16bit(HIPKV_BF16, pair, 0), unpack_16bit(HIPKV_BF16, pair, 1));
-        });
-        return operand;
-    }
-
     // A batch of operands is decoded while the one before it is multiplied.
     HK_DEVICE void gemm_pv(hipkv_dtype code_dtype, int stage) {
         const hopper::descriptor p(&smem.p);
@@ -133,14 +119,11 @@ struct hopper_fp8_values {
                     multipliers.at[i] = load<uint32_t>(own_multipliers + 16 * step + 8 * i);
                 });
             const bytes8 own = {{codes.at[part % 2 * 2], codes.at[part % 2 * 2 + 1]}};
-            const bytes16 tail = codes;
-            const int next = step * PARTS + part + 1;
-            if ((part % 2 || has_tail) && next < KEY_STEPS * PARTS)
-                codes = load_chunks(stage, next / PARTS, next % PARTS * (has_tail ? 2 : 1));
+            if (part % 2 && step + part / 2 < KEY_STEPS)
+                codes = load_chunks(stage, step + part / 2, (part + 1) % PARTS);
             if (part % BATCH == 0)
                 hopper::wgmma_wait<1>();
-            operands[part] =
-                has_tail ? decode_tail(tail, multipliers) : decode(code_dtype, own, multipliers);
+            operands[part] = decode(code_dtype, own, multipliers);
             if ((part + 1) % BATCH)
                 return;
             hopper::wgmma_fence();
@@ -194,20 +177,12 @@ struct hopper_fp8_values {
         const float factor = code_scale(params);
         const hk_softmax whole = join_lanes<ROW_LANES>(state);
         Config::value_barrier::sync();
-        const auto stage_o = [&](auto store_two) {
-            for_each<RUNS * PARTS, 2>([&](int each, int head) {
-                const int first = each / PARTS * 4 + head, part = each % PARTS;
-                store_two(&smem.result.o[hopper::column_of(first)][first_column + 16 * part],
-                          packet<float, 2>{{acc_o[part].at[first] * factor,
-                                            acc_o[part].at[first + 2] * factor}});
-            });
-        };
-        if (has_tail)
-            stage_o([&](float *to, packet<float, 2> two) {
-                for_each<2>([&](int i) { to[lane / 4 + 8 * i] = two.at[i]; });
-            });
-        else
-            stage_o([&](float *to, packet<float, 2> two) { store(to + lane / 4 * 2, two); });
+        for_each<RUNS * PARTS, 2>([&](int each, int head) {
+            const int first = each / PARTS * 4 + head, part = each % PARTS;
+            store(&smem.result.o[hopper::column_of(first)][first_column + 16 * part + lane / 4 * 2],
+                  packet<float, 2>{
+                      {acc_o[part].at[first] * factor, acc_o[part].at[first + 2] * factor}});
+        });
         if (lane % ROW_LANES == 0)
             smem.result.finish_row(params, split, own_row(), whole, sink);
     }

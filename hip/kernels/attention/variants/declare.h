@@ -13,6 +13,7 @@ constexpr hk_attention_features features_of() {
     return {Config::TARGETS, codec::STORAGES, codec::CONDITIONS, codec::OUT_DTYPE, codec::WIDTH};
 }
 
+// Where blocks share a unit, a cluster's may all land on a few while others stay idle.
 template <typename Config>
 constexpr hk_attention_cost cost_of() {
     return {Config::ROWS,
@@ -20,7 +21,7 @@ constexpr hk_attention_cost cost_of() {
             Config::BLOCKS_PER_UNIT,
             Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH,
             Config::START_NS,
-            true};
+            Config::BLOCKS_PER_UNIT == 1};
 }
 
 } // namespace hipkv

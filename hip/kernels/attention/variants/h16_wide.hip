@@ -8,7 +8,7 @@ struct h16_wide {
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 8, .depth_parts = 2,
-         .tile_keys = 64, .stages = 2, .blocks_per_unit = 1, .key_ns = {25, 33}},
+         .tile_keys = 64, .stages = 2, .blocks_per_unit = 1, .key_ns = {25, 35}},
     };
     // clang-format on
 };

@@ -11,7 +11,7 @@ struct h32 {
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {35, 52}},
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 8, .depth_parts = 4,
-         .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {35, 52}},
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {40, 68}},
         {.targets = HK_GFX950, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 4, .depth_parts = 2,
          .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {30, 43}},

@@ -8,10 +8,10 @@ struct h8 {
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_NVIDIA, .storages = HK_STORED_16BIT,
          .teams = 1, .team_waves = 4, .depth_parts = 4,
-         .tile_keys = 32, .stages = 2, .blocks_per_unit = 3, .key_ns = {21, 32}},
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 3, .key_ns = {19, 30}},
         {.targets = HK_NVIDIA, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 4, .depth_parts = 4,
-         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {21, 32}},
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 2, .key_ns = {19, 30}},
     };
     // clang-format on
 };

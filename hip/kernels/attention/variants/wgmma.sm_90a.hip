@@ -1,4 +1,4 @@
-// Up to 64 heads a block and 16-bit keys, on Hopper's asynchronous MMAs.
+// Up to 64 heads a block and keys that are exact in 16 bits, on Hopper's asynchronous MMAs.
 #include "kernels/attention/codecs/codecs.h"
 #include "kernels/attention/loops/hopper.h"
 #include "kernels/attention/variants/declare.h"
@@ -7,7 +7,7 @@ namespace hipkv {
 
 template <typename Codec>
 struct wgmma : hopper_loop<Codec> {
-    static constexpr int KEY_NS = 24, START_NS = 0;
+    static constexpr int KEY_NS = Codec::IS_COPY ? 26 : 36, START_NS = 0;
 };
 
 template <typename Codec>
@@ -23,6 +23,7 @@ __global__ void HK_LAUNCH_BOUNDS(wgmma<Codec>::THREADS, 1)
 
 // clang-format off
 hk_attention_kernel hk_sparse_mla_wgmma[] = {
+    HK_WGMMA_KERNEL("sparse_mla_wgmma", hipkv::codec_fp8_pow2<512>)
     HK_16BIT_CODECS(512, HK_WGMMA_KERNEL, "sparse_mla_wgmma")
     HK_16BIT_CODECS(256, HK_WGMMA_KERNEL, "sparse_mla_wgmma")
     {}};

@@ -21,12 +21,10 @@ __global__ void HK_LAUNCH_BOUNDS(Config::THREADS, 1)
         (hipkv::sparse_mla_wgmma_fp8<hipkv::hopper_fp8_config<rows, key_ns, __VA_ARGS__>>),        \
         hipkv::hopper_fp8_config<rows, key_ns, __VA_ARGS__>)
 
-// For every fp8 cache whose values are 512 wide.
+// For plain caches whose values are 512 wide, and for DeepSeek-V3.2's.
 #define HK_WGMMA_FP8_KERNELS(rows, plain_ns, scaled_ns, when)                                      \
     HK_WGMMA_FP8_KERNEL(rows, plain_ns, hipkv::codec_fp8_codes<512, HK_STORED_FP8, when>)          \
     HK_WGMMA_FP8_KERNEL(rows, plain_ns, hipkv::codec_fp8_codes<576, HK_STORED_FP8, when>)          \
-    HK_WGMMA_FP8_KERNEL(rows, scaled_ns,                                                           \
-                        hipkv::codec_fp8_codes<512, HK_STORED_FP8_E8M0_PER_64, when>)              \
     HK_WGMMA_FP8_KERNEL(rows, scaled_ns,                                                           \
                         hipkv::codec_fp8_codes<576, HK_STORED_FP8_FP32_PER_128, when>)
 

@@ -3,8 +3,8 @@
 
 // clang-format off
 hk_attention_kernel hk_sparse_mla_wgmma_fp8_h64[] = {
-    HK_WGMMA_FP8_KERNELS(64, 30, 36, HK_IF_NATIVE_CODES)
-    HK_WGMMA_FP8_PRODUCT_KERNELS(64, 24)
+    HK_WGMMA_FP8_KERNELS(64, 33, 39, HK_IF_NATIVE_CODES)
+    HK_WGMMA_FP8_PRODUCT_KERNELS(64, 26)
     // Other encodings take several instructions for each pair of codes.
     HK_WGMMA_FP8_KERNELS(64, 55, 55, 0)
     {}};
