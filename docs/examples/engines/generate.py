@@ -2,8 +2,8 @@
 
     python docs/examples/engines/generate.py --engine vllm --model deepseek_v32
 
-It exits with 1 unless the logprobs and the chosen keys agree with transformers in fp32. Without a
-GPU, write `scripts/engine ENGINE` in place of `python`.
+It exits with 1 unless hipkv was called, and the logprobs and a sparse model's keys agree with
+transformers in fp32. Without a GPU, write `scripts/engine ENGINE` in place of `python`.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from typing import Any
 import recorder
 import torch
 from small_model import (
+    DENSE_OPTIONS,
     DEVICE,
     IS_GPU,
     OWN_OPTIONS,
@@ -59,8 +60,10 @@ def check(
             bf16_errors.append(bf16.logprobs[row, list(step)] - expected)
     error, bf16_error = (torch.cat(each).square().mean().sqrt() for each in (errors, bf16_errors))
     allowed = FP8_ERROR if is_fp8 else 2 * bf16_error
-    agreement = torch.cat([run.agreement for run in runs[torch.float32]]).mean()
     print(f"logprobs: RMS error {error:.4f}; allowed {allowed:.4f}; bf16's own {bf16_error:.4f}")
+    if recorder.DENSE in choices:
+        return bool(error <= allowed)
+    agreement = torch.cat([each for run in runs[torch.float32] for each in run.agreement]).mean()
     print(f"chosen keys: {agreement:.1%} agree; {LEAST_AGREEMENT:.0%} must")
     return bool(error <= allowed and agreement >= LEAST_AGREEMENT)
 
@@ -70,12 +73,15 @@ def main() -> None:
     parser.add_argument("--engine", choices=["vllm", "sglang"], required=True)
     parser.add_argument("--model", choices=OWN_OPTIONS, required=True, help="transformers' type")
     parser.add_argument("--kv-cache-dtype", default="auto", help="as the engine names it")
-    parser.add_argument("--k", type=int, default=2048 if IS_GPU else 64, help="keys of a query")
+    about_k = "the keys of a sparse model's query; prompts are up to twice as long"
+    parser.add_argument("--k", type=int, default=2048 if IS_GPU else 64, help=about_k)
     parser.add_argument("--new-tokens", type=int, default=32 if IS_GPU else 8)
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
     arguments = parser.parse_args()
 
     os.environ.setdefault("HIPKV_ENABLE", "1")
+    is_dense = arguments.model in DENSE_OPTIONS
+    os.environ[recorder.IS_DENSE] = "1" if is_dense else ""
     engine = importlib.import_module(f"in_{arguments.engine}")
     torch.manual_seed(0)
     model, batches = build_model(arguments.model, arguments.k), make_prompts(arguments.k)
@@ -84,11 +90,13 @@ def main() -> None:
         options = {"kv_cache_dtype": arguments.kv_cache_dtype, **arguments.options}
         answers = engine.generate(Path(name), batches, arguments.new_tokens, options)
         noted = recorder.load(Path(name), DEVICE)
-    if not noted:
+    if not any(len(positions) for positions, *_ in noted.values()):
         sys.exit("hipkv was not called")
     prompts = [prompt for batch in batches for prompt in batch]
     choices = {layer: Choices(*parts) for layer, parts in noted.items()}
-    print(f"rows through graphs: {choices[0].replayed.sum()} of {len(choices[0].positions)}")
+    seen = choices[recorder.DENSE if is_dense else 0]
+    print(f"rows through hipkv: {len(seen.positions)}")
+    print(f"rows through graphs: {seen.replayed.sum()}")
     if drafts := choices.get(recorder.LATER_DRAFTS):  # transformers has none
         is_ahead = (drafts.tokens > drafts.positions[:, None]).any(1)
         print(f"draft rows with keys past their position: {is_ahead.sum()}")

@@ -1,17 +1,23 @@
 """Notes which keys an engine's layers choose, in the process that runs them.
 
+A dense model chooses none, so the rows that reach `hipkv.dense_mla` are noted in their place.
 The notes are made on the device, so they also work in a replayed graph.
 """
 
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import hipkv
+
 CAPACITY, INPUT_ELEMENTS = 1 << 15, 16
 LATER_DRAFTS = -1  # in place of a layer: drafts that reuse the selection of the first
+DENSE = -2  # in place of a layer: all of a dense model's
+IS_DENSE = "GENERATE_DENSE_MODEL"  # the environment variable by which the workers know
 
 
 class Notes:
@@ -34,7 +40,18 @@ _notes: dict[int, Notes] = {}
 
 
 def watch(hook: Callable[..., None]) -> None:
-    torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True)
+    """`hook` sees every module of a sparse model. It would get in the way of compiling others."""
+    dense_mla = hipkv.dense_mla
+
+    def note_and_attend(q: Tensor, *arguments: Any, **options: Any) -> hipkv.Attention:
+        if not q.is_meta:  # as in a plan
+            note(DENSE, q.new_zeros(len(q)), q[:, 0], q.new_zeros(len(q), 0, dtype=torch.int32))
+        return dense_mla(q, *arguments, **options)
+
+    if os.environ.get(IS_DENSE):
+        hipkv.dense_mla = note_and_attend
+    else:
+        torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True)
 
 
 def note(

@@ -16,7 +16,7 @@ VOCABULARY, LAYERS, HEADS, TOP_LOGPROBS = 512, 2, 8, 20
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 4096}
 YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 # In GLM-5 the middle layer shares the first one's selection.
-OWN_OPTIONS: dict[str, dict[str, Any]] = {
+SPARSE_OPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v32": {"rope_parameters": YARN},
     "glm_moe_dsa": {
         "num_hidden_layers": 3,
@@ -36,6 +36,18 @@ OWN_OPTIONS: dict[str, dict[str, Any]] = {
         "indexer_rope_interleave": True,
     },
 }
+DENSE_OPTIONS: dict[str, dict[str, Any]] = {
+    "deepseek_v3": {"rope_parameters": YARN, "max_position_embeddings": 40 * 4096},
+    # The engines build neither this model nor its draft layer without experts.
+    "glm4_moe_lite": {
+        "first_k_dense_replace": 0,
+        "mlp_layer_types": ["sparse"] * LAYERS,
+        "moe_intermediate_size": 256,
+        "n_routed_experts": 8,
+        "topk_method": "noaux_tc",
+    },
+}
+OWN_OPTIONS = SPARSE_OPTIONS | DENSE_OPTIONS
 # Checkpoints name these differently from transformers' modules.
 CHECKPOINT_NAMES = {"attn_hc.": "hc_attn_", "ffn_hc.": "hc_ffn_", "forget_gate.": ""}
 
@@ -58,14 +70,13 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
         "num_hidden_layers": LAYERS,
         "num_attention_heads": HEADS,
         "num_key_value_heads": HEADS,
-        "index_n_heads": 32,
-        "index_topk": k,
         "first_k_dense_replace": 4,  # so that no layer has experts
         "moe_layer_freq": 1,
         "num_nextn_predict_layers": 1,
-        "index_share_for_mtp_iteration": True,
         "dtype": "bfloat16",
     }
+    if model_type in SPARSE_OPTIONS:
+        options |= {"index_n_heads": 32, "index_topk": k, "index_share_for_mtp_iteration": True}
     options |= OWN_OPTIONS[model_type] | sizes
     if model_type == "glm5_next":
         model = Glm5NextForCausalLM(transformers.Glm5NextTextConfig(**options))
@@ -78,6 +89,8 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
             weight.normal_("bias" not in name, 0.1)
         else:
             weight.normal_(0, 1 if "embed" in name else weight.shape[1] ** -0.5)
+        if "experts.down_proj" in name:  # so that no rounding in a router can change a result
+            weight.zero_()
         weight.copy_(weight.bfloat16())
     # Linear attention is not hipkv's business. It is here because its state sets the page size.
     for layer in model.model.layers:
@@ -102,6 +115,11 @@ def save_model(model: Any, folder: Path) -> None:
     for name in [name for name in weights if ".conv1d." in name]:
         for part, weight in zip("qkv", weights.pop(name).chunk(3), strict=True):
             weights[name.replace("conv1d", f"{part}_conv1d")] = weight
+    for name in [name for name in weights if name.endswith(".experts.down_proj")]:
+        experts = name.removesuffix("down_proj")
+        parts = *weights.pop(f"{experts}gate_up_proj").chunk(2, 1), weights.pop(name)
+        for part, stack in zip(("gate", "up", "down"), parts, strict=True):
+            weights |= {f"{experts}{i}.{part}_proj.weight": each for i, each in enumerate(stack)}
     if isinstance(model, Glm5NextForCausalLM):  # as it is published, but for the vision tower
         del weights[f"{draft}shared_head.head.weight"]
         weights = {n.replace("model.", "model.language_model."): w for n, w in weights.items()}
@@ -129,7 +147,8 @@ class Choices(NamedTuple):
 
 class Reference(NamedTuple):
     logprobs: Tensor
-    agreement: Tensor  # for each row past k, the share of the engine's keys that this run chose too
+    # For each indexer and each row past k, the share of the engine's keys that this run chose too.
+    agreement: list[Tensor]
 
 
 def _as_mask(tokens: Tensor, length: int) -> Tensor:
@@ -156,7 +175,7 @@ def _engines_rows(choices: Choices, inputs: Tensor, wanted: Tensor) -> Tensor:
 
 
 def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices]) -> Reference:
-    """Attends to the keys that the engine chose.
+    """A sparse model attends to the keys that the engine chose.
 
     A random indexer knows nothing of the attention, so swapping two keys that score almost alike
     would change the result far more than rounding does. The choice is therefore checked apart.
@@ -178,4 +197,4 @@ def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices])
     logits = model.lm_head(model.model(ids, use_cache=False).last_hidden_state[0])
     for hook in hooks:
         hook.remove()
-    return Reference(logits.float().log_softmax(-1).cpu(), torch.cat(agreement).cpu())
+    return Reference(logits.float().log_softmax(-1).cpu(), agreement)

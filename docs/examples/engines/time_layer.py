@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from small_model import OWN_OPTIONS, VOCABULARY, build_model, save_model
+from small_model import SPARSE_OPTIONS, VOCABULARY, build_model, save_model
 
 BACKENDS = {
     "auto": ["hipkv", "FLASH_ATTN_MLA_SPARSE", "FLASHMLA_SPARSE"],
@@ -124,7 +124,7 @@ def run(case: Case, folder: str, barrier: Any, turn: Any, shows_launches: bool) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--model", choices=OWN_OPTIONS, required=True, help="transformers' type")
+    parser.add_argument("--model", choices=SPARSE_OPTIONS, required=True, help="transformers' type")
     parser.add_argument("--heads", type=int, nargs="+", default=[16])
     parser.add_argument("--kv-cache-dtype", choices=BACKENDS, nargs="+", default=["auto"])
     parser.add_argument("--launches", action="store_true", help="list the kernels of each step")

@@ -1,5 +1,6 @@
 """What the plug-ins share."""
 
+import sys
 from collections import defaultdict
 from importlib import metadata
 
@@ -34,10 +35,15 @@ def require_platform(is_cpu: bool, is_rocm: bool, is_cuda: bool) -> None:
         raise refuse(f"an engine on {platform}, since it was built for {hipkv.platform}")
 
 
-def takeover_message(architecture: str) -> str:
+def dtype_obstacles(dtype: torch.dtype) -> list[str]:
+    return [] if dtype in (torch.bfloat16, torch.float16) else [f"a model in {dtype}"]
+
+
+def takeover_message(architecture: str, is_dense: bool) -> str:
+    parts = "the cache writes" if is_dense else "the cache writes, the indexer, top-k"
     return (
-        f"hipkv {hipkv.__version__} for {hipkv.platform} takes over the cache writes, the indexer, "
-        f"top-k and attention of {architecture}."
+        f"hipkv {hipkv.__version__} for {hipkv.platform} takes over {parts} "
+        f"and attention of {architecture}."
     )
 
 
@@ -69,12 +75,33 @@ def selection_bytes(rows: int, heads: int, k: int, keys: int) -> int:
     return hipkv.plan(hipkv.select, *query, seen, k, tokens=True, top_scores=True).workspace_bytes
 
 
+def _shaped_attention(rows: int, heads: int, nope_dim: int, rope_dim: int) -> tuple[Tensor, Cache]:
+    cache = Cache(shaped(1, 64, nope_dim + rope_dim, dtype=torch.bfloat16), rope_dim=rope_dim)
+    return shaped(rows, heads, nope_dim + rope_dim, dtype=torch.bfloat16), cache
+
+
 def attention_bytes(rows: int, heads: int, keys: int, nope_dim: int, rope_dim: int) -> int:
     """Likewise for `sparse_mla`. Planning also refuses the shapes that it cannot take."""
-    cache = Cache(shaped(1, 64, nope_dim + rope_dim, dtype=torch.bfloat16), rope_dim=rope_dim)
-    q = shaped(rows, heads, nope_dim + rope_dim, dtype=torch.bfloat16)
+    q, cache = _shaped_attention(rows, heads, nope_dim, rope_dim)
     listed = Keys(cache, shaped(rows, keys, dtype=torch.int32))
     return hipkv.plan(hipkv.sparse_mla, q, listed, 1.0).workspace_bytes
+
+
+def dense_attention_bytes(rows: int, heads: int, nope_dim: int, rope_dim: int) -> int:
+    """Likewise for `dense_mla`, with a table so wide that no wider one needs more."""
+    q, cache = _shaped_attention(rows, heads, nope_dim, rope_dim)
+    table, lengths = shaped(rows, 1 << 18, dtype=torch.int32), shaped(rows, dtype=torch.int32)
+    return hipkv.plan(hipkv.dense_mla, q, cache, BlockTable(table), lengths, 1.0).workspace_bytes
+
+
+def most_absorbed_queries(latent_dim: int, nope_dim: int, value_dim: int) -> int:
+    """Up to so many queries of a request, absorbed attention takes the fewer products.
+
+    The other way expands each key for each head, and its products are then narrower.
+    """
+    expanded = nope_dim + value_dim
+    saved = 2 * latent_dim - expanded
+    return latent_dim * expanded // saved if saved > 0 else sys.maxsize
 
 
 class Scratch:

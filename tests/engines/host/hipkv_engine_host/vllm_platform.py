@@ -20,7 +20,7 @@ class EmulatorPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         if selected_backend is None:
-            raise NotImplementedError("vLLM has no sparse attention of its own for a CPU")
+            raise NotImplementedError("vLLM has no attention of its own for this CPU")
         return selected_backend.get_path()
 
     @classmethod

@@ -92,7 +92,7 @@ def adopt_arguments(adjust: Callable[[Any], None], server_args: Any) -> None:
     _check(server_args)
     adjust(server_args)
     architecture = _check(server_args)  # now with SGLang's defaults for this model
-    _logger.warning(takeover_message(architecture))
+    _logger.warning(takeover_message(architecture, is_dense=False))
 
 
 def choose_backends(arguments: Any) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""hipkv's attention backend. It describes the caches to vLLM, and each step to the layers."""
+"""hipkv's sparse backend. It describes the caches to vLLM, and each step to the layers."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar

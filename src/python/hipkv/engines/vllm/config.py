@@ -1,51 +1,71 @@
 """Refuses at start-up what the plug-in cannot serve, and names what it takes over."""
 
+import os
 from collections.abc import Iterator
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.mla.prefill import MLAPrefillBackendEnum, get_mla_prefill_backend
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 import hipkv
 
-from .._common import refuse, require_platform, takeover_message
-from . import MODELS
+from .._common import dtype_obstacles, refuse, require_platform, takeover_message
+from . import DENSE_MODELS, SPARSE_MODELS
 
-CACHE_DTYPES = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_ds_mla"]
+# vLLM's own prefill reads a dense model's cache too, so that has only the types of its backends.
+DENSE_CACHE_DTYPES = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"]
+CACHE_DTYPES = [*DENSE_CACHE_DTYPES, "fp8_e5m2", "fp8_ds_mla"]
 
 # Only loggers under "vllm" have its handlers.
 _logger = init_logger("vllm.hipkv")
 
 
+def is_dense(config: VllmConfig) -> bool:
+    return config.model_config.architecture in DENSE_MODELS
+
+
 def _has_kpool(config: VllmConfig) -> bool:
-    return MODELS.get(config.model_config.architecture, "").startswith("glm5_next")
+    return SPARSE_MODELS.get(config.model_config.architecture, "").startswith("glm5_next")
 
 
 def _obstacles(config: VllmConfig) -> Iterator[str]:
     model, parallel = config.model_config, config.parallel_config
     attention = config.attention_config
-    if model.architecture not in MODELS:
+    if is_dense(config):
+        if hasattr(model.hf_text_config, "index_topk"):
+            yield f"{model.architecture} with an indexer"
+        if not model.use_mla:
+            yield "a model whose MLA is missing or turned off"
+    elif model.architecture not in SPARSE_MODELS:
         yield f"the model {model.architecture}"
     elif getattr(model.hf_text_config, "index_topk", None) is None:
         yield "a model without an indexer"
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
-    if str(model.dtype) not in ("torch.bfloat16", "torch.float16"):
-        yield f"a model in {model.dtype}"
-    if config.cache_config.cache_dtype not in CACHE_DTYPES:
+    yield from dtype_obstacles(model.dtype)
+    if config.cache_config.cache_dtype not in (
+        DENSE_CACHE_DTYPES if is_dense(config) else CACHE_DTYPES
+    ):
         yield f"--kv-cache-dtype {config.cache_config.cache_dtype}"
     if attention.backend not in (None, AttentionBackendEnum.CUSTOM):
         yield f"--attention-backend {attention.backend.name}"
+    if attention.backend_per_kind:
+        yield "an attention backend for a kind of layer"
     if config.speculative_config and config.speculative_config.method not in ("mtp", "ngram"):
         yield f"speculative decoding by {config.speculative_config.method}"
     options = {
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
         "sequence-parallel experts": current_platform.is_cuda()
-        and parallel.use_sequence_parallel_moe,
+        and parallel.use_sequence_parallel_moe
+        and not is_dense(config),
         "dual-batch overlap": parallel.use_ubatching,
         "LoRA": config.lora_config is not None,
         "a KV connector": config.kv_transfer_config is not None,
+        "the pass fuse_rope_kvcache_cat_mla": is_dense(config)
+        and config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla,
     }
     if _has_kpool(config):
         options |= {
@@ -60,6 +80,21 @@ def _obstacles(config: VllmConfig) -> Iterator[str]:
     yield from (name for name, is_set in options.items() if is_set)
 
 
+def _choose_prefill(config: VllmConfig) -> str:
+    """vLLM's unabsorbed prefill needs a flash attention, which ROCm may lack."""
+    attention = config.attention_config
+    # The batch decides where a prompt is cut, so invariant results need one way for every length.
+    if envs.VLLM_BATCH_INVARIANT and attention.mla_prefill_backend is None:
+        attention.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
+    try:
+        return str(get_mla_prefill_backend(config).get_name())
+    except ValueError:
+        if attention.mla_prefill_backend is not None:
+            raise
+    attention.mla_prefill_backend = MLAPrefillBackendEnum.CUSTOM
+    return "CUSTOM"
+
+
 def adopt_config(config: VllmConfig) -> None:
     if config.model_config is None:
         return
@@ -67,10 +102,18 @@ def adopt_config(config: VllmConfig) -> None:
     require_platform(platform.device_type == "cpu", platform.is_rocm(), platform.is_cuda())
     if obstacles := list(_obstacles(config)):
         raise refuse(", or ".join(obstacles))
+    message = takeover_message(config.model_config.architecture, is_dense(config))
+    if is_dense(config):
+        # This pass looks for vLLM's own writer.
+        config.compilation_config.pass_config.fuse_rope_kvcache_cat_mla = False
+        if (prefill := _choose_prefill(config)) != "CUSTOM":
+            message += f" Long prompts keep vLLM's unabsorbed prefill, on {prefill}."
+    else:  # these have no other piecewise graphs, but on ROCm vLLM would stop and ask for this
+        os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     if _has_kpool(config):  # any other would attend with vLLM's own kernels
         config.additional_config["decode_backend"] = "stock"
     config.attention_config.backend = AttentionBackendEnum.CUSTOM
     # vLLM checks copies of the configuration too, for parts of the model and in other processes.
     if config.additional_config.get("hipkv") is None:
         config.additional_config["hipkv"] = hipkv.__version__
-        _logger.info(takeover_message(config.model_config.architecture))
+        _logger.info(message)

@@ -22,6 +22,7 @@ from .._common import (
     selection_bytes,
 )
 from .backend import Step
+from .caches import device_fp8, mla_cache, sharing_of
 
 
 def step_of(layer_name: str) -> Step | None:
@@ -36,6 +37,12 @@ def slots_of(layer_name: str) -> Tensor:
     return slots
 
 
+def keep_absorbed_weights(attention: MLAAttention) -> None:
+    """AITER's products would need them quantised, and may scale the query for fp8 attention."""
+    attention.is_aiter_triton_fp8_bmm_enabled = False
+    attention.is_aiter_triton_fp4_bmm_enabled = False
+
+
 class SparseLayer:
     """`owner` is the module that has vLLM's `topk_indices_buffer` and `indexer`.
 
@@ -46,23 +53,13 @@ class SparseLayer:
         config, indexer = get_current_vllm_config(), owner.indexer
         self.attention, self.owner, self.indexer = attention, owner, indexer
         self.k, self.pool_size, self.width = k, pool_size, (k + 1) * pool_size - 1
-        self.fp8 = hipkv.device_info().fp8_dtype
+        self.fp8 = device_fp8()
         self.is_batch_invariant = envs.VLLM_BATCH_INVARIANT
         self.row_scaling = ROW_SCALING if attention.kv_cache_dtype == "fp8_ds_mla" else None
         self.ranks = attention.impl.dcp_world_size
-        self.sharing = {}
-        if self.ranks > 1:
-            interleave = config.parallel_config.cp_kv_cache_interleave_size
-            self.sharing = {
-                "world_size": self.ranks,
-                "rank": attention.impl.dcp_rank,
-                "interleave": interleave,
-            }
-        self._cache: Cache | None = None
+        self.sharing = sharing_of(attention.impl, config)
         self._key_cache: Cache | None = None
-        # The products with the absorbed weights stay in PyTorch, so that nothing needs AITER.
-        attention.is_aiter_triton_fp8_bmm_enabled = False
-        attention.is_aiter_triton_fp4_bmm_enabled = False
+        keep_absorbed_weights(attention)
 
         rows = config.scheduler_config.max_num_batched_tokens
         heads = attention.num_heads * self.ranks
@@ -90,18 +87,7 @@ class SparseLayer:
 
     @property
     def cache(self) -> Cache:
-        """vLLM binds a small cache to measure its graphs, and then the real one."""
-        data, kind = self.attention.kv_cache, self.attention.kv_cache_dtype
-        if self._cache is None or self._cache.data is not data:
-            rope_dim = self.attention.qk_rope_head_dim
-            if kind == "fp8_ds_mla":
-                self._cache = Cache(data, "deepseek_v32", self.fp8)
-            elif kind.startswith("fp8"):
-                dtype = "fp8_e5m2" if kind == "fp8_e5m2" else self.fp8
-                self._cache = Cache(data, "plain", dtype, rope_dim, self.attention._k_scale)
-            else:
-                self._cache = Cache(data, rope_dim=rope_dim)
-        return self._cache
+        return mla_cache(self.attention)
 
     @property
     def key_cache(self) -> Cache:

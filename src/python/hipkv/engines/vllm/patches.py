@@ -1,6 +1,7 @@
 """What vLLM 0.35.0 has no hook for."""
 
 import functools
+from collections.abc import Callable
 from types import ModuleType
 
 from vllm.config import VllmConfig
@@ -20,7 +21,7 @@ def check_every_config() -> None:
     VllmConfig.__post_init__ = post_init
 
 
-def replace_class(module: ModuleType, name: str, replacement: type) -> None:
+def replace_class(module: ModuleType, name: str, replacement: Callable[..., object]) -> None:
     """The models name the classes of their attention in their own code."""
     getattr(module, name)  # if it has moved, this fails
     setattr(module, name, replacement)
