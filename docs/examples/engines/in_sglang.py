@@ -1,5 +1,6 @@
 """Generates in SGLang, and notes the keys that its indexers choose."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ def generate(
         "device": DEVICE,
         "log_level": "warning",
         "host": "127.0.0.1",
-        "attention_backend": "dsa",
+        "attention_backend": None if os.environ.get(recorder.IS_DENSE) else "dsa",
         "enable_multimodal": False,
         "context_length": max(map(len, batches[0])) + new_tokens + 64,
         "chunked_prefill_size": chunk,  # so that prompts come in chunks

@@ -5,8 +5,15 @@ import os
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from .experts import silent_experts
 from .faults import plant_fault
 from .linear_attention import silent_linear_attention
+
+
+def leave_attention_unset(server_args):
+    from sglang.srt.arg_groups.model_hook import declare_resolution
+
+    declare_resolution(server_args, "emulator", sampling_backend="pytorch")
 
 
 def rope_of_any_kind(*arguments, device=None, **options):
@@ -43,11 +50,13 @@ def activate():
     torch.cuda.synchronize = lambda device=None: None
     torch.Tensor.pin_memory = lambda tensor: tensor
     hooks = {
+        "arg_groups.platform_hook.handle_cpu_backends": leave_attention_unset,
         "layers.attention.dsa_backend.seqlens_expand_triton": lengths_of_rows,
         "layers.rotary_embedding.factory.get_rope_wrapper": rope_of_any_kind,
         "models.deepseek_v2.silu_and_mul_clamp": silu_and_mul_clamp,
         # SGLang gives every draft layer experts, and the small models have none.
         "models.deepseek_v2.DeepseekV2DecoderLayer._is_layer_sparse": lambda *_, **__: False,
+        "models.glm4_moe_lite.Glm4MoeLiteSparseMoeBlock.forward": silent_experts,
         "models.glm5_next.Glm5NextDecoderLayer._is_layer_sparse": lambda *_, **__: False,
         "models.glm5_next.Glm5NextLinearAttention.forward": silent_linear_attention,
         "speculative.spec_utils.commit_mamba_states_after_verify": lambda *_, **__: None,

@@ -1,6 +1,7 @@
-"""Makes SGLang run its sparse MLA models on hipkv.
+"""Makes SGLang run its MLA models on hipkv.
 
-SGLang keeps its own `dsa` backend, which describes each step. patches.py lists what is replaced.
+For sparse models SGLang keeps its own `dsa` backend, which describes each step. Dense models get a
+backend of hipkv's. patches.py lists what is replaced.
 """
 
 from .._common import require_release

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.runtime_context import get_exec, get_model, get_parallel, get_schedule
 from torch import Tensor
 
 import hipkv
@@ -19,8 +19,17 @@ PADDING_SLOT = 0
 _ROW_BYTES_WITH_SCALES = hipkv.format_info("deepseek_v32").row_bytes
 
 
-def _cache_of(rows: Tensor) -> Cache:
-    return Cache(rows, "deepseek_v32" if rows.shape[-1] == _ROW_BYTES_WITH_SCALES else "plain")
+def largest_step(model: Any) -> tuple[int, int]:
+    """The most rows of a step, and the most tokens of a request."""
+    schedule, longest = get_schedule(), get_model().context_length or model.max_position_embeddings
+    chunk = schedule.chunked_prefill_size if schedule.chunked_prefill_size > 0 else longest
+    return max(schedule.max_prefill_tokens, chunk), longest
+
+
+def _cache_of(rows: Tensor, rope_dim: int) -> Cache:
+    if rows.shape[-1] == _ROW_BYTES_WITH_SCALES:
+        return Cache(rows, "deepseek_v32")
+    return Cache(rows, rope_dim=rope_dim)
 
 
 @functools.cache
@@ -49,7 +58,7 @@ def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tenso
     nope = nope.flatten(1)
     nope, rope = (nope, rope.flatten(1)) if rope is not None else nope.split(pool.kv_lora_rank, 1)
     hipkv.mla_set(
-        _cache_of(rows.view(pool.dtype)),
+        _cache_of(rows.view(pool.dtype), pool.qk_rope_head_dim),
         slots,
         nope,
         rope,
@@ -64,7 +73,7 @@ def _attend(
 ) -> Any:
     return hipkv.sparse_mla(
         q,
-        Keys(_cache_of(rows), slots),
+        Keys(_cache_of(rows, q_rope.shape[-1]), slots),
         scale,
         q_rope=q_rope if q_rope.shape[-1] else None,
         lse=lse,

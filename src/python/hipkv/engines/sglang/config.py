@@ -7,12 +7,35 @@ from typing import Any
 from sglang.srt.arg_groups import model_hook
 from sglang.srt.runtime_context import get_platform
 
-from .._common import refuse, require_platform, takeover_message
+from .._common import dtype_obstacles, refuse, require_platform, takeover_message
 
-ARCHITECTURES = [
+SPARSE_MODELS = [
     "DeepseekV32ForCausalLM",
     "GlmMoeDsaForCausalLM",
     "Glm5NextForConditionalGeneration",
+]
+DENSE_MODELS = [
+    "DeepseekV2ForCausalLM",
+    "DeepseekV3ForCausalLM",
+    "Glm4MoeLiteForCausalLM",
+    "KimiK25ForConditionalGeneration",
+]
+DENSE_BACKEND = "hipkv"
+# SGLang's own default of one token would make every step copy a table of all tokens.
+_DENSE_PAGE_SIZE = 64
+_DENSE_CACHE_DTYPES = None, "auto", "bf16", "bfloat16", "fp8_e4m3"
+_DENSE_VALUES: dict[str, tuple[Any, ...]] = {
+    "dcp_size": (1,),
+    "kv_cache_dtype": _DENSE_CACHE_DTYPES,
+    "speculative_draft_kv_cache_dtype": _DENSE_CACHE_DTYPES,
+    "speculative_algorithm": (None, "EAGLE", "NEXTN"),
+    "page_size": (None, *(1 << bits for bits in range(13))),  # as SGLang's kernel for tables needs
+}
+_UNSUPPORTED_DENSE_FLAGS = [
+    "enable_kv_cache_sharding",
+    "enable_multi_layer_eagle",
+    "enable_page_major_kv_layout",
+    "prefill_only_disable_kv_cache",
 ]
 # The names under which SGLang calls the two functions that hipkv replaces.
 _BACKENDS = {"dsa_prefill_backend": "triton", "dsa_decode_backend": "triton"}
@@ -41,14 +64,18 @@ _logger = logging.getLogger("sglang.hipkv")
 
 
 def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
-    if architecture not in ARCHITECTURES:
+    is_dense = architecture in DENSE_MODELS
+    if not is_dense and architecture not in SPARSE_MODELS:
         yield f"the model {architecture}"
+    if is_dense:
+        fields = "index_topk", "llama_4_scaling"
+        yield from (f"{architecture} with {name}" for name in fields if getattr(model, name, 0))
     has_kpool = getattr(model, "index_kpool", 1) > 1
     if has_kpool and model.qk_rope_head_dim:
         yield "kpool with RoPE"
     if has_kpool and get_platform().is_cuda and arguments.kv_cache_dtype.startswith("fp8"):
         yield "rows without RoPE as fp8 with scales"
-    if arguments.dcp_size > 1 and (has_kpool or get_platform().is_cuda):
+    if arguments.dcp_size > 1 and not is_dense and (has_kpool or get_platform().is_cuda):
         yield "context parallelism with kpool or on NVIDIA"
     yield from (f"a model with {name}" for name in _UNSUPPORTED_FIELDS if getattr(model, name, 0))
     if getattr(model, "index_k_norm_type", "layer") != "layer":
@@ -56,17 +83,20 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
 
     if arguments.cuda_graph_config.prefill.backend == "full":
         yield "--cuda-graph-backend-prefill full"
-    flags = [name for name in _UNSUPPORTED_FLAGS if getattr(arguments, name)]
+    unsupported = _UNSUPPORTED_FLAGS + (_UNSUPPORTED_DENSE_FLAGS if is_dense else [])
+    flags = [name for name in unsupported if getattr(arguments, name)]
+    backends = None, DENSE_BACKEND if is_dense else "dsa"
     allowed: dict[str, tuple[Any, ...]] = {
-        "attention_backend": (None, "dsa"),
-        "prefill_attention_backend": (None, "dsa"),
-        "decode_attention_backend": (None, "dsa"),
-        "speculative_draft_attention_backend": (None, "dsa"),
+        "attention_backend": backends,
+        "prefill_attention_backend": backends,
+        "decode_attention_backend": backends,
+        "speculative_draft_attention_backend": backends,
         "dsa_topk_backend": (None, "sgl-kernel"),
         "speculative_dsa_topk_backend": (None, "sgl-kernel"),
         "disaggregation_mode": ("null",),
         "speculative_eagle_topk": (None, 1),
         **{name: (None, value) for name, value in _BACKENDS.items()},
+        **(_DENSE_VALUES if is_dense else {}),
     }
     yield from ("--" + name.replace("_", "-") for name in flags)
     for name, values in allowed.items():
@@ -83,16 +113,22 @@ def _check(server_args: Any) -> str:
     architecture: str = model.hf_config.architectures[0]
     platform = get_platform()
     require_platform(arguments.device == "cpu", platform.is_hip, platform.is_cuda)
-    if obstacles := list(_obstacles(arguments, architecture, model.hf_text_config)):
+    obstacles = list(_obstacles(arguments, architecture, model.hf_text_config))
+    if obstacles := obstacles + dtype_obstacles(model.dtype):
         raise refuse(", or ".join(obstacles))
     return architecture
 
 
 def adopt_arguments(adjust: Callable[[Any], None], server_args: Any) -> None:
-    _check(server_args)
+    is_dense = _check(server_args) in DENSE_MODELS
+    if is_dense:
+        page_size = model_hook.resolving_view(server_args).page_size or _DENSE_PAGE_SIZE
+        model_hook.declare_resolution(
+            server_args, "hipkv", attention_backend=DENSE_BACKEND, page_size=page_size
+        )
     adjust(server_args)
     architecture = _check(server_args)  # now with SGLang's defaults for this model
-    _logger.warning(takeover_message(architecture, is_dense=False))
+    _logger.warning(takeover_message(architecture, is_dense))
 
 
 def choose_backends(arguments: Any) -> dict[str, str]:

@@ -9,7 +9,7 @@ from sglang.srt.layers.attention.dsa.utils import is_graph_dsa_split_op_surface
 from sglang.srt.model_executor.forward_context import get_attn_backend, get_token_to_kv_pool
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import eager_on_graph
 from sglang.srt.model_executor.runner_utils.forward_batch import get_forward_batch
-from sglang.srt.runtime_context import get_model, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 import hipkv
@@ -17,6 +17,7 @@ from hipkv import BlockTable, IndexerKeys
 
 from .._common import KEY_SCALING, attention_bytes, indexer_cache, scratch, selection_bytes
 from . import keys, kpool
+from .attention import largest_step
 
 
 def _has_kpool(indexer: Any) -> bool:
@@ -26,12 +27,8 @@ def _has_kpool(indexer: Any) -> bool:
 def build(build: Callable[..., None], indexer: Any, *arguments: Any, **options: Any) -> None:
     """Also reserves the workspace, since SGLang measures its memory once the model is built."""
     build(indexer, *arguments, **options)
-    model, schedule = options["config"], get_schedule()
-    longest = get_model().context_length or model.max_position_embeddings
-    is_chunked = schedule.chunked_prefill_size > 0
-    rows = max(
-        schedule.max_prefill_tokens, schedule.chunked_prefill_size if is_chunked else longest
-    )
+    model = options["config"]
+    rows, longest = largest_step(model)
     parallel, pool_size = get_parallel(), getattr(indexer, "index_kpool", 1)
     heads = model.num_attention_heads // parallel.attn_tp_size * parallel.attn_dcp_size
     widths, k = (model.kv_lora_rank, model.qk_rope_head_dim), indexer.index_topk // pool_size

@@ -8,11 +8,12 @@ from sglang.srt.mem_cache import index_key_cache
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._common import SHUFFLES_KEYS, refuse
-from . import attention, config, indexer
+from . import attention, config, dense_models, indexer
 
 _ARGUMENTS = "sglang.srt.arg_groups"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 _DSA = "sglang.srt.layers.attention.dsa"
+_DRAFTS = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
 _INDEXER = f"{_DSA}.dsa_indexer.Indexer"
 _KPOOL_INDEXER = f"{_DSA}.dsa_indexer_kpool.IndexerKPool"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
@@ -30,6 +31,9 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
         f"{_INDEXER}.__init__": indexer.build,
         f"{_KPOOL_INDEXER}.__init__": indexer.build,
         f"{_BACKEND}.__init__": attention.build_backend,
+        f"{_LAYER}.__init__": dense_models.build_layer,
+        f"{_LAYER}._fuse_rope_for_trtllm_mla": dense_models.leaves_rope_to_backend,
+        f"{_DRAFTS}._create_backend": dense_models.build_draft_backend,
     },
     HookType.REPLACE: {
         f"{_ARGUMENTS}.overrides._dsa_split_backend_resolution": config.choose_backends,
@@ -62,6 +66,7 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
 def apply_patches() -> None:
     # These move the indexer's keys, and asked about their layout when they were imported.
     index_key_cache._use_aiter_preshuffle = dsa_index_k_cache._use_aiter_preshuffle = SHUFFLES_KEYS
+    dense_models.register_backend()
     for kind, hooks in _HOOKS.items():
         for target, hook in hooks.items():
             HookRegistry.register(target, hook, kind)
