@@ -10,6 +10,7 @@ from pathlib import Path
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/engines"
 TAKES_OVER = "takes over the cache writes"
 DISAGREES = "the engine disagrees with transformers"
+SHORT = "--k", "16", "--new-tokens", "4"
 PREFILL_ROWS = 4096  # on a GPU the prompts have more, and decode far fewer
 
 

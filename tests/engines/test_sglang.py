@@ -4,7 +4,7 @@ from functools import partial
 
 import checks
 import pytest
-from checks import TAKES_OVER, figure, run_python
+from checks import SHORT, TAKES_OVER, figure, run_python
 
 generate = partial(checks.generate, "sglang")
 FP8 = "--kv-cache-dtype", "fp8_e4m3"
@@ -52,6 +52,28 @@ def test_tensor_context_and_data_parallelism(sizes):
 @pytest.mark.parametrize("fault", ["indexer-layout", "slot"])
 def test_the_check_notices(fault):
     checks.assert_faults_are_noticed(generate("deepseek_v32", status=1, PLANTED_FAULT=fault), fault)
+
+
+def test_dense_bf16_with_chunked_prefill_and_prefix_caching():
+    output = generate("glm4_moe_lite")
+    assert output.count(TAKES_OVER) == 1
+    assert figure(output, "cached_tokens") > 0
+
+
+def test_dense_fp8_with_drafts():
+    options = DRAFTS | {"speculative_num_steps": 3, "speculative_num_draft_tokens": 4}
+    output = generate("deepseek_v3", *FP8, "--k", "32", options=options)
+    assert figure(output, "spec_num_correct_drafts") > 0
+
+
+def test_dense_data_parallelism_with_pages_of_one_token():
+    options = {"tp_size": 2, "attn_dp_size": 2, "page_size": 1}
+    generate("deepseek_v3", *SHORT, options=options, SGLANG_CPU_OMP_THREADS_BIND="0|0")
+
+
+def test_dense_context_parallelism_stops_at_start_up():
+    output = generate("deepseek_v3", options={"tp_size": 2, "dcp_size": 2}, status=1)
+    assert "cannot serve --dcp-size 2" in output
 
 
 def test_an_idle_plug_in_imports_nothing():

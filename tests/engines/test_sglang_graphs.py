@@ -4,21 +4,26 @@ import pytest
 from checks import PREFILL_ROWS, figure
 from test_sglang import DRAFTS, FP8, generate
 
+DENSE_MODELS = ["deepseek_v3", "glm4_moe_lite"]
+
 
 def in_graphs(model, *flags, **keywords):
+    """A dense model's attention is in decode's graphs, and between the pieces of the others."""
     output = generate(model, *flags, **keywords)
-    assert figure(output, "rows through graphs") > PREFILL_ROWS
+    assert figure(output, "rows through graphs") > (0 if model in DENSE_MODELS else PREFILL_ROWS)
     return output
 
 
-@pytest.mark.parametrize("model", ["deepseek_v32", "glm_moe_dsa", "glm5_next"])
+@pytest.mark.parametrize("model", ["deepseek_v32", "glm_moe_dsa", "glm5_next", *DENSE_MODELS])
 def test_graphs(model):
     assert figure(in_graphs(model), "cached_tokens") > 0
 
 
-def test_fp8_with_preemption():
-    assert figure(in_graphs("glm_moe_dsa", *FP8, SGLANG_TEST_RETRACT="1"), "num_retractions") > 0
+@pytest.mark.parametrize("model", ["glm_moe_dsa", "deepseek_v3"])
+def test_fp8_with_preemption(model):
+    assert figure(in_graphs(model, *FP8, SGLANG_TEST_RETRACT="1"), "num_retractions") > 0
 
 
-def test_speculative_drafts():
-    assert figure(in_graphs("deepseek_v32", options=DRAFTS), "spec_num_correct_drafts") > 0
+@pytest.mark.parametrize("model", ["deepseek_v32", "glm4_moe_lite"])
+def test_speculative_drafts(model):
+    assert figure(in_graphs(model, options=DRAFTS), "spec_num_correct_drafts") > 0

@@ -12,7 +12,7 @@ from importlib import metadata
 import checks
 import pytest
 import torch
-from checks import TAKES_OVER, figure, run_python
+from checks import SHORT, TAKES_OVER, figure, run_python
 
 import hipkv
 
@@ -22,6 +22,8 @@ import small_model
 generate = partial(checks.generate, "vllm")
 FP8 = "--kv-cache-dtype", "fp8"
 DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
+ABSORBED = {"attention_config": {"mla_prefill_backend": "CUSTOM"}}
+UNABSORBED = "Long prompts keep vLLM's unabsorbed prefill"
 
 
 @pytest.mark.parametrize("model", ["deepseek_v32", "glm_moe_dsa", "glm5_next"])
@@ -64,6 +66,34 @@ def test_the_check_notices(fault):
     checks.assert_faults_are_noticed(generate("deepseek_v32", status=1, PLANTED_FAULT=fault), fault)
 
 
+def test_dense_compiled_with_long_chunks_and_prefix_caching():
+    k, chunk = 176, 184  # the first prompt starts with two chunks that are too long to absorb
+    options = {"max_num_batched_tokens": chunk, "enforce_eager": False}
+    flags = "--k", str(k), "--new-tokens", "4"
+    output = generate("deepseek_v3", *flags, options=options, VLLM_DISABLE_COMPILE_CACHE="1")
+    assert output.count(TAKES_OVER) == 1 and UNABSORBED in output
+    assert "Compiling a graph" in output
+    assert figure(output, "prefix_cache_hits") > 0
+    assert figure(output, "rows through hipkv") < small_model.LAYERS * (5 * k - 2 * chunk)
+
+
+def test_dense_fp8_with_drafts_and_absorbed_prefill():
+    output = generate("glm4_moe_lite", *FP8, options=DRAFTS | ABSORBED)
+    assert UNABSORBED not in output
+    assert figure(output, "spec_decode_num_accepted_tokens") > 0
+
+
+def test_dense_tensor_and_context_parallelism():
+    sizes = {"tensor_parallel_size": 2, "decode_context_parallel_size": 2}
+    generate("deepseek_v3", *SHORT, options=sizes | {"dcp_q_replicate": True})
+
+
+def test_the_dense_check_notices():
+    output = generate("deepseek_v3", *SHORT, status=1, PLANTED_FAULT="slot")
+    checks.assert_faults_are_noticed(output, "slot")
+    assert figure(output, "rows whose last key is not their own") > 0
+
+
 def saved_model(folder, model_type="deepseek_v32"):
     model = small_model.build_model(model_type, k=64)
     small_model.save_model(model, folder)
@@ -98,6 +128,7 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
     from vllm import EngineArgs
 
     saved_model(tmp_path / "v32")
+    saved_model(tmp_path / "v3", "deepseek_v3")
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama")
     for folder, options, cause in [
         ("llama", {}, "the model LlamaForCausalLM"),
@@ -105,6 +136,8 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
         ("v32", {"attention_backend": "TRITON_MLA"}, "--attention-backend TRITON_MLA"),
         ("v32", {"kv_cache_dtype": "nvfp4"}, "--kv-cache-dtype nvfp4"),
         ("v32", {"enable_lora": True}, "LoRA"),
+        ("v3", {"kv_cache_dtype": "fp8_ds_mla"}, "--kv-cache-dtype fp8_ds_mla"),
+        ("v3", {"hf_overrides": {"index_topk": 64}}, "DeepseekV3ForCausalLM with an indexer"),
     ]:
         arguments = EngineArgs(str(tmp_path / folder), skip_tokenizer_init=True, **options)
         with pytest.raises(ValueError, match=f"hipkv cannot serve {cause}"):

@@ -2,9 +2,10 @@
 
 import pytest
 from checks import PREFILL_ROWS, figure
-from test_vllm import DRAFTS, FP8, generate
+from test_vllm import ABSORBED, DRAFTS, FP8, generate
 
 MODELS = ["deepseek_v32", "glm_moe_dsa", "glm5_next"]
+DENSE_MODELS = ["deepseek_v3", "glm4_moe_lite"]
 
 
 def in_graphs(model, *flags, mode="FULL_AND_PIECEWISE", **options):
@@ -24,9 +25,21 @@ def test_graphs(model, mode):
         assert figure(output, "rows through graphs") > PREFILL_ROWS
 
 
+# Their attention is in the full graphs of decode, and between the pieces of the others.
+@pytest.mark.parametrize("prefill", [{}, ABSORBED], ids=["unabsorbed", "absorbed"])
+@pytest.mark.parametrize("model", DENSE_MODELS)
+def test_dense_graphs(model, prefill):
+    assert figure(in_graphs(model, **prefill), "prefix_cache_hits") > 0
+
+
 @pytest.mark.parametrize(
     "model, cache",
-    [("deepseek_v32", "fp8"), ("glm5_next", "fp8"), ("glm_moe_dsa", "fp8_ds_mla")],
+    [
+        ("deepseek_v32", "fp8"),
+        ("glm5_next", "fp8"),
+        ("glm_moe_dsa", "fp8_ds_mla"),
+        ("deepseek_v3", "fp8"),
+    ],
 )
 def test_fp8(model, cache):
     in_graphs(model, "--kv-cache-dtype", cache)
@@ -41,10 +54,11 @@ def test_preemption():
     assert figure(in_graphs("deepseek_v32", *FP8, "--k", "64", **sizes), "num_preemptions") > 0
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", MODELS + DENSE_MODELS)
 def test_speculative_drafts(model):
     assert figure(in_graphs(model, **DRAFTS), "spec_decode_num_accepted_tokens") > 0
 
 
-def test_an_engine_that_measures_its_memory():
-    in_graphs("deepseek_v32", kv_cache_memory_bytes=None)
+@pytest.mark.parametrize("model", ["deepseek_v32", "deepseek_v3"])
+def test_an_engine_that_measures_its_memory(model):
+    in_graphs(model, kv_cache_memory_bytes=None)

@@ -61,8 +61,11 @@ def check(
     error, bf16_error = (torch.cat(each).square().mean().sqrt() for each in (errors, bf16_errors))
     allowed = FP8_ERROR if is_fp8 else 2 * bf16_error
     print(f"logprobs: RMS error {error:.4f}; allowed {allowed:.4f}; bf16's own {bf16_error:.4f}")
-    if recorder.DENSE in choices:
-        return bool(error <= allowed)
+    if dense := choices.get(recorder.DENSE):  # this covers the drafts, which no logprob shows
+        last, written = dense.tokens.T
+        astray = ((last != written) & (written > 0)).sum()  # padding writes to slot 0 or to none
+        print(f"rows whose last key is not their own: {astray}")
+        return bool(error <= allowed and not astray)
     agreement = torch.cat([each for run in runs[torch.float32] for each in run.agreement]).mean()
     print(f"chosen keys: {agreement:.1%} agree; {LEAST_AGREEMENT:.0%} must")
     return bool(error <= allowed and agreement >= LEAST_AGREEMENT)

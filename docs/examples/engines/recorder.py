@@ -1,9 +1,10 @@
 """Notes which keys an engine's layers choose, in the process that runs them.
 
-A dense model chooses none, so the rows that reach `hipkv.dense_mla` are noted in their place.
+A dense model chooses none, so a row's notes are the slot of its last key and the slot it wrote.
 The notes are made on the device, so they also work in a replayed graph.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -39,17 +40,30 @@ class Notes:
 _notes: dict[int, Notes] = {}
 
 
+def _watch_dense_attention() -> None:
+    mla_set, dense_mla, written = hipkv.mla_set, hipkv.dense_mla, {}
+
+    def write(cache: hipkv.Cache, slots: Tensor, *arguments: Any, **options: Any) -> None:
+        written["slots"] = slots
+        mla_set(cache, slots, *arguments, **options)
+
+    def attend(q: Tensor, cache: Any, table: Any, lengths: Any, *rest: Any, **options: Any) -> Any:
+        if not q.is_meta:  # as in a plan
+            paged = dataclasses.replace(table, page_size=cache.data.shape[1])
+            last = hipkv.slot_mapping(
+                paged, lengths, len(q), query_indptr=options["query_indptr"], positions=True
+            )
+            slots = torch.stack([last.slots, written["slots"][: len(q)]], 1)
+            note(DENSE, last.positions, q[:, 0], slots.int())
+        return dense_mla(q, cache, table, lengths, *rest, **options)
+
+    hipkv.mla_set, hipkv.dense_mla = write, attend
+
+
 def watch(hook: Callable[..., None]) -> None:
     """`hook` sees every module of a sparse model. It would get in the way of compiling others."""
-    dense_mla = hipkv.dense_mla
-
-    def note_and_attend(q: Tensor, *arguments: Any, **options: Any) -> hipkv.Attention:
-        if not q.is_meta:  # as in a plan
-            note(DENSE, q.new_zeros(len(q)), q[:, 0], q.new_zeros(len(q), 0, dtype=torch.int32))
-        return dense_mla(q, *arguments, **options)
-
     if os.environ.get(IS_DENSE):
-        hipkv.dense_mla = note_and_attend
+        _watch_dense_attention()
     else:
         torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True)
 

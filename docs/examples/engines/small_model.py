@@ -91,6 +91,8 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
             weight.normal_(0, 1 if "embed" in name else weight.shape[1] ** -0.5)
         if "experts.down_proj" in name:  # so that no rounding in a router can change a result
             weight.zero_()
+        if "q_b_proj" in name and model_type == "glm4_moe_lite":
+            weight *= 2.5  # almost even attention would hide errors. V3 has YaRN's factor.
         weight.copy_(weight.bfloat16())
     # Linear attention is not hipkv's business. It is here because its state sets the page size.
     for layer in model.model.layers:

@@ -38,5 +38,7 @@ class EmulatorPlatform(CpuPlatform):
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         config.parallel_config.worker_cls = "hipkv_engine_host.vllm_worker.Worker"
         config.scheduler_config.async_scheduling = False
-        config.compilation_config.cudagraph_capture_sizes = []
+        compilation = config.compilation_config
+        compilation.cudagraph_capture_sizes, compilation.compile_sizes = [], []
+        compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
         config.kernel_config.enable_jit_warmup = False

@@ -37,6 +37,7 @@ def build(folder):
         model = get_model(vllm_config=config)
     attentions = {module for module in model.modules() if isinstance(module, MLAAttention)}
     served = {module.sparse.attention for module in model.modules() if hasattr(module, "sparse")}
+    served |= {each for each in attentions if type(each).__name__ == "DenseAttention"}
     assert served == attentions != set()
     print(f"{type(model).__module__} has hipkv's layers")
 

@@ -9,8 +9,10 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.attention import mla_attention
 from vllm.models.deepseek_v32.common import kernels
 from vllm.platforms import current_platform
+from vllm.v1.attention.ops import dcp
 from vllm.v1.attention.ops.merge_attn_states import _merge_attn_states_torch
 from vllm.v1.worker import cpu_worker, gpu_worker
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from .experts import silent_experts
 from .faults import plant_fault
@@ -56,6 +58,9 @@ class Worker(cpu_worker.CPUWorker):
         kernels.fused_eh_norm = fused_eh_norm
         _custom_ops.gather_and_maybe_dequant_cache = _custom_ops.cp_gather_cache = gather_context
         mla_attention.merge_attn_states = _merge_attn_states_torch
+        # Triton's interpreter lacks this attribute, and cannot run the warm-up's random sampling.
+        dcp._CORRECT_ATTN_CP_OUT_KERNEL.kernel.constexprs = []
+        GPUModelRunner._dummy_sampler_run = lambda *arguments, **options: None
         if self.model_config.architecture.startswith("Glm4MoeLite"):
             adapt_glm4_moe_lite()
         if self.model_config.architecture.startswith("Glm5Next"):

@@ -59,7 +59,12 @@ class DenseAttention(MLAAttention):
         rotating: dict[str, Any] = {}
         if self.qk_rope_head_dim:
             rotation = Rotation("adjacent", step.rows.positions, rotary.cos_sin_cache)
-            rotating = {"rotation": rotation, "rope_out": rope, "query": q_rope, "query_out": q_rope}
+            rotating = {
+                "rotation": rotation,
+                "rope_out": rope,
+                "query": q_rope,
+                "query_out": q_rope,
+            }
         hipkv.mla_set(
             mla_cache(self),
             slots_of(self.layer_name)[rows],
@@ -72,6 +77,9 @@ class DenseAttention(MLAAttention):
 
 
 class Layer(mla.MultiHeadLatentAttentionWrapper):
+    kv_a_layernorm: nn.Module
+    rotary_emb: nn.Module | None
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self.mla_attn.prologue = self.kv_a_layernorm, self.rotary_emb
