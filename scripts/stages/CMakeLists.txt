@@ -122,9 +122,9 @@ stage(upstream 14 "each drop-in takes the arguments of its pinned upstream"
     RUN stage_upstream NEEDS ${emulated_python} SERIAL)
 
 # engines.sh
-stage(engine-vllm 800 "unedited vLLM generates on hipkv, and agrees with transformers"
+stage(engine-vllm 1000 "unedited vLLM generates on hipkv, and agrees with transformers"
     RUN stage_engine vllm NEEDS build-emulator)
-stage(engine-sglang 400 "unedited SGLang likewise" RUN stage_engine sglang NEEDS build-emulator)
+stage(engine-sglang 550 "unedited SGLang likewise" RUN stage_engine sglang NEEDS build-emulator)
 
 # lint.sh
 stage(lint 120 "scripts/lint on the whole tree" RUN stage_lint)

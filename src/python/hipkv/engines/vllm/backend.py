@@ -103,11 +103,11 @@ class _Backend(base.AttentionBackend):
         return "CUSTOM"
 
     @staticmethod
-    def get_impl_cls() -> type[Implementation]:
+    def get_impl_cls() -> type:
         return Implementation
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
+    def get_builder_cls() -> type:
         return StepBuilder
 
     @classmethod
@@ -123,9 +123,7 @@ class RingBackend(_Backend):
         return (KVCacheLayout.BLHNC,)
 
 
-class AttentionBackend(_Backend):
-    """For the MLA cache and the indexer's."""
-
+class MLABackend(_Backend):
     @classmethod
     def get_preferred_block_size(cls, default_block_size: int) -> int:
         return 64
@@ -133,6 +131,10 @@ class AttentionBackend(_Backend):
     @classmethod
     def is_mla(cls) -> bool:
         return True
+
+
+class AttentionBackend(MLABackend):
+    """For a sparse model's MLA cache and its indexer's."""
 
     @classmethod
     def is_sparse(cls) -> bool:

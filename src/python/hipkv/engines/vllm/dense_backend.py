@@ -106,12 +106,8 @@ class Implementation(base.MLACommonImpl[Step]):
         return result.out, result.lse
 
 
-class DenseBackend(base.MLACommonBackend):
+class DenseBackend(backend.MLABackend):
     supported_kv_cache_dtypes: ClassVar = DENSE_CACHE_DTYPES
-
-    @staticmethod
-    def get_name() -> str:
-        return "CUSTOM"
 
     @staticmethod
     def get_impl_cls() -> type[Implementation]:
@@ -120,14 +116,6 @@ class DenseBackend(base.MLACommonBackend):
     @staticmethod
     def get_builder_cls() -> type[StepBuilder]:
         return StepBuilder
-
-    @classmethod
-    def get_preferred_block_size(cls, default_block_size: int) -> int:
-        return int(backend.AttentionBackend.get_preferred_block_size(default_block_size))
-
-    @classmethod
-    def supports_batch_invariance(cls) -> bool:
-        return True
 
     @classmethod
     def supports_device_cpu_query_lens_mismatch(cls) -> bool:
