@@ -20,7 +20,7 @@ class EmulatorPlatform(CpuPlatform):
     @classmethod
     def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
         if selected_backend is None:
-            raise NotImplementedError("vLLM has no sparse attention of its own for a CPU")
+            raise NotImplementedError("vLLM has no attention of its own for this CPU")
         return selected_backend.get_path()
 
     @classmethod
@@ -38,5 +38,7 @@ class EmulatorPlatform(CpuPlatform):
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         config.parallel_config.worker_cls = "hipkv_engine_host.vllm_worker.Worker"
         config.scheduler_config.async_scheduling = False
-        config.compilation_config.cudagraph_capture_sizes = []
+        compilation = config.compilation_config
+        compilation.cudagraph_capture_sizes, compilation.compile_sizes = [], []
+        compilation.pass_config.fuse_norm_quant = compilation.pass_config.fuse_act_quant = False
         config.kernel_config.enable_jit_warmup = False
