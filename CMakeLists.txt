@@ -4,7 +4,7 @@ file(STRINGS include/hipkv/base.h version_lines REGEX "define HIPKV_VERSION_")
 string(REGEX MATCHALL "[0-9]+" version "${version_lines}")
 list(JOIN version . version)
 project(hipkv VERSION ${version} LANGUAGES C CXX
-    DESCRIPTION "Paged KV cache and sparse MLA attention kernels")
+    DESCRIPTION "Paged KV cache and MLA attention kernels")
 
 set(HIPKV_PLATFORM "$ENV{HIPKV_PLATFORM}" CACHE STRING
     "amd, nvidia or emulator; empty picks the GPU that is present, else the emulator")

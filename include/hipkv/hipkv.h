@@ -1,4 +1,4 @@
-/* hipkv: paged KV cache and sparse MLA attention kernels. Start with launch.h. */
+/* hipkv: paged KV cache and MLA attention kernels. Start with launch.h. */
 #ifndef HIPKV_H
 #define HIPKV_H
 

@@ -1,4 +1,4 @@
-/* What the host tells the attention kernels. docs/attention.md explains the schedule. */
+/* What the host tells the attention kernels. docs/attention-kernels.md explains the schedule. */
 #ifndef HK_PARAMS_ATTENTION_ATTENTION_H
 #define HK_PARAMS_ATTENTION_ATTENTION_H
 

@@ -134,7 +134,7 @@ void hk_run_shared_attention(hk_call *call, const hipkv_sparse_mla_args *args,
     const hk_attention_choice united = hk_choose_attention(call, args, &first, partial_bytes);
     if (params->union_tokens.value == 1 || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT) ||
         !(args->variant || is_worth_trying(device, &united, &listed))) {
-        hk_launch_attention(call, args, &listed, workspace, params);
+        hk_launch_best(call, args, listed, workspace, params);
         return;
     }
 

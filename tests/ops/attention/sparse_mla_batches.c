@@ -3,6 +3,7 @@
 
 #include "attention_check.h"
 #include "harness/graph.h"
+#include "harness/probe.h"
 
 TestSuite(sparse_mla_batches, .fini = mirror_free_all);
 
@@ -106,6 +107,28 @@ Test(sparse_mla_batches, uneven_batches_of_many_heads_or_many_rows) {
                 (attention_shape){
                     .rows = rows, .heads = 1, .keys = LONGEST / 2, .form = KEYS_RAGGED},
                 FEW_LONG);
+}
+
+/* Around these sizes the planner turns to clusters, to a line, or to a kernel for the last rows. */
+Test(sparse_mla_batches, even_batches_that_just_fill_or_overflow_the_device) {
+    const int units = current_device().compute_units;
+    FOR_EACH (attention_shape, shape, {.heads = 2, .nope_dim = 256}, {.heads = 16, .rope_dim = 64},
+              {.heads = 128, .rope_dim = 64}, {.heads = 24, .format = HIPKV_FORMAT_DEEPSEEK_V32},
+              {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V32},
+              {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V4})
+        FOR_EACH (int, rows, units + 1, 1, 7, units / 8 - 1, units / 4, units / 4 + 1,
+                  units / 2 + 1) {
+            if (has_small_sizes() && (shape.heads > 2 || rows < units))
+                continue;
+            shape.rows = rows;
+            shape.keys = has_small_sizes() ? 200 : 2000;
+            attention_sample sample;
+            generate_attention_sample(&sample, shape);
+            run_attention(&sample.args, &sample.launch);
+            FOR_EACH (int, row, 0, (rows - 1) * 9 / 10, rows - 1)
+                assert_row_attended(&sample.args, row);
+            mirror_free_all();
+        }
 }
 
 /* Enough rows that blocks share compute units and follow one another on them. */

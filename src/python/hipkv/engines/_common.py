@@ -83,7 +83,7 @@ def _shaped_attention(rows: int, heads: int, nope_dim: int, rope_dim: int) -> tu
 def attention_bytes(rows: int, heads: int, keys: int, nope_dim: int, rope_dim: int) -> int:
     """Likewise for `sparse_mla`. Planning also refuses the shapes that it cannot take."""
     q, cache = _shaped_attention(rows, heads, nope_dim, rope_dim)
-    listed = Keys(cache, shaped(rows, keys, dtype=torch.int32))
+    listed = Keys(cache, shaped(rows, keys, dtype=torch.int32), shared=True)
     return hipkv.plan(hipkv.sparse_mla, q, listed, 1.0).workspace_bytes
 
 

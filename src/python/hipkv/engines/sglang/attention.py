@@ -69,11 +69,11 @@ def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tenso
 
 
 def _attend(
-    q: Tensor, q_rope: Tensor, rows: Tensor, slots: Tensor, scale: float, lse: bool = False
+    q: Tensor, q_rope: Tensor, rows: Tensor, slots: Tensor, scale: float, lse: bool = False, shared: bool = False
 ) -> Any:
     return hipkv.sparse_mla(
         q,
-        Keys(_cache_of(rows, q_rope.shape[-1]), slots),
+        Keys(_cache_of(rows, q_rope.shape[-1]), slots, shared=shared),
         scale,
         q_rope=q_rope if q_rope.shape[-1] else None,
         lse=lse,
@@ -120,4 +120,5 @@ def prefill(
     max_topk_length: int | None,
 ) -> Any:
     """No row has more keys than `max_topk_length`, and `select` lists them first."""
-    return _attend(q_nope, q_rope, kv, indices[:, 0, :max_topk_length], sm_scale).out[None]
+    slots = indices[:, 0, :max_topk_length]
+    return _attend(q_nope, q_rope, kv, slots, sm_scale, shared=True).out[None]

@@ -24,6 +24,9 @@ from .._common import (
 from .backend import Step
 from .caches import device_fp8, mla_cache, sharing_of
 
+# With so many rows a request, a step gains from shared keys. Drafts gain as much from L2 alone.
+_PREFILL_ROWS = 16
+
 
 def step_of(layer_name: str) -> Step | None:
     """None while vLLM measures its memory, when there are no caches yet."""
@@ -155,7 +158,7 @@ class SparseLayer:
             )
         result = hipkv.sparse_mla(
             attention.dcp_manager.query_gather(q[:rows]) if self.ranks > 1 else q[:rows],
-            Keys(cache, slots),
+            Keys(cache, slots, shared=rows >= _PREFILL_ROWS * len(step.lengths)),
             attention.scale,
             q_rope=None if q_rope is None else q_rope[:rows],
             out=out,
