@@ -65,12 +65,12 @@ struct key_gather {
     }
 
     // Without IS_ASYNC, this writes the tile.
-    HK_DEVICE void finish(unsigned index, in_flight &held, const stage &to) {
-        store_mask(index, to, {});
+    HK_DEVICE void finish(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
+        store_mask(index, to, steps);
         if (is_aligned())
-            codec.decode(source.cache(index), tile_rows{own, index}, held, to);
+            codec.decode(source.cache(index), tile_rows{own, index}, held, to, steps);
         else
-            load_unaligned(index, to, {});
+            load_unaligned(index, to, steps);
     }
 
   private:

@@ -60,24 +60,37 @@ struct scheduler {
     // A kernel begins here. It must still wait for the previous one, which an even batch puts off.
     HK_DEVICE scheduler(const hk_attention_params &all, int64_t first_block,
                         share_memory<THREADS> &memory)
-        : params(all), share(memory),
-          own(place_of((int32_t)begin_block_early<sizeof all>(&all, first_block))) {
+        : params(read_anew(all)), share(memory),
+          own(place_of((int32_t)begin_block_early<sizeof all>(&params, first_block))) {
         if (!schedule.even_splits || has_share())
             wait_for_previous_kernel();
         if (__builtin_expect(has_share(), 0))
             find_share();
     }
 
-    // Calls body(split) for each of the block's splits that has rows.
+    // Calls body(params, split) for each of the block's splits that has rows.
     template <typename Body>
     HK_DEVICE void for_each_split(int tile_rows, Body body) const {
+        int index = 0;
+        kv_split mine = {};
+        // The compiler hoists nothing out of a loop with a second way in. Otherwise the addresses
+        // of the prologue and the epilogue would take registers all through the main loop.
+        if (hidden_false())
+            goto attend;
         NO_UNROLL
-        for (int index = 0; index < splits(); index++)
-            if (const kv_split mine = split(index, tile_rows); mine.keys.tokens > 0)
-                body(mine);
+        for (; index < splits(); index++) {
+            mine = scheduler(*this).split(index, tile_rows);
+            if (mine.keys.tokens == 0)
+                continue;
+        attend:
+            body(read_anew(params), mine);
+        }
     }
 
   private:
+    HK_DEVICE scheduler(const scheduler &other)
+        : params(read_anew(other.params)), share(other.share), own(other.own) {}
+
     HK_DEVICE int32_t first_place() const { return wave_uniform((int)~share.not_first_place); }
 
     HK_DEVICE int splits() const {

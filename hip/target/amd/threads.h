@@ -78,6 +78,29 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
 #endif
 }
 
+// The kernel's first argument, as if it had not been read before. Ahead of a loop around most of a
+// kernel, the compiler would otherwise load every field, and spill them.
+template <typename Params>
+HK_DEVICE const Params &read_anew(const Params &params) {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR)
+    (void)params;
+    auto *arguments = __builtin_amdgcn_kernarg_segment_ptr();
+    asm volatile("" : "+s"(arguments));
+    return *(const Params *)__builtin_assume_aligned((const void *)arguments, 16);
+#else
+    return params;
+#endif
+}
+
+// False, as AMD's compiler cannot tell.
+HK_DEVICE bool hidden_false() {
+    int zero = 0;
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR)
+    asm volatile("" : "+s"(zero));
+#endif
+    return zero;
+}
+
 // Whether lanes that add 1 to the same word of shared memory take no longer than one does.
 constexpr bool MERGES_SHARED_INCREMENTS = false;
 

@@ -51,6 +51,15 @@ HK_DEVICE Layout &kept_shared_memory() {
     return *static_cast<Layout *>(__cvta_shared_to_generic(keep(address)));
 }
 
+template <typename Params>
+HK_DEVICE const Params &read_anew(const Params &params) {
+    return params;
+}
+
+HK_DEVICE bool hidden_false() {
+    return false;
+}
+
 HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
     atomicMax(reinterpret_cast<unsigned long long *>(at), value);
 }

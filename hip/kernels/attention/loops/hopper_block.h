@@ -33,7 +33,7 @@ HK_DEVICE void run_hopper_block(const hk_attention_params &params, int64_t first
     if (thread_index() == 0)
         Loop::init_barriers(smem);
     unsigned count = 0;
-    schedule.for_each_split(Loop::ROWS, [&](const kv_split &split) {
+    schedule.for_each_split(Loop::ROWS, [&](const hk_attention_params &, const kv_split &split) {
         const unsigned end = count + split.end_tile - split.first_tile;
         block_barrier();
         Loop{smem, params, split, count, end}.attend();

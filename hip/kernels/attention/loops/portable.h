@@ -189,20 +189,21 @@ struct portable_loop {
         }
     }
 
-    static HK_DEVICE void run(const hk_attention_params &params, int64_t first_block) {
+    static HK_DEVICE void run(const hk_attention_params &all, int64_t first_block) {
         gather::warm();
-        const scheduler<THREADS> schedule(params, first_block,
+        const scheduler<THREADS> schedule(all, first_block,
                                           shared_memory<typename Config::shared_storage>().share);
-        schedule.for_each_split(ROWS, [&](const kv_split &split) {
-            if (!split.is_first)
-                block_barrier();
-            portable_loop self(params, split);
-            const float sink =
-                load_sink(params, query_row_of(params, split, self.steps.thread_row).head);
-            if (split.first_tile < split.end_tile)
-                self.attend();
-            self.epilogue(sink);
-        });
+        schedule.for_each_split(
+            ROWS, [&](const hk_attention_params &params, const kv_split &split) {
+                if (!split.is_first)
+                    block_barrier();
+                portable_loop self(params, split);
+                const float sink =
+                    load_sink(params, query_row_of(params, split, self.steps.thread_row).head);
+                if (split.first_tile < split.end_tile)
+                    self.attend();
+                self.epilogue(sink);
+            });
     }
 
     HK_DEVICE portable_loop(const hk_attention_params &all, const kv_split &mine)

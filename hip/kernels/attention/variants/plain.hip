@@ -78,8 +78,9 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     const scheduler<PLAIN_THREADS> schedule(params, first_block,
                                             shared_memory<share_memory<PLAIN_THREADS>>());
     wait_for_previous_kernel();
-    schedule.for_each_split(PLAIN_HEADS,
-                            [&](const kv_split &split) { attend_plainly(params, split); });
+    schedule.for_each_split(PLAIN_HEADS, [](const hk_attention_params &all, const kv_split &split) {
+        attend_plainly(all, split);
+    });
 }
 
 } // namespace hipkv
