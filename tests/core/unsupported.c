@@ -41,10 +41,10 @@ static hipkv_status score(hipkv_dtype query_dtype, int64_t width, hipkv_dtype sc
 
 Test(unsupported, shapes_and_types_of_attention) {
     const hipkv_cache usual = cache_of(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 64);
-    ASSERT_SUCCESS(attend(usual, 128));
-    ASSERT_UNSUPPORTED("192 heads", attend(usual, 192));
-    ASSERT_UNSUPPORTED("a width of 512",
-                       attend(cache_of(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 256, 64), 16));
+    ASSERT_SUCCESS(attend(usual, 256));
+    ASSERT_UNSUPPORTED("257 heads", attend(usual, 257));
+    ASSERT_UNSUPPORTED("expected 512 or 256",
+                       attend(cache_of(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 384, 64), 16));
     ASSERT_UNSUPPORTED("rope_dim is 0",
                        attend(cache_of(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 0), 16));
     ASSERT_UNSUPPORTED("format is 5", attend(cache_of(5, HIPKV_UINT8, 512, 64), 16));

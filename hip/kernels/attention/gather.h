@@ -65,12 +65,12 @@ struct key_gather {
     }
 
     // Without IS_ASYNC, this writes the tile.
-    HK_DEVICE void finish(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
-        store_mask(index, to, steps);
+    HK_DEVICE void finish(unsigned index, in_flight &held, const stage &to) {
+        store_mask(index, to, {});
         if (is_aligned())
-            codec.decode(source.cache(index), tile_rows{own, index}, held, to, steps);
+            codec.decode(source.cache(index), tile_rows{own, index}, held, to);
         else
-            load_unaligned(index, to, steps);
+            load_unaligned(index, to, {});
     }
 
   private:

@@ -16,6 +16,7 @@ constexpr int LOG2_CELLS = 13, CELLS = 1 << LOG2_CELLS;
 constexpr int MOST_FILLED = CELLS - ROUND_KEYS - 512;
 // Long lists take several passes, each over the slots that hash to it.
 constexpr int PASS_KEYS = MOST_FILLED / 2, MOST_PASSES = 16;
+constexpr int LEAST_SAMPLE = 256;
 
 struct union_table {
     alignas(16) uint32_t cells[CELLS]; // a slot plus 1, or 0
@@ -100,10 +101,15 @@ struct key_uniter {
         counts += count_bits(is_new) +
                   (wave_any(has_failed) && lane_index() == 0 ? 1 << 2 * COUNT_BITS : 0);
         const prefix_sum sum = block_prefix_sum(table.scans[rounds++ % 2], counts);
+        const auto added = (int32_t)(sum.total & COUNT_MASK),
+                   seen = (int32_t)(sum.total >> COUNT_BITS & COUNT_MASK);
+        // A full table is slow, so rows that share next to nothing give up early.
+        const bool is_hopeless =
+            filled >= seen && token > 0 && seen >= LEAST_SAMPLE && 8 * added > 7 * seen;
         int32_t position = filled + (int32_t)(sum.before & COUNT_MASK);
-        filled += (int32_t)(sum.total & COUNT_MASK);
-        listed += (int32_t)(sum.total >> COUNT_BITS & COUNT_MASK);
-        if (sum.total >> 2 * COUNT_BITS || filled > most)
+        filled += added;
+        listed += seen;
+        if (sum.total >> 2 * COUNT_BITS || filled > most || is_hopeless)
             return false;
         for_each<UNITE_BATCH>([&](int i) {
             if (is_new >> i & 1)

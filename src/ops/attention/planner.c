@@ -270,31 +270,3 @@ choice hk_choose_attention(hk_call *call, const hipkv_sparse_mla_args *args,
                 device->name);
     return best;
 }
-
-choice hk_choose_remainder(hk_call *call, const hipkv_sparse_mla_args *args,
-                           const hk_attention_params *params, int64_t partial_bytes, choice *most) {
-    choice remainder = {0};
-    if (!most->kernel || !hk_is_even(params) || args->splits ||
-        (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT))
-        return remainder;
-    const hk_device *device = hk_current_device(call);
-    const int64_t rows = params->rows.count, tile_rows = hk_attention_most_tile_rows(device);
-    /* The rows that fill the device, with whole units or with 2 or 4 for each query tile. */
-    int64_t filling = hk_max(device->compute_units / hk_ceil_div(params->heads, tile_rows), 1);
-    for (int halvings = 0; halvings < 2 && filling > rows; halvings++)
-        filling /= 2;
-    const int64_t rest = rows % filling;
-    if (rest == 0 || rest > filling / 4 || rows < filling || rows > MOST_ROUNDS * filling + rest)
-        return remainder;
-    hk_attention_params part = *params;
-    part.rows.count = rows - rest;
-    const choice first = hk_choose_attention(call, args, &part, partial_bytes);
-    part.rows.count = rest;
-    remainder = hk_choose_attention(call, args, &part, partial_bytes);
-    /* The second launch overlaps the first, as a lone one does not. */
-    if (first.ns + remainder.ns - hk_traits_of(device->target).combine_ns >= most->ns)
-        return (choice){0};
-    *most = first;
-    remainder.first_group = rows - rest;
-    return remainder;
-}

@@ -18,7 +18,6 @@ enum {
 typedef struct hk_attention_choice {
     hk_attention_kernel *kernel;
     int64_t group_tokens, groups;
-    int64_t first_group; /* of an even batch's remainder */
     int64_t query_tiles; /* of a group */
     int log2_cluster;
     int64_t resident_splits; /* that the device holds at once */
@@ -37,11 +36,5 @@ int64_t hk_most_tiles(const hk_attention_params *params, int64_t tile_keys);
 /* Partial results may take partial_bytes. There is no kernel after a failure. */
 hk_attention_choice hk_choose_attention(hk_call *call, const hipkv_sparse_mla_args *args,
                                         const hk_attention_params *params, int64_t partial_bytes);
-
-/* A few rows more than fill the device may be better off with another kernel. Then this changes
- * `most` to leave them out, and returns their choice. Otherwise that has no kernel. */
-hk_attention_choice hk_choose_remainder(hk_call *call, const hipkv_sparse_mla_args *args,
-                                        const hk_attention_params *params, int64_t partial_bytes,
-                                        hk_attention_choice *most);
 
 #endif

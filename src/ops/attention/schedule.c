@@ -168,17 +168,15 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     schedule->least_tiles = 1;
     schedule->log2_cluster = c->log2_cluster;
 
-    const bool is_fixed = args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT);
-    const int64_t groups = hk_is_even(params) && !is_fixed ? c->groups : count_groups(params);
+    const int64_t groups = count_groups(params);
     const int64_t line_groups = c->line_groups == c->groups ? groups : c->line_groups;
     int64_t chunk = HK_MAX_LAUNCH_GROUPS;
-    if (is_fixed) {
+    if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
         fix_splits(args, c, workspace.partial_bytes, params);
         chunk = fixed_launch_groups(device, c, workspace.partial_bytes, params);
-    } else {
-        params->has_narrow_partials =
-            line_groups && c->shares + hk_min(line_groups, c->shares) >
-                               partials_in(workspace.partial_bytes, params);
+    } else if (line_groups) {
+        params->has_narrow_partials = c->shares + hk_min(line_groups, c->shares) >
+                                      partials_in(workspace.partial_bytes, params);
     }
     schedule->even_splits = (int32_t)count_even_splits(c, params);
     if (workspace.memory) {
@@ -193,18 +191,8 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     for (int64_t first = 0; first < groups && !call->status; first += chunk) {
         const int64_t end = hk_min(first + chunk, groups);
         const int64_t in_line = hk_max(end - hk_max(first, groups - line_groups), 0);
-        launch_groups(call, c, c->first_group + first, end - first, in_line, params);
+        launch_groups(call, c, first, end - first, in_line, params);
     }
-}
-
-void hk_launch_best(hk_call *call, const hipkv_sparse_mla_args *args, choice c,
-                    hk_attention_workspace workspace, hk_attention_params *params) {
-    const choice remainder = hk_choose_remainder(call, args, params, workspace.partial_bytes, &c);
-    hk_launch_attention(call, args, &c, workspace, params);
-    if (!remainder.kernel)
-        return;
-    hk_launch_attention(call, args, &remainder, workspace, params);
-    call->plan.kernel = c.kernel->kernel.name;
 }
 
 void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
@@ -214,6 +202,6 @@ void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
     hk_attention_workspace workspace = {.partial_bytes = hk_partial_bytes_for(args, params)};
     workspace.memory =
         hk_claim_workspace(call, (size_t)(HK_RECORD_BYTES + workspace.partial_bytes));
-    hk_launch_best(call, args, hk_choose_attention(call, args, params, workspace.partial_bytes),
-                   workspace, params);
+    const choice c = hk_choose_attention(call, args, params, workspace.partial_bytes);
+    hk_launch_attention(call, args, &c, workspace, params);
 }

@@ -20,10 +20,6 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args,
                          const hk_attention_choice *c, hk_attention_workspace workspace,
                          hk_attention_params *params);
 
-/* The same, or in two parts if hk_choose_remainder finds that better. */
-void hk_launch_best(hk_call *call, const hipkv_sparse_mla_args *args, hk_attention_choice c,
-                    hk_attention_workspace workspace, hk_attention_params *params);
-
 /* Claims the workspace, chooses and launches. */
 void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
                       hk_attention_params *params);

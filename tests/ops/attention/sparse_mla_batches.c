@@ -109,7 +109,7 @@ Test(sparse_mla_batches, uneven_batches_of_many_heads_or_many_rows) {
                 FEW_LONG);
 }
 
-/* Around these sizes the planner turns to clusters, to a line, or to a kernel for the last rows. */
+/* Around these sizes the planner turns to clusters, or to a line. */
 Test(sparse_mla_batches, even_batches_that_just_fill_or_overflow_the_device) {
     const int units = current_device().compute_units;
     FOR_EACH (attention_shape, shape, {.heads = 2, .nope_dim = 256}, {.heads = 16, .rope_dim = 64},

@@ -31,9 +31,9 @@ struct copy_loader {
 
     template <typename Rows, typename Stage>
     HK_DEVICE void decode(const hk_cache_view &, const Rows &, const in_flight &held,
-                          const Stage &to, step_range steps) const {
+                          const Stage &to) const {
         for_each<Filler::PASSES>([&](int pass) {
-            Filler::for_each_step(steps, [&](int step) {
+            Filler::for_each_step({}, [&](int step) {
                 store(Filler::target(to.k, pass, step), held.pieces[pass][step]);
             });
         });

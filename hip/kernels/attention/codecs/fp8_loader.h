@@ -71,11 +71,11 @@ struct fp8_loader {
 
     template <typename Rows, typename Stage>
     HK_DEVICE void decode(const hk_cache_view &cache, const Rows &rows, in_flight &held,
-                          const Stage &to, step_range steps) const {
+                          const Stage &to) const {
         held.multipliers = Codec::template multipliers<Filler, PASSES>(
             Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
         const bool may_be_zero = Codec::HAS_FACTORS && starts_with_zeros(rows, held);
-        with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k, steps); });
+        with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k); });
         if constexpr (Codec::HAS_FACTORS)
             if (__builtin_expect(may_be_zero, 0)) {
                 NO_UNROLL
@@ -131,12 +131,9 @@ struct fp8_loader {
     }
 
     template <typename Tile>
-    HK_DEVICE void decode_as(hipkv_dtype fp8_dtype, const in_flight &held, Tile &to,
-                             step_range steps) const {
+    HK_DEVICE void decode_as(hipkv_dtype fp8_dtype, const in_flight &held, Tile &to) const {
         uint32_t multipliers[PASSES];
         for_each<STEPS>([&](int step) {
-            if (!steps.has(step))
-                return;
             for_each<PASSES>(
                 [&](int pass) { multipliers[pass] = of_slab(held.multipliers.at[pass], step); });
             if (!Filler::has(step))

@@ -81,19 +81,19 @@ struct hopper_loop {
         for (unsigned tile = first_tile; tile < end_tile; tile++) {
             const int stage = tile % STAGES;
             keys.find(tile - first_tile);
-            if constexpr (!gather::IS_ASYNC)
-                keys.start(tile - first_tile, held, stage_of(tile));
-            for_each<2>([&](int half) {
-                const step_range steps = {half * HALF_SLABS, half ? SLABS : HALF_SLABS};
-                smem.k_free[stage][half].wait(tile / STAGES - 1);
-                if constexpr (gather::IS_ASYNC) {
-                    keys.start(tile - first_tile, held, stage_of(tile), steps);
+            if constexpr (gather::IS_ASYNC) {
+                for_each<2>([&](int half) {
+                    smem.k_free[stage][half].wait(tile / STAGES - 1);
+                    keys.start(tile - first_tile, held, stage_of(tile),
+                               {half * HALF_SLABS, half ? SLABS : HALF_SLABS});
                     smem.k_ready[stage][half].arrive_with_copies();
-                } else {
-                    keys.finish(tile - first_tile, held, stage_of(tile), steps);
-                    smem.k_ready[stage][half].arrive();
-                }
-            });
+                });
+            } else {
+                keys.start(tile - first_tile, held, stage_of(tile));
+                for_each<2>([&](int half) { smem.k_free[stage][half].wait(tile / STAGES - 1); });
+                keys.finish(tile - first_tile, held, stage_of(tile));
+                for_each<2>([&](int half) { smem.k_ready[stage][half].arrive(); });
+            }
         }
         keys.report_faults();
     }

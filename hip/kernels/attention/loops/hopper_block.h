@@ -21,7 +21,7 @@ HK_DEVICE void with_registers(Role role) {
         returned::sync();
     hopper::setmaxnreg<OWN, EQUAL>();
     if (OWN >= EQUAL)
-        returned::arrive();
+        returned::sync();
 }
 
 // The mbarriers' phases run on through a block's splits, so loops count tiles from its first.

@@ -61,22 +61,26 @@ struct hopper_fp8_scores {
         return hopper::descriptor(&rows).at(step / 4 * sizeof rows.slabs[0] + step % 4 * 32);
     }
 
-    // Sums of fp8 products keep only some 14 bits, so there are two of them.
+    // A sum of fp8 products keeps only some 14 bits, and loses more with each step. So sums are
+    // short.
     HK_DEVICE void multiply_codes(accumulator &acc_s) const {
-        constexpr int STEPS = CODE_STEPS / 2;
-        accumulator other;
+        constexpr int STEPS = 3;
         hopper::fence_proxy_async();
-        hopper::wgmma_fence();
-        for_each<CODE_STEPS>([&](int step) {
-            hopper::wgmma_ss<HIPKV_FP8_E4M3>(step < STEPS ? acc_s : other,
-                                             operand_at(smem.loop.k[stage], step),
-                                             operand_at(smem.loop.q, step), step % STEPS);
+        for_each<(CODE_STEPS + STEPS - 1) / STEPS>([&](int group) {
+            accumulator partial;
+            hopper::wgmma_fence();
+            for_each<STEPS>([&](int i) {
+                if (const int step = group * STEPS + i; step < CODE_STEPS)
+                    hopper::wgmma_ss<HIPKV_FP8_E4M3>(partial, operand_at(smem.loop.k[stage], step),
+                                                     operand_at(smem.loop.q, step), i > 0);
+            });
+            hopper::wgmma_commit();
+            hopper::wgmma_wait();
+            hopper::fence_operand(partial);
+            for_each<ACCUMULATORS>(
+                [&](int i) { acc_s.at[i] = group ? acc_s.at[i] + partial.at[i] : partial.at[i]; });
+            hopper::fence_operand(acc_s);
         });
-        hopper::wgmma_commit();
-        hopper::wgmma_wait();
-        hopper::fence_operand(acc_s);
-        hopper::fence_operand(other);
-        for_each<ACCUMULATORS>([&](int i) { acc_s.at[i] += other.at[i]; });
     }
 
     // A key's four lanes call this.
