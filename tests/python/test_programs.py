@@ -51,6 +51,12 @@ def test_models():
 def test_compare_peers():
     cases = [f"decode/{format}/h4/b2" for format in ("fp8-512", "fp8-656", "dsv4-584")]
     cases += ["prefill/bf16-576/h4/k128", "topk/r2/n999/k8", "mla_set/fp8/n9", "mla_get/bf16/n9"]
+    cases += [
+        "decode/dsv4-584/h4/b2/q3",
+        "dense/bf16-576/h4/b2/n99/q2",
+        "dense/fp8-576/h4/b2/n99/qfp8",
+    ]
+    cases += [f"prefill/bf16-576/h4/k128/{kind}" for kind in ("overlap", "causal")]
     lines = map(json.loads, python(ROOT / "scripts/compare-peers", "--json", *cases).splitlines())
     assert [line["case"] for line in lines if line["library"] == "PyTorch"] == cases
 

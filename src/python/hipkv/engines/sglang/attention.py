@@ -69,7 +69,13 @@ def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tenso
 
 
 def _attend(
-    q: Tensor, q_rope: Tensor, rows: Tensor, slots: Tensor, scale: float, lse: bool = False, shared: bool = False
+    q: Tensor,
+    q_rope: Tensor,
+    rows: Tensor,
+    slots: Tensor,
+    scale: float,
+    lse: bool = False,
+    shared: bool = False,
 ) -> Any:
     return hipkv.sparse_mla(
         q,
