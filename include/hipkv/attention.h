@@ -26,10 +26,11 @@ typedef struct hipkv_keys {
     hipkv_tensor slots;       /* dense [rows, width] or ragged [total]; int32 or int64 */
     hipkv_tensor lengths;     /* dense, optional: [rows] */
     hipkv_tensor indptr;      /* ragged: [rows + 1] */
-    /* For shared keys: how many rows each request has, if all have the same. 0 is a long run. */
+    /* For shared keys: how many rows each request has, if all have the same and at most 16. Else 0.
+     */
     int64_t request_rows;
-    /* Optional: what hipkv_unite_keys made of these same lists, for as many heads. It implies
-     * HIPKV_KEYS_SHARED. */
+    /* Optional: what hipkv_unite_keys made of these same lists, for as many heads and request_rows.
+     * It implies HIPKV_KEYS_SHARED. */
     hipkv_tensor unions;
 } hipkv_keys;
 
@@ -54,7 +55,8 @@ enum {
     /* A row with no keys gives lse +inf, as in FlashMLA. */
     HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE = 1 << 1,
     /* Allows scores from the chip's fp8 instruction, and an error of 2e-2. That takes one plain
-     * cache and a query that both have the chip's e4m3 encoding. Other calls ignore it. */
+     * cache with D = 512 and a query that both have the chip's e4m3 encoding. Other calls ignore
+     * it. */
     HIPKV_SPARSE_MLA_FP8_PRODUCTS = 1 << 2
 };
 

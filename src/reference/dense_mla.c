@@ -11,7 +11,7 @@ typedef struct query {
 static query query_of(const hipkv_dense_mla_args *args, const hipkv_launch *launch, int64_t row) {
     const int64_t rows = args->out.shape[0];
     const int64_t requests = args->seq_lens.shape[0] + args->last_page_lens.shape[0];
-    for (int64_t request = 0; request < requests; request++) {
+    for (int64_t request = 0; request < count_live(args->live_count, requests); request++) {
         const int64_t end = args->query_indptr.dtype
                                 ? get_index(&args->query_indptr, request + 1, 0)
                                 : (request + 1) * (rows / requests);
@@ -19,8 +19,7 @@ static query query_of(const hipkv_dense_mla_args *args, const hipkv_launch *laun
             continue;
         if (end > rows)
             note_fault(launch, HIPKV_FAULT_LENGTH, request, 0);
-        const bool is_live = request < count_live(args->live_count, requests);
-        return (query){is_live ? request : -1, (end > rows ? rows : end) - 1 - row};
+        return (query){request, (end > rows ? rows : end) - 1 - row};
     }
     return (query){-1, 0};
 }

@@ -168,6 +168,9 @@ struct key_uniter {
     }
 
     HK_DEVICE hk_union_header unite(const hk_view &unions) {
+        // A call with other groups must not find an older union here.
+        if (thread_index() > 0 && thread_index() < tokens)
+            store(element_at(unions, first_token + thread_index()), int32_t{0});
         if (!choose_passes())
             return {};
         auto *words =

@@ -209,14 +209,6 @@ HK_DEVICE bytes16 ldmatrix_trans(const void *row) {
     return words;
 }
 
-HK_DEVICE void stmatrix_trans(void *row, const bytes16 &words) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};"
-                 :
-                 : "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]), "r"(words.at[3]),
-                   "r"(shared_address(row))
-                 : "memory");
-}
-
 // The greater magnitude in each half. Its sign means nothing.
 HK_DEVICE uint32_t max_abs_bf16_pairs(uint32_t a, uint32_t b) {
     asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));

@@ -121,6 +121,10 @@ static float run_ns(const batch *b, const choice *c, int64_t tiles, int64_t part
            split_ns_of(b, c);
 }
 
+static double cube(double x) {
+    return x * x * x;
+}
+
 static float estimate_ns(const batch *b, const choice *c) {
     const float combine_ns = hk_traits_of(b->device->target).combine_ns,
                 split_ns = split_ns_of(b, c);
@@ -146,7 +150,7 @@ static float estimate_ns(const batch *b, const choice *c) {
     const int64_t later_rounds = (group_partials - 1) / COMBINED_AT_ONCE;
     /* The two overlap, though not perfectly. */
     const float memory_ns = b->memory_ns + split_ns;
-    return cbrtf(compute_ns * compute_ns * compute_ns + memory_ns * memory_ns * memory_ns) +
+    return (float)cbrt(cube(compute_ns) + cube(memory_ns)) +
            (partials ? combine_ns * (1 + 0.5F * (float)later_rounds) : 0) +
            partial_bytes / device_bytes_per_ns(b->device);
 }

@@ -104,14 +104,16 @@ static hk_attention_params as_united(hk_attention_params params) {
 /* Only the device knows if the rows do share their keys. So the time that it takes to find out must
  * be a small part of the call's. */
 static bool is_worth_trying(const hk_device *device, const hk_attention_params *params,
-                            const hk_attention_choice *united, const hk_attention_choice *listed) {
+                            const hk_sharing *sharing, const hk_attention_choice *united,
+                            const hk_attention_choice *listed) {
     /* On an H100, beside the launches: a compute unit's time for each row, and for each of its
      * keys. */
     const float row_ns = 2000, key_ns = 0.8F, rows = (float)params->rows.count;
     float units_ns = rows * row_ns;
     for (int i = 0; i < params->num_lists; i++)
-        units_ns +=
-            key_ns * (float)params->lists[i].width * (params->lists[i].is_ragged ? 1 : rows);
+        if (!sharing->unions[i].dtype)
+            units_ns +=
+                key_ns * (float)params->lists[i].width * (params->lists[i].is_ragged ? 1 : rows);
     const float trial_ns =
         17 * hk_traits_of(device->target).combine_ns + units_ns / (float)device->compute_units;
     return trial_ns < 0.13F * listed->ns && united->ns + trial_ns < 0.9F * listed->ns;
@@ -141,7 +143,7 @@ void hk_run_shared_attention(hk_call *call, const hipkv_sparse_mla_args *args,
     hk_attention_params first = as_united(*params);
     const hk_attention_choice united = hk_choose_attention(call, args, &first, partial_bytes);
     if (params->union_tokens.value == 1 || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT) ||
-        !(args->variant || is_worth_trying(device, params, &united, &listed))) {
+        !(args->variant || is_worth_trying(device, params, sharing, &united, &listed))) {
         hk_launch_attention(call, args, &listed, workspace, params);
         return;
     }

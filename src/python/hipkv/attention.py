@@ -23,8 +23,8 @@ class Keys(Descriptor):
     Dense: slots[row], or slots[row, :lengths[row]]. Ragged: slots[indptr[row] : indptr[row + 1]].
     shared: consecutive rows list much the same slots, as drafts and a prefill's queries do. Where
         it saves time, a few rows then attend to their union together, each with its own result.
-    request_rows: for shared keys, how many rows each request has, if all have the same.
-    unions: from `unite_keys`, for these same lists and as many heads. It implies `shared`.
+    request_rows: for shared keys, how many rows each request has, if all have the same, up to 16.
+    unions: from `unite_keys`, for the same lists, heads and `request_rows`. It implies `shared`.
     """
 
     cache: Cache

@@ -191,3 +191,15 @@ Test(dense_mla, bad_arguments_are_named) {
     REFUSED(args.query_indptr = args.seq_lens, "query_indptr has shape [3]");
     REFUSED(args.page_indptr = args.seq_lens, "expected 1 with page_indptr");
 }
+
+/* As in a graph's buffer whose end was never filled. */
+Test(dense_mla, query_indptr_is_not_read_past_the_live_requests) {
+    FOR_EACH (int, garbage, 0, 1000) {
+        MAKE_DENSE(sample, {{40, 3}, {9, 1}, {20, 2}, {7, 2}}, .queries = {.heads = 16});
+        sample.args.live_count = new_count(1);
+        for (int request = 2; request <= 4; request++)
+            set_index(&sample.args.query_indptr, request, 0, garbage);
+        assert_every_variant_attends(&sample);
+        ASSERT_FAULT(&sample.launch, HIPKV_FAULT_NONE, 0, 0);
+    }
+}

@@ -148,6 +148,24 @@ Test(shared_keys, unions_that_are_too_narrow_or_for_other_heads_or_rows_are_not_
     ASSERT_NONE(mirror_run_sparse_mla(slice_attention(&later, &sample.args, 1, 4), &sample.launch));
 }
 
+/* The buffer is wide, so a later union leaves most of an earlier one where it was. */
+Test(shared_keys, uniting_in_other_groups_leaves_no_older_union_behind) {
+    MAKE_SAMPLE(sample, .rows = 6, .heads = 8, .keys = 20, .overlap_percent = 90);
+    sample.args.variant = MATRIX_VARIANT;
+    sample.keys.request_rows = 2;
+    const hipkv_tensor unions = unite(&sample, 8, 200);
+    for (int i = 0; i < 6 * 20; i++)
+        set_index(&sample.keys.slots, i / 20, i % 20, (int64_t)2 * (i % 20));
+    sample.keys.request_rows = 3;
+    mirror_upload();
+    ASSERT_SUCCESS(hipkv_unite_keys(
+        &HIPKV_MAKE(hipkv_unite_keys_args, .keys = &sample.keys, .heads = 8, .unions = unions),
+        NULL));
+    sample.keys.request_rows = 2;
+    sample.keys.unions = unions;
+    ASSERT_ATTENDS(&sample);
+}
+
 Test(shared_keys, batch_invariant_calls_ignore_the_request) {
     MAKE_SAMPLE(sample, .rows = 2, .heads = 8, .keys = 100, .overlap_percent = 95);
     set_index(&sample.keys.slots, 1, 7, 1);

@@ -64,6 +64,14 @@ Test(sparse_mla_plan, each_listed_variant_can_be_forced) {
     cr_assert_null(hipkv_sparse_mla_variant(INT32_MAX));
 }
 
+Test(sparse_mla_plan, the_largest_calls_still_find_their_kernel) {
+    attention_sample sample;
+    describe(&sample, 1 << 24, 128, 1 << 24, KEYS_DENSE);
+    cr_assert_str_neq(plan_of(&sample.args).kernel, "sparse_mla_plain");
+    sample.args.variant = "sparse_mla_plain";
+    cr_assert_str_eq(plan_of(&sample.args).kernel, "sparse_mla_plain");
+}
+
 Test(sparse_mla_plan, the_default_uses_matrix_instructions) {
     attention_sample sample;
     for (int heads = 1; heads <= 128; heads++)

@@ -13,7 +13,7 @@ struct hopper_fp8_config {
     static constexpr uint32_t TARGETS = HK_SM90A;
     static constexpr int ROWS = QUERY_ROWS, KEYS = 64, BLOCKS_PER_UNIT = 1, KEY_NS = NANOSECONDS,
                          START_NS = 2000;
-    static constexpr int GROUP = hopper::WARPGROUP_THREADS, GROUP_WARPS = GROUP / 32;
+    static constexpr int GROUP = hopper::WARPGROUP_THREADS;
     // Each warp that adds values has 64 columns.
     static constexpr int VALUE_THREADS = codec::VALUE_WIDTH / SLAB_WIDTH * 32;
     static constexpr int THREADS = VALUE_THREADS + 2 * GROUP;

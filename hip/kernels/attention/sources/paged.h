@@ -18,8 +18,9 @@ struct request_part {
 };
 
 // With query_indptr, each request has room for its groups however its rows lie, so a few groups are
-// empty. One more request has the rows past the last.
-HK_DEVICE request_part request_of_group(const hk_attention_params &params, int32_t group) {
+// empty. One more request has the rows past the last live one.
+HK_DEVICE request_part request_of_group(const hk_attention_params &params, int32_t group,
+                                        int32_t live) {
     const hk_paged_keys &paged = params.paged;
     if (!paged.query_indptr.data) {
         const auto [request, part] = hk_divide(group, paged.request_groups);
@@ -28,7 +29,7 @@ HK_DEVICE request_part request_of_group(const hk_attention_params &params, int32
     const auto rows = (int32_t)params.rows.count;
     request_part found = {0, group, 0, 0};
     NO_UNROLL
-    for (int32_t end = paged.requests + 1; end - found.request > 1;) {
+    for (int32_t end = live + 1; end - found.request > 1;) {
         const int32_t request = (int32_t)((uint32_t)(found.request + end) / 2);
         const int32_t first_row = clamped(load_index(paged.query_indptr, request), rows);
         const int32_t first_group =
@@ -40,7 +41,7 @@ HK_DEVICE request_part request_of_group(const hk_attention_params &params, int32
             end = request;
     }
     const int64_t end_row =
-        found.request < paged.requests ? load_index(paged.query_indptr, found.request + 1) : rows;
+        found.request < live ? load_index(paged.query_indptr, found.request + 1) : rows;
     if (end_row > rows)
         report_fault(params.rows, HIPKV_FAULT_LENGTH, found.request);
     found.queries = clamped(end_row, rows) - found.first_row;
@@ -50,13 +51,13 @@ HK_DEVICE request_part request_of_group(const hk_attention_params &params, int32
 HK_DEVICE group_keys paged_keys_of(const hk_attention_params &params, int32_t group) {
     const hk_paged_keys &paged = params.paged;
     const hk_table_view &table = paged.table;
-    const request_part place = request_of_group(params, group);
+    const auto live = (int32_t)live_rows({paged.requests, params.rows.live_count, nullptr});
+    const request_part place = request_of_group(params, group, live);
     const int32_t first_query = place.part * params.group_tokens.value;
     group_keys keys = without_keys(place.first_row + first_query,
                                    clamped(place.queries - first_query, params.group_tokens.value),
                                    place.request);
-    if (keys.tokens == 0 ||
-        place.request >= live_rows({paged.requests, params.rows.live_count, nullptr}))
+    if (keys.tokens == 0 || place.request >= live)
         return keys;
 
     const key_range pages = entries_of(params.lists[0], params.rows, place.request);
