@@ -110,7 +110,7 @@ static const struct {
               {kv_get, INT32_MAX, {1 << 16, 1 << 16, 1 << 16}},
               {zero_pages, INT32_MAX, {1 << 16, INT64_C(1) << 40, 1}},
               {merge_attention, INT32_MAX, {INT32_MAX, 1 << 20, 32}},
-              {sparse_mla, INT32_MAX, {128, INT32_MAX, 512}},
+              {sparse_mla, INT32_MAX, {256, INT32_MAX, 512}},
               {topk, INT32_MAX, {1 << 26, 4096, 1}},
               {indexer_scores, 1 << 24, {64, 1 << 26, 1}},
               {select_tokens, 1 << 24, {64, 1 << 26, 4096}},

@@ -354,7 +354,7 @@ def gather(*arrays, **options):
 
 UNSUPPORTED = {
     "257 heads": lambda: attend(Cache(randn(1, 576)), 576, heads=257),
-    r"rows of 256 \+ 64": lambda: attend(Cache(randn(1, 320), rope_dim=64), 320),
+    r"rows of 384 \+ 64": lambda: attend(Cache(randn(1, 448), rope_dim=64), 448),
     "rope_dim is 0": lambda: attend(Cache(zero_bytes(1, 656), "deepseek_v32", FP8, 0), 512),
     "rows of 528": lambda: attend(Cache(zero_bytes(1, 528), "deepseek_v32", FP8), 512),
     "format is 'nvfp4'": lambda: attend(Cache(zero_bytes(1, 352), "nvfp4"), 576),

@@ -145,8 +145,8 @@ Test(command, bench_prints_one_checked_object_for_each_case_and_variant) {
 }
 
 Test(command, bench_goes_on_after_a_case_that_fails) {
-    run(1, "bench --variant none decode/bf16-512/h129/b1 decode/bf16-512/h1/b1 mla_get/bf16/n4");
-    ASSERT_HAS(errors, "at most 128 heads");
+    run(1, "bench --variant none decode/bf16-512/h257/b1 decode/bf16-512/h1/b1 mla_get/bf16/n4");
+    ASSERT_HAS(errors, "at most 256 heads");
     ASSERT_HAS(errors, "variant is \"none\"");
     ASSERT_HAS(errors, "2 of 3 cases failed");
     ASSERT_HAS(output, "mla_get/bf16/n4");

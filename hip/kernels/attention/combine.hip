@@ -16,14 +16,17 @@ HK_DEVICE piece as_floats(const packet<uint16_t, PIECE_WIDTH> &columns) {
         packet<packet<float, 4>, 2>{{widen_columns(halves.at[0]), widen_columns(halves.at[1])}});
 }
 
+HK_DEVICE bool has_records(const hk_schedule &schedule) {
+    return !schedule.even_splits || schedule.line.shares.value;
+}
+
 HK_DEVICE hk_group_partials partials_of(const hk_schedule &schedule, int32_t group) {
     if (group >= schedule.combined_groups)
         return {};
+    if (has_records(schedule))
+        return schedule.records[group];
     const int32_t first = group * schedule.splits.value;
-    if (schedule.even_splits && !schedule.line.shares.value)
-        return {schedule.first_group + group, 1, schedule.even_splits, first, first + 1};
-    wait_for_previous_kernel();
-    return schedule.records[group];
+    return {schedule.first_group + group, 1, schedule.even_splits, first, first + 1};
 }
 
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
@@ -140,6 +143,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     sparse_mla_combine(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
     const auto block =
         (uint32_t)begin_block_early<offsetof(hk_attention_params, rows)>(&params, first_block);
+    if (has_records(params.schedule))
+        wait_for_previous_kernel();
     const uint32_t turns = DEPTH < 32 ? params.schedule.combine_turns : 1;
     NO_UNROLL
     for (uint32_t turn = 0; turn < turns; turn++)

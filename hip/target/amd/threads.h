@@ -88,7 +88,7 @@ HK_DEVICE const Params &read_anew(const Params &params) {
     asm volatile("" : "+s"(arguments));
     return *(const Params *)__builtin_assume_aligned((const void *)arguments, 16);
 #else
-    return params;
+    return params; // NOLINT(bugprone-return-const-ref-from-parameter)
 #endif
 }
 

@@ -81,8 +81,8 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind) {
     const int64_t heads = bench->values[1], width = kind == MIXED ? 2 * w->keys : w->keys;
     const int64_t least_run_rows = kind == OVERLAP ? width + w->rows : width;
     if (least_run_rows > RUN_ROWS || w->request_rows > WINDOW_KEYS)
-        bench_fail(bench, "it may have at most %lld keys a row, and %d queries a request",
-                   (long long)(RUN_ROWS - least_run_rows + width), WINDOW_KEYS);
+        bench_fail(bench, "it may have at most %d keys a row, and %d queries a request",
+                   (int)(RUN_ROWS - least_run_rows + width), WINDOW_KEYS);
     /* Filling the cache would take a CPU longer than any case. */
     int64_t run_rows = has_small_sizes() ? 2 * WINDOW_KEYS : RUN_ROWS;
     while (run_rows < least_run_rows)

@@ -78,6 +78,20 @@ static const char *selftest_sparse_mla_shared_keys(void) {
                        0);
 }
 
+static const char *selftest_unite_keys(void) {
+    attention_sample sample;
+    make_attention_sample(
+        &sample, (attention_shape){.rows = 2, .heads = 3, .keys = 40, .overlap_percent = 90});
+    const hipkv_tensor unions = allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_INT32, 2, 48));
+    mirror_upload();
+    if (hipkv_unite_keys(
+            &HIPKV_MAKE(hipkv_unite_keys_args, .keys = &sample.keys, .heads = 3, .unions = unions),
+            NULL))
+        return hipkv_last_error();
+    sample.keys.unions = unions;
+    return check_variants(&sample);
+}
+
 static const char *selftest_sparse_mla_many_heads(void) {
     return check_shape((attention_shape){.rows = 1, .heads = 100, .keys = 70, .rope_dim = 64}, 1);
 }
@@ -135,5 +149,6 @@ const selftest sparse_mla_selftests[] = {SELFTEST(sparse_mla_16_bit),
                                          SELFTEST(sparse_mla_splits),
                                          SELFTEST(sparse_mla_uneven),
                                          SELFTEST(sparse_mla_two_caches),
+                                         SELFTEST(unite_keys),
                                          SELFTEST(dense_mla),
                                          {0}};
