@@ -206,7 +206,8 @@ static choice rank(const batch *b, bool is_invariant, hk_attention_kernel *varia
     for (hk_attention_kernel *kernel = variant; kernel->kernel.name; kernel++) {
         if (!hk_attention_supports(kernel, device, &needs))
             continue;
-        choice c = {.kernel = kernel, .query_tiles = 1, .splits = 1};
+        choice c = {
+            .kernel = kernel, .group_tokens = 1, .groups = 1, .query_tiles = 1, .splits = 1};
         choose_groups(b, is_invariant, &c);
         const int64_t fitting = unit_bytes / hk_max(kernel->kernel.shared_bytes, 1);
         for (; c.log2_cluster <= HK_LOG2_MAX_CLUSTER; c.log2_cluster++) {
