@@ -35,6 +35,15 @@ static inline const char *variant_of(const hipkv_sparse_mla_args *args) {
         ASSERT_ATTENDS(sample);                                                                    \
     }
 
+/* In every variant. With 0 splits the planner chooses. It frees all mirrors. */
+static inline void check_shape_in_splits(attention_shape shape, int splits) {
+    attention_sample sample;
+    make_attention_sample(&sample, shape);
+    sample.args.splits = splits;
+    ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+    mirror_free_all();
+}
+
 #define MAKE_SAMPLE(name, ...)                                                                     \
     attention_sample name;                                                                         \
     make_attention_sample(&name, (attention_shape){__VA_ARGS__})

@@ -15,11 +15,7 @@ Test(fp8_products, any_heads_width_and_layout) {
             shape.rows = has_small_sizes() ? 1 : 3;
             shape.keys = has_small_sizes() ? 130 : 700;
             shape.padding_percent = 10;
-            attention_sample sample;
-            make_attention_sample(&sample, shape);
-            sample.args.splits = splits;
-            ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-            mirror_free_all();
+            check_shape_in_splits(shape, splits);
         }
 }
 

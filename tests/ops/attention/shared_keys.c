@@ -55,11 +55,7 @@ Test(shared_keys, each_row_gets_the_result_of_its_own_list) {
         shape.overlap_percent = 90;
         shape.padding_percent = 5;
         shape.score_deviation = 3;
-        attention_sample sample;
-        make_attention_sample(&sample, shape);
-        sample.args.splits = shape.rows % 2 ? 0 : 2;
-        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-        mirror_free_all();
+        check_shape_in_splits(shape, shape.rows % 2 ? 0 : 2);
     }
 }
 

@@ -4,10 +4,7 @@
 TestSuite(sparse_mla, .fini = mirror_free_all);
 
 static void check_shape(attention_shape shape) {
-    attention_sample sample;
-    make_attention_sample(&sample, shape);
-    ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-    mirror_free_all();
+    check_shape_in_splits(shape, 0);
 }
 #define CHECK_SHAPE(...) check_shape((attention_shape){__VA_ARGS__})
 
@@ -37,11 +34,7 @@ Test(sparse_mla, latents_of_256_with_and_without_rope) {
             shape.nope_dim = 256;
             shape.keys = splits == 9 && !has_small_sizes() ? 2000 : 330;
             shape.padding_percent = 10;
-            attention_sample sample;
-            make_attention_sample(&sample, shape);
-            sample.args.splits = splits;
-            ASSERT_EVERY_VARIANT_ATTENDS(&sample);
-            mirror_free_all();
+            check_shape_in_splits(shape, splits);
         }
 }
 
