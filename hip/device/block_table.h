@@ -15,6 +15,12 @@ HK_DEVICE int32_t owned_length(const hk_table_view &table, int32_t length) {
            lesser(greater(rounds.remainder - table.first_owned, 0), table.interleave);
 }
 
+// Of this rank's token number `owned`.
+HK_DEVICE int32_t global_position(const hk_table_view &table, int32_t owned) {
+    return owned / table.interleave * table.round.value + table.first_owned +
+           owned % table.interleave;
+}
+
 // The column is -1 for padding and for another rank's token, and may lie past the table.
 struct table_place {
     int32_t column, offset;

@@ -4,7 +4,7 @@
 #include "device/block_table.h"
 #include "device/entry.h"
 #include "device/formats/indexer.h"
-#include "kernels/select/ranges.h"
+#include "kernels/select/expansion.h"
 
 namespace hipkv {
 namespace {
@@ -79,11 +79,6 @@ HK_DEVICE piece pool_piece(const hk_kpool_set_params &p, int64_t row, const new_
     return round_to(p.keys.dtype, sums);
 }
 
-HK_DEVICE int32_t global_position(const hk_table_view &table, int32_t owned) {
-    return owned / table.interleave * table.round.value + table.first_owned +
-           owned % table.interleave;
-}
-
 } // namespace
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
@@ -113,38 +108,16 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 }
 
 __global__ void HK_LAUNCH_BOUNDS(HK_EXPAND_COLUMNS, 1)
-    kpool_expand(HK_KERNEL_ARGUMENT hk_expand_params p, int64_t first_block) {
-    const auto [pools_row, block] = hk_divide((int32_t)begin_block(p, first_block), p.blocks);
-    const int32_t row = p.first_row + pools_row,
-                  column = block * HK_EXPAND_COLUMNS + thread_index();
-    const int log2_pool = p.ranges.log2_pool_size, in_pool = (1 << log2_pool) - 1;
-    const bool is_live = row < live_rows(p.rows);
-    const int32_t rank = column >> log2_pool;
-    const pending_index chosen = fetch_index(is_live && rank < p.k, -1, p.pools, pools_row, rank);
-    const pending_index given_request = fetch_index(p.slots.data, -1, p.requests, row);
-    const int32_t length = is_live ? unchecked_range(p.ranges, row).end : 0;
-
-    const int32_t whole_pools = length >> log2_pool, history = lesser(whole_pools, p.k)
-                                                               << log2_pool;
-    const int32_t count = history + (length & in_pool);
-    const int32_t pool = column >= count ? -1
-                         : column >= history
-                             ? whole_pools
-                             : checked_index(read_index(p.pools, chosen), whole_pools, p.rows,
-                                             HIPKV_FAULT_POSITION, row, column);
-    const int32_t token = pool < 0 ? -1 : pool << log2_pool | (column & in_pool);
-    if (p.slots.data && column < p.width) {
-        const int32_t request =
-            checked_index(read_index(p.requests, given_request), p.table.num_requests, p.rows,
-                          HIPKV_FAULT_REQUEST, row);
-        store_index(p.slots, row, column,
-                    lookup_slot(p.table, request, token, p.rows, row, column));
-    }
-    if (p.tokens.data && column < p.width)
-        store_index(p.tokens, row, column,
-                    p.makes_global && token >= 0 ? global_position(p.table, token) : token);
-    if (p.counts.data && column == 0)
-        store_index(p.counts, row, 0, count);
+    kpool_expand(HK_KERNEL_ARGUMENT hk_kpool_expand_params p, int64_t first_block) {
+    const auto [row, block] = hk_divide((int32_t)begin_block(p, first_block), p.blocks);
+    const hk_expand_params &expansion = p.expansion;
+    const int32_t column = block * HK_EXPAND_COLUMNS + thread_index();
+    const int32_t rank = column >> expansion.ranges.log2_pool_size;
+    const pending_index chosen =
+        fetch_index(row < live_rows(expansion.rows) && rank < expansion.k, -1, p.pools, row, rank);
+    row_expansion(expansion, row).write<1>(column, 0, [&](int32_t) {
+        return read_index(p.pools, chosen);
+    });
 }
 
 } // namespace hipkv

@@ -5,8 +5,8 @@
 
 #include "device/entry.h"
 #include "device/formats/16bit.h"
+#include "kernels/select/expansion.h"
 #include "kernels/select/radix_select.h"
-#include "kernels/select/ranges.h"
 
 namespace hipkv {
 
@@ -148,6 +148,16 @@ HK_DEVICE candidate candidate_of(bool is_by_score, uint64_t entry) {
     return {~(is_by_score ? high : low), (int32_t)(is_by_score ? low : high)};
 }
 
+// Every row has a count, which goes with its first column.
+template <int THREADS, typename IdOf>
+HK_DEVICE void expand(const hk_expand_params &p, int32_t row, IdOf id_of) {
+    constexpr int AT_ONCE = THREADS < 1024 ? 4 : 2;
+    const row_expansion expansion(p, row);
+    NO_UNROLL
+    for (int32_t first = thread_index(); first < greater(p.width, 1); first += AT_ONCE * THREADS)
+        expansion.write<AT_ONCE>(first, THREADS, id_of);
+}
+
 template <int THREADS, bool HAS_CALLER_IDS>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGMENT ? 1 : 3))
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
@@ -174,15 +184,23 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGM
     }
     // The next level must not choose padding. The key below -inf's is that of a NaN, both ways.
     const candidate padding = {part.is_whole_row ? LEAST_KEY : LEAST_KEY - 1, -1};
-    for (int rank = thread_index(); rank < p.k; rank += THREADS) {
-        const candidate chosen = rank >= count ? padding
-                                 : is_sorted   ? candidate_of(p.is_by_score, memory.entries[rank])
-                                               : unsorted(rank);
-        const int column = part.index * p.k + rank;
-        store_index(to.ids, part.row, column, chosen.id);
-        if (to.scores.data)
-            store(element_at(to.scores, part.row, column), score_bits_of(chosen.key));
-    }
+    const auto chosen_at = [&](int rank) {
+        return rank >= count ? padding
+               : is_sorted   ? candidate_of(p.is_by_score, memory.entries[rank])
+                             : unsorted(rank);
+    };
+    if (to.ids.data || to.scores.data)
+        for (int rank = thread_index(); rank < p.k; rank += THREADS) {
+            const candidate chosen = chosen_at(rank);
+            const int column = part.index * p.k + rank;
+            if (to.ids.data)
+                store_index(to.ids, part.row, column, chosen.id);
+            if (to.scores.data)
+                store(element_at(to.scores, part.row, column), score_bits_of(chosen.key));
+        }
+    if (!HAS_CALLER_IDS && p.expansion.k && part.is_whole_row)
+        expand<THREADS>(p.expansion, p.first_row + part.row,
+                        [&](int rank) { return chosen_at(rank).id; });
 }
 
 } // namespace hipkv

@@ -1,6 +1,7 @@
 #ifndef HK_PARAMS_SELECT_KPOOL_H
 #define HK_PARAMS_SELECT_KPOOL_H
 
+#include "params/select/expansion.h"
 #include "params/select/indexer_cache.h"
 
 typedef struct hk_kpool_set_params {
@@ -19,18 +20,11 @@ HK_EXTERN hk_kernel hk_kpool_pool_kernel, hk_kpool_ring_kernel;
 
 enum { HK_EXPAND_COLUMNS = 256 }; /* and threads, in a block */
 
-typedef struct hk_expand_params {
-    hk_rows rows;
-    int32_t first_row; /* of row 0 of `pools` */
-    hk_ranges ranges;
+typedef struct hk_kpool_expand_params {
+    hk_expand_params expansion;
     hk_view pools;
-    hk_view tokens, slots, counts; /* each is optional */
-    hk_view requests;              /* with slots: [rows] */
-    hk_table_view table;
-    int32_t k, width;
-    hk_divisor blocks;    /* for each row */
-    int32_t makes_global; /* the tokens count this rank's in `table`, and are to count all */
-} hk_expand_params;
+    hk_divisor blocks; /* for each row */
+} hk_kpool_expand_params;
 
 HK_EXTERN hk_kernel hk_kpool_expand_kernel;
 

@@ -3,11 +3,11 @@
 #ifndef HK_PARAMS_SELECT_TOPK_H
 #define HK_PARAMS_SELECT_TOPK_H
 
-#include "params/select/ranges.h"
+#include "params/select/expansion.h"
 
 enum { HK_TOPK_SEGMENT = 32768, HK_TOPK_SHORT_SEGMENT = 8192 };
 
-/* Scores and, if it is there, the index of each. */
+/* Scores and, if it is there, the index of each. Of the chosen, both are optional. */
 typedef struct hk_candidates {
     hk_view scores, ids;
 } hk_candidates;
@@ -21,7 +21,8 @@ typedef struct hk_topk_params {
     int32_t level;
     hk_divisor segments; /* blocks for each row */
     int32_t is_by_score;
-    int32_t lists_short_rows; /* a row of k or fewer has no scores, and all of it is chosen */
+    int32_t lists_short_rows;   /* a row of k or fewer has no scores, and all of it is chosen */
+    hk_expand_params expansion; /* of the chosen, if its k is set */
 } hk_topk_params;
 
 HK_EXTERN hk_kernel hk_topk_kernel;

@@ -1,8 +1,7 @@
-#include "ops/select/kpool.h"
-
 #include <hipkv/kpool.h>
 
 #include "core/indexer.h"
+#include "params/select/kpool.h"
 
 static void check_rings(hk_call *call, const hipkv_kpool_set_args *args,
                         hk_kpool_set_params *params) {
@@ -60,14 +59,6 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
     return hk_end(&call);
 }
 
-void hk_plan_expansion(hk_call *call, hk_expand_params *params, int64_t rows, int64_t width) {
-    params->width = (int32_t)width;
-    params->blocks = hk_divisor_of(hk_ceil_div(width, HK_EXPAND_COLUMNS));
-    hk_check_limit(call, "the width of a row of tokens", width, HIPKV_MAX_SCORES);
-    hk_check_limit(call, "the number of rows of this width", rows,
-                   INT32_MAX / params->blocks.value);
-}
-
 hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipkv_launch *launch) {
     hipkv_kpool_expand_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
@@ -77,7 +68,6 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
     hk_expand_params params = {
         .rows = hk_check_rows(&call, rows, args.live_count),
         .ranges = hk_check_ranges(&call, rows, args.rows_per_request, "the width of pools", k),
-        .pools = pools.view,
         .k = (int32_t)k};
     hk_check_token_ends(&call, &params.ranges, rows, &args.ends, &args.positions, args.pool_size);
     const hk_tensor tokens =
@@ -86,7 +76,11 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
     params.tokens = tokens.view;
     params.counts =
         hk_check_index_vector(&call, "lengths", &args.lengths, HK_OUTPUT | HK_OPTIONAL, rows);
-    hk_plan_expansion(&call, &params, rows, tokens.shape[1]);
-    hk_launch(&call, &hk_kpool_expand_kernel, rows * params.blocks.value, &params);
+    params.width = (int32_t)tokens.shape[1];
+    const hk_kpool_expand_params all = {
+        params, pools.view, hk_divisor_of(hk_ceil_div(params.width, HK_EXPAND_COLUMNS))};
+    hk_check_limit(&call, "the width of a row of tokens", tokens.shape[1], HIPKV_MAX_SCORES);
+    hk_check_limit(&call, "the number of rows of this width", rows, INT32_MAX / all.blocks.value);
+    hk_launch(&call, &hk_kpool_expand_kernel, rows * all.blocks.value, &all);
     return hk_end(&call);
 }

@@ -1,5 +1,4 @@
 #include "ops/select/indexer_scores.h"
-#include "ops/select/kpool.h"
 #include "ops/select/topk.h"
 
 /* A chunk of rows has this much workspace, unless one row alone needs more. */
@@ -8,7 +7,6 @@ enum { CHUNK_BYTES = 224 << 20 };
 typedef struct selection {
     hk_scores_params scoring;
     hk_topk_params topk;
-    hk_expand_params expansion;
     hk_candidates top;
     bool expands_pools;
 } selection;
@@ -24,7 +22,7 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
                                     HK_TYPE(HIPKV_FP32) | usage, HK_SHAPE(rows, k))
                         .view;
 
-    hk_expand_params *expansion = &s->expansion;
+    hk_expand_params *expansion = &s->topk.expansion;
     const int32_t log2_pool_size = s->expands_pools ? visible->ranges.log2_pool_size : 0;
     const int64_t least_width = HK_AT_LEAST(((k + 1) << log2_pool_size) - 1);
     const hk_tensor slots = hk_check_tensor(call, "slots", &args->slots, HK_INDEX_TYPES | usage,
@@ -34,7 +32,9 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
         hk_check_tensor(call, "tokens", &args->tokens, HK_INDEX_TYPES | usage,
                         HK_SHAPE(rows, has_slots ? slots.shape[1] : least_width));
     expansion->ranges.log2_pool_size = log2_pool_size;
-    hk_plan_expansion(call, expansion, rows, hk_max(slots.shape[1], tokens.shape[1]));
+    const int64_t width = hk_max(slots.shape[1], tokens.shape[1]);
+    hk_check_limit(call, "the width of a row of tokens", width, HIPKV_MAX_SCORES);
+    expansion->width = (int32_t)width;
     expansion->slots = slots.view;
     expansion->tokens = tokens.view;
     expansion->counts = hk_check_index_vector(call, "lengths", &args->lengths, usage, rows);
@@ -47,14 +47,18 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     const bool has_tokens = has_slots || tokens.view.dtype || expansion->counts.dtype;
     HK_REQUIRE(call, has_tokens || s->top.ids.dtype || s->top.scores.dtype,
                "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
+    expansion->k = has_tokens ? (int32_t)k : 0;
     if (visible->table.round.value == visible->table.interleave)
         return;
     HK_SUPPORT(call, !has_tokens,
                "keys.table is one rank's share; expected only top_keys and top_scores with it");
     s->expands_pools = false;
-    *expansion =
-        (hk_expand_params){.tokens = s->top.ids, .table = visible->table, .makes_global = true};
-    hk_plan_expansion(call, expansion, rows, k);
+    *expansion = (hk_expand_params){.tokens = s->top.ids,
+                                    .table = visible->table,
+                                    .k = s->top.ids.dtype ? (int32_t)k : 0,
+                                    .width = (int32_t)k,
+                                    .makes_global = true};
+    s->top.ids = (hk_view){0};
 }
 
 static hk_view int32_column(char *records, size_t offset) {
@@ -70,30 +74,23 @@ static void use_extents(selection *s, char *extents) {
                                  .ends = ends,
                                  .rows_per_request = hk_divisor_of(1),
                                  .columns = s->scoring.visible.ranges.columns};
-    s->expansion.ranges.rows_per_request = hk_divisor_of(1);
-    s->expansion.ranges.ends =
+    s->topk.expansion.ranges.rows_per_request = hk_divisor_of(1);
+    s->topk.expansion.ranges.ends =
         counts_keys ? ends : int32_column(extents, offsetof(hk_extent, tokens));
-    s->expansion.requests = int32_column(extents, offsetof(hk_extent, request));
+    s->topk.expansion.requests = int32_column(extents, offsetof(hk_extent, request));
 }
 
 static void launch_chunk(hk_call *call, selection s, uint32_t flags, int64_t first, int64_t rows,
                          char *workspace) {
-    s.scoring.first_row = s.topk.first_row = s.expansion.first_row = (int32_t)first;
+    s.scoring.first_row = s.topk.first_row = (int32_t)first;
     s.scoring.end_row = (int32_t)(first + rows);
     s.scoring.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, s.topk.ranges.columns);
     hk_launch_scores(call, s.scoring, flags);
 
-    const hk_view unreturned_ids = hk_take_rows(&workspace, HIPKV_INT32, rows, s.topk.k);
     s.topk.given.scores = s.scoring.scores;
     s.topk.chosen =
-        (hk_candidates){hk_skip_rows(s.top.scores, first),
-                        s.top.ids.dtype ? hk_skip_rows(s.top.ids, first) : unreturned_ids};
+        (hk_candidates){hk_skip_rows(s.top.scores, first), hk_skip_rows(s.top.ids, first)};
     hk_launch_topk(call, s.topk, rows, workspace);
-
-    if (!s.expansion.slots.dtype && !s.expansion.tokens.dtype && !s.expansion.counts.dtype)
-        return;
-    s.expansion.pools = s.topk.chosen.ids;
-    hk_launch(call, &hk_kpool_expand_kernel, rows * s.expansion.blocks.value, &s.expansion);
 }
 
 /* Whole batches if one fits, or else whole runs. */
@@ -123,15 +120,15 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
     check_outputs(&call, &args, &s);
     if (call.status)
         return hk_end(&call);
-    s.topk.rows = s.expansion.rows = s.scoring.rows;
-    s.topk.k = s.expansion.k = args.k;
+    s.topk.rows = s.topk.expansion.rows = s.scoring.rows;
+    s.topk.k = args.k;
     s.topk.is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0;
     s.topk.lists_short_rows = !s.topk.is_by_score && !s.top.scores.dtype;
     s.scoring.unscored = s.topk.lists_short_rows ? args.k : 0;
 
     const int64_t rows = s.scoring.rows.count, columns = s.scoring.visible.ranges.columns;
-    const int64_t row_bytes = hk_workspace_row_bytes(columns) + hk_workspace_row_bytes(args.k) +
-                              hk_topk_row_bytes(columns, args.k);
+    const int64_t row_bytes =
+        hk_workspace_row_bytes(hk_max(columns, 1)) + hk_topk_row_bytes(columns, args.k);
     const int64_t chunk_bytes = hk_min(rows * row_bytes, hk_max(CHUNK_BYTES, row_bytes));
     char *workspace = hk_claim_workspace(&call, (size_t)chunk_bytes + rows * sizeof(hk_extent));
     use_extents(&s, workspace ? workspace + chunk_bytes : NULL);

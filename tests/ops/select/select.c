@@ -136,7 +136,7 @@ Test(select, a_ragged_row_counts_from_its_start_and_takes_no_max_keys) {
     ASSERT_CHANGE_REFUSED(select, args, bad.max_keys = 64, UNSUPPORTED, "0 with keys.starts");
 }
 
-static size_t workspace_for(int64_t rows, int64_t keys, int32_t k) {
+static hipkv_plan plan_for(int64_t rows, int64_t keys, int32_t k) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     ASSERT_SUCCESS(hipkv_select(
         &HIPKV_MAKE(hipkv_select_args,
@@ -148,7 +148,15 @@ static size_t workspace_for(int64_t rows, int64_t keys, int32_t k) {
                                         .ends = hipkv_tensor_1d(NULL, HIPKV_INT32, rows)),
                     .k = k, .tokens = hipkv_tensor_2d(NULL, HIPKV_INT32, rows, k)),
         &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
-    return plan.workspace_bytes;
+    return plan;
+}
+
+static size_t workspace_for(int64_t rows, int64_t keys, int32_t k) {
+    return plan_for(rows, keys, k).workspace_bytes;
+}
+
+Test(select, scores_and_top_k_are_all_its_kernels) {
+    cr_assert_eq(plan_for(32, 16384, 2048).num_kernels, 2);
 }
 
 Test(select, the_workspace_stays_small_and_serves_smaller_shapes) {
