@@ -57,6 +57,7 @@ def test_compare_peers():
         "dense/fp8-576/h4/b2/n99/qfp8",
     ]
     cases += [f"prefill/bf16-576/h4/k128/{kind}" for kind in ("overlap", "causal")]
+    cases += ["decode/fp8-576/h4/b2/qfp8", "prefill/fp8-576/h4/k128/qfp8"]
     lines = map(json.loads, python(ROOT / "scripts/compare-peers", "--json", *cases).splitlines())
     assert [line["case"] for line in lines if line["library"] == "PyTorch"] == cases
 

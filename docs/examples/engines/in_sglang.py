@@ -12,6 +12,7 @@ from sglang.srt.managers.io_struct import RpcReqOutput
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.model_executor.runner_backend_utils.breakable_cuda_graph import eager_on_graph
 from sglang.srt.model_executor.runner_utils.forward_batch import get_forward_batch
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from small_model import DEVICE, IS_GPU, TOP_LOGPROBS, Answer
 
 
@@ -53,6 +54,10 @@ def answer_call(worker: Any, call: Any) -> RpcReqOutput:
 def run_scheduler(*arguments: Any, **options: Any) -> None:
     recorder.watch(note)
     scheduler.Scheduler.handle_rpc_request = answer_call
+    # SGLang gives every draft layer experts, and these small models have none.
+    for layer in ("deepseek_v2.DeepseekV2DecoderLayer", "glm5_next.Glm5NextDecoderLayer"):
+        question = f"sglang.srt.models.{layer}._is_layer_sparse"
+        HookRegistry.register(question, lambda *_, **__: False, HookType.REPLACE)
     scheduler.run_scheduler_process(*arguments, **options)
 
 

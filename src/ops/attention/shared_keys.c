@@ -138,11 +138,12 @@ void hk_run_shared_attention(hk_call *call, const hipkv_sparse_mla_args *args,
         hk_divisor_of(group_tokens_for(device, params->token_runs.value, sharing->request_rows));
     const hk_attention_choice listed =
         hk_choose_attention(call, args, params, workspace.partial_bytes);
-    if (!listed.kernel)
-        return;
+    const bool may_share = listed.kernel && params->union_tokens.value > 1 &&
+                           !(args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT);
     hk_attention_params first = as_united(*params);
-    const hk_attention_choice united = hk_choose_attention(call, args, &first, partial_bytes);
-    if (params->union_tokens.value == 1 || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT) ||
+    const hk_attention_choice united =
+        may_share ? hk_choose_attention(call, args, &first, partial_bytes) : listed;
+    if (!may_share ||
         !(args->variant || is_worth_trying(device, params, sharing, &united, &listed))) {
         hk_launch_attention(call, args, &listed, workspace, params);
         return;

@@ -2,6 +2,7 @@
  * small the call. */
 #include "attention_check.h"
 #include "harness/graph.h"
+#include "harness/probe.h"
 
 TestSuite(shared_keys, .fini = mirror_free_all);
 
@@ -211,6 +212,25 @@ Test(shared_keys, a_prefill_is_right_and_repeatable) {
     run_attention(&sample.args, &sample.launch);
     for (int i = 0; i < 48; i++)
         cr_assert_eq(row_digest(&sample.args, i), digests[i]);
+}
+
+/* Few rows are left to the second pass, and they too must stay whole. */
+Test(shared_keys, a_large_batch_takes_three_launches) {
+    const int rows = 64 * current_device().compute_units + 3, keys = has_small_sizes() ? 130 : 1024;
+    GENERATE_SAMPLE(sample, .rows = rows, .heads = 8, .keys = keys, .nope_dim = 256,
+                    .form = KEYS_WITH_LENGTHS);
+    sample.args.variant = MATRIX_VARIANT;
+    sample.keys.flags = HIPKV_KEYS_SHARED;
+    sample.keys.slots.strides[0] = 0;
+    sample.args.live_count = new_count(rows - 1);
+    for (int row = 0; row < rows; row++)
+        set_key_count(&sample.keys, row, row < 8 || row > rows - 9 ? keys - row % 8 : 1);
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    ASSERT_SUCCESS(hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
+    cr_assert_eq(plan.num_kernels, 3);
+    run_attention(&sample.args, &sample.launch);
+    FOR_EACH (int, row, 0, 7, rows / 2, rows - 4, rows - 2, rows - 1)
+        assert_row_attended(&sample.args, row);
 }
 
 Test(shared_keys, bad_arguments_of_unite_keys_are_named) {

@@ -131,6 +131,21 @@ Test(sparse_mla_batches, even_batches_that_just_fill_or_overflow_the_device) {
         }
 }
 
+/* A persistent block has a share and then whole rows, and their results leave while it goes on. */
+Test(sparse_mla_batches, even_batches_of_several_rounds) {
+    FOR_EACH (attention_shape, shape, {.heads = 8, .keys = 50, .nope_dim = 256},
+              {.heads = 72, .keys = 600, .rope_dim = 64},
+              {.heads = 64, .keys = 450, .format = HIPKV_FORMAT_DEEPSEEK_V32},
+              {.heads = 64, .keys = 450, .format = HIPKV_FORMAT_DEEPSEEK_V4}) {
+        shape.rows = 3 * current_device().compute_units + 2;
+        for (int splits = 0; splits <= 2 && (shape.heads == 8 || !has_small_sizes()); splits += 2) {
+            attention_sample sample;
+            generate_attention_sample(&sample, shape);
+            check_batch(&sample, splits);
+        }
+    }
+}
+
 /* Enough rows that blocks share compute units and follow one another on them. */
 Test(sparse_mla_batches, prefill_at_production_shapes) {
     FOR_EACH (attention_shape, shape, {.heads = 16}, {.heads = 64, .rope_dim = 64}) {

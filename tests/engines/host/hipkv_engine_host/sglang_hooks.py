@@ -54,10 +54,7 @@ def activate():
         "layers.attention.dsa_backend.seqlens_expand_triton": lengths_of_rows,
         "layers.rotary_embedding.factory.get_rope_wrapper": rope_of_any_kind,
         "models.deepseek_v2.silu_and_mul_clamp": silu_and_mul_clamp,
-        # SGLang gives every draft layer experts, and the small models have none.
-        "models.deepseek_v2.DeepseekV2DecoderLayer._is_layer_sparse": lambda *_, **__: False,
         "models.glm4_moe_lite.Glm4MoeLiteSparseMoeBlock.forward": silent_experts,
-        "models.glm5_next.Glm5NextDecoderLayer._is_layer_sparse": lambda *_, **__: False,
         "models.glm5_next.Glm5NextLinearAttention.forward": silent_linear_attention,
         "speculative.spec_utils.commit_mamba_states_after_verify": lambda *_, **__: None,
     }
