@@ -81,6 +81,19 @@ HK_DEVICE void for_each(Body body) {
         body(i);
 }
 
+// The same for a body that is small only once it knows i, and so too large for the pragma.
+template <int COUNT, int FIRST = 0, typename Body>
+HK_DEVICE void spell_out(Body body) {
+#ifdef HK_EMULATOR
+    for_each<COUNT>(body);
+#else
+    if constexpr (FIRST < COUNT) {
+        body(FIRST);
+        spell_out<COUNT, FIRST + 1>(body);
+    }
+#endif
+}
+
 // Two unrolled loops around body(i, j).
 template <int OUTER, int INNER, typename Body>
 HK_DEVICE void for_each(Body body) {

@@ -192,6 +192,24 @@ static void access_lanes(wave *w, const instruction *in) {
     }
 }
 
+/* Each 16 lanes have read 64 elements of 16 bits, in order. Element j of lane i is number
+ * 16 * j + i of those. */
+static void read_transposed(wave *w, const instruction *in) {
+    if (scalar_pair(w, EXEC) != UINT64_MAX)
+        stop(EXIT_FAULT, w, "a transposed read needs every lane");
+    access_lanes(w, in);
+    uint32_t *words = lanes_of(w, in->operands);
+    uint16_t elements[4 * LANES];
+    FOR_LANES (lane)
+        for (int j = 0; j < 4; j++)
+            elements[4 * lane + j] = (uint16_t)(words[j / 2 * LANES + lane] >> j % 2 * 16);
+    FOR_LANES (lane)
+        for (int word = 0; word < 2; word++) {
+            const uint16_t *own = &elements[lane / 16 * 64 + 32 * word + lane % 16];
+            words[word * LANES + lane] = own[0] | (uint32_t)own[16] << 16;
+        }
+}
+
 /* The address loses its two low bits. */
 static void load_scalars(wave *w, const instruction *in) {
     const operand *o = in->operands;
@@ -271,6 +289,7 @@ const operation memory_operations[] = {
     LDS_ATOMIC("add", "u32", ADD)
     LDS_ATOMIC("max", "u32", UNSIGNED_MAX)
     LDS_ATOMIC("or",  "b32", OR)
+    {"ds_read_b64_tr_b16", read_transposed, 1, .queue = LDS_QUEUE, .detail = &(const access){LDS, LOAD, 8}},
     {"ds_cmpst_rtn_b32", access_lanes, 1, .queue = LDS_QUEUE, .detail = &(const access){LDS, COMPARE_SWAP, 4}},
     {0}};
 // clang-format on

@@ -79,6 +79,11 @@ static inline float fp8_value(uint32_t bits) {
     return (code & 0x80 ? -size : size) * (is_fnuz ? 0x1p-10F : 0x1p-9F);
 }
 
+/* Only the exponent of the fp32 scale counts. */
+static inline uint32_t scaled_fp8_as_bf16(uint32_t code, uint32_t scale) {
+    return bf16_bits(ldexpf(fp8_value(code), (int)(scale >> 23 & 0xFF) - 127));
+}
+
 /* Overflow gives NaN: kernels run with FP16_OVFL off. */
 static inline uint32_t fp8_bits(float x) {
     const bool is_fnuz = simulated_chip()->is_fp8_fnuz;

@@ -78,6 +78,39 @@ HK_DEVICE packet<float, 4> decode_fp8_word(hipkv_dtype dtype, uint32_t codes) {
     return values;
 }
 
+// Eight codes as bf16 of exactly their value over fp8_as_bf16_divisor. A NaN may move to the first.
+HK_DEVICE bytes16 fp8_as_bf16(hipkv_dtype dtype, const bytes8 &codes) {
+    // An OCP code is worth twice the same FNUZ code, but for -0 and the NaNs.
+    const bool is_mended = NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ && dtype == HIPKV_FP8_E4M3;
+    bytes16 pairs;
+    uint32_t nans = 0;
+    for_each<2>([&](int i) {
+        uint32_t word = codes.at[i];
+#if HK_HAS(HK_WIDENS_FP8)
+        if (dtype == NATIVE_FP8) {
+            const bytes8 four = widen_native_fp8(word);
+            return for_each<2>([&](int pair) { pairs.at[2 * i + pair] = four.at[pair]; });
+        }
+#endif
+        if (is_mended) {
+            const uint32_t magnitudes = word & 0x7F7F7F7F;
+            nans |= magnitudes + 0x01010101;
+            word = (word & (magnitudes + 0x7F7F7F7F) & 0x80808080) | magnitudes;
+        }
+        const auto bits = bits_as<bytes16>(decode_fp8_word(is_mended ? NATIVE_FP8 : dtype, word));
+        for_each<2>([&](int pair) {
+            pairs.at[2 * i + pair] =
+                pick_bytes<2, 3, 6, 7>(bits.at[2 * pair], bits.at[2 * pair + 1]);
+        });
+    });
+    pairs.at[0] = either<uint32_t>(nans & 0x80808080, 0x7FFF, pairs.at[0]);
+    return pairs;
+}
+
+HK_DEVICE float fp8_as_bf16_divisor(hipkv_dtype dtype) {
+    return NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ && dtype == HIPKV_FP8_E4M3 ? 2 : 1;
+}
+
 HK_DEVICE piece decode_fp8(hipkv_dtype dtype, const bytes8 &codes, float scale) {
     const packet<float, 4> halves[2] = {decode_fp8_word(dtype, codes.at[0]),
                                         decode_fp8_word(dtype, codes.at[1])};

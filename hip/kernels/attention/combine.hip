@@ -85,11 +85,6 @@ HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t threa
     const auto weight_of = [&](const hk_softmax &part) {
         return fast_exp2(part.row_max - whole.row_max);
     };
-    const auto add = [&](const hk_softmax &part) {
-        whole.row_sum += weight_of(part) * part.row_sum;
-        whole.exact_sum += weight_of(part) * part.exact_sum;
-        whole.max_score = float_max(whole.max_score, part.max_score);
-    };
     // A lane's later splits come first. With no branch after the loads below, the softmaxes are
     // joined while the columns are on their way.
     if (__builtin_expect(partials.count > LANES, 0)) {
@@ -99,13 +94,13 @@ HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t threa
         whole.row_max = wave_max<LANES>(whole.row_max);
         NO_UNROLL
         for (int split = LANES; split < partials.count; split += LANES)
-            add(lane_softmax(split));
+            add_part(whole, lane_softmax(split));
     }
     const hk_softmax first = lane_softmax(0);
     const float sink = load_sink(params, row.head);
     load_from(0);
     whole.row_max = wave_max<LANES>(float_max(whole.row_max, first.row_max));
-    add(first);
+    add_part(whole, first);
     whole = join_lanes<LANES>(whole);
 
     packet<float, COLUMNS> acc_o = {};

@@ -75,6 +75,14 @@ HK_DEVICE uint32_t add_scaled_weights(hk_softmax &softmax, float first, float se
     return pack_operands(HIPKV_FP16, first * mantissa, second * mantissa);
 }
 
+// The row_max of `whole` must be the greatest of its parts'.
+HK_DEVICE void add_part(hk_softmax &whole, const hk_softmax &part) {
+    const float weight = fast_exp2(part.row_max - whole.row_max);
+    whole.row_sum += weight * part.row_sum;
+    whole.exact_sum += weight * part.exact_sum;
+    whole.max_score = float_max(whole.max_score, part.max_score);
+}
+
 // Joins the states of LANES neighbours that have the same row_max.
 template <int LANES>
 HK_DEVICE hk_softmax join_lanes(const hk_softmax &mine) {

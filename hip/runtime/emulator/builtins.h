@@ -11,6 +11,7 @@
 #define __builtin_amdgcn_workgroup_id_x() (hipkv_emulator_thread()->block)
 #define __builtin_amdgcn_s_barrier hipkv_emulator_block_barrier
 #define __builtin_amdgcn_fence(...) ((void)0)
+#define __builtin_amdgcn_sched_barrier(...) ((void)0)
 #define __builtin_amdgcn_exp2f emulator::exp2_flushed
 #define __builtin_amdgcn_logf __builtin_log2f
 #define __builtin_amdgcn_rcpf(x) (1 / (x))
@@ -27,6 +28,12 @@
 #if HK_FP8 != HK_NO_FP8
 #define __builtin_amdgcn_cvt_pk_f32_fp8 emulator::decode_fp8_pair
 #define __builtin_amdgcn_cvt_pk_fp8_f32 emulator::encode_fp8_pair
+#endif
+#if HK_HAS(HK_READS_TRANSPOSED)
+#define __builtin_amdgcn_ds_read_tr16_b64_v4i16 emulator::read_transposed
+#endif
+#if HK_HAS(HK_WIDENS_FP8)
+#define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8 emulator::widen_fp8_pair
 #endif
 
 namespace emulator {
@@ -99,6 +106,33 @@ inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selectors) {
 inline floats<2> decode_fp8_pair(uint32_t word, bool upper_half) {
     const uint32_t pair = upper_half ? word >> 16 : word;
     return floats<2>{native_fp8_value(pair & 0xFF), native_fp8_value(pair >> 8 & 0xFF)};
+}
+
+// Only a scale of 1 is used, so nothing is rounded.
+inline uint32_t widen_fp8_pair(uint32_t word, float /* scale */, bool upper_half) {
+    const floats<2> pair = decode_fp8_pair(word, upper_half);
+    const float low = pair[0], high = pair[1];
+    return __builtin_bit_cast(uint32_t, low) >> 16 |
+           (__builtin_bit_cast(uint32_t, high) & 0xFFFF0000U);
+}
+
+// Sixteen lanes read a matrix of 4 by 16, four lanes a row. Each gets a column.
+inline uint64_t read_transposed(const char *from) {
+    struct operands {
+        uint64_t read, column;
+    } mine = {*reinterpret_cast<const uint64_t *>(from), 0};
+    hipkv_emulator_wave_operation(
+        [](void *const *lanes) {
+            for (int i = 0; i < EMULATED_WAVE_SIZE; i++)
+                for (int row = 0; row < 4; row++) {
+                    const auto &reader =
+                        *static_cast<operands *>(lanes[i / 16 * 16 + 4 * row + i % 16 / 4]);
+                    static_cast<operands *>(lanes[i])->column |=
+                        (reader.read >> i % 4 * 16 & 0xFFFF) << 16 * row;
+                }
+        },
+        &mine);
+    return mine.column;
 }
 
 inline int encode_fp8_pair(float low, float high, int word, bool upper_half) {

@@ -87,7 +87,9 @@ HK_DEVICE uint32_t pack_fp16_quickly(float low, float high) {
 
 HK_DEVICE uint32_t pack_bf16_quickly(float low, float high) {
 #if HK_HAS(HK_CONVERTS_BF16) && !defined(HK_EMULATOR)
-    return bits_as<uint32_t>(packet<__bf16, 2>{{(__bf16)low, (__bf16)high}});
+    typedef float wide __attribute__((vector_size(8)));
+    typedef __bf16 narrow __attribute__((vector_size(4)));
+    return bits_as<uint32_t>(__builtin_convertvector((wide{low, high}), narrow));
 #else
     const auto round = [](uint32_t bits) { return bits + 0x7FFF + (bits >> 16 & 1); };
     return pick_bytes<2, 3, 6, 7>(round(bits_as<uint32_t>(low)), round(bits_as<uint32_t>(high)));
@@ -107,6 +109,13 @@ HK_DEVICE bytes8 native_fp8_as_fp16(uint32_t codes) {
     return {{bits_as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(v.at[0], v.at[1])),
              bits_as<uint32_t>(__builtin_amdgcn_cvt_pkrtz(v.at[2], v.at[3]))}};
 }
+
+#if HK_HAS(HK_WIDENS_FP8)
+HK_DEVICE bytes8 widen_native_fp8(uint32_t codes) {
+    return {{bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, false)),
+             bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, true))}};
+}
+#endif
 
 // Rounds to nearest even and saturates; NaN becomes 0x7F, or 0x80 in FNUZ. The instruction does not
 // saturate by itself, so it is given only numbers in range, and NaN is put in afterwards.

@@ -57,6 +57,20 @@ HK_DEVICE int wave_uniform(int value) {
     return __builtin_amdgcn_readfirstlane(value);
 }
 
+// The compiler moves no instruction across this. It would otherwise put each read just before its
+// use, to save registers.
+HK_DEVICE void keep_instruction_order() {
+    __builtin_amdgcn_sched_barrier(0);
+}
+
+// Has the words worked out here, and not where they are first used.
+template <typename Word>
+HK_DEVICE void keep_in_place([[maybe_unused]] packet<Word, 4> &words) {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR)
+    asm volatile("" : "+v"(words.at[0]), "+v"(words.at[1]), "+v"(words.at[2]), "+v"(words.at[3]));
+#endif
+}
+
 // For values that a loop should not work out anew. This compiler needs no telling.
 HK_DEVICE uint32_t keep(uint32_t value) {
     return value;

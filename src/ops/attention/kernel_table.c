@@ -24,14 +24,22 @@ static uint32_t storage_of(const hk_cache_view *cache) {
     return HK_STORED_OTHERWISE;
 }
 
+static bool has_alike_caches(const hk_attention_params *params) {
+    const hk_cache_view *first = &params->lists[0].cache, *second = &params->lists[1].cache;
+    return params->num_lists == 1 ||
+           (first->code_dtype == second->code_dtype && first->scale_type != HK_SCALE_TENSOR &&
+            second->scale_type != HK_SCALE_TENSOR);
+}
+
 static uint32_t conditions_of(const hk_device *device, const hk_attention_params *params) {
     const hipkv_dtype native = hk_traits_of(device->target).native_fp8;
+    const uint32_t caches = has_alike_caches(params) ? HK_IF_ALIKE_CACHES : 0;
     for (int i = 0; i < params->num_lists; i++)
         if (params->lists[i].cache.code_dtype != native)
-            return 0;
+            return caches;
     const bool has_products =
         params->allows_fp8_products && params->num_lists == 1 && params->q.dtype == native;
-    return HK_IF_NATIVE_CODES | (has_products ? HK_IF_FP8_PRODUCTS : 0);
+    return caches | HK_IF_NATIVE_CODES | (has_products ? HK_IF_FP8_PRODUCTS : 0);
 }
 
 hk_attention_features hk_attention_needs(const hk_device *device,

@@ -103,7 +103,8 @@ static const struct {
                {HIPKV_FORMAT_PLAIN, HIPKV_BF16, 256, 0},
                {HIPKV_FORMAT_PLAIN, HIPKV_BF16, 256, 64},
                {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 256, 0},
-               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 256, 64}};
+               {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 256, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3_FNUZ, 512, 64}};
 
 hipkv_cache bench_describe_cache(int64_t format, int64_t rows) {
     enum { PAGE_SIZE = 64 };

@@ -11,6 +11,7 @@ struct codec_16bit : codec_defaults<KEY_WIDTH> {
     static constexpr uint32_t STORAGES = HK_STORED_16BIT;
     static constexpr hipkv_dtype OUT_DTYPE = DTYPE, MMA_DTYPE = DTYPE;
     static constexpr bool IS_COPY = true;
+    static constexpr int CODE_WIDTH = 0;
     template <typename Filler>
     using loader = copy_loader<Filler, 2 * KEY_WIDTH>;
 };

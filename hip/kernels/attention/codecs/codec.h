@@ -21,7 +21,7 @@ struct codec_defaults {
     static constexpr hipkv_dtype OUT_DTYPE = HIPKV_DTYPE_NONE; // either
     static constexpr bool IS_COPY = false; // whether the tile holds the cache's own bytes
     // What the loop must apply to S and P, from scales<KEYS>.
-    static constexpr bool HAS_FACTORS = false, HAS_MANTISSAS = false;
+    static constexpr bool HAS_FACTORS = false, HAS_MANTISSAS = false, HAS_GROUP_SCALES = false;
     template <int KEYS>
     struct scales {};
 };

@@ -6,6 +6,7 @@
 #include "kernels/attention/codecs/fp8_codes.h"
 #include "kernels/attention/codecs/fp8_pow2.h"
 #include "kernels/attention/codecs/fp8_scaled.h"
+#include "kernels/attention/codecs/fp8_unscaled.h"
 
 #define HK_16BIT_CODECS(latent, X, ...)                                                            \
     X(__VA_ARGS__, hipkv::codec_16bit<HIPKV_BF16, latent>)                                         \
@@ -31,5 +32,13 @@
 #define HK_ALL_CODECS(X, ...)                                                                      \
     HK_CODECS_WITH_PRODUCTS(X, __VA_ARGS__)                                                        \
     HK_LATENT_CODECS(256, X, __VA_ARGS__)
+
+// None of these has factors, and those for fp8 give bf16 alone.
+#define HK_UNSCALED_CODECS(X, ...)                                                                 \
+    HK_16BIT_CODECS(512, X, __VA_ARGS__)                                                           \
+    X(__VA_ARGS__, hipkv::codec_fp8_pow2<512>)                                                     \
+    X(__VA_ARGS__, hipkv::codec_fp8_unscaled<512>)                                                 \
+    X(__VA_ARGS__, hipkv::codec_fp8_unscaled<576>)                                                 \
+    X(__VA_ARGS__, hipkv::codec_fp8_unscaled<576, HK_STORED_FP8_FP32_PER_128>)
 
 #endif

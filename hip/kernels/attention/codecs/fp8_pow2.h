@@ -10,6 +10,7 @@ template <int KEY_WIDTH>
 struct codec_fp8_pow2 : codec_defaults<KEY_WIDTH> {
     static constexpr uint32_t STORAGES = HK_STORED_FP8_E8M0_PER_64;
     static constexpr hipkv_dtype OUT_DTYPE = HIPKV_BF16, MMA_DTYPE = HIPKV_BF16;
+    static constexpr int CODE_WIDTH = KEY_WIDTH - SLAB_WIDTH;
     template <typename Filler>
     using loader = fp8_loader<Filler, codec_fp8_pow2>;
 

@@ -8,10 +8,10 @@ struct h64 {
     static constexpr portable_shape SHAPES[] = {
         {.targets = HK_GFX950, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 4, .depth_parts = 2,
-         .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {46, 59}},
+         .tile_keys = 32, .stages = 2, .blocks_per_unit = 1, .key_ns = {59, 83}},
         {.targets = HK_CDNA, .storages = HK_STORED_ANYHOW,
          .teams = 1, .team_waves = 4, .depth_parts = 2,
-         .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {46, 59}},
+         .tile_keys = 32, .stages = 1, .blocks_per_unit = 1, .key_ns = {89, 122}},
         {.targets = HK_RDNA, .storages = HK_STORED_ANYHOW,
          .teams = 4, .team_waves = 4, .depth_parts = 4,
          .tile_keys = 16, .stages = 1, .blocks_per_unit = 1, .key_ns = {46, 59}},

@@ -1,0 +1,314 @@
+// The arithmetic of both CDNA loops. One wave attends to KEY_TILES x 16 keys for 16 rows, so a
+// weight never leaves the lane that has its score. A lane has one row, and four keys of each 16.
+//
+//   gemm_qk    S^T = K Q^T        Q stays in registers
+//   softmax    P = 2^(S - max)    the four lanes of a row meet only when its row_max moves
+//   gemm_pv    O^T += V^T P^T     O stays in the accumulators
+//
+// Where each run of 128 columns has a scale, that goes to the run's sums in S, and to its weights.
+// Each run's weights then round in their own way, and so have a sum of their own to cancel that.
+#ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_STEPS_H
+#define HK_KERNELS_ATTENTION_LOOPS_CDNA_STEPS_H
+
+#include "kernels/attention/codecs/codec.h"
+#include "kernels/attention/epilogue.h"
+#include "target/amd/half_matrix.h"
+
+namespace hipkv {
+
+// Keeps AHEAD of COUNT values on their way. They are taken in order.
+template <int COUNT, int AHEAD, typename Read>
+struct read_ahead {
+    HK_DEVICE explicit read_ahead(Read from) : read(from) {
+        for_each<AHEAD>([&](int i) { held[i] = read(i); });
+    }
+
+    HK_DEVICE auto operator[](int i) const { return held[i % AHEAD]; }
+
+    HK_DEVICE void replace(int i) {
+        if (i + AHEAD < COUNT)
+            held[i % AHEAD] = read(i + AHEAD);
+    }
+
+  private:
+    Read read;
+    decltype(read(0)) held[AHEAD];
+};
+
+template <int COUNT, int AHEAD, typename Read>
+HK_DEVICE auto start_reading(Read read) {
+    return read_ahead<COUNT, AHEAD, Read>(read);
+}
+
+// Calls attend(tile) until that expects padding, then skip(tile) for as long as that does skip, and
+// so on. Around a branch between the two, the compiler would copy all of the accumulators.
+template <typename Attend, typename Skip>
+HK_DEVICE void for_each_tile(int tiles, Attend attend, Skip skip) {
+    int tile = 0;
+    NO_UNROLL
+    do {
+        NO_UNROLL
+        for (int end = tiles; tile < end; tile++)
+            end = attend(tile) ? 0 : end;
+        NO_UNROLL
+        while (tile < tiles && skip(tile))
+            tile++;
+    } while (tile < tiles);
+}
+
+template <typename Codec, int KEY_TILES>
+struct cdna_steps {
+    using block = matrix::transposed_block;
+    static constexpr hipkv_dtype DTYPE = Codec::MMA_DTYPE;
+    static constexpr int ROWS = 16, KEYS = 16 * KEY_TILES, DEPTH = 32, STEPS = Codec::WIDTH / DEPTH;
+    static constexpr int RUN_COLUMNS = 128, RUNS = Codec::VALUE_WIDTH / RUN_COLUMNS;
+    static constexpr int RUN_STEPS = RUN_COLUMNS / DEPTH, RUN_TILES = RUN_COLUMNS / 16;
+    static constexpr int BLOCK_COLUMNS = 16 * block::TILES,
+                         RUN_BLOCKS = RUN_COLUMNS / BLOCK_COLUMNS;
+    static constexpr bool HAS_SCALES = Codec::HAS_GROUP_SCALES;
+    // So many tiles of keys make one operand of gemm_pv.
+    static constexpr int JOINED = matrix::HAS_FULL_DEPTH ? KEY_TILES : 1;
+    // V is read in blocks, by run, then by its place in the run, then by key.
+    static constexpr int BLOCK_READS = KEY_TILES / JOINED, RUN_READS = RUN_BLOCKS * BLOCK_READS;
+    static constexpr int RUN_PRODUCTS = RUN_READS * block::TILES, PRODUCTS = RUNS * RUN_PRODUCTS;
+
+    using scores = packet<quad, KEY_TILES>;
+    using weights = packet<matrix::half_operand, KEY_TILES>;
+    using value_blocks = packet<block, JOINED>;
+
+    using tile_scales = typename Codec::template scales<KEYS>;
+
+    // One tile, on its way through the steps.
+    struct tile_state {
+        const tile_scales &from;
+        uint32_t masks[KEY_TILES];
+        bool is_masked, is_padding; // of the whole tile
+        matrix::accumulator sums[HAS_SCALES ? RUNS + 1 : 1][KEY_TILES];
+        scores s; // with scales, the runs so far; and then the weights, not yet rounded
+        scores scales[RUNS], reciprocals[RUNS];
+        weights p[HAS_SCALES ? RUNS : 1];
+    };
+
+    matrix::right q[STEPS];
+    matrix::accumulator acc_o[RUNS][RUN_TILES] = {};
+    hk_softmax state = empty_softmax();
+    quad rounding_sums = {}; // what each run's sum has more than exact_sum
+
+    // What S and O must be multiplied by.
+    static HK_DEVICE float code_scale(const hk_attention_params &params) {
+        const hk_cache_view &cache = params.lists[0].cache;
+        if constexpr (Codec::STORAGES == HK_STORED_FP8)
+            return Codec::scale_of(cache, load_tensor_scale(cache));
+        else
+            return 1;
+    }
+
+    static HK_DEVICE tile_state begin_tile(const run_mask *masks, const tile_scales &scales) {
+        tile_state tile = {scales, {}, false, false, {}, {}, {}, {}, {}};
+        uint32_t all = UINT32_MAX, any = 0;
+        for_each<KEY_TILES>([&](int k) {
+            tile.masks[k] = load<uint32_t>(masks + 16 * k + matrix::row_of(0));
+            all &= tile.masks[k];
+            any |= tile.masks[k];
+        });
+        tile.is_masked = wave_any(all != UINT32_MAX);
+        tile.is_padding = !wave_any(any);
+        return tile;
+    }
+
+    static HK_DEVICE scores of_own_keys(const float *line) {
+        scores own;
+        for_each<KEY_TILES>(
+            [&](int k) { own.at[k] = load<quad>(line + 16 * k + matrix::row_of(0)); });
+        return own;
+    }
+
+    static HK_DEVICE void add_run(tile_state &tile, int run, int k) {
+        for_each<4>([&](int i) {
+            tile.s.at[k].at[i] = fused_multiply_add(
+                tile.sums[run][k].at[i], tile.scales[run].at[k].at[i], tile.s.at[k].at[i]);
+        });
+        keep_in_place(tile.s.at[k]);
+    }
+
+    // A run's sums are scaled during the next run, when they are complete.
+    HK_DEVICE void multiply_keys(tile_state &tile, int step, int k,
+                                 const matrix::left &keys) const {
+        const int run = step / RUN_STEPS;
+        matrix::multiply_add<DTYPE>(tile.sums[HAS_SCALES ? run : 0][k], keys, q[step]);
+        if constexpr (HAS_SCALES) {
+            if (step % RUN_STEPS == 1 && run > 0)
+                add_run(tile, run - 1, k);
+            if (step % RUN_STEPS == 1 && run < RUNS && k == KEY_TILES - 1)
+                tile.scales[run] = of_own_keys(tile.from.of_group[run]);
+        }
+    }
+
+    static HK_DEVICE void read_scales(tile_state &tile, int run) {
+        if constexpr (HAS_SCALES) {
+            tile.scales[run] = of_own_keys(tile.from.of_group[run]);
+            tile.reciprocals[run] = of_own_keys(tile.from.reciprocals[run]);
+        }
+    }
+
+    HK_DEVICE void move_row_max() {
+        const float row_max =
+            matrix::over_parts(state.max_score, [](float a, float b) { return float_max(a, b); });
+        const float factor = update_row_max(state, DTYPE, row_max);
+        for (float &sum : rounding_sums.at)
+            sum *= factor;
+        for_each<RUNS * RUN_TILES, 4>(
+            [&](int tile, int i) { acc_o[tile / RUN_TILES][tile % RUN_TILES].at[i] *= factor; });
+    }
+
+    // `run` is that of the lane's row, in the query tile. Calls meanwhile(pair) after each pair of
+    // weights.
+    template <typename Meanwhile>
+    HK_DEVICE void softmax(tile_state &tile, int run, float scale, Meanwhile meanwhile) {
+        scores &s = tile.s;
+        read_scales(tile, 0);
+        for_each<KEY_TILES, 4>([&](int k, int i) {
+            s.at[k].at[i] = (HAS_SCALES ? s.at[k].at[i] + tile.sums[RUNS * HAS_SCALES][k].at[i]
+                                        : tile.sums[0][k].at[i]) *
+                            scale;
+        });
+        if (__builtin_expect(tile.is_masked, 0))
+            for_each<KEY_TILES, 4>([&](int k, int i) {
+                s.at[k].at[i] = either<float>(tile.masks[k] >> (run + 8 * i) & 1, s.at[k].at[i],
+                                              -FLOAT_INFINITY);
+            });
+        for_each<KEY_TILES, 4>(
+            [&](int k, int i) { state.max_score = float_max(state.max_score, s.at[k].at[i]); });
+        if (__builtin_expect(wave_any(outgrows(state, DTYPE, state.max_score)), 0))
+            move_row_max();
+        for_each<KEY_TILES, 2>([&](int k, int i) {
+            float *pair = &s.at[k].at[2 * i];
+            if constexpr (HAS_SCALES)
+                for_each<2>([&](int half) {
+                    state.exact_sum += pair[half] = fast_exp2(pair[half] - state.row_max);
+                });
+            else
+                tile.p[0].at[k].at[i] = add_weights(state, DTYPE, pair[0], pair[1]);
+            meanwhile(2 * k + i);
+        });
+    }
+
+    // One of a run's 2 x KEY_TILES pairs of weights.
+    HK_DEVICE void scale_pair(tile_state &tile, int run, int pair) {
+        const int k = pair / 2, first = pair % 2 * 2;
+        float exact[2];
+        for_each<2>([&](int i) {
+            exact[i] = tile.s.at[k].at[first + i] * tile.scales[run].at[k].at[first + i];
+        });
+        const uint32_t rounded = tile.p[run].at[k].at[pair % 2] =
+            pack_operands(DTYPE, exact[0], exact[1]);
+        for_each<2>([&](int i) {
+            rounding_sums.at[run] = fused_multiply_add(unpack_16bit(DTYPE, rounded, i) - exact[i],
+                                                       tile.reciprocals[run].at[k].at[first + i],
+                                                       rounding_sums.at[run]);
+        });
+        keep_in_place(rounding_sums);
+    }
+
+    // Block number `index` of a run, which starts at first_slab.
+    template <typename Tile>
+    static HK_DEVICE value_blocks read_values(Tile &from, int first_slab, int index) {
+        const int chunk = index / BLOCK_READS * BLOCK_COLUMNS / PIECE_WIDTH;
+        value_blocks values;
+        for_each<JOINED>([&](int i) {
+            values.at[i] = block::read([&](int row, int own) {
+                return from.at(first_slab + chunk / SLAB_PIECES, 16 * (index % BLOCK_READS + i),
+                               row, chunk % SLAB_PIECES + own);
+            });
+        });
+        return values;
+    }
+
+    HK_DEVICE void multiply_values(int product, const weights &v, const weights &p) {
+        const int read = product % RUN_PRODUCTS / block::TILES;
+        matrix::accumulator &total =
+            acc_o[product / RUN_PRODUCTS]
+                 [read / BLOCK_READS * block::TILES + product % block::TILES];
+        if constexpr (JOINED == 2)
+            matrix::multiply_add<DTYPE>(total, matrix::joined(v.at[0], v.at[1]),
+                                        matrix::joined(p.at[0], p.at[1]));
+        else
+            matrix::multiply_add_half<DTYPE>(total, v.at[0], p.at[read % BLOCK_READS]);
+    }
+
+    // `blocks` is a read_ahead of V. While a product runs, the wave transposes a later one's
+    // operand, scales the next run's weights, and calls meanwhile(product).
+    template <typename Blocks, typename Meanwhile>
+    HK_DEVICE void gemm_pv(tile_state &tile, Blocks &blocks, Meanwhile meanwhile) {
+        constexpr int LEAD = block::TILES > 1 ? 2 : 1, PAIRS = 2 * KEY_TILES,
+                      PAIR_PRODUCTS = RUN_PRODUCTS / PAIRS;
+        auto operands = start_reading<PRODUCTS, LEAD>([&](int product) {
+            weights v = {};
+            for_each<JOINED>([&](int i) {
+                v.at[i] = blocks[product / block::TILES].at[i].operand(product % block::TILES);
+            });
+            if ((product + 1) % block::TILES == 0)
+                blocks.replace(product / block::TILES);
+            return v;
+        });
+        if constexpr (HAS_SCALES) {
+            read_scales(tile, 1);
+            keep_instruction_order();
+            for_each<PAIRS>([&](int pair) { scale_pair(tile, 0, pair); });
+        }
+        spell_out<PRODUCTS>([&](int product) {
+            const int run = product / RUN_PRODUCTS, in_run = product % RUN_PRODUCTS;
+            keep_instruction_order();
+            multiply_values(product, operands[product], tile.p[HAS_SCALES ? run : 0]);
+            keep_instruction_order();
+            if constexpr (HAS_SCALES) {
+                if (run + 2 < RUNS && in_run == RUN_PRODUCTS / 2)
+                    read_scales(tile, run + 2);
+                if (run + 1 < RUNS && in_run % PAIR_PRODUCTS == 0)
+                    scale_pair(tile, run + 1, in_run / PAIR_PRODUCTS);
+            }
+            operands.replace(product);
+            meanwhile(product);
+        });
+    }
+
+    // Returns the softmax of the lane's row, and what each run of O must be multiplied by for that.
+    HK_DEVICE hk_softmax finish(float code_scale, float (&factors)[RUNS]) const {
+        const auto sum_of = [](float own) {
+            return matrix::over_parts(own, [](float a, float b) { return a + b; });
+        };
+        const float exact_sum = sum_of(state.exact_sum);
+        for_each<RUNS>([&](int run) {
+            factors[run] = code_scale;
+            if constexpr (HAS_SCALES) {
+                const float sum = exact_sum + sum_of(rounding_sums.at[run]);
+                factors[run] = either(sum == 0, 1.0F, exact_sum * fast_reciprocal(sum));
+            }
+        });
+        return {
+            state.row_max, HAS_SCALES ? exact_sum : sum_of(state.row_sum), exact_sum,
+            matrix::over_parts(state.max_score, [](float a, float b) { return float_max(a, b); })};
+    }
+
+    // Calls body(column, quad) for the lane's part of a run of O.
+    template <typename Body>
+    HK_DEVICE void for_each_quad(int run, Body body) const {
+        for_each<RUN_TILES>([&](int each) {
+            // Neighbouring columns are those of one accumulator, or of four.
+            const int tile = block::TILES > 1 ? each % 2 * 4 : each,
+                      first = block::TILES > 1 ? each / 2 : 0;
+            quad four;
+            for_each<4>([&](int i) {
+                four.at[i] =
+                    block::TILES > 1 ? acc_o[run][tile + i].at[first] : acc_o[run][tile].at[i];
+            });
+            body(run * RUN_COLUMNS + tile / block::TILES * BLOCK_COLUMNS +
+                     block::column_of(tile % block::TILES, matrix::row_of(first)),
+                 four);
+        });
+    }
+};
+
+} // namespace hipkv
+
+#endif
