@@ -68,6 +68,8 @@ stage(simulator-gfx942 100 "the suite as MI300's machine code"
     RUN stage_suite gfx942 NEEDS ${simulated})
 stage(simulator-gfx950 100 "the suite as MI350's machine code"
     RUN stage_suite gfx950 NEEDS ${simulated})
+stage(simulator-triton 20 "kernels that Triton compiled give NumPy's results in the simulator"
+    RUN stage_triton NEEDS build-simulator)
 stage(amd-hipcc 130 "selftest as gfx90a's machine code from Debian's hipcc"
     RUN stage_hipcc NEEDS build-simulator)
 stage(amd-clang20 280 "selftest as CDNA machine code from clang 20, with ROCm 7's headers"

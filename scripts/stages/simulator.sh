@@ -70,6 +70,16 @@ stage_simulator() {
     test_verdicts
 }
 
+stage_triton() {
+    local target
+    need python3
+    download triton-3.8.0 unpack_wheels triton==3.8.0 'numpy==2.*'
+    for target in "${cdna[@]}"; do
+        PYTHONPATH=$downloads/triton-3.8.0 TRITON_CACHE_DIR=$scratch \
+            scripts/simulate "$target" python3 tests/amd/triton_kernels.py
+    done
+}
+
 # test_compiler NAME COMPILER HEADERS TARGET...
 test_compiler() {
     local IFS=';'

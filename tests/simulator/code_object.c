@@ -161,8 +161,9 @@ static void read_descriptor(const descriptor *d, kernel *k) {
     if ((d->rsrc1 & (ROUNDING_AND_SUBNORMALS | IEEE_MODE | FP16_OVERFLOW)) !=
         (KEEP_SUBNORMALS | IEEE_MODE))
         k->unsupported = "it asks for another floating-point mode than HIP's default";
+    /* Code that asks for preloaded arguments starts by loading them, for firmware that does not. */
     if (d->properties & ~(SCRATCH_DESCRIPTOR | ARGUMENTS | FLAT_SCRATCH_INIT) ||
-        d->preloaded_arguments || d->rsrc2 & INDICES_PAST_X)
+        d->rsrc2 & INDICES_PAST_X)
         k->unsupported = "it starts with registers that are not simulated";
 }
 

@@ -50,7 +50,8 @@ static bool is_among(const char *word, const char *const *words) {
 
 /* The encoding does not change the meaning, but two modifiers do. */
 static const operation *find_operation(char **words, int count) {
-    (void)(strip(words, "", "_e32") || strip(words, "", "_e64") || strip(words, "", "_sdwa"));
+    (void)(strip(words, "", "_e32") || strip(words, "", "_e64") || strip(words, "", "_sdwa") ||
+           strip(words, "", "_dpp"));
     const char *variant = "";
     for (int i = 1; i < count; i++)
         variant = IS_AMONG(words[i], "clamp", "lds") ? words[i] : variant;
@@ -130,6 +131,10 @@ static bool read_number(const char *word, int *number) {
     return !*end;
 }
 
+static bool takes_dpp(const operation *op) {
+    return op->execute == vector_operations[0].execute && op->sources[0] < T_u64;
+}
+
 static bool read_modifier(char *word, instruction *in) {
     operand *sources = in->operands + in->operation->results;
 #define FLAGS(flag) (strip(&word, #flag ":[", "]") && read_flags(word, in, offsetof(operand, flag)))
@@ -144,7 +149,10 @@ static bool read_modifier(char *word, instruction *in) {
            NUMBER("offset1:", "", offsets[1]) || NUMBER("bitop3:", "", truth_table) ||
            NUMBER("vmcnt(", ")", vmcnt) || NUMBER("lgkmcnt(", ")", lgkmcnt) ||
            strip(&word, "expcnt(", ")") || SELECTION("dst_sel:", in->operands) ||
-           SELECTION("src0_sel:", sources) || SELECTION("src1_sel:", sources + 1);
+           SELECTION("src0_sel:", sources) || SELECTION("src1_sel:", sources + 1) ||
+           NUMBER("row_mask:", "", dpp.row_mask) || NUMBER("bank_mask:", "", dpp.bank_mask) ||
+           NUMBER("bound_ctrl:", "", dpp.bound_ctrl) ||
+           (takes_dpp(in->operation) && read_dpp_pattern(word, &in->dpp));
 }
 
 static void add_hidden_sources(instruction *in) {

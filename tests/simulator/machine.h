@@ -40,6 +40,16 @@ typedef struct operand {
     int select_shift, select_bits; /* SDWA */
 } operand;
 
+typedef struct dpp_control {
+    bool is_used;
+    int8_t sources[LANES]; /* negative for a lane that has none */
+    int row_mask, bank_mask, bound_ctrl;
+} dpp_control;
+
+/* dpp.c. The second returns the lanes that the instruction writes. */
+bool read_dpp_pattern(const char *word, dpp_control *to);
+uint64_t move_by_dpp(const dpp_control *control, uint64_t exec, const uint32_t *from, uint32_t *to);
+
 /* Loads return in order within a queue, except scalar ones. */
 typedef enum { NO_QUEUE, VM_QUEUE, LDS_QUEUE, SCALAR_QUEUE, QUEUES } queue;
 
@@ -69,6 +79,7 @@ struct instruction {
     int num_operands;
     operand operands[MAX_OPERANDS];
     int offsets[2], truth_table, vmcnt, lgkmcnt; /* a count is negative unless it is waited for */
+    dpp_control dpp;
 };
 
 /* Which scalar registers a wave starts with, from the kernel's descriptor; -1 for none. */
@@ -121,7 +132,7 @@ typedef struct block {
 } block;
 
 struct wave {
-    _Alignas(64) uint32_t vectors[VECTORS][LANES];
+    _Alignas(64) uint32_t vectors[VECTORS + 1][LANES]; /* the last is for DPP */
     uint32_t scalars[FIRST_VECTOR];
     bool scc;
     enum { RUNNING, AT_BARRIER, ENDED } state;

@@ -2,10 +2,11 @@
  *
  * The layouts are the formulas that AMD's matrix instruction calculator prints. With n elements of
  * an operand in a lane, A[i][k] and B[k][i] are element k % n of lane 16 * (k / n) + i, and D[i][j]
- * is register i % 4 of lane 16 * (i / 4) + j. The calculator lacks gfx950's depth of 32. */
+ * is register i % 4 of lane 16 * (i / 4) + j. The calculator lacks gfx950's depths of 32 and 128.
+ */
 #include "numbers.h"
 
-enum { SIDE = 16, MAX_DEPTH = 32 };
+enum { SIDE = 16, MAX_DEPTH = 128 };
 
 typedef struct product {
     enum { BF16, FP16, FP8 } element;
@@ -68,7 +69,7 @@ static void multiply_add(wave *w, const instruction *in) {
         }                                                                                          \
     }
 
-const operation matrix_operations[] = {MFMA("16bf16_1k", BF16, 16), MFMA("16_bf16", BF16, 16),
-                                       MFMA("32_bf16", BF16, 32),   MFMA("16f16", FP16, 16),
-                                       MFMA("16_f16", FP16, 16),    MFMA("32_f16", FP16, 32),
-                                       MFMA("32_fp8_fp8", FP8, 32), {0}};
+const operation matrix_operations[] = {
+    MFMA("16bf16_1k", BF16, 16), MFMA("16_bf16", BF16, 16),    MFMA("32_bf16", BF16, 32),
+    MFMA("16f16", FP16, 16),     MFMA("16_f16", FP16, 16),     MFMA("32_f16", FP16, 32),
+    MFMA("32_fp8_fp8", FP8, 32), MFMA("128_f8f6f4", FP8, 128), {0}};

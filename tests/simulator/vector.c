@@ -107,7 +107,7 @@ static void compute(wave *w, const instruction *in, int half, lane_values *value
     ((lane_function *)op->detail)(values);
 }
 
-static void execute(wave *w, const instruction *in) {
+static void execute_in_own_lanes(wave *w, const instruction *in) {
     const operation *op = in->operation;
     lane_values low, high;
     compute(w, in, 0, &low);
@@ -122,6 +122,19 @@ static void execute(wave *w, const instruction *in) {
     write_result(w, op, &in->operands[0], low.result);
     if (op->results == 2)
         write_mask(w, &in->operands[1], low.carries);
+}
+
+/* The moved source stands in a register that no kernel has. */
+static void execute(wave *w, const instruction *in) {
+    if (!in->dpp.is_used)
+        return execute_in_own_lanes(w, in);
+    instruction moved = *in;
+    operand *source = &moved.operands[in->operation->results];
+    const uint64_t exec = scalar_pair(w, EXEC);
+    set_scalar_pair(w, EXEC, move_by_dpp(&in->dpp, exec, lanes_of(w, source), w->vectors[VECTORS]));
+    source->first = FIRST_VECTOR + VECTORS;
+    execute_in_own_lanes(w, &moved);
+    set_scalar_pair(w, EXEC, exec);
 }
 
 #define LOW(i) (values->sources[i][lane])
@@ -212,7 +225,24 @@ static void permute_backward(wave *w, const instruction *in) {
     write_lanes(w, lanes_of(w, &in->operands[0]), result);
 }
 
+/* In each group of 2 * distance lanes, the upper half of the first register changes places with the
+ * lower half of the second. The manual does not say what a lane that is off does. */
+static void swap_lanes(wave *w, const instruction *in) {
+    if (scalar_pair(w, EXEC) != UINT64_MAX)
+        stop(EXIT_CANNOT_JUDGE, w, "some lanes are off");
+    const int distance = *(const int *)in->operation->detail;
+    uint32_t *first = lanes_of(w, &in->operands[0]), *second = lanes_of(w, &in->operands[1]);
+    for (int group = 0; group < LANES; group += 2 * distance)
+        for (int lane = group; lane < group + distance; lane++) {
+            const uint32_t lower = second[lane];
+            second[lane] = first[lane + distance];
+            first[lane + distance] = lower;
+        }
+}
+
 const operation lane_operations[] = {
+    {"v_permlane16_swap_b32", swap_lanes, 2, T_u32, .detail = &(const int){16}},
+    {"v_permlane32_swap_b32", swap_lanes, 2, T_u32, .detail = &(const int){32}},
     {"v_readfirstlane_b32", read_first_lane, 1, T_u32, {T_u32}},
     {"v_readlane_b32", read_lane, 1, T_u32, {T_u32, T_u32}},
     {"v_writelane_b32", write_lane, 1, T_u32, {T_u32, T_u32}},

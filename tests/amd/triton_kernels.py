@@ -1,0 +1,128 @@
+"""Holds the simulator to code that others wrote. Run it under scripts/simulate.
+
+Triton's AMD back end compiles small kernels that use the instructions in question, and their
+simulated results must be NumPy's. The numbers are small integers, so any order of summing is exact.
+"""
+
+import ctypes
+import os
+import struct
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon._runtime import GluonASTSource
+
+ARCH = os.environ["HIPKV_SIMULATOR_ARCH"]
+LANES = 64
+triton.knobs.amd.use_buffer_ops = False  # the simulator lacks their descriptors
+hip = ctypes.CDLL(os.environ["ROCM_PATH"] + "/lib/libamdhip64.so.7")
+hip.__hipRegisterFatBinary.restype = ctypes.c_void_p
+random = np.random.default_rng(0)
+registered = []  # the runtime keeps pointers to these
+
+
+class Dim3(ctypes.Structure):
+    _fields_ = [(axis, ctypes.c_uint32) for axis in "xyz"]
+
+
+@triton.jit
+def sum_rows(source, result, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = tl.arange(0, ROWS)
+    values = tl.load(source + rows[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :])
+    tl.store(result + rows, tl.sum(values, 1))
+
+
+@triton.jit
+def multiply(source, result, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows, depth = tl.arange(0, ROWS), tl.arange(0, COLUMNS)
+    codes = source.to(tl.pointer_type(tl.float8e4nv))
+    left = tl.load(codes + rows[:, None] * COLUMNS + depth[None, :])
+    right = tl.load(codes + (ROWS + rows[None, :]) * COLUMNS + depth[:, None])
+    tl.store(result + rows[:, None] * ROWS + rows[None, :], tl.dot(left, right))
+
+
+@gluon.jit
+def swap_with_lanes(source, result, LAYOUT: gl.constexpr):
+    """A sum would not tell which halves change places. A change of layout does."""
+    plain: gl.constexpr = gl.BlockedLayout([1], [64], [1], [0])
+    values = gl.load(source + gl.arange(0, 128, plain))
+    gl.store(result + gl.arange(0, 128, LAYOUT), gl.convert_layout(values, LAYOUT))
+
+
+def register(name, code):
+    """Wraps a code object as Clang does, and returns the address that launches it."""
+    magic, target, start = b"__CLANG_OFFLOAD_BUNDLE__", ARCH.encode(), 4096
+    header = magic + struct.pack("<4Q", 1, start, len(code), len(target)) + target
+    bundle = ctypes.create_string_buffer(header.ljust(start, b"\0") + code)
+    symbol = ctypes.create_string_buffer(name.encode())
+    registered.extend((bundle, symbol))
+    binary = hip.__hipRegisterFatBinary(struct.pack("<2IQ", 0, 1, ctypes.addressof(bundle)))
+    hip.__hipRegisterFunction(ctypes.c_void_p(binary), symbol, symbol)
+    return symbol
+
+
+def allocate(size):
+    pointer = ctypes.c_void_p()
+    assert hip.hipMalloc(ctypes.byref(pointer), ctypes.c_size_t(size)) == 0
+    return pointer
+
+
+def check(function, source, expected, *instructions, **constants):
+    signature = {"source": "*fp32", "result": "*fp32"} | dict.fromkeys(constants, "constexpr")
+    kernel = triton.compile(
+        (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants),
+        target=GPUTarget("hip", ARCH, LANES),
+        options={"num_warps": 1, "matrix_instr_nonkdim": 16},
+    )
+    for instruction in instructions:
+        assert instruction in kernel.asm["amdgcn"], f"Triton no longer uses {instruction}"
+
+    # Triton adds two arguments for scratch memory, which these kernels do not use.
+    result = np.empty(expected.size, np.float32)
+    pointers = [allocate(size) for size in (source.nbytes, result.nbytes, 0, 0)]
+    ctypes.memmove(pointers[0], source.tobytes(), source.nbytes)
+    status = hip.hipLaunchKernel(
+        register(kernel.metadata.name, kernel.asm["hsaco"]),
+        Dim3(1, 1, 1),
+        Dim3(LANES, 1, 1),
+        (ctypes.c_void_p * len(pointers))(*map(ctypes.addressof, pointers)),
+        ctypes.c_size_t(kernel.metadata.shared),
+        None,
+    )
+    assert status == 0 and hip.hipDeviceSynchronize() == 0
+    ctypes.memmove(result.ctypes.data, pointers[1], result.nbytes)
+    np.testing.assert_array_equal(result, expected)
+    print(f"{ARCH}: agrees on {', '.join(instructions)}")
+
+
+def check_sums(rows, *instructions):
+    values = random.integers(-9999, 9999, (rows, LANES // rows)).astype(np.float32)
+    check(sum_rows, values, values.sum(1), *instructions, ROWS=rows, COLUMNS=LANES // rows)
+
+
+def check_fp8_product(*instructions):
+    codes_of_0_to_8 = np.array([0, 0x38, 0x40, 0x44, 0x48, 0x4A, 0x4C, 0x4E, 0x50], np.uint8)
+    values = random.integers(-8, 9, (2, 16, 128))
+    codes = codes_of_0_to_8[abs(values)] | (values < 0).astype(np.uint8) << 7
+    product = values[0] @ values[1].T
+    check(multiply, codes, product.ravel(), *instructions, ROWS=16, COLUMNS=128)
+
+
+def check_swap(distance):
+    lane_bits = [[LANES if bit == distance else bit] for bit in (1, 2, 4, 8, 16, 32)]
+    layout = gl.DistributedLinearLayout([[distance]], lane_bits, [], [], [128])
+    values = np.arange(128, dtype=np.float32)
+    check(swap_with_lanes, values, values, f"v_permlane{distance}_swap", LAYOUT=layout)
+
+
+check_sums(1, *(f"row_shr:{by}" for by in (1, 2, 4, 8)), "row_bcast:15", "row_bcast:31")
+check_sums(4, "row_ror:8", "row_half_mirror", "quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]")
+if ARCH == "gfx950":
+    check_swap(16)
+    check_swap(32)
+    check_fp8_product("v_mfma_f32_16x16x128_f8f6f4")
