@@ -10,10 +10,8 @@ namespace hipkv {
 template <int LANES = WAVE_SIZE>
 HK_DEVICE uint32_t wave_running_sum(uint32_t value) {
     UNROLL
-    for (int distance = 1; distance < LANES; distance *= 2) {
-        const uint32_t below = wave_shuffle(value, (lane_index() - distance) & (WAVE_SIZE - 1));
-        value += lane_index() >= distance ? below : 0;
-    }
+    for (int distance = 1; distance < LANES; distance *= 2)
+        value += wave_carry_bits(value, distance);
     return value;
 }
 
@@ -38,8 +36,8 @@ HK_DEVICE prefix_sum block_prefix_sum(scan_memory<THREADS> &memory, uint32_t val
     block_barrier();
     const uint32_t theirs = memory.wave_totals[lane_index() % WAVES];
     const uint32_t waves_running = wave_running_sum<WAVES>(theirs);
-    return {wave_shuffle(waves_running - theirs, wave) + running - value,
-            wave_shuffle(waves_running, WAVES - 1)};
+    return {wave_broadcast(waves_running - theirs, wave) + running - value,
+            wave_broadcast(waves_running, WAVES - 1)};
 }
 
 // For a loop of sums: rounds take turns, so none needs a second barrier.

@@ -22,6 +22,10 @@ typedef struct hk_thread_record {
     uint32_t uniform;               /* the wave's index */
     uint32_t from_wave, from_block; /* the value of thread ^ 17, and of the mirrored thread */
     uint32_t block_sum;             /* of the values */
+    uint32_t group_sums[6];         /* over aligned groups of 2, 4, ... lanes, up to the wave */
+    uint32_t running_sum;           /* over this lane and those below it */
+    uint32_t broadcast;             /* the value of the lane that has the wave's index */
+    uint32_t swapped[2][2];         /* the value and the source, 16 and 32 apart, if the chip can */
     uint64_t ballot;                /* of the values' lowest bits */
     uint64_t largest; /* in record 0, from 0: of value << 32 | source, over the launch */
 } hk_thread_record;
@@ -69,6 +73,7 @@ enum {
     HK_BY_STORE,
     HK_BY_TRANSPOSED_LOAD,
     HK_BY_REGISTERS,
+    HK_BY_PAIRS,
     HK_BY_WGMMA,
     HK_PROBE_WAYS
 };

@@ -2,6 +2,7 @@
 
 #include "device/entry.h"
 #include "device/formats/fp8.h"
+#include "device/scan.h"
 #include "target/matrix.h"
 #include "target/wgmma_fp8.h"
 
@@ -21,6 +22,13 @@ struct thread_exchange {
     uint32_t values[HK_PROBE_THREADS], sum;
 };
 
+template <int LANES = 2>
+HK_DEVICE void sum_groups(uint32_t value, uint32_t *sums) {
+    *sums = wave_sum<LANES>(value);
+    if constexpr (LANES < WAVE_SIZE)
+        sum_groups<2 * LANES>(value, sums + 1);
+}
+
 PROBE(probe_threads) {
     hk_thread_record &r = begin_record<hk_thread_record>(p, first_block);
     thread_exchange &shared = shared_memory<thread_exchange>();
@@ -31,6 +39,13 @@ PROBE(probe_threads) {
     r.shuffled = wave_shuffle_bits(r.value, (int)(r.source % WAVE_SIZE));
     r.shuffled_in_group = wave_shuffle_bits<8>(r.value, (int)(r.source % 8));
     r.uniform = wave_uniform(thread_index() / WAVE_SIZE);
+    sum_groups(r.value, r.group_sums);
+    r.running_sum = wave_running_sum(r.value);
+    r.broadcast = wave_broadcast_bits(r.value, wave_index());
+    if constexpr (HK_HAS(HK_SWAPS_LANES))
+        for_each<2, 2>([&](int far, int i) {
+            r.swapped[far][i] = wave_swap_bits(r.value, r.source, 16 << far).at[i];
+        });
     r.ballot = wave_ballot(r.value & 1);
     atomic_max(&static_cast<hk_thread_record *>(p.records)->largest,
                uint64_t{r.value} << 32 | r.source);
@@ -157,7 +172,7 @@ HK_DEVICE void store_tile(hk_matrix_record &r, int way, int row, int column,
 
 template <hipkv_dtype DTYPE>
 HK_DEVICE void multiply_plain(hk_matrix_operands &in, int row, int column, hk_matrix_record &r) {
-    matrix::accumulator loaded = {}, assembled = {};
+    matrix::accumulator loaded = {}, assembled = {}, paired = {};
     for (int step = 0; step < STEPS; step++) {
         matrix::multiply_add<DTYPE>(
             loaded, matrix::load_left(chunks_from(in.left + row, step * STEP_BYTES)),
@@ -165,6 +180,13 @@ HK_DEVICE void multiply_plain(hk_matrix_operands &in, int row, int column, hk_ma
         matrix::multiply_add<DTYPE>(assembled, assemble<matrix::left>(in.left + row, step),
                                     assemble<matrix::right>(in.right + column, step));
     }
+    for (int step = 0; step < STEPS; step += 2)
+        matrix::multiply_add_pair<DTYPE>(paired,
+                                         {{assemble<matrix::left>(in.left + row, step),
+                                           assemble<matrix::left>(in.left + row, step + 1)}},
+                                         {{assemble<matrix::right>(in.right + column, step),
+                                           assemble<matrix::right>(in.right + column, step + 1)}});
+    store_tile(r, HK_BY_PAIRS, row, column, paired);
     store_tile(r, HK_BY_COORDINATES, row, column, loaded);
     matrix::store_transposed(loaded, HK_PROBE_ROWS, &r.products[HK_BY_STORE][column][row]);
     store_tile(r, HK_BY_REGISTERS, row, column, assembled);

@@ -10,6 +10,10 @@
 // DTYPE is HIPKV_BF16, HIPKV_FP16 or, where HAS_FP8, NATIVE_FP8. An operand has the same bytes for
 // each, so the depth is DEPTH for 16 bits and FP8_DEPTH for fp8.
 //
+//   multiply_add_pair<DTYPE>(accumulator, lefts, rights)
+//                                   two steps of the depth. Where HAS_DEEP_FP8, fp8 takes one
+//                                   instruction for both, in half the time
+//
 // Operands from shared memory. The caller owns their layout: it passes a function at(row, chunk),
 // which gives the address of a row's chunk-th 16 bytes.
 //
@@ -36,6 +40,7 @@ namespace hipkv::matrix {
 
 constexpr bool HAS_FP8 = NATIVE_FP8 != HIPKV_DTYPE_NONE;
 constexpr int FP8_DEPTH = 2 * DEPTH;
+constexpr bool HAS_DEEP_FP8 = HK_MATRIX == HK_MFMA_K32;
 
 constexpr int PARTS = WAVE_SIZE / COLUMNS, LEFT_ROWS = ROWS / COLUMNS;
 constexpr int SHARES = FP8_DEPTH / sizeof(right);
@@ -48,6 +53,16 @@ HK_DEVICE void multiply_add(accumulator &total, const left &a, const right &b) {
         static_assert(HAS_FP8 && DTYPE == NATIVE_FP8, "this target cannot multiply that type");
         multiply_add_fp8(total, a, b);
     }
+}
+
+template <hipkv_dtype DTYPE>
+HK_DEVICE void multiply_add_pair(accumulator &total, const packet<left, 2> &a,
+                                 const packet<right, 2> &b) {
+#if HK_MATRIX == HK_MFMA_K32
+    if constexpr (DTYPE == NATIVE_FP8)
+        return multiply_add_deep_fp8(total, a, b);
+#endif
+    for_each<2>([&](int step) { multiply_add<DTYPE>(total, a.at[step], b.at[step]); });
 }
 
 } // namespace hipkv::matrix

@@ -25,6 +25,7 @@
 #define HK_CONVERTS_BF16 8            /* from fp32, in one instruction */
 #define HK_READS_LDS_IN_LANE_ORDER 16 /* 16-byte reads too, for the count of conflicts */
 #define HK_CLUSTERS 32                /* a few blocks run together, and read each other's memory */
+#define HK_SWAPS_LANES 256            /* 16 or 32 apart, between two registers, without LDS */
 
 typedef struct hk_traits {
     int matrix;             /* the instruction of hipkv::matrix, such as HK_MFMA_K16 */

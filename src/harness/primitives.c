@@ -34,6 +34,28 @@ static void run_probe(hk_kernel *kernel, int64_t blocks, void *records, size_t b
     mirror_download(records, bytes);
 }
 
+static uint32_t sum_of_values(const hk_thread_record *first, int count) {
+    uint32_t sum = 0;
+    for (int i = 0; i < count; i++)
+        sum += first[i].value;
+    return sum;
+}
+
+static const char *check_wave_steps(const hk_thread_record *records, int i, int wave_size) {
+    const int lane = i % wave_size;
+    const hk_thread_record *r = &records[i], *wave = r - lane;
+    for (int step = 0, lanes = 2; lanes <= wave_size; step++, lanes *= 2)
+        EXPECT(i, r->group_sums[step], sum_of_values(r - lane % lanes, lanes));
+    EXPECT(i, r->running_sum, sum_of_values(wave, lane + 1));
+    EXPECT(i, r->broadcast, wave[i % HK_PROBE_THREADS / wave_size].value);
+    for (int far = 0; far < 2 && current_traits().features & HK_SWAPS_LANES; far++)
+        for (int side = 0, distance = 16 << far; side < 2; side++) {
+            const hk_thread_record *giver = &wave[(lane & ~distance) + side * distance];
+            EXPECT(i, r->swapped[far][side], lane & distance ? giver->source : giver->value);
+        }
+    return NULL;
+}
+
 static const char *check_thread(const hk_thread_record *records, int i, int wave_size) {
     const int thread = i % HK_PROBE_THREADS, lane = i % wave_size;
     const hk_thread_record *r = &records[i], *wave = r - lane, *block = r - thread;
@@ -48,11 +70,8 @@ static const char *check_thread(const hk_thread_record *records, int i, int wave
     EXPECT(i, r->from_block, block[HK_PROBE_THREADS - 1 - thread].value);
     for (int bit = 0; bit < 64; bit++)
         EXPECT(i, (int)(r->ballot >> bit & 1), bit < wave_size && wave[bit].value & 1);
-    uint32_t sum = 0;
-    for (int other = 0; other < HK_PROBE_THREADS; other++)
-        sum += block[other].value;
-    EXPECT(i, r->block_sum, sum);
-    return NULL;
+    EXPECT(i, r->block_sum, sum_of_values(block, HK_PROBE_THREADS));
+    return check_wave_steps(records, i, wave_size);
 }
 
 const char *check_threads_and_waves(void) {
@@ -264,7 +283,8 @@ const char *check_matrix(void) {
 /* Operands from registers, as the indexer's dot products have them. */
 const char *check_dots(void) {
     const bool has_wgmma = current_traits().features & HK_WGMMA;
-    return check_products(1 << HK_BY_REGISTERS, 1 << HK_BY_REGISTERS | has_wgmma << HK_BY_WGMMA);
+    const uint32_t ways = 1 << HK_BY_REGISTERS | 1 << HK_BY_PAIRS;
+    return check_products(ways, ways | has_wgmma << HK_BY_WGMMA);
 }
 
 static void queue_copy(void *to, const void *from, size_t bytes, bool idles,

@@ -41,7 +41,7 @@ HK_DEVICE void store_quantized(const hk_cache_view &cache, const hipkv_scaling &
     UNROLL
     for (int step = 0; step < HK_LOG2_MAX_GROUP_WIDTH - HK_LOG2_MIN_GROUP_WIDTH; step++)
         if (cache.log2_group_width > HK_LOG2_MIN_GROUP_WIDTH + step)
-            amax = float_max(amax, wave_shuffle(amax, lane_index() ^ 1 << step));
+            amax = float_max(amax, wave_neighbour(amax, 1 << step));
     if (slot < 0)
         return;
 

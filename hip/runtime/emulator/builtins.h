@@ -3,6 +3,7 @@
 #define HK_RUNTIME_EMULATOR_BUILTINS_H
 
 #include "fp8_matrix_builtins.h"
+#include "lane_builtins.h"
 #include "machine.h"
 #include "matrix_builtins.h"
 #include "numbers.h"
@@ -11,9 +12,11 @@
 #define __builtin_amdgcn_workgroup_id_x() (hipkv_emulator_thread()->block)
 #define __builtin_amdgcn_s_barrier hipkv_emulator_block_barrier
 #define __builtin_amdgcn_fence(...) ((void)0)
+#define __builtin_amdgcn_sched_barrier(...) ((void)0)
 #define __builtin_amdgcn_exp2f emulator::exp2_flushed
 #define __builtin_amdgcn_logf __builtin_log2f
 #define __builtin_amdgcn_rcpf(x) (1 / (x))
+#define __builtin_amdgcn_fmed3f emulator::median_of_three
 #define __builtin_amdgcn_cvt_pkrtz emulator::pack_fp16_towards_zero
 #define __builtin_amdgcn_wave_barrier emulator::wave_barrier
 #define __builtin_amdgcn_ds_bpermute emulator::backward_permute
@@ -33,6 +36,13 @@ namespace emulator {
 
 inline float exp2_flushed(float x) {
     return x < -126 ? 0 : __builtin_exp2f(x);
+}
+
+// With a NaN among them, the least of the others.
+inline float median_of_three(float a, float b, float c) {
+    const float low = __builtin_fminf(a, b);
+    return a != a || b != b || c != c ? __builtin_fminf(low, c)
+                                      : __builtin_fmaxf(low, __builtin_fminf(a < b ? b : a, c));
 }
 
 inline uint32_t pack_fp16_towards_zero(float low, float high) {

@@ -1,4 +1,4 @@
-// The matrix instructions on fp8: those of matrix_builtins.h, with eight codes in each lane.
+// The matrix instructions on fp8: those of matrix_builtins.h, with 8 or 32 codes in each lane.
 #ifndef HK_RUNTIME_EMULATOR_FP8_MATRIX_BUILTINS_H
 #define HK_RUNTIME_EMULATOR_FP8_MATRIX_BUILTINS_H
 
@@ -11,11 +11,21 @@
 #define __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(a, b, c, ...)                                   \
     emulator::multiply_add_fp8<emulator::cdna_layout<32>>(a, b, c)
 #endif
+#if HK_MATRIX == HK_MFMA_K32
+// Only e4m3 without scales, which all the other arguments ask for by being 0.
+#define __builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(a, b, c, ...)                             \
+    emulator::multiply_add_fp8<emulator::unscaled_layout<__VA_ARGS__>>(a, b, c)
+#endif
 
 namespace emulator {
 
 struct rdna4_fp8_layout : rdna4_layout {
     static int k_of(int group, int element) { return ELEMENTS * group + element; }
+};
+
+template <int... OPTIONS>
+struct unscaled_layout : cdna_layout<128> {
+    static_assert((OPTIONS | ...) == 0, "other formats and scales are not emulated");
 };
 
 template <typename Layout, typename Operand, typename Sums>
@@ -28,10 +38,10 @@ Sums multiply_add_fp8(const Operand &a, const Operand &b, Sums sums) {
         }
     };
     static thread_local const bf16_table bf16;
-    uint16_t wide_a[8], wide_b[8];
-    for (int i = 0; i < 8; i++) {
-        wide_a[i] = bf16.of[__builtin_bit_cast(uint64_t, a) >> 8 * i & 0xFF];
-        wide_b[i] = bf16.of[__builtin_bit_cast(uint64_t, b) >> 8 * i & 0xFF];
+    uint16_t wide_a[sizeof a], wide_b[sizeof b];
+    for (size_t i = 0; i < sizeof a; i++) {
+        wide_a[i] = bf16.of[reinterpret_cast<const uint8_t *>(&a)[i]];
+        wide_b[i] = bf16.of[reinterpret_cast<const uint8_t *>(&b)[i]];
     }
     return multiply_add<bf16_value, Layout>(wide_a, wide_b, sums);
 }

@@ -162,6 +162,15 @@ HK_DEVICE void multiply_add_fp8(accumulator &total, const left &a, const right &
 __device__ void multiply_add_fp8(accumulator &total, const left &a, const right &b);
 #endif
 
+#if HK_MATRIX == HK_MFMA_K32
+// The zeros ask for e4m3 and no scales, for which the compiler has a shorter instruction.
+HK_DEVICE void multiply_add_deep_fp8(accumulator &total, const packet<left, 2> &a,
+                                     const packet<right, 2> &b) {
+    total = bits_as<accumulator>(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+        as_vector<int>(a), as_vector<int>(b), as_vector<float>(total), 0, 0, 0, 0, 0, 0));
+}
+#endif
+
 } // namespace hipkv::matrix
 
 #endif

@@ -35,6 +35,12 @@ HK_DEVICE float fused_multiply_add(float a, float b, float c) {
     return __builtin_fmaf(a, b, c);
 }
 
+// max(x, 0) of a sum of products that is not infinite; 0 for NaN. float_max would take a second
+// instruction, to quieten a signalling NaN.
+HK_DEVICE float positive_part(float x) {
+    return __builtin_amdgcn_fmed3f(x, 0, __FLT_MAX__);
+}
+
 HK_DEVICE int count_bits(uint64_t bits) {
     return __builtin_popcountll(bits);
 }

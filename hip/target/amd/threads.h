@@ -43,6 +43,68 @@ HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
     return (uint32_t)__builtin_amdgcn_ds_bpermute(((lane_index() & -LANES) + lane) * 4, (int)value);
 }
 
+// The same where all lanes name one lane of the wave.
+HK_DEVICE uint32_t wave_broadcast_bits(uint32_t value, int lane) {
+    return (uint32_t)__builtin_amdgcn_readlane((int)value, lane);
+}
+
+// With DPP, a vector instruction reads another lane of its row of 16, and makes no trip through
+// LDS.
+enum {
+    DPP_SWAP_LANES = 0xB1,
+    DPP_SWAP_PAIRS = 0x4E,
+    DPP_SHIFT_UP = 0x110, // plus the distance, as is the next
+    DPP_ROTATE = 0x120,
+    DPP_MIRROR_EIGHT = 0x141,
+    DPP_FROM_ROW_BELOW = 0x142, // its last lane; RDNA lacks this and the next
+    DPP_FROM_LANE_31 = 0x143
+};
+
+// 0 in a lane that has no source, or whose row is not in the mask.
+template <int PATTERN, int ROW_MASK = 0xF>
+HK_DEVICE uint32_t move_by_dpp(uint32_t value) {
+    return (uint32_t)__builtin_amdgcn_update_dpp(0, (int)value, PATTERN, ROW_MASK, 0xF, true);
+}
+
+// The steps of reductions and scans in device/wave.h. The compiler must know the distance.
+HK_DEVICE uint32_t wave_neighbour_bits(uint32_t value, int distance) {
+    switch (distance) {
+    case 1: return move_by_dpp<DPP_SWAP_LANES>(value);
+    case 2: return move_by_dpp<DPP_SWAP_PAIRS>(value);
+    case 4: return move_by_dpp<DPP_MIRROR_EIGHT>(value);
+    case 8: return move_by_dpp<DPP_ROTATE + 8>(value);
+    default: return wave_shuffle_bits(value, lane_index() ^ distance);
+    }
+}
+
+HK_DEVICE uint32_t wave_carry_bits(uint32_t value, int distance) {
+    switch (distance) {
+    case 1: return move_by_dpp<DPP_SHIFT_UP + 1>(value);
+    case 2: return move_by_dpp<DPP_SHIFT_UP + 2>(value);
+    case 4: return move_by_dpp<DPP_SHIFT_UP + 4>(value);
+    case 8: return move_by_dpp<DPP_SHIFT_UP + 8>(value);
+#if HK_WAVE_SIZE == 64
+    case 16: return move_by_dpp<DPP_FROM_ROW_BELOW, 0b1010>(value);
+    default: return move_by_dpp<DPP_FROM_LANE_31, 0b1100>(value);
+#else
+    default: return either(lane_index() >= 16, wave_broadcast_bits(value, 15), 0U);
+#endif
+    }
+}
+
+// Of two lanes that lie 16 or 32 apart, the lower gets the `first` of both, and the upper their
+// `second`. The lower lane's value comes first.
+#if HK_HAS(HK_SWAPS_LANES)
+HK_DEVICE bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance) {
+    const auto both = distance == 16
+                          ? __builtin_amdgcn_permlane16_swap(first, second, false, false)
+                          : __builtin_amdgcn_permlane32_swap(first, second, false, false);
+    return {{both[0], both[1]}};
+}
+#else
+__device__ bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance);
+#endif
+
 // Bit i is lane i's vote.
 HK_DEVICE uint64_t wave_ballot(bool vote) {
 #if HK_WAVE_SIZE == 32
@@ -55,6 +117,12 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
 // Tells the compiler that all lanes hold the same value, so that it takes a scalar register.
 HK_DEVICE int wave_uniform(int value) {
     return __builtin_amdgcn_readfirstlane(value);
+}
+
+// The compiler moves no instruction across this. It would otherwise put each read just before its
+// use, to save registers.
+HK_DEVICE void keep_instruction_order() {
+    __builtin_amdgcn_sched_barrier(0);
 }
 
 // For values that a loop should not work out anew. This compiler needs no telling.

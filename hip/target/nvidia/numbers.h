@@ -36,6 +36,10 @@ HK_DEVICE float fused_multiply_add(float a, float b, float c) {
     return fmaf(a, b, c);
 }
 
+HK_DEVICE float positive_part(float x) {
+    return float_max(x, 0);
+}
+
 HK_DEVICE int count_bits(uint64_t bits) {
     return __popcll(bits);
 }

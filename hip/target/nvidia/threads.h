@@ -41,6 +41,21 @@ HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
     return __shfl_sync(ALL_LANES, value, lane, LANES);
 }
 
+HK_DEVICE uint32_t wave_broadcast_bits(uint32_t value, int lane) {
+    return wave_shuffle_bits(value, lane);
+}
+
+HK_DEVICE uint32_t wave_neighbour_bits(uint32_t value, int distance) {
+    return wave_shuffle_bits(value, lane_index() ^ distance);
+}
+
+HK_DEVICE uint32_t wave_carry_bits(uint32_t value, int distance) {
+    const uint32_t below = wave_shuffle_bits(value, (lane_index() - distance) & (WAVE_SIZE - 1));
+    return lane_index() >= distance ? below : 0;
+}
+
+__device__ bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance);
+
 HK_DEVICE uint64_t wave_ballot(bool vote) {
     return __ballot_sync(ALL_LANES, vote);
 }
@@ -48,6 +63,8 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
 HK_DEVICE int wave_uniform(int value) {
     return value;
 }
+
+HK_DEVICE void keep_instruction_order() {}
 
 // Keeps a value in a register, where the compiler would work it out anew at each use in a loop.
 HK_DEVICE uint32_t keep(uint32_t value) {
