@@ -32,8 +32,26 @@ HK_DEVICE int own_row() {
     return matrix::operand_part() / LANE_KEYS;
 }
 
+// What the lane that owns this one of a lane's keys has.
+template <typename Value>
+HK_DEVICE Value of_key(int key, Value own) {
+    if constexpr (LANE_KEYS == 1)
+        return own;
+    else if constexpr (HK_HAS(HK_SWAPS_LANES))
+        return move_each_word(own, [=](uint32_t word) {
+            return wave_swap_bits(word, word, matrix::PART_DISTANCE).at[key];
+        });
+    else
+        return wave_shuffle(own, lane_index() + (key - own_key()) * matrix::PART_DISTANCE);
+}
+
 // Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
 HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
+    if constexpr (HK_HAS(HK_SWAPS_LANES)) {
+        const bytes8 both = wave_swap_bits(bits_as<uint32_t>(first), bits_as<uint32_t>(second),
+                                           parts_apart * matrix::PART_DISTANCE);
+        return bits_as<float>(both.at[0]) + bits_as<float>(both.at[1]);
+    }
     const int other = lane_index() ^ parts_apart * matrix::PART_DISTANCE;
     return (keeps_second ? second : first) + wave_shuffle(keeps_second ? first : second, other);
 }
@@ -50,6 +68,9 @@ HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
 template <typename Products>
 struct run_scorer {
     using tile = typename Products::tile;
+    // AMD waits for loads by their count. If a branch may skip a load or its use, the compiler
+    // loses count, and waits for all of them in the middle of the prefetch.
+    static constexpr bool ALWAYS_LOADS = Products::NEEDS_ALIGNED_KEYS && !(TARGET & HK_NVIDIA);
 
     const hk_scores_params &p;
     scores_memory<Products> &memory;
@@ -61,6 +82,7 @@ struct run_scorer {
         pending_index page;
         row_share keys[LANE_KEYS];
         uint32_t scale;
+        bool is_missing;
     } ahead;
 
     HK_DEVICE int units() const { return part.rows << log2_units_a_row(p); }
@@ -127,8 +149,40 @@ struct run_scorer {
         return -1;
     }
 
+    // The same, with no way around reading the page.
+    HK_DEVICE int32_t slot_without_branches(int32_t column) const {
+        const hk_table_view &table = p.visible.table;
+        const int64_t page = read_index(table.pages, ahead.page);
+        const bool has_page = (uint64_t)page < (uint32_t)table.num_pages;
+        if (!has_page && page >= 0)
+            report_page(column);
+        const uint32_t paged = (uint32_t)page * (uint32_t)table.slots_per_page +
+                               (uint32_t)hk_divide(column, table.page_size).remainder;
+        const bool is_ragged = !p.visible.is_paged && column < part.keys.end;
+        return either(has_page, (int32_t)paged, either(is_ragged, column, -1));
+    }
+
+    // Slot 0 stands in for a key that is missing. Offsets take slow multiplications, so each lane
+    // works out only that of its own key.
+    HK_DEVICE void fetch_keys_always(int32_t column) {
+        hk_key_view keys = p.visible.keys;
+        // They are equal already. Told so, the compiler divides the slot only once.
+        keys.scale_rows.page_multiplier = keys.rows.page_multiplier;
+        keys.scale_rows.page_shift = keys.rows.page_shift;
+        const int32_t found = slot_without_branches(column), slot = greater(found, 0);
+        const int64_t offset = key_at(keys, slot) - keys.data;
+        ahead.is_missing = found < 0;
+        ahead.scale = load<uint32_t>(key_scale_at(keys, slot));
+        for_each<LANE_KEYS>([&](int i) {
+            ahead.keys[i] =
+                load_share(keys.data + of_key(i, offset), key_chunk_stride(keys), 1, true);
+        });
+    }
+
     // Where there is no key, the old codes stay, and the scale is NaN.
     HK_DEVICE void fetch_keys(int32_t column) {
+        if constexpr (ALWAYS_LOADS)
+            return fetch_keys_always(column);
         const hk_key_view &keys = p.visible.keys;
         const bool is_aligned = Products::NEEDS_ALIGNED_KEYS || keys.is_aligned;
         const int32_t own_slot = slot_of(column);
@@ -137,10 +191,7 @@ struct run_scorer {
             ahead.scale = load_anywhere<uint32_t>(key_scale_at(keys, own_slot), is_aligned);
         UNROLL
         for (int i = 0; i < LANE_KEYS; i++) {
-            const int32_t slot =
-                LANE_KEYS == 1 ? own_slot
-                               : wave_shuffle(own_slot, lane_index() + (i - own_key()) *
-                                                                           matrix::PART_DISTANCE);
+            const int32_t slot = of_key(i, own_slot);
             if (slot >= 0)
                 ahead.keys[i] = load_share(key_at(keys, slot), key_chunk_stride(keys),
                                            keys.element_stride, is_aligned);
@@ -173,17 +224,25 @@ struct run_scorer {
             float &sum = sums[i / UNIT_SUMS % PANEL_ROWS].at[key];
             const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
             sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
-                                     float_max(product, 0), sum);
+                                     positive_part(product), sum);
         });
+    }
+
+    // In the first row that the lane stores. AMD's scalar unit can work out the step's part.
+    HK_DEVICE char *score_at(int32_t column, int own) const {
+        const int32_t row = first_row - p.first_row + own_row();
+        if constexpr (TARGET & HK_NVIDIA)
+            return element_at(p.scores, row, column);
+        return element_at(p.scores, row, own) + (column - own) * p.scores.strides[1];
     }
 
     // Two rows at a time, since exchanges between lanes are slow while products are being made.
     template <int PANEL_ROWS>
-    HK_DEVICE void score_keys(const typename Products::keys &keys, float scale,
-                              int32_t column) const {
+    HK_DEVICE void score_keys(const typename Products::keys &keys, float scale, int32_t column,
+                              int own) const {
         constexpr int PANEL = Products::PANEL_UNITS;
         const int row_units = PANEL == 1 ? 1 << log2_units_a_row(p) : PANEL / PANEL_ROWS;
-        char *to = element_at(p.scores, first_row - p.first_row + own_row(), column);
+        char *to = score_at(column, own);
         const int stored_rows = column < part.keys.end ? part.rows - own_row() : 0;
         NO_UNROLL
         for (int row = 0; row < part.rows; row += 2, to += 2 * p.scores.strides[0]) {
@@ -217,19 +276,20 @@ struct run_scorer {
         NO_UNROLL
         for (int32_t first = part.keys.start; first < part.keys.end; first += HK_SCORES_STEP) {
             const typename Products::keys keys = take_keys();
-            const float scale = bits_as<float>(ahead.scale);
+            const float scale =
+                either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
             fetch_keys(first + own + HK_SCORES_STEP);
             fetch_page(pages, first + own + 2 * HK_SCORES_STEP);
             if (Products::PANEL_UNITS == 1 || log2_units_a_row(p))
-                score_keys<1>(keys, scale, first + own);
+                score_keys<1>(keys, scale, first + own, own);
             else
-                score_keys<Products::PANEL_UNITS>(keys, scale, first + own);
+                score_keys<Products::PANEL_UNITS>(keys, scale, first + own, own);
         }
     }
 };
 
 template <typename Products>
-__global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
+__global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH, Products::BLOCKS)
     indexer_scores(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
     if constexpr (Products::IS_AVAILABLE) {
         auto &memory = shared_memory<scores_memory<Products>>();
@@ -266,6 +326,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 
 hk_scores_variant hk_scores_fp16 = SCORES_VARIANT("indexer_scores_fp16", wave_products<false>);
 hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>);
+hk_scores_variant hk_scores_fp8_short = SCORES_VARIANT("indexer_scores_fp8_short", short_products);
 hk_scores_variant hk_scores_hopper = SCORES_VARIANT("indexer_scores_hopper", hopper_products);
 hk_kernel hk_scores_fill_kernel =
     HK_KERNEL("indexer_scores_fill", HK_SCORES_BATCH, 0, hipkv::indexer_scores_fill);

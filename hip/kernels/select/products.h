@@ -115,6 +115,7 @@ struct wave_products : operands_of<operand, IS_FP8> {
     static constexpr bool IS_AVAILABLE =
         IS_FP8 ? matrix::HAS_FP8 && (TARGET & HK_SCORES_FP8_TARGETS) : TARGET != 0;
     static constexpr int PANEL_UNITS = 1, UNITS = 48 * 1024 / operands::UNIT_BYTES;
+    static constexpr int BLOCKS = IS_FP8 && (TARGET & HK_CDNA) ? 2 : 1; // that registers allow
     using sums = packet<tile_sums, UNIT_TILES>;
 
     static HK_DEVICE void publish() {}
@@ -122,16 +123,35 @@ struct wave_products : operands_of<operand, IS_FP8> {
     static HK_DEVICE void multiply(sums &total, const typename operands::keys &keys,
                                    const typename operands::tile *panel) {
         total = {};
-        for_each<operands::OPERANDS, UNIT_TILES>([&](int i, int tile) {
-            const operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
-            add_products<IS_FP8 ? NATIVE_FP8 : HIPKV_FP16>(total.at[tile], keys.at[i], heads);
-        });
+        if constexpr (IS_FP8 && (TARGET & HK_CDNA)) {
+            // One wait for the whole panel, not one before every few products.
+            static_assert(operands::OPERANDS == 2);
+            packet<operand, 2> heads[UNIT_TILES];
+            for_each<UNIT_TILES, 2>(
+                [&](int tile, int i) { heads[tile].at[i] = panel[tile].at[i].at[lane_index()]; });
+            keep_instruction_order();
+            for_each<UNIT_TILES, LANE_KEYS>([&](int tile, int key) {
+                matrix::multiply_add_pair<NATIVE_FP8>(total.at[tile].at[key], heads[tile],
+                                                      {{keys.at[0].at[key], keys.at[1].at[key]}});
+            });
+        } else {
+            for_each<operands::OPERANDS, UNIT_TILES>([&](int i, int tile) {
+                const operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
+                add_products<IS_FP8 ? NATIVE_FP8 : HIPKV_FP16>(total.at[tile], keys.at[i], heads);
+            });
+        }
     }
+};
+
+// For runs of a row or two. With the batch's plan, it takes under 32 KiB.
+struct short_products : wave_products<true> {
+    static constexpr bool IS_AVAILABLE = (TARGET & HK_SCORES_SHORT_TARGETS) != 0;
+    static constexpr int UNITS = 4;
 };
 
 struct hopper_products : operands_of<uint32_t, true> {
     static constexpr bool IS_AVAILABLE = HK_HAS(HK_WGMMA);
-    static constexpr int PANEL_UNITS = 2, UNITS = 32;
+    static constexpr int PANEL_UNITS = 2, UNITS = 32, BLOCKS = 1;
     using sums = packet<tile_sums, PANEL_UNITS * UNIT_TILES>;
 
     static HK_DEVICE void publish() { wgmma_fp8::publish_panels(); }

@@ -8,7 +8,7 @@
 /* An indexer cache; or a tensor of keys and one of scales, in which the slot is the row. */
 typedef struct hk_key_view {
     char *data, *scales;
-    hipkv_addressing rows, scale_rows;
+    hipkv_addressing rows, scale_rows; /* of one page size */
     int64_t element_stride;
     hipkv_dtype dtype;
     int32_t is_shuffled;

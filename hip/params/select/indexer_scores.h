@@ -33,8 +33,13 @@ typedef struct hk_scores_variant {
  * fp16 from Hopper on, or has not been measured. */
 enum { HK_SCORES_FP8_TARGETS = HK_CDNA | HK_RDNA };
 
-/* The first takes every call. The others need aligned keys in the chip's own encoding. */
-HK_EXTERN hk_scores_variant hk_scores_fp16, hk_scores_fp8, hk_scores_hopper;
+/* Those whose compute unit has the registers for two blocks of that kernel, but the shared memory
+ * only if they hold fewer rows. */
+enum { HK_SCORES_SHORT_TARGETS = HK_GFX942 };
+
+/* The first takes every call. The others need aligned keys in the chip's own encoding, and slot 0.
+ */
+HK_EXTERN hk_scores_variant hk_scores_fp16, hk_scores_fp8, hk_scores_fp8_short, hk_scores_hopper;
 HK_EXTERN hk_kernel hk_scores_fill_kernel;
 
 #endif

@@ -28,6 +28,10 @@ using hk_bf16 = __bf16;
 #define HK_LARGE_LAUNCH_BOUNDS(threads, blocks, is_large)                                          \
     __attribute__((amdgpu_flat_work_group_size(1, threads),                                        \
                    amdgpu_waves_per_eu((is_large) ? 1 : 2)))
+/* For one that must leave room for `blocks`, on CDNA's four SIMDs of 64 lanes. */
+#define HK_STRICT_LAUNCH_BOUNDS(threads, blocks)                                                   \
+    __attribute__((amdgpu_flat_work_group_size(1, threads),                                        \
+                   amdgpu_waves_per_eu((threads) * (blocks) / 256)))
 
 static inline __device__ char *hk_dynamic_shared() {
     extern __shared__ __attribute__((aligned(16))) char hk_shared[];

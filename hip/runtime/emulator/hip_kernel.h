@@ -14,6 +14,7 @@ using hk_bf16 = short;
 
 #define HK_KERNEL_ARGUMENT const
 #define HK_KERNEL_ADDRESS(...) (&emulator::kernel<__VA_ARGS__>::entry)
+#define HK_STRICT_LAUNCH_BOUNDS(threads, blocks) HK_LAUNCH_BOUNDS(threads, blocks)
 #define HK_LARGE_LAUNCH_BOUNDS(threads, blocks, is_large) HK_LAUNCH_BOUNDS(threads, blocks)
 #define HK_LAUNCH_BOUNDS(threads, blocks)
 

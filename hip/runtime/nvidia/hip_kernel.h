@@ -17,6 +17,7 @@ static constexpr __host__ __device__ int hk_resident_blocks(int threads, int wan
 }
 #define HK_LAUNCH_BOUNDS(threads, blocks)                                                          \
     __launch_bounds__(threads, hk_resident_blocks(threads, blocks))
+#define HK_STRICT_LAUNCH_BOUNDS(threads, blocks) HK_LAUNCH_BOUNDS(threads, blocks)
 #define HK_LARGE_LAUNCH_BOUNDS(threads, blocks, is_large) HK_LAUNCH_BOUNDS(threads, blocks)
 
 static inline __device__ char *hk_dynamic_shared() {

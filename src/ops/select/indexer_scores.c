@@ -20,14 +20,40 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
     return params;
 }
 
-static hk_scores_variant *choose_variant(uint32_t target, const hk_key_view *keys, uint32_t flags) {
+static int32_t units_a_row(const hk_scores_params *params) {
+    return (int32_t)hk_ceil_div(params->heads, HK_SCORES_UNIT);
+}
+
+/* The most rows that may see the same keys. */
+static int64_t longest_run(const hk_scores_params *params) {
+    const hk_visible_keys *visible = &params->visible;
+    const int64_t rows = params->end_row - params->first_row;
+    return visible->is_paged && !visible->requests.dtype
+               ? hk_min(rows, visible->ranges.rows_per_request.value)
+               : rows;
+}
+
+static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params *params,
+                                         uint32_t flags) {
     const hk_traits traits = hk_traits_of(target);
-    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !keys->is_aligned ||
+    const hk_key_view *keys = &params->visible.keys;
+    const bool has_slots = !params->visible.is_paged || params->visible.table.num_pages > 0;
+    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !keys->is_aligned || !has_slots ||
         keys->dtype != traits.native_fp8)
         return &hk_scores_fp16;
     if (traits.features & HK_WGMMA)
         return &hk_scores_hopper;
+    if (target & HK_SCORES_SHORT_TARGETS &&
+        longest_run(params) * units_a_row(params) <= hk_scores_fp8_short.units)
+        return &hk_scores_fp8_short;
     return target & HK_SCORES_FP8_TARGETS ? &hk_scores_fp8 : &hk_scores_fp16;
+}
+
+/* A second block fills the stalls of the first, and keeps twice the keys on their way. CDNA has the
+ * registers for it with fp8 products. */
+static int blocks_a_unit(uint32_t target, const hk_scores_variant *variant) {
+    const bool fits_twice = 2 * variant->kernel.shared_bytes <= hk_traits_of(target).lds_kib * 1024;
+    return target & HK_CDNA && variant != &hk_scores_fp16 && fits_twice ? 2 : 1;
 }
 
 void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {
@@ -37,15 +63,17 @@ void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {
     const int64_t rows = params.end_row - params.first_row;
     if (!device || rows == 0)
         return;
-    hk_scores_variant *variant = choose_variant(device->target, &params.visible.keys, flags);
-    const int32_t fitting = variant->units / (int32_t)hk_ceil_div(params.heads, HK_SCORES_UNIT);
+    hk_scores_variant *variant = choose_variant(device->target, &params, flags);
+    const int32_t fitting = variant->units / units_a_row(&params);
     const int32_t together = params.visible.ranges.rows_per_request.value;
     params.run_rows = hk_divisor_of(together < fitting ? fitting / together * together : fitting);
 
     const int64_t batches = hk_ceil_div(rows, HK_SCORES_BATCH);
     const int64_t steps = rows * hk_ceil_div(params.visible.ranges.columns, HK_SCORES_STEP);
-    params.blocks = hk_divisor_of(
-        hk_min(hk_min(device->compute_units, steps), device->compute_units * ROUNDS / batches));
+    const int64_t resident =
+        (int64_t)device->compute_units * blocks_a_unit(device->target, variant);
+    params.blocks =
+        hk_divisor_of(hk_min(hk_min(resident, steps), device->compute_units * ROUNDS / batches));
     hk_launch(call, &variant->kernel, batches * params.blocks.value, &params);
 }
 

@@ -189,17 +189,35 @@ Test(indexer_scores, tensors_past_four_gib_are_reached) {
 }
 
 Test(indexer_scores, bad_pages_score_nan_and_the_lowest_is_noted) {
-    indexer_sample sample;
-    make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, 4, 4);
-    make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, 4, 1, 12);
-    sample.table = TABLE(4, 1, 2, -1, 3);
-    sample.keys.ends = INTS(10);
-    sample.keys.rows_per_request = 4;
-    const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 12);
-    const hipkv_launch launch = run(&args);
-    ASSERT_FAULT(&launch, HIPKV_FAULT_PAGE, 2, 8);
-    for (int key = 0; key < 10; key++)
-        cr_assert_eq(isnan(get_value(&args.scores, 3, key, 0)) != 0, key >= 4);
+    FOR_EACH_E4M3 (dtype) {
+        indexer_sample sample;
+        make_queries(&sample, dtype, LAYOUT_DENSE, 4, 4);
+        make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, 4, 1, 12);
+        sample.table = TABLE(4, 1, 2, -1, 3);
+        sample.keys.ends = INTS(10);
+        sample.keys.rows_per_request = 4;
+        const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 12);
+        const hipkv_launch launch = run(&args);
+        ASSERT_FAULT(&launch, HIPKV_FAULT_PAGE, 2, 8);
+        for (int key = 0; key < 10; key++)
+            cr_assert_eq(isnan(get_value(&args.scores, 3, key, 0)) != 0, key >= 4);
+    }
+}
+
+/* Kernels may read slot 0 in place of a missing key, but this cache has none. */
+Test(indexer_scores, a_cache_of_no_pages_is_never_read) {
+    FOR_EACH_E4M3 (dtype) {
+        indexer_sample sample;
+        make_queries(&sample, dtype, LAYOUT_DENSE, 1, 4);
+        make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, 16, 1, 32);
+        sample.cache.num_pages = 0;
+        sample.cache.data = NULL;
+        sample.table = TABLE(16, 1, -1, 0);
+        sample.keys.ends = INTS(20);
+        const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 32);
+        const hipkv_launch launch = run(&args);
+        ASSERT_FAULT(&launch, HIPKV_FAULT_PAGE, 0, 16);
+    }
 }
 
 Test(indexer_scores, any_call_agrees_with_the_reference) {
