@@ -67,12 +67,16 @@ static void check_row(bench_case *bench, const hipkv_select_args *args, int64_t 
     free(all);
 }
 
+static bool is_variant(const bench_case *bench, const char *name) {
+    return bench->options->variant && !strcmp(bench->options->variant, name);
+}
+
 static void time_select(bench_case *bench, bool is_prefill, uint32_t flags) {
     const int64_t heads = bench->values[0], length = bench_shrink(bench, bench->values[2], 600);
     const int64_t columns = (length + PAGE_SIZE - 1) / PAGE_SIZE;
-    workload w = {.cache = HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER,
-                                      .dtype = HIPKV_FP8_E4M3, .page_size = PAGE_SIZE,
-                                      .nope_dim = HIPKV_INDEXER_DIM),
+    const hipkv_dtype dtype = is_variant(bench, "fnuz") ? HIPKV_FP8_E4M3_FNUZ : HIPKV_FP8_E4M3;
+    workload w = {.cache = HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER, .dtype = dtype,
+                                      .page_size = PAGE_SIZE, .nope_dim = HIPKV_INDEXER_DIM),
                   .rows = bench_shrink(bench, bench->values[1], 2),
                   .k = (int32_t)bench_shrink(bench, bench->values[3], 64),
                   .flags = flags};
@@ -104,8 +108,7 @@ static void time_select(bench_case *bench, bool is_prefill, uint32_t flags) {
 
 /* The variant "fp16" is the kernel that every target has. */
 static uint32_t flags_of(const bench_case *bench) {
-    const char *variant = bench->options->variant;
-    return variant && !strcmp(variant, "fp16") ? HIPKV_INDEXER_FP16_PRODUCTS : 0;
+    return is_variant(bench, "fp16") ? HIPKV_INDEXER_FP16_PRODUCTS : 0;
 }
 
 static void run_decode(bench_case *bench) {
