@@ -1,9 +1,9 @@
 // The primitives that kernels are written in. amd/ and nvidia/ each define all of them:
 //
-//   threads.h  thread and block indices; barriers, moves between lanes, votes, atomics; clusters;
-//   PDL memory.h   loads at any alignment; asynchronous copies to shared memory numbers.h  exp2 and
-//   log2; conversions of bf16, fp16 and fp8; byte permutes matrix.h   the matrix instruction: see
-//   matrix.h here
+//   threads.h  thread and block indices; barriers, shuffles, votes, atomics; clusters; PDL
+//   memory.h   loads at any alignment; asynchronous copies to shared memory
+//   numbers.h  exp2 and log2; conversions of bf16, fp16 and fp8; byte permutes
+//   matrix.h   the matrix instruction: see matrix.h here
 //
 // TARGET, WAVE_SIZE and other traits are in common.h, and come from targets.def.
 // Every lane of a wave must reach a wave_* function or a matrix function together.
