@@ -80,6 +80,7 @@ struct run_scorer {
     // What is on its way from memory: nothing touches it before the next step.
     struct {
         pending_index page;
+        int32_t place_in_page;
         row_share keys[LANE_KEYS];
         uint32_t scale;
         bool is_missing;
@@ -122,6 +123,8 @@ struct run_scorer {
     HK_DEVICE void fetch_page(const hk_view &pages, int32_t column) {
         ahead.page = fetch_index(p.visible.is_paged && column < part.keys.end, -1, pages, 0,
                                  hk_divide(column, p.visible.table.page_size).quotient);
+        if constexpr (ALWAYS_LOADS)
+            ahead.place_in_page = hk_divide(column, p.visible.table.page_size).remainder;
     }
 
     HK_DEVICE void report_page(int32_t column) const {
@@ -156,8 +159,8 @@ struct run_scorer {
         const bool has_page = (uint64_t)page < (uint32_t)table.num_pages;
         if (!has_page && page >= 0)
             report_page(column);
-        const uint32_t paged = (uint32_t)page * (uint32_t)table.slots_per_page +
-                               (uint32_t)hk_divide(column, table.page_size).remainder;
+        const uint32_t paged =
+            (uint32_t)page * (uint32_t)table.slots_per_page + (uint32_t)ahead.place_in_page;
         const bool is_ragged = !p.visible.is_paged && column < part.keys.end;
         return either(has_page, (int32_t)paged, either(is_ragged, column, -1));
     }
