@@ -10,8 +10,14 @@ namespace hipkv {
 template <int LANES = WAVE_SIZE>
 HK_DEVICE uint32_t wave_running_sum(uint32_t value) {
     UNROLL
-    for (int distance = 1; distance < LANES; distance *= 2)
-        value += wave_carry_bits(value, distance);
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        if constexpr (HAS_DPP) {
+            value += dpp_carry(value, distance);
+        } else {
+            const uint32_t below = wave_shuffle(value, (lane_index() - distance) & (WAVE_SIZE - 1));
+            value += lane_index() >= distance ? below : 0;
+        }
+    }
     return value;
 }
 
@@ -36,8 +42,11 @@ HK_DEVICE prefix_sum block_prefix_sum(scan_memory<THREADS> &memory, uint32_t val
     block_barrier();
     const uint32_t theirs = memory.wave_totals[lane_index() % WAVES];
     const uint32_t waves_running = wave_running_sum<WAVES>(theirs);
-    return {wave_broadcast(waves_running - theirs, wave) + running - value,
-            wave_broadcast(waves_running, WAVES - 1)};
+    if constexpr (HAS_DPP)
+        return {wave_broadcast_bits(waves_running - theirs, wave) + running - value,
+                wave_broadcast_bits(waves_running, WAVES - 1)};
+    return {wave_shuffle(waves_running - theirs, wave) + running - value,
+            wave_shuffle(waves_running, WAVES - 1)};
 }
 
 // For a loop of sums: rounds take turns, so none needs a second barrier.

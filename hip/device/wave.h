@@ -10,6 +10,17 @@ HK_DEVICE int wave_index() {
     return wave_uniform(thread_index() / WAVE_SIZE);
 }
 
+// The value, of 4 or 8 bytes, that `lane` of this aligned group of LANES lanes holds.
+template <int LANES = WAVE_SIZE, typename Value>
+HK_DEVICE Value wave_shuffle(Value value, int lane) {
+    auto words = bits_as<packet<uint32_t, (sizeof(Value) + 3) / 4>>(value);
+    UNROLL
+    for (uint32_t &word : words.at)
+        word = wave_shuffle_bits<LANES>(word, lane);
+    return bits_as<Value>(words);
+}
+
+// For the target's moves of one word, such as wave_swap_bits.
 template <typename Value, typename Move>
 HK_DEVICE Value move_each_word(Value value, Move move) {
     auto words = bits_as<packet<uint32_t, (sizeof(Value) + 3) / 4>>(value);
@@ -19,32 +30,13 @@ HK_DEVICE Value move_each_word(Value value, Move move) {
     return bits_as<Value>(words);
 }
 
-// The value, of 4 or 8 bytes, that `lane` of this aligned group of LANES lanes holds.
-template <int LANES = WAVE_SIZE, typename Value>
-HK_DEVICE Value wave_shuffle(Value value, int lane) {
-    return move_each_word(value,
-                          [=](uint32_t word) { return wave_shuffle_bits<LANES>(word, lane); });
-}
-
-// The same where all lanes name one lane of the wave.
-template <typename Value>
-HK_DEVICE Value wave_broadcast(Value value, int lane) {
-    return move_each_word(value, [=](uint32_t word) { return wave_broadcast_bits(word, lane); });
-}
-
-// A step of a scan: what a lane adds, once it has done so for each lesser power of two. It is a
-// lower lane's value, or 0. The last lane gets that of the one `distance` below it.
-template <typename Value>
-HK_DEVICE Value wave_carry(Value value, int distance) {
-    return move_each_word(value, [=](uint32_t word) { return wave_carry_bits(word, distance); });
-}
-
 // A step of a reduction. Each aligned group of `distance` lanes holds one value, and gets that of
-// the group that it pairs with.
+// the group that it pairs with. The compiler must know the distance.
 template <typename Value>
 HK_DEVICE Value wave_neighbour(Value value, int distance) {
-    return move_each_word(value,
-                          [=](uint32_t word) { return wave_neighbour_bits(word, distance); });
+    if constexpr (HAS_DPP)
+        return move_each_word(value, [=](uint32_t word) { return dpp_neighbour(word, distance); });
+    return wave_shuffle(value, lane_index() ^ distance);
 }
 
 // wave_uniform for a struct of 32-bit fields.
@@ -63,18 +55,29 @@ HK_DEVICE bool wave_any(bool vote) {
     return wave_ballot(vote) != 0;
 }
 
+template <int LANES, typename Value, typename Combine>
+HK_DEVICE Value reduce_by_dpp(Value value, Combine combine) {
+    // CDNA's rows of 16 lanes can pass their results up to the last lane, but not down.
+    constexpr int PAIRED = LANES == 64 ? 16 : LANES;
+    UNROLL
+    for (int distance = 1; distance < LANES; distance *= 2) {
+        const auto step = [=](uint32_t word) {
+            return distance < PAIRED ? dpp_neighbour(word, distance) : dpp_carry(word, distance);
+        };
+        value = combine(value, move_each_word(value, step));
+    }
+    const auto of_last_lane = [](uint32_t word) { return wave_broadcast_bits(word, LANES - 1); };
+    return PAIRED < LANES ? move_each_word(value, of_last_lane) : value;
+}
+
 // Over each aligned group of LANES lanes. Every lane gets the same bits.
 template <int LANES, typename Value, typename Combine>
 HK_DEVICE Value wave_reduce(Value value, Combine combine) {
-    // CDNA's rows of 16 lanes can pass their results up without LDS, but not down.
-    constexpr int PAIRED = LANES == 64 ? 16 : LANES;
+    if constexpr (HAS_DPP)
+        return reduce_by_dpp<LANES>(value, combine);
     UNROLL
-    for (int distance = 1; distance < PAIRED; distance *= 2)
-        value = combine(value, wave_neighbour(value, distance));
-    if constexpr (PAIRED < LANES) {
-        value = combine(value, wave_carry(value, 16));
-        value = wave_broadcast(combine(value, wave_carry(value, 32)), LANES - 1);
-    }
+    for (int distance = 1; distance < LANES; distance *= 2)
+        value = combine(value, wave_shuffle(value, lane_index() ^ distance));
     return value;
 }
 

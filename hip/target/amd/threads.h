@@ -48,8 +48,8 @@ HK_DEVICE uint32_t wave_broadcast_bits(uint32_t value, int lane) {
     return (uint32_t)__builtin_amdgcn_readlane((int)value, lane);
 }
 
-// With DPP, a vector instruction reads another lane of its row of 16, and makes no trip through
-// LDS.
+// With DPP, a vector instruction reads another lane of its row of 16, with no trip through LDS.
+constexpr bool HAS_DPP = true;
 enum {
     DPP_SWAP_LANES = 0xB1,
     DPP_SWAP_PAIRS = 0x4E,
@@ -66,8 +66,8 @@ HK_DEVICE uint32_t move_by_dpp(uint32_t value) {
     return (uint32_t)__builtin_amdgcn_update_dpp(0, (int)value, PATTERN, ROW_MASK, 0xF, true);
 }
 
-// The steps of reductions and scans in device/wave.h. The compiler must know the distance.
-HK_DEVICE uint32_t wave_neighbour_bits(uint32_t value, int distance) {
+// A step of a reduction: see wave_neighbour in device/wave.h.
+HK_DEVICE uint32_t dpp_neighbour(uint32_t value, int distance) {
     switch (distance) {
     case 1: return move_by_dpp<DPP_SWAP_LANES>(value);
     case 2: return move_by_dpp<DPP_SWAP_PAIRS>(value);
@@ -77,7 +77,9 @@ HK_DEVICE uint32_t wave_neighbour_bits(uint32_t value, int distance) {
     }
 }
 
-HK_DEVICE uint32_t wave_carry_bits(uint32_t value, int distance) {
+// A step of a scan: what a lane adds, once it has done so for each lesser power of two. It is a
+// lower lane's value, or 0. The last lane gets that of the one `distance` below it.
+HK_DEVICE uint32_t dpp_carry(uint32_t value, int distance) {
     switch (distance) {
     case 1: return move_by_dpp<DPP_SHIFT_UP + 1>(value);
     case 2: return move_by_dpp<DPP_SHIFT_UP + 2>(value);

@@ -45,15 +45,10 @@ HK_DEVICE uint32_t wave_broadcast_bits(uint32_t value, int lane) {
     return wave_shuffle_bits(value, lane);
 }
 
-HK_DEVICE uint32_t wave_neighbour_bits(uint32_t value, int distance) {
-    return wave_shuffle_bits(value, lane_index() ^ distance);
-}
-
-HK_DEVICE uint32_t wave_carry_bits(uint32_t value, int distance) {
-    const uint32_t below = wave_shuffle_bits(value, (lane_index() - distance) & (WAVE_SIZE - 1));
-    return lane_index() >= distance ? below : 0;
-}
-
+// These three are AMD's, and never called.
+constexpr bool HAS_DPP = false;
+__device__ uint32_t dpp_neighbour(uint32_t value, int distance);
+__device__ uint32_t dpp_carry(uint32_t value, int distance);
 __device__ bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance);
 
 HK_DEVICE uint64_t wave_ballot(bool vote) {
