@@ -43,6 +43,70 @@ HK_DEVICE uint32_t wave_shuffle_bits(uint32_t value, int lane) {
     return (uint32_t)__builtin_amdgcn_ds_bpermute(((lane_index() & -LANES) + lane) * 4, (int)value);
 }
 
+// The same where all lanes name one lane of the wave.
+HK_DEVICE uint32_t wave_broadcast_bits(uint32_t value, int lane) {
+    return (uint32_t)__builtin_amdgcn_readlane((int)value, lane);
+}
+
+// With DPP, a vector instruction reads another lane of its row of 16, with no trip through LDS.
+constexpr bool HAS_DPP = true;
+enum {
+    DPP_SWAP_LANES = 0xB1,
+    DPP_SWAP_PAIRS = 0x4E,
+    DPP_SHIFT_UP = 0x110, // plus the distance, as is the next
+    DPP_ROTATE = 0x120,
+    DPP_MIRROR_EIGHT = 0x141,
+    DPP_FROM_ROW_BELOW = 0x142, // its last lane; RDNA lacks this and the next
+    DPP_FROM_LANE_31 = 0x143
+};
+
+// 0 in a lane that has no source, or whose row is not in the mask.
+template <int PATTERN, int ROW_MASK = 0xF>
+HK_DEVICE uint32_t move_by_dpp(uint32_t value) {
+    return (uint32_t)__builtin_amdgcn_update_dpp(0, (int)value, PATTERN, ROW_MASK, 0xF, true);
+}
+
+// A step of a reduction: see wave_neighbour in device/wave.h.
+HK_DEVICE uint32_t dpp_neighbour(uint32_t value, int distance) {
+    switch (distance) {
+    case 1: return move_by_dpp<DPP_SWAP_LANES>(value);
+    case 2: return move_by_dpp<DPP_SWAP_PAIRS>(value);
+    case 4: return move_by_dpp<DPP_MIRROR_EIGHT>(value);
+    case 8: return move_by_dpp<DPP_ROTATE + 8>(value);
+    default: return wave_shuffle_bits(value, lane_index() ^ distance);
+    }
+}
+
+// A step of a scan: what a lane adds, once it has done so for each lesser power of two. It is a
+// lower lane's value, or 0. The last lane gets that of the one `distance` below it.
+HK_DEVICE uint32_t dpp_carry(uint32_t value, int distance) {
+    switch (distance) {
+    case 1: return move_by_dpp<DPP_SHIFT_UP + 1>(value);
+    case 2: return move_by_dpp<DPP_SHIFT_UP + 2>(value);
+    case 4: return move_by_dpp<DPP_SHIFT_UP + 4>(value);
+    case 8: return move_by_dpp<DPP_SHIFT_UP + 8>(value);
+#if HK_WAVE_SIZE == 64
+    case 16: return move_by_dpp<DPP_FROM_ROW_BELOW, 0b1010>(value);
+    default: return move_by_dpp<DPP_FROM_LANE_31, 0b1100>(value);
+#else
+    default: return either(lane_index() >= 16, wave_broadcast_bits(value, 15), 0U);
+#endif
+    }
+}
+
+// Of two lanes that lie 16 or 32 apart, the lower gets the `first` of both, and the upper their
+// `second`. The lower lane's value comes first.
+#if HK_HAS(HK_SWAPS_LANES)
+HK_DEVICE bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance) {
+    const auto both = distance == 16
+                          ? __builtin_amdgcn_permlane16_swap(first, second, false, false)
+                          : __builtin_amdgcn_permlane32_swap(first, second, false, false);
+    return {{both[0], both[1]}};
+}
+#else
+__device__ bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance);
+#endif
+
 // Bit i is lane i's vote.
 HK_DEVICE uint64_t wave_ballot(bool vote) {
 #if HK_WAVE_SIZE == 32
