@@ -46,6 +46,23 @@ def multiply(source, result, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     tl.store(result + rows[:, None] * ROWS + rows[None, :], tl.dot(left, right))
 
 
+@triton.jit
+def multiply_transposed(source, result, DEPTH: tl.constexpr):
+    """Only the left operand must be transposed, so a wrong order of its depth would show."""
+    side, depth = tl.arange(0, 16), tl.arange(0, DEPTH)
+    numbers = source.to(tl.pointer_type(tl.bfloat16))
+    left = tl.load(numbers + side[:, None] + depth[None, :] * 16)
+    right = tl.load(numbers + (16 + side[None, :]) * DEPTH + depth[:, None])
+    tl.store(result + side[:, None] * 16 + side[None, :], tl.dot(left, right))
+
+
+@triton.jit
+def widen(source, result):
+    places = tl.arange(0, 256)
+    codes = tl.load(source.to(tl.pointer_type(tl.float8e4nv)) + places)
+    tl.store(result + places, codes.to(tl.bfloat16).to(tl.float32))
+
+
 @gluon.jit
 def swap_with_lanes(source, result, LAYOUT: gl.constexpr):
     """A sum would not tell which halves change places. A change of layout does."""
@@ -113,6 +130,21 @@ def check_fp8_product(*instructions):
     check(multiply, codes, product.ravel(), *instructions, ROWS=16, COLUMNS=128)
 
 
+def check_transposed_read():
+    left, right = random.integers(-99, 99, (32, 16)), random.integers(-99, 99, (16, 32))
+    numbers = np.concatenate([left.ravel(), right.ravel()]).astype(np.float32)
+    bf16 = (numbers.view(np.uint32) >> 16).astype(np.uint16)
+    check(multiply_transposed, bf16, (right @ left).T.ravel(), "ds_read_b64_tr_b16", DEPTH=32)
+
+
+def check_widening():
+    codes = np.arange(256)
+    exponents, fractions = codes >> 3 & 15, codes % 8 / 8
+    sizes = np.where(exponents, 1 + fractions, 2 * fractions) * 2.0 ** (exponents - 7)
+    values = np.where(codes % 128 == 127, np.nan, np.where(codes < 128, sizes, -sizes))
+    check(widen, codes.astype(np.uint8), values, "v_cvt_scalef32_pk_bf16_fp8")
+
+
 def check_swap(distance):
     lane_bits = [[LANES if bit == distance else bit] for bit in (1, 2, 4, 8, 16, 32)]
     layout = gl.DistributedLinearLayout([[distance]], lane_bits, [], [], [128])
@@ -126,3 +158,5 @@ if ARCH == "gfx950":
     check_swap(16)
     check_swap(32)
     check_fp8_product("v_mfma_f32_16x16x128_f8f6f4")
+    check_transposed_read()
+    check_widening()
