@@ -29,10 +29,18 @@ static inline const char *variant_of(const hipkv_sparse_mla_args *args) {
                        (int)tried->out.shape[1], problem);                                         \
     } while (0)
 
+/* A variant with no kernel for a call leaves it to another, which has its own turn. */
+static inline bool has_own_kernel(const hipkv_sparse_mla_args *args) {
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    ASSERT_SUCCESS(hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
+    return plan.num_kernels == 0 || strcmp(plan.kernel, args->variant) == 0;
+}
+
 #define ASSERT_EVERY_VARIANT_ATTENDS(sample)                                                       \
     FOR_EACH_VARIANT (each_variant) {                                                              \
         (sample)->args.variant = each_variant;                                                     \
-        ASSERT_ATTENDS(sample);                                                                    \
+        if (has_own_kernel(&(sample)->args))                                                       \
+            ASSERT_ATTENDS(sample);                                                                \
     }
 
 /* In every variant. With 0 splits the planner chooses. It frees all mirrors. */

@@ -30,7 +30,7 @@ simulate_installed() {
     for target in gfx942 gfx950; do
         for model in glm-5.3-flash glm-5 deepseek-v3.2 deepseek-v4; do
             "$checkout/scripts/simulate" $target "$usr/bin/hipkv" demo --model $model | tee demo.log
-            (($(grep -c 'with sparse_mla_h[0-9]' demo.log) == 2))
+            (($(grep -c 'with sparse_mla_mfma_h[0-9]' demo.log) == 2))
         done
         "$checkout/scripts/simulate" $target "$usr/bin/hipkv" selftest
         "$checkout/scripts/simulate" $target ./readme | grep -x 0x4040

@@ -29,7 +29,7 @@ test_trace() {
     local keys products=()
     for keys in 512 1024; do
         HIPKV_SIMULATOR_TRACE=$scratch/trace scripts/simulate gfx942 build/amd/hipkv bench --no-floor \
-            --splits 1 --variant sparse_mla_h16 "decode/bf16-576/h16/b1/k$keys"
+            --splits 1 --variant sparse_mla_mfma_h16 "decode/bf16-576/h16/b1/k$keys"
         head -n 1 "$scratch/trace" | grep -xE 'kernel gfx942 [0-9]+ [0-9]+'
         refuse "malformed lines of the trace" "$(tail -n +2 "$scratch/trace" |
             grep -vP '^[0-3] [0-9a-f]+ (?!global_|ds_(read|write))[a-z][^|]*$|^[0-3] [0-9a-f]+ [^|]+\| \d+(( [0-9a-f]+| -){64}){1,2}$' | head)"

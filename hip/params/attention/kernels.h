@@ -19,7 +19,8 @@ enum {
 enum {
     HK_IF_NATIVE_CODES = 1 << 0, /* its caches are in the chip's own e4m3 */
     HK_IF_FP8_PRODUCTS = 1 << 1, /* it allows them, and has one plain cache, of its query's type */
-    HK_IF_ALIKE_CACHES = 1 << 2  /* if it has two, they have one encoding and no tensor scale */
+    /* Its codes are of one e4m3 encoding, and only a lone cache has a tensor scale. */
+    HK_IF_ALIKE_E4M3 = 1 << 2
 };
 
 /* What a call needs of a kernel, or what a kernel supports. The planner filters by this. */

@@ -64,7 +64,7 @@ struct transposed_block {
     static HK_DEVICE transposed_block read(At at) {
         transposed_block block;
         for_each<4>([&](int i) {
-            block.rows[i] = load<bytes16>(at(4 * operand_part() + i, operand_row()));
+            block.rows[i] = load<bytes16>(at(4 * operand_part() + i, chunk_of(operand_row())));
         });
         return block;
     }
@@ -79,7 +79,12 @@ struct transposed_block {
         return column;
     }
 
-    static HK_DEVICE int column_of(int tile, int row) { return TILES * row + tile; }
+    static HK_DEVICE int column_of(int tile, int row) { return TILES * chunk_of(row) + tile; }
+
+  private:
+    // Lanes 0 to 3 are served together with 20 to 23, whose rows lie four further on. Swapping
+    // these two bits keeps them in different banks.
+    static HK_DEVICE int chunk_of(int row) { return (row & 3) | (row & 4) << 1 | (row & 8) >> 1; }
 };
 #endif
 

@@ -24,8 +24,10 @@ static uint32_t storage_of(const hk_cache_view *cache) {
     return HK_STORED_OTHERWISE;
 }
 
-static bool has_alike_caches(const hk_attention_params *params) {
+static bool has_alike_e4m3(const hk_attention_params *params) {
     const hk_cache_view *first = &params->lists[0].cache, *second = &params->lists[1].cache;
+    if (first->code_dtype == HIPKV_FP8_E5M2)
+        return false;
     return params->num_lists == 1 ||
            (first->code_dtype == second->code_dtype && first->scale_type != HK_SCALE_TENSOR &&
             second->scale_type != HK_SCALE_TENSOR);
@@ -33,7 +35,7 @@ static bool has_alike_caches(const hk_attention_params *params) {
 
 static uint32_t conditions_of(const hk_device *device, const hk_attention_params *params) {
     const hipkv_dtype native = hk_traits_of(device->target).native_fp8;
-    const uint32_t caches = has_alike_caches(params) ? HK_IF_ALIKE_CACHES : 0;
+    const uint32_t caches = has_alike_e4m3(params) ? HK_IF_ALIKE_E4M3 : 0;
     for (int i = 0; i < params->num_lists; i++)
         if (params->lists[i].cache.code_dtype != native)
             return caches;

@@ -69,6 +69,19 @@ Test(sparse_mla_accuracy, sharp_scores_on_keys_whose_scale_is_no_power_of_two) {
     }
 }
 
+/* One key has all of the weight, and one of its channels most of the result. A weight that rounds
+ * together with the channel's scale would then add its error to that of the output. */
+Test(sparse_mla_accuracy, a_groups_scale_adds_no_rounding_to_a_lone_key) {
+    attention_sample sample;
+    make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 1);
+    fill_row(&sample.cache, 0, 0.037);
+    set_element(&sample.cache, 0, 300, 416);
+    /* The scale rounds up by nearly half a step, which would take the result a step further. */
+    write_number(HIPKV_FP32, mirror_host(cache_row_scales(&sample.cache, 0) + 8),
+                 1024 * (1 + 9.1 / 256));
+    assert_accurate(&sample);
+}
+
 /* A few channels of both keys and query are far larger than the rest, and of one sign in all keys.
  */
 Test(sparse_mla_accuracy, outlier_channels_under_flat_and_sharp_scores) {

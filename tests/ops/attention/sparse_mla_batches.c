@@ -55,6 +55,8 @@ static void check_batch(attention_sample *sample, int splits) {
     args->splits = splits;
     FOR_EACH_VARIANT (variant) {
         args->variant = variant;
+        if (!has_own_kernel(args))
+            continue;
         run_attention(args, &sample->launch);
         assert_near(args, out, lse);
     }

@@ -105,12 +105,11 @@ Test(sparse_mla_plan, every_call_has_a_kernel_in_99_kib_of_shared_memory) {
     }
 }
 
-/* On gfx942, 47 KiB hold the kernels of 32 heads for rows of 512, but not for rows of 576. */
+/* On gfx942, that variant has kernels for latents of 256, but not for those of 512. */
 Test(sparse_mla_plan, a_forced_variant_without_a_kernel_for_the_call_leaves_the_choice) {
     if (strcmp(HK_ARCHITECTURES, "gfx942") != 0)
-        cr_skip_test("the sizes are those of the gfx942 emulator");
-    setenv("HIPKV_TEST_SHARED_KIB", "47", true);
-    MAKE_SAMPLE(narrow, .rows = 1, .heads = 32, .keys = 100);
+        cr_skip_test("the kernels are those of the gfx942 emulator");
+    MAKE_SAMPLE(narrow, .rows = 1, .heads = 32, .keys = 100, .nope_dim = 256);
     MAKE_SAMPLE(wide, .rows = 1, .heads = 32, .keys = 100, .rope_dim = 64);
     const char *chosen = plan_of(&wide.args).kernel;
     cr_assert_str_neq(chosen, "sparse_mla_h32");

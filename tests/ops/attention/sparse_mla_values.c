@@ -65,6 +65,24 @@ Test(sparse_mla_values, tiles_and_rows_of_padding_leave_no_nan) {
     cr_assert_eq(get_value(&sample.args.max_logit, 1, 1, 0), -INFINITY);
 }
 
+/* Loops leave their pipelines for such runs, and must find the next keys in place afterwards. */
+Test(sparse_mla_values, keys_between_long_runs_of_padding_count) {
+    FOR_EACH (attention_shape, shape, {.rope_dim = 64}, {.cache_dtype = HIPKV_FP8_E4M3},
+              {.format = HIPKV_FORMAT_DEEPSEEK_V32}, {.format = HIPKV_FORMAT_DEEPSEEK_V4}) {
+        shape.rows = 1;
+        shape.heads = 3;
+        shape.keys = 900;
+        attention_sample sample;
+        make_attention_sample(&sample, shape);
+        for (int key = 0; key < shape.keys; key++)
+            if (key < 100 || (key >= 130 && key < 195) || (key > 240 && key < 700) || key > 790)
+                set_index(&sample.keys.slots, 0, key, -1);
+        sample.args.splits = 1;
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
+        mirror_free_all();
+    }
+}
+
 Test(sparse_mla_values, an_empty_row_has_a_positive_lse_on_request) {
     FLAT_SAMPLE(sample, .rows = 2, .heads = 2, .keys = 129);
     sample.args.flags = HIPKV_SPARSE_MLA_POSITIVE_EMPTY_LSE;
@@ -219,6 +237,26 @@ Test(sparse_mla_values, one_key_comes_out_exactly_in_every_finite_fp8_code) {
                         as_operand(&sample.args, decode_number(encoding, codes[d])))
                         cr_assert_fail("%s: code 0x%02x of %s", variant, codes[d],
                                        hipkv_dtype_name(encoding));
+            }
+            mirror_free_all();
+        }
+}
+
+/* A chip's conversion may take the other encoding's NaN for a number. */
+Test(sparse_mla_values, one_nan_code_spoils_the_row_in_every_encoding) {
+    FOR_EACH (hipkv_dtype, encoding, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2)
+        FOR_EACH (int, column, 0, 309, 574) {
+            MAKE_SAMPLE(sample, .rows = 1, .heads = 1, .keys = 3, .cache_dtype = encoding,
+                        .rope_dim = 64);
+            uint8_t *codes =
+                mirror_host(cache_row(&sample.cache, get_index(&sample.keys.slots, 0, 1)));
+            codes[column] = encoding == HIPKV_FP8_E4M3_FNUZ ? 0x80 : column % 2 ? 0xFF : 0x7F;
+            FOR_EACH_VARIANT (variant) {
+                sample.args.variant = variant;
+                run_attention(&sample.args, &sample.launch);
+                row_digest(&sample.args, 0);
+                cr_assert(isnan(get_value(&sample.args.out, 0, 0, 77)), "%s: column %d of %s",
+                          variant, column, hipkv_dtype_name(encoding));
             }
             mirror_free_all();
         }

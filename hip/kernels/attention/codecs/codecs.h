@@ -33,7 +33,8 @@
     HK_CODECS_WITH_PRODUCTS(X, __VA_ARGS__)                                                        \
     HK_LATENT_CODECS(256, X, __VA_ARGS__)
 
-// None of these has factors, and those for fp8 give bf16 alone.
+// The chips that have CDNA's own loops, and the codecs of those. The ones for fp8 give only bf16.
+#define HK_MFMA_TARGETS (HK_GFX942 | HK_GFX950)
 #define HK_UNSCALED_CODECS(X, ...)                                                                 \
     HK_16BIT_CODECS(512, X, __VA_ARGS__)                                                           \
     X(__VA_ARGS__, hipkv::codec_fp8_pow2<512>)                                                     \

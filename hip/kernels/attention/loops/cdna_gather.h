@@ -45,8 +45,8 @@ struct cdna_gather {
     // Calls body(dtype), with the codes' encoding as a constant.
     template <typename Body>
     HK_DEVICE void with_code_dtype(Body body) const {
-        if constexpr (CODE_SLABS > 0)
-            with_fp8_dtype(format.code_dtype, body);
+        if (CODE_SLABS > 0 && format.code_dtype == HIPKV_FP8_E4M3_FNUZ)
+            body(constant<HIPKV_FP8_E4M3_FNUZ>{});
         else
             body(constant<HIPKV_FP8_E4M3>{});
     }

@@ -34,6 +34,13 @@ constexpr portable_shape shape_for(uint32_t target, uint32_t storages) {
     return none;
 }
 
+// Beside CDNA's own loops this one is left with narrow latents, and with rare uses of fp8, for
+// which fewer tiles do.
+template <int ROWS, typename Codec>
+constexpr bool IS_NEEDED_BESIDE_MFMA =
+    Codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH || (Codec::HAS_FACTORS && ROWS != 32) ||
+    (HAS_FP8_PRODUCTS<Codec> && ROWS == 16);
+
 // Variant has the ROWS of its query tile, and SHAPES.
 template <typename Variant, uint32_t FOR_TARGET, typename Codec>
 struct portable_config {
@@ -43,7 +50,8 @@ struct portable_config {
     static constexpr uint32_t TARGETS =
         HAS_FP8_PRODUCTS<Codec> && !hk_traits_of(FOR_TARGET).native_fp8
             ? 0
-            : SHAPE.targets & FOR_TARGET;
+            : SHAPE.targets & FOR_TARGET &
+                  ~(IS_NEEDED_BESIDE_MFMA<Variant::ROWS, Codec> ? 0 : HK_MFMA_TARGETS);
     static constexpr int ROWS = Variant::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
     static constexpr int TEAMS = SHAPE.teams, TEAM_WAVES = SHAPE.team_waves;
     static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;

@@ -13,12 +13,12 @@ struct mfma_key_ns {
     int copied, decoded, with_scales;
 };
 
-// Variant<target, codec> has a `loop`, and its times on the chips before gfx950 and on that.
+// Variant<target, codec> has a `loop`, and its times on gfx942 and gfx950.
 template <template <uint32_t, typename> typename Variant, uint32_t FOR_TARGET, typename Codec>
 struct mfma_config : Variant<FOR_TARGET, Codec>::loop {
-    static constexpr uint32_t TARGETS = FOR_TARGET & HK_CDNA;
+    static constexpr uint32_t TARGETS = FOR_TARGET & HK_MFMA_TARGETS;
     struct codec : Codec {
-        static constexpr uint32_t CONDITIONS = HK_IF_ALIKE_CACHES;
+        static constexpr uint32_t CONDITIONS = Codec::IS_COPY ? 0 : HK_IF_ALIKE_E4M3;
     };
     static constexpr mfma_key_ns TIMES =
         Variant<FOR_TARGET, Codec>::KEY_NS[FOR_TARGET == HK_GFX950];
@@ -28,11 +28,11 @@ struct mfma_config : Variant<FOR_TARGET, Codec>::loop {
     static constexpr int BLOCKS_PER_UNIT = 1, START_NS = 0, RESTART_NS = 0;
 };
 
-// It is empty on RDNA.
+// It is empty on other targets.
 template <template <uint32_t, typename> typename Variant, typename Codec>
 __global__ void HK_LARGE_LAUNCH_BOUNDS(256, 1, true)
     sparse_mla_mfma(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    if constexpr ((TARGET & HK_CDNA) != 0) {
+    if constexpr ((TARGET & HK_MFMA_TARGETS) != 0) {
         using loop = typename Variant<TARGET, Codec>::loop;
         const scheduler<loop::THREADS> schedule(
             params, first_block, shared_memory<typename loop::shared_storage>().share);

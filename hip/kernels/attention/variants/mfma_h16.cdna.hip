@@ -1,4 +1,4 @@
-// Up to 16 heads a block on CDNA, with no barrier in the loop.
+// Up to 16 heads a block on MI300 and MI350, with no barrier in the loop.
 #include "kernels/attention/loops/cdna_few_rows.h"
 #include "kernels/attention/variants/mfma.h"
 

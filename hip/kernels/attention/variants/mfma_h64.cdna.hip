@@ -1,4 +1,4 @@
-// Up to 64 heads a block on CDNA, 16 for each wave.
+// Up to 64 heads a block on MI300 and MI350, 16 for each wave.
 #include "kernels/attention/loops/cdna_many_rows.h"
 #include "kernels/attention/variants/mfma.h"
 
