@@ -62,51 +62,35 @@ HK_DEVICE row_target target_of(const hk_attention_params &params, query_row row,
             1};
 }
 
-// One thread of each row calls this, once its softmax is whole.
-HK_DEVICE row_target aim_row(const hk_attention_params &params, const kv_split &split, int tile_row,
-                             const hk_softmax &softmax, float sink) {
-    const query_row row = query_row_of(params, split, tile_row);
-    store_softmax(params, row, softmax);
-    return target_of(params, row, softmax, sink);
-}
-
 using quad = packet<float, 4>;
-
-// Calls body(store_quad), with the store_quad(target, column, quad) that this split needs.
-template <typename Body>
-HK_DEVICE void with_quad_store(const hk_attention_params &params, hipkv_dtype dtype, bool is_whole,
-                               Body body) {
-    if (is_whole && __builtin_expect(params.out.is_packed, 1))
-        body([&](row_target target, int column, const quad &four) {
-            store(target.to + 2 * column, scale_and_pack(dtype, four, target.factor));
-        });
-    else if (!is_whole && __builtin_expect(!params.has_narrow_partials, 1))
-        body([](row_target target, int column, const quad &four) {
-            store(target.to + 4 * column, four);
-        });
-    else if (!is_whole)
-        body([](row_target target, int column, const quad &four) {
-            store(target.to + 2 * column, narrow_columns(four));
-        });
-    else
-        body([&](row_target target, int column, const quad &four) {
-            store_elements<uint16_t>(target.to + column * params.out.strides[2],
-                                     params.out.strides[2], false,
-                                     scale_and_pack(dtype, four, target.factor));
-        });
-}
 
 // The first `count` of a lane's quads, which are STEP columns apart.
 template <int STEP, int QUADS>
 HK_DEVICE void store_o(const hk_attention_params &params, hipkv_dtype dtype, bool is_whole,
                        row_target target, int column, const quad (&acc_o)[QUADS],
                        int count = QUADS) {
-    with_quad_store(params, dtype, is_whole, [&](auto store_quad) {
+    const auto for_each_quad = [&](auto store_one) {
         for_each<QUADS>([&](int i) {
             if (i < count)
-                store_quad(target, column + i * STEP, acc_o[i]);
+                store_one(column + i * STEP, acc_o[i]);
         });
-    });
+    };
+    if (is_whole && __builtin_expect(params.out.is_packed, 1))
+        for_each_quad([&](int first, const quad &four) {
+            store(target.to + 2 * first, scale_and_pack(dtype, four, target.factor));
+        });
+    else if (!is_whole && __builtin_expect(!params.has_narrow_partials, 1))
+        for_each_quad([&](int first, const quad &four) { store(target.to + 4 * first, four); });
+    else if (!is_whole)
+        for_each_quad([&](int first, const quad &four) {
+            store(target.to + 2 * first, narrow_columns(four));
+        });
+    else
+        for_each_quad([&](int first, const quad &four) {
+            store_elements<uint16_t>(target.to + first * params.out.strides[2],
+                                     params.out.strides[2], false,
+                                     scale_and_pack(dtype, four, target.factor));
+        });
 }
 
 } // namespace hipkv

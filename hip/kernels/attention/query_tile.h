@@ -31,9 +31,8 @@ HK_DEVICE int log2_cluster_of(const hk_schedule &schedule) {
     return HAS_CLUSTERS ? schedule.log2_cluster : 0;
 }
 
-// Of this block, or of the one so far on in its cluster.
-HK_DEVICE int cluster_rank(const hk_schedule &schedule, int distance = 0) {
-    return (int)(block_index_in_launch() + distance) & ((1 << log2_cluster_of(schedule)) - 1);
+HK_DEVICE int cluster_rank(const hk_schedule &schedule) {
+    return (int)block_index_in_launch() & ((1 << log2_cluster_of(schedule)) - 1);
 }
 
 struct query_row {

@@ -15,33 +15,26 @@ struct result_tile {
 
     HK_DEVICE void finish_row(const hk_attention_params &params, const kv_split &split,
                               int tile_row, const hk_softmax &softmax, float sink) {
-        if (log2_cluster_of(params.schedule))
-            leave_for_join(tile_row % ROWS, softmax, sink);
-        else
-            targets[tile_row % ROWS] = aim_row(params, split, tile_row, softmax, sink);
-    }
-
-    HK_DEVICE void leave_for_join(int row, const hk_softmax &softmax, float sink) {
-        softmaxes[row] = softmax;
-        sinks[row] = sink;
-    }
-
-    // The block's first THREADS threads call this, and meet at `barrier`.
-    template <int THREADS, typename Barrier>
-    HK_DEVICE void join(const hk_attention_params &params, hipkv_dtype dtype, const kv_split &split,
-                        int first_row, Barrier barrier) {
-        cluster_barrier();
-        join_softmaxes<THREADS>(params, split, first_row);
-        barrier();
-        join_rows<THREADS>(params, dtype, split.partial < 0);
-        relaxed_cluster_barrier();
+        const int row = tile_row % ROWS;
+        if (log2_cluster_of(params.schedule)) {
+            softmaxes[row] = softmax;
+            sinks[row] = sink;
+        } else {
+            aim_row(params, split, tile_row, softmax, sink);
+        }
     }
 
     template <int THREADS>
     HK_DEVICE void store_rows(const hk_attention_params &params, hipkv_dtype dtype,
                               const kv_split &split, int first_row) {
-        if (log2_cluster_of(params.schedule))
-            return join<THREADS>(params, dtype, split, first_row, [] { block_barrier(); });
+        if (log2_cluster_of(params.schedule)) {
+            cluster_barrier();
+            join_softmaxes<THREADS>(params, split, first_row);
+            block_barrier();
+            join_rows<THREADS>(params, dtype, split.partial < 0);
+            relaxed_cluster_barrier();
+            return;
+        }
         block_barrier();
         NO_UNROLL
         for (int row = wave_index(); row < ROWS; row += THREADS / WAVE_SIZE) {
@@ -61,6 +54,18 @@ struct result_tile {
     float weights[ROWS][HK_MAX_CLUSTER];
     float sinks[ROWS];
 
+    HK_DEVICE void aim_row(const hk_attention_params &params, const kv_split &split, int tile_row,
+                           const hk_softmax &softmax, float sink) {
+        const query_row row = query_row_of(params, split, tile_row);
+        targets[tile_row % ROWS] = target_of(params, row, softmax, sink);
+        store_softmax(params, row, softmax);
+    }
+
+    // Each block counts the cluster's from itself on.
+    static HK_DEVICE int rank_of(const hk_attention_params &params, int index) {
+        return (int)(block_index_in_launch() + index) & ((1 << params.schedule.log2_cluster) - 1);
+    }
+
     // Eight lanes have a row, one for each block. In a smaller cluster they repeat.
     template <int THREADS>
     HK_DEVICE void join_softmaxes(const hk_attention_params &params, const kv_split &split,
@@ -73,8 +78,8 @@ struct result_tile {
         if (!wave_any(own_row < ROWS))
             return;
         const int row = lesser(own_row, ROWS - 1);
-        const auto part = bits_as<hk_softmax>(
-            load_from_cluster(&softmaxes[row], cluster_rank(params.schedule, lane)));
+        const auto part =
+            bits_as<hk_softmax>(load_from_cluster(&softmaxes[row], rank_of(params, lane)));
         const float row_max = wave_max<HK_MAX_CLUSTER>(part.row_max);
         const float weight = fast_exp2(part.row_max - row_max),
                     share = lane >> log2_blocks ? 0 : weight;
@@ -83,7 +88,7 @@ struct result_tile {
         if (own_row < ROWS)
             weights[row][lane] = weight;
         if (own_row < ROWS && lane == 0)
-            targets[row] = aim_row(params, split, first_row + row, whole, sinks[row]);
+            aim_row(params, split, first_row + row, whole, sinks[row]);
     }
 
     // A lane has eight loads in flight, so the larger the cluster, the more waves share a row.
@@ -102,10 +107,9 @@ struct result_tile {
             quad held[HK_MAX_CLUSTER];
             for_each<HK_MAX_CLUSTER>([&](int i) {
                 const float *at = &o[row][(column + (i >> log2_blocks) * STEP) % WIDTH];
-                held[i] =
-                    i % 2 == 0 && cluster_rank(params.schedule, i) == cluster_rank(params.schedule)
-                        ? load<quad>(at)
-                        : bits_as<quad>(load_from_cluster(at, cluster_rank(params.schedule, i)));
+                held[i] = i % 2 == 0 && rank_of(params, i) == rank_of(params, 0)
+                              ? load<quad>(at)
+                              : bits_as<quad>(load_from_cluster(at, rank_of(params, i)));
             });
             quad sums[HK_MAX_CLUSTER / 2];
             for_each<HK_MAX_CLUSTER / 2, 4>([&](int i, int c) {

@@ -68,9 +68,8 @@ struct scheduler {
             find_share();
     }
 
-    // Calls body(params, split) for each of the block's splits that has rows. A persistent block
-    // may have a share and then several fixed splits, and any other has a share or one.
-    template <bool IS_PERSISTENT, typename Body>
+    // Calls body(params, split) for each of the block's splits that has rows.
+    template <typename Body>
     HK_DEVICE void for_each_split(int tile_rows, Body body) const {
         int index = 0;
         kv_split mine = {};
@@ -79,8 +78,8 @@ struct scheduler {
         if (hidden_false())
             goto attend;
         NO_UNROLL
-        for (; index < splits<IS_PERSISTENT>(); index++) {
-            mine = scheduler(*this).template split<IS_PERSISTENT>(index, tile_rows);
+        for (; index < splits(); index++) {
+            mine = scheduler(*this).split(index, tile_rows);
             if (mine.keys.tokens == 0)
                 continue;
         attend:
@@ -94,38 +93,26 @@ struct scheduler {
 
     HK_DEVICE int32_t first_place() const { return wave_uniform((int)~share.not_first_place); }
 
-    HK_DEVICE int share_splits() const {
-        return has_share() && share.end_place ? wave_uniform((int)share.end_place) - first_place()
-                                              : 0;
-    }
-
-    template <bool IS_PERSISTENT>
     HK_DEVICE int splits() const {
-        if (!IS_PERSISTENT)
-            return has_share() ? share_splits() : 1;
-        const int32_t left = schedule.fixed_splits - own.quotient;
-        return share_splits() +
-               (left > 0 ? hk_divide(left - 1, schedule.fixed_blocks).quotient + 1 : 0);
+        if (!has_share())
+            return 1;
+        return share.end_place ? wave_uniform((int)share.end_place) - first_place() : 0;
     }
 
     // The query tiles of a split have neighbouring blocks, so that they share its keys in L2.
-    template <bool IS_PERSISTENT>
     HK_DEVICE kv_split split(int index, int tile_rows) const {
-        const int round = IS_PERSISTENT ? index - share_splits() : 0;
-        const bool is_in_share = IS_PERSISTENT ? round < 0 : has_share();
-        const int32_t fixed = own.quotient + greater(round, 0) * schedule.fixed_blocks.value;
-        const auto [fixed_group, in_group] = hk_divide(fixed, schedule.splits);
-        const int32_t place = is_in_share ? first_place() + index : 0;
+        const auto [fixed_group, in_group] = hk_divide(own.quotient, schedule.splits);
+        const int32_t place = has_share() ? first_place() + index : 0;
         kv_split mine;
-        if (is_in_share && share.only_group.tokens)
+        if (has_share() && share.only_group.tokens)
             mine.keys = share.only_group;
         else
             mine.keys =
-                keys_of(params, is_in_share ? group_at(place) : schedule.first_group + fixed_group);
+                keys_of(params, has_share() ? group_at(place) : schedule.first_group + fixed_group);
         const int32_t tiles = mine.keys.tiles;
-        if (is_in_share) {
+        if (has_share()) {
             mine.first_tile = index == 0 ? share.first_tile : 0;
-            mine.end_tile = index + 1 == share_splits() ? lesser(tiles, share.end_tile) : tiles;
+            mine.end_tile = index + 1 == splits() ? lesser(tiles, share.end_tile) : tiles;
             mine.partial = mine.first_tile > 0 ? own_share() : opening_partial(place, own_share());
         } else {
             const int32_t each =
@@ -133,11 +120,12 @@ struct scheduler {
                         schedule.least_tiles);
             mine.first_tile = in_group * each;
             mine.end_tile = lesser(tiles, mine.first_tile + each);
-            mine.partial = fixed;
+            mine.partial = own.quotient;
             if (__builtin_expect(!schedule.even_splits && schedule.splits.value > 1, 0) &&
-                in_group == 0 && is_recorder() && thread_index() == THREADS - 1)
+                in_group == 0 && is_recorder() && thread_index() == 0)
                 schedule.records[fixed_group] = {mine.keys.token, mine.keys.tokens,
-                                                 divide_up(tiles, each), fixed, fixed + 1};
+                                                 divide_up(tiles, each), own.quotient,
+                                                 own.quotient + 1};
         }
         mine.is_first = index == 0;
         mine.first_row = own.remainder * tile_rows;
@@ -170,8 +158,8 @@ struct scheduler {
     // Among the blocks that have the same splits.
     HK_DEVICE bool is_recorder() const { return own.remainder == 0 && cluster_rank(schedule) == 0; }
 
-    HK_DEVICE int32_t own_share() const { return own.quotient - line.first_block; }
-    HK_DEVICE bool has_share() const { return (uint32_t)own_share() < (uint32_t)line.shares.value; }
+    HK_DEVICE int32_t own_share() const { return own.quotient - schedule.fixed_splits; }
+    HK_DEVICE bool has_share() const { return own_share() >= 0; }
 
     // A line of many groups takes every stride-th, round and round. The blocks then work on
     // neighbouring groups at any time, whose keys L2 is likely to hold.

@@ -28,12 +28,8 @@ HK_DEVICE float score_scale(const hk_attention_params &params) {
 // row_max moves only when a score passes it by so much, so the accumulators are seldom rescaled.
 // Weights then reach 2^8 or 2^15, which fp16 still holds. The difference is exact where a sum would
 // round.
-HK_DEVICE bool outgrows(hipkv_dtype dtype, float excess) {
-    return excess > (dtype == HIPKV_FP16 ? 15 : 8);
-}
-
 HK_DEVICE bool outgrows(const hk_softmax &softmax, hipkv_dtype dtype, float score) {
-    return outgrows(dtype, score - softmax.row_max);
+    return score - softmax.row_max > (dtype == HIPKV_FP16 ? 15 : 8);
 }
 
 // Takes in a tile's greatest score. Returns the factor that the accumulators must be scaled by.

@@ -52,8 +52,7 @@ typedef struct __attribute__((aligned(16))) hk_softmax {
 
 /* Groups whose tiles are dealt in equal shares: see scheduler.h. */
 typedef struct hk_line {
-    hk_divisor shares;   /* all zeros if there is no line */
-    int32_t first_block; /* that has a share; counted for one query tile, and in clusters */
+    hk_divisor shares; /* all zeros if there is no line */
     int32_t first_group;
     hk_divisor groups;
     int32_t stride;
@@ -74,7 +73,6 @@ typedef struct hk_schedule {
     /* Each group before the line has `splits` splits, fixed_splits in all. Each takes 1 / divisor
      * of the group's tiles. Beside a line, those groups are not split. */
     int32_t fixed_splits;
-    hk_divisor fixed_blocks; /* that take those in turn; unless they persist, one for each */
     hk_divisor splits, divisor;
     int32_t least_tiles; /* of a fixed split or a share */
     /* If all groups have the same keys, and so need no reading: the splits that have any. Else 0.

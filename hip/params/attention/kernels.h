@@ -36,8 +36,6 @@ typedef struct hk_attention_cost {
     int32_t blocks_per_unit; /* that registers allow */
     int32_t key_ns;          /* a busy compute unit's time for one key of one block */
     int32_t start_ns;        /* of each split, beyond what the target's traits say */
-    /* In a persistent kernel, all that a block's later splits cost beside their keys. Else 0. */
-    int32_t restart_ns;
     int32_t can_cluster;
 } hk_attention_cost;
 

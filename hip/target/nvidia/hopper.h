@@ -92,8 +92,7 @@ template <int COLUMNS = 64>
 using accumulator = packet<float, COLUMNS / 2>;
 
 HK_DEVICE int row_of(int index) {
-    return (int)((unsigned)thread_index() % WARPGROUP_THREADS / 32 * 16) + lane_index() / 4 +
-           index / 2 % 2 * 8;
+    return (int)(threadIdx.x % WARPGROUP_THREADS / 32 * 16) + lane_index() / 4 + index / 2 % 2 * 8;
 }
 
 HK_DEVICE int column_of(int index) {
@@ -208,15 +207,6 @@ HK_DEVICE bytes16 ldmatrix_trans(const void *row) {
                  : "r"(shared_address(row))
                  : "memory");
     return words;
-}
-
-// The other way.
-HK_DEVICE void stmatrix_trans(void *row, const bytes16 &words) {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-                 :
-                 : "r"(shared_address(row)), "r"(words.at[0]), "r"(words.at[1]), "r"(words.at[2]),
-                   "r"(words.at[3])
-                 : "memory");
 }
 
 // The greater magnitude in each half. Its sign means nothing.

@@ -7,21 +7,12 @@ namespace hipkv {
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
-// A file whose kernels are short of registers can have it read anew at each use. Nothing that
-// follows from it is then hoisted out of the loop over splits, and held through the main loop.
 HK_DEVICE int thread_index() {
-#ifdef HK_REREADS_THREAD_INDEX
-    unsigned index;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-    __builtin_assume(index < 1024);
-    return (int)index;
-#else
     return (int)threadIdx.x;
-#endif
 }
 
 HK_DEVICE int lane_index() {
-    return (int)((unsigned)thread_index() % WAVE_SIZE);
+    return (int)(threadIdx.x % WAVE_SIZE);
 }
 
 HK_DEVICE uint32_t block_index_in_launch() {

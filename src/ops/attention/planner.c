@@ -12,7 +12,6 @@ enum {
     MOST_ROUNDS = 3,
     MANY_GROUPS = 6,
     SHORT_LIST_KEYS = 4096,
-    MOST_WIDE_PARTIAL_BYTES = 6 << 20,
     /* Batch-invariant calls get the kernel that is best for the models' usual top-k. */
     INVARIANT_PLAN_KEYS = 2048
 };
@@ -118,65 +117,48 @@ static float split_ns_of(const batch *b, const choice *c) {
            (c->log2_cluster ? join_ns : 0);
 }
 
-/* Of a split that follows another in its block. */
-static float restart_ns_of(const batch *b, const choice *c) {
-    const int32_t overlapped_ns = c->kernel->cost.restart_ns;
-    return overlapped_ns && !c->log2_cluster ? (float)overlapped_ns : split_ns_of(b, c);
-}
-
-/* A unit's time for its part of so many tiles, as a later split. */
+/* A unit's time for so many tiles, in one split. */
 static float run_ns(const batch *b, const choice *c, int64_t tiles, int64_t parts) {
     return (float)hk_ceil_div(tiles, parts << c->log2_cluster) * tile_ns_of(b, c) +
-           restart_ns_of(b, c);
+           split_ns_of(b, c);
 }
 
 static double cube(double x) {
     return x * x * x;
 }
 
-static float partial_bytes_of(const batch *b, const choice *c, int64_t partials) {
-    return (float)(partials * c->group_tokens * b->params->heads *
-                   (c->has_narrow_partials ? HK_NARROW_PARTIAL_HEAD_BYTES : HK_PARTIAL_HEAD_BYTES));
-}
-
-/* Also chooses the form of the partial results. */
-static void estimate(const batch *b, choice *c) {
+static float estimate_ns(const batch *b, const choice *c) {
     const float combine_ns = hk_traits_of(b->device->target).combine_ns,
-                split_ns = split_ns_of(b, c), restart_ns = restart_ns_of(b, c);
+                split_ns = split_ns_of(b, c);
     const int64_t tiles = tiles_in(b->keys[0], b->keys[1], c->kernel->cost.tile_keys);
     const int64_t fixed_splits = (c->groups - c->line_groups) * c->splits;
-    const int64_t rounds = hk_ceil_div(fixed_splits, c->resident_splits);
-    const int64_t blocks = c->is_persistent ? 1 : rounds + (c->shares > 0);
     float compute_ns =
-        (float)rounds * run_ns(b, c, tiles, c->splits) + (float)blocks * (split_ns - restart_ns);
+        (float)hk_ceil_div(fixed_splits, c->resident_splits) * run_ns(b, c, tiles, c->splits);
     int64_t partials = c->splits > 1 ? fixed_splits : 0, group_partials = c->splits;
-    const int64_t line_partials = c->shares + hk_min(c->line_groups, c->shares);
     if (c->shares) {
         const int64_t each = c->shares / c->line_groups;
         const float anywhere_ns = run_ns(b, c, c->line_groups * tiles, c->shares) +
-                                  (float)c->line_groups / (float)c->shares * restart_ns;
+                                  (float)c->line_groups / (float)c->shares * split_ns;
         const float at_borders_ns = each ? run_ns(b, c, tiles, each) : INFINITY;
         /* Finding a share takes about as long as two launches. */
         compute_ns += fminf(anywhere_ns, at_borders_ns) + 2 * combine_ns;
-        partials = anywhere_ns < at_borders_ns ? line_partials
+        partials = anywhere_ns < at_borders_ns ? c->shares + hk_min(c->line_groups, c->shares)
                    : each > 1                  ? each * c->line_groups
                                                : 1;
         group_partials = hk_max(each, 1);
     }
-    c->has_narrow_partials = false;
-    c->has_narrow_partials = partial_bytes_of(b, c, line_partials) > (float)b->partial_bytes ||
-                             (partial_bytes_of(b, c, partials) > MOST_WIDE_PARTIAL_BYTES &&
-                              group_partials <= 2 * HK_FEW_SPLITS);
+    const float partial_bytes =
+        2.0F * (float)(partials * c->group_tokens * b->params->heads * HK_PARTIAL_HEAD_BYTES);
     const int64_t later_rounds = (group_partials - 1) / COMBINED_AT_ONCE;
     /* The two overlap, though not perfectly. */
     const float memory_ns = b->memory_ns + split_ns;
-    c->ns = (float)cbrt(cube(compute_ns) + cube(memory_ns)) +
-            (partials ? combine_ns * (1 + 0.5F * (float)later_rounds) : 0) +
-            2 * partial_bytes_of(b, c, partials) / device_bytes_per_ns(b->device);
+    return (float)cbrt(cube(compute_ns) + cube(memory_ns)) +
+           (partials ? combine_ns * (1 + 0.5F * (float)later_rounds) : 0) +
+           partial_bytes / device_bytes_per_ns(b->device);
 }
 
 static choice cheaper(const batch *b, choice best, choice other) {
-    estimate(b, &other);
+    other.ns = estimate_ns(b, &other);
     return other.ns < best.ns ? other : best;
 }
 
@@ -193,7 +175,7 @@ static choice with_line(const batch *b, choice c, int64_t groups) {
     const int64_t partials =
         b->partial_bytes / (c.group_tokens * b->params->heads * HK_NARROW_PARTIAL_HEAD_BYTES);
     const int64_t tiles = groups * hk_most_tiles(b->params, c.kernel->cost.tile_keys);
-    c.shares = hk_min(hk_min(c.resident_splits, tiles + groups * c.overhead_tiles),
+    c.shares = hk_min(hk_min(c.resident_splits, tiles),
                       b->has_query_indptr ? partials / 2 : hk_max(partials / 2, partials - groups));
     c.line_groups = c.shares > 1 ? groups : 0;
     c.shares = c.shares > 1 ? c.shares : 0;
@@ -251,9 +233,8 @@ static choice rank(const batch *b, bool is_invariant, hk_attention_kernel *varia
             if (c.log2_cluster && clusters < c.query_tiles)
                 break;
             c.resident_splits = hk_min(hk_max(clusters / c.query_tiles, 1), HK_MAX_SHARES);
-            c.overhead_tiles = hk_max(lroundf(restart_ns_of(b, &c) / tile_ns_of(b, &c)), 1)
+            c.overhead_tiles = hk_max(lroundf(split_ns_of(b, &c) / tile_ns_of(b, &c)), 1)
                                << c.log2_cluster;
-            c.is_persistent = kernel->cost.restart_ns && b->is_even;
             const choice cut = best_cut(b, c);
             best = cut.ns < best.ns ? cut : best;
         }

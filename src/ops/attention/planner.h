@@ -24,9 +24,7 @@ typedef struct hk_attention_choice {
     int64_t splits;          /* of each group before the line */
     int64_t line_groups, shares;
     int64_t overhead_tiles;
-    bool is_persistent;      /* its blocks take fixed splits in turn, after their shares */
     bool keeps_groups_whole; /* in the line */
-    bool has_narrow_partials;
     float ns;
 } hk_attention_choice;
 

@@ -145,14 +145,7 @@ static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t
     schedule->first_group = (int32_t)first;
     schedule->fixed_splits = (int32_t)(groups - line_groups) * schedule->splits.value;
     form_line(c, first + groups - line_groups, line_groups, params);
-    const int64_t fixed_blocks = c->is_persistent
-                                     ? hk_min(schedule->fixed_splits, c->resident_splits)
-                                     : schedule->fixed_splits;
-    schedule->fixed_blocks = hk_divisor_of(fixed_blocks);
-    schedule->line.first_block = c->is_persistent ? 0 : schedule->fixed_splits;
-    const int64_t blocks =
-        hk_max(fixed_blocks, schedule->line.first_block + schedule->line.shares.value) *
-        c->query_tiles;
+    const int64_t blocks = (schedule->fixed_splits + schedule->line.shares.value) * c->query_tiles;
     order_by_xcd(schedule, blocks);
     hk_launch_clusters(call, &c->kernel->kernel, blocks, c->log2_cluster, params);
     if (line_groups && !c->keeps_groups_whole)
@@ -182,8 +175,9 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
         fix_splits(args, c, workspace.partial_bytes, params);
         chunk = fixed_launch_groups(device, c, workspace.partial_bytes, params);
-    } else {
-        params->has_narrow_partials = c->has_narrow_partials;
+    } else if (line_groups) {
+        params->has_narrow_partials = c->shares + hk_min(line_groups, c->shares) >
+                                      partials_in(workspace.partial_bytes, params);
     }
     schedule->even_splits = (int32_t)count_even_splits(c, params);
     if (workspace.memory) {

@@ -133,7 +133,7 @@ Test(sparse_mla_batches, even_batches_that_just_fill_or_overflow_the_device) {
         }
 }
 
-/* A persistent block has a share and then whole rows, and their results leave while it goes on. */
+/* Blocks follow one another on a compute unit, and the last rows overflow into a line. */
 Test(sparse_mla_batches, even_batches_of_several_rounds) {
     FOR_EACH (attention_shape, shape, {.heads = 8, .keys = 50, .nope_dim = 256},
               {.heads = 72, .keys = 600, .rope_dim = 64},

@@ -16,7 +16,7 @@
 //   p_ready               left consumer, once P and      right consumer, before gemm_pv
 //                         `rescale` are stored
 //
-// The left consumer also loads Q, and starts on the next split's before it stores its half of O.
+// Both consumers meet at a named barrier after Q is stored, and before O overwrites Q and K.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_H
 
@@ -26,7 +26,7 @@
 namespace hipkv {
 
 template <typename Codec>
-struct hopper_config {
+struct hopper_loop {
     using codec = Codec;
     static constexpr uint32_t TARGETS = HK_SM90A;
     static constexpr int ROWS = 64, KEYS = 64, BLOCKS_PER_UNIT = 1;
@@ -34,13 +34,21 @@ struct hopper_config {
     // One producer warpgroup would decode too slowly.
     static constexpr int PRODUCERS = codec::IS_COPY ? 1 : 2;
     static constexpr int GROUP = hopper::WARPGROUP_THREADS, THREADS = (2 + PRODUCERS) * GROUP;
-    static constexpr int CONSUMER_THREADS = 2 * GROUP, RESULT_THREADS = CONSUMER_THREADS;
-    static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
+    static constexpr int REGISTERS = 65536 / THREADS / 8 * 8, RIGHT_REGISTERS = 168;
+    static constexpr int LEFT_REGISTERS = codec::IS_COPY ? 224 : 200,
+                         PRODUCER_REGISTERS = codec::IS_COPY ? 112 : 72;
     static_assert(!codec::HAS_FACTORS);
+    static constexpr int DEPTH = 16, KEY_STEPS = KEYS / DEPTH;
+    static constexpr int HALF_WIDTH = codec::VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
+    static constexpr hipkv_dtype MMA_DTYPE = codec::MMA_DTYPE;
+    static constexpr float NO_KEYS = -1; // in place of a rescale factor
 
+    using consumer_barrier = hopper::named_barrier<1, 2 * GROUP>;
+    using accumulator = hopper::accumulator<>;
     // A consumer's thread has two rows, and the same two in both consumers.
     using row_pair = packet<float, 2>;
     using gather = key_gather<PRODUCERS * GROUP, KEYS, codec>;
+    static constexpr int SLABS = gather::k_tile::SLABS, SLAB_BYTES = KEYS * SLAB_ROW_BYTES;
 
     struct shared_storage {
         union {
@@ -51,41 +59,18 @@ struct hopper_config {
         };
         bytes16 p[KEY_STEPS][GROUP];
         row_pair rescale[GROUP];
-        split_queue<ROWS> queue;
         run_mask masks[STAGES][KEYS];
         hopper::mbarrier k_ready[STAGES][2], k_free[STAGES][2], p_ready;
         share_memory<THREADS> share;
     };
-    static_assert(sizeof(shared_storage) <= 227 * 1024);
-};
-
-template <typename Config>
-struct hopper_loop {
-    using codec = typename Config::codec;
-    using shared_storage = typename Config::shared_storage;
-    using gather = typename Config::gather;
-    using row_pair = typename Config::row_pair;
-    using accumulator = hopper::accumulator<>;
-    static constexpr int ROWS = Config::ROWS, STAGES = Config::STAGES, GROUP = Config::GROUP;
-    static constexpr int THREADS = Config::THREADS, CONSUMER_THREADS = Config::CONSUMER_THREADS;
-    static constexpr int DEPTH = Config::DEPTH, KEY_STEPS = Config::KEY_STEPS;
-    static constexpr int REGISTERS = 65536 / THREADS / 8 * 8, RIGHT_REGISTERS = 168;
-    static constexpr int LEFT_REGISTERS = codec::IS_COPY ? 224 : 200,
-                         PRODUCER_REGISTERS = codec::IS_COPY ? 112 : 72;
-    static constexpr int HALF_WIDTH = codec::VALUE_WIDTH / 2, HALF_SLABS = HALF_WIDTH / SLAB_WIDTH;
-    static constexpr int SLABS = gather::k_tile::SLABS, SLAB_BYTES = Config::KEYS * SLAB_ROW_BYTES;
-    static constexpr hipkv_dtype MMA_DTYPE = codec::MMA_DTYPE;
-    static constexpr float NO_KEYS = -1; // in place of a rescale factor
-
-    template <int HALF>
-    using half_barrier = hopper::named_barrier<3 + HALF, GROUP>;
 
     shared_storage &smem;
     const hk_attention_params &params;
-    const hopper_block<Config> block = {smem, params};
+    const kv_split &split;
+    const unsigned first_tile, end_tile; // among the block's
     const int thread = (unsigned)thread_index() % GROUP;
 
-    HK_DEVICE void load_tiles(const kv_split &split, split_cursor at) {
+    HK_DEVICE void produce() {
         gather keys(params, split);
         typename gather::in_flight held;
         typename gather::k_scales none;
@@ -93,20 +78,20 @@ struct hopper_loop {
             return {smem.loop.k[tile % STAGES], smem.masks[tile % STAGES], none};
         };
         NO_UNROLL
-        for (unsigned tile = at.first_tile; tile < at.end_tile; tile++) {
-            const unsigned stage = tile % STAGES, index = tile - at.first_tile;
-            keys.find(index);
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
+            const int stage = tile % STAGES;
+            keys.find(tile - first_tile);
             if constexpr (gather::IS_ASYNC) {
                 for_each<2>([&](int half) {
                     smem.k_free[stage][half].wait(tile / STAGES - 1);
-                    keys.start(index, held, stage_of(tile),
+                    keys.start(tile - first_tile, held, stage_of(tile),
                                {half * HALF_SLABS, half ? SLABS : HALF_SLABS});
                     smem.k_ready[stage][half].arrive_with_copies();
                 });
             } else {
-                keys.start(index, held, stage_of(tile));
+                keys.start(tile - first_tile, held, stage_of(tile));
                 for_each<2>([&](int half) { smem.k_free[stage][half].wait(tile / STAGES - 1); });
-                keys.finish(index, held, stage_of(tile));
+                keys.finish(tile - first_tile, held, stage_of(tile));
                 for_each<2>([&](int half) { smem.k_ready[stage][half].arrive(); });
             }
         }
@@ -211,12 +196,11 @@ struct hopper_loop {
         });
     }
 
-    // Leaves the last tile's stage taken.
-    HK_DEVICE void attend_left(split_cursor at, accumulator (&acc_o)[HALF_SLABS]) {
-        const kv_split &split = block.split_at(at);
+    HK_DEVICE void consume_left() {
         const float scale = score_scale(params);
         const int own_row = hopper::row_of(lane_index() % 2 * 2);
         const float sink = load_sink(params, query_row_of(params, split, own_row).head);
+        accumulator acc_o[HALF_SLABS] = {};
         hk_softmax state[2] = {empty_softmax(), empty_softmax()};
         // Missing heads get weights of 0. Their MMAs then draw less power, which is what limits the
         // clock in a long call.
@@ -224,12 +208,8 @@ struct hopper_loop {
             if (query_row_of(params, split, hopper::row_of(2 * r)).head >= params.heads)
                 state[r].row_max = -state[r].row_max;
         });
-        for_each<HALF_SLABS>([&](int slab) { acc_o[slab] = {}; });
-        wait_for_async_copies<0>();
-        hopper::fence_proxy_async();
-        half_barrier<0>::sync();
         NO_UNROLL
-        for (unsigned tile = at.first_tile; tile < at.end_tile; tile++) {
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
             const int stage = tile % STAGES;
             smem.k_ready[stage][0].wait(tile / STAGES);
             const uint16_t masks = load<uint16_t>(smem.masks[stage] + 2 * lane_index());
@@ -241,92 +221,47 @@ struct hopper_loop {
                 smem.rescale[thread] = {{NO_KEYS}};
                 smem.p_ready.arrive();
             }
-            if (tile + 1 < at.end_tile)
-                smem.k_free[stage][0].arrive();
+            smem.k_free[stage][0].arrive();
         }
         hk_softmax whole = join_lanes<4>(state[0]);
         const hk_softmax other = join_lanes<4>(state[1]);
         if (lane_index() % 2)
             whole = other;
-        block.finish_rows(at, lane_index() % 4 < 2, own_row, whole, sink);
-    }
-
-    HK_DEVICE void consume_left() {
-        accumulator acc_o[HALF_SLABS] = {};
-        wait_for_previous_kernel();
-        NO_UNROLL
-        for (split_cursor at;;) {
-            const split_cursor next = block.next(at);
-            if (block.split_at(next).keys.tiles)
-                load_q<GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, block.split_at(next), 0,
-                                                  smem.loop.q);
-            commit_async_copies();
-            if (at.has_split() && !block.is_in_cluster())
-                store_half(0, at, acc_o);
-            if (!(at = next).has_split())
-                return;
-            attend_left(at, acc_o);
-            if (block.is_in_cluster())
-                join_half(0, at, acc_o);
-            else
-                half_barrier<0>::sync();
-        }
+        stage_o(0, acc_o);
+        if (lane_index() % 4 < 2)
+            smem.result.finish_row(params, split, own_row, whole, sink);
     }
 
     HK_DEVICE void consume_right() {
+        accumulator acc_o[HALF_SLABS] = {};
         NO_UNROLL
-        for (split_cursor at; (at = block.next(at)).has_split();) {
-            accumulator acc_o[HALF_SLABS] = {};
-            NO_UNROLL
-            for (unsigned tile = at.first_tile; tile < at.end_tile; tile++) {
-                smem.p_ready.wait(tile);
-                const row_pair rescale = smem.rescale[thread];
-                if (!wave_any(rescale.at[0] == NO_KEYS))
-                    gemm_pv(tile, 1, rescale, acc_o,
-                            [&](int step) { return smem.p[step][thread]; });
-                if (tile + 1 < at.end_tile)
-                    smem.k_free[tile % STAGES][1].arrive();
-            }
-            if (block.is_in_cluster()) {
-                hopper_block<Config>::consumer_barrier::sync();
-                join_half(1, at, acc_o);
-            } else {
-                half_barrier<1>::sync();
-                store_half(1, at, acc_o);
-            }
+        for (unsigned tile = first_tile; tile < end_tile; tile++) {
+            smem.p_ready.wait(tile);
+            const row_pair rescale = smem.rescale[thread];
+            if (!wave_any(rescale.at[0] == NO_KEYS))
+                gemm_pv(tile, 1, rescale, acc_o, [&](int step) { return smem.p[step][thread]; });
+            smem.k_free[tile % STAGES][1].arrive();
         }
+        stage_o(1, acc_o);
     }
 
-    HK_DEVICE void end_split(int half, split_cursor at) {
-        smem.k_free[(at.end_tile - 1) % STAGES][half].arrive();
-        block.pop(at);
+    HK_DEVICE void prologue() {
+        wait_for_previous_kernel();
+        if (first_tile < end_tile)
+            load_q<2 * GROUP, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, split, 0, smem.loop.q);
+        commit_async_copies();
+        wait_for_async_copies<0>();
+        hopper::fence_proxy_async();
+        consumer_barrier::sync();
     }
 
-    // Through the values that this consumer has read last.
-    HK_DEVICE void store_half(int half, split_cursor at, const accumulator (&acc_o)[HALF_SLABS]) {
-        using part = wave_result<RUN_ROWS, HALF_WIDTH>;
-        const int wave = thread / WAVE_SIZE;
-        part &own = reinterpret_cast<part *>(
-            smem.loop.k[(at.end_tile - 1) % STAGES].slabs[half * HALF_SLABS])[wave];
-        for_each<2>([&](int r) {
-            for_each<HALF_SLABS, hopper::ACCUMULATORS / 4>([&](int slab, int quad) {
-                const float *pair = &acc_o[slab].at[4 * quad + 2 * r];
-                own.put(lane_index() / 4, slab * SLAB_WIDTH + hopper::column_of(4 * quad), pair[0],
-                        pair[1]);
-            });
-            block.store(at, own, (2 * wave + r) * RUN_ROWS, half * HALF_WIDTH);
-        });
-        end_split(half, at);
-    }
-
-    HK_DEVICE void join_half(int half, split_cursor at, const accumulator (&acc_o)[HALF_SLABS]) {
+    HK_DEVICE void stage_o(int half, const accumulator (&acc_o)[HALF_SLABS]) {
+        consumer_barrier::sync();
         for_each<HALF_SLABS, hopper::ACCUMULATORS / 2>([&](int slab, int pair) {
             store(&smem.result.o[hopper::row_of(2 * pair)][half * HALF_WIDTH + slab * SLAB_WIDTH +
                                                            hopper::column_of(2 * pair)],
                   packet<float, 2>{{acc_o[slab].at[2 * pair], acc_o[slab].at[2 * pair + 1]}});
         });
-        block.join(at);
-        end_split(half, at);
     }
 
     static HK_DEVICE void init_barriers(shared_storage &smem) {
@@ -337,19 +272,15 @@ struct hopper_loop {
         smem.p_ready.init(GROUP);
     }
 
-    HK_DEVICE void run(const scheduler<THREADS> &schedule) {
+    HK_DEVICE void attend() {
         const int warpgroup = hopper::warpgroup_index();
-        if (warpgroup >= 2) {
-            hopper::setmaxnreg<REGISTERS, PRODUCER_REGISTERS>();
-            block.produce(schedule,
-                          [&](const kv_split &split, split_cursor at) { load_tiles(split, at); });
-        } else if (warpgroup == 0) {
-            hopper::setmaxnreg<REGISTERS, LEFT_REGISTERS>();
-            consume_left();
-        } else {
-            hopper::setmaxnreg<REGISTERS, RIGHT_REGISTERS>();
-            consume_right();
-        }
+        if (warpgroup >= 2)
+            return with_registers<THREADS, REGISTERS, PRODUCER_REGISTERS>([&] { produce(); });
+        prologue();
+        if (warpgroup == 0)
+            with_registers<THREADS, REGISTERS, LEFT_REGISTERS>([&] { consume_left(); });
+        else
+            with_registers<THREADS, REGISTERS, RIGHT_REGISTERS>([&] { consume_right(); });
     }
 };
 

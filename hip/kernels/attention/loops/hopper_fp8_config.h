@@ -7,42 +7,43 @@
 
 namespace hipkv {
 
-// What the values do with a tile.
-enum tile_task : int { SKIP_TILE, ADD_VALUES, RESCALE_AND_ADD_VALUES };
-
 template <int QUERY_ROWS, int NANOSECONDS, typename Codec>
 struct hopper_fp8_config {
     using codec = Codec;
     static constexpr uint32_t TARGETS = HK_SM90A;
     static constexpr int ROWS = QUERY_ROWS, KEYS = 64, BLOCKS_PER_UNIT = 1, KEY_NS = NANOSECONDS,
-                         START_NS = 2000, RESTART_NS = 800 + 45 * ROWS;
+                         START_NS = 2000;
     static constexpr int GROUP = hopper::WARPGROUP_THREADS;
     // Each warp that adds values has 64 columns.
     static constexpr int VALUE_THREADS = codec::VALUE_WIDTH / SLAB_WIDTH * 32;
-    static constexpr int RESULT_THREADS = VALUE_THREADS, CONSUMER_THREADS = VALUE_THREADS + GROUP;
-    static constexpr int THREADS = CONSUMER_THREADS + GROUP;
+    static constexpr int THREADS = VALUE_THREADS + 2 * GROUP;
 
     static constexpr int REGISTERS = 128;
     static constexpr bool IS_SHORT = ROWS > 16 && THREADS == 4 * GROUP; // of registers
-    static constexpr int VALUE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 168 : 136;
-    static constexpr int SCORE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 128 : 152;
+    static constexpr int VALUE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 168 : 152;
+    static constexpr int SCORE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 120 : 136;
     static constexpr int PRODUCER_REGISTERS = 4 * REGISTERS - 2 * VALUE_REGISTERS - SCORE_REGISTERS;
 
-    using score_barrier = hopper::named_barrier<3, GROUP>;
+    using value_barrier = hopper::named_barrier<1, VALUE_THREADS>;
+    using q_barrier = hopper::named_barrier<2, VALUE_THREADS + GROUP>;
 
     using gather = key_gather<GROUP, KEYS, codec>;
     using k_tile = typename gather::k_tile;
     using q_tile = tile<ROWS, HAS_FP8_PRODUCTS<codec> ? codec::TILE_WIDTH : codec::WIDTH>;
     using p_tile = tile<ROWS, KEYS>;
-    using value_multipliers = uint16_t[codec::GROUPS][KEYS + 8]; // fp16
+    using s_tile = float[ROWS][KEYS + 4];
 
-    struct alignas(16) row_pair_state {
-        packet<float, 2> scale, row_max;
+    // A key's weight includes its factor, as in codecs/fp8_scaled.h.
+    struct alignas(16) key_factors {
+        float log2s[KEYS], reciprocals[KEYS];
+        uint16_t multipliers[codec::GROUPS][KEYS + 8]; // fp16, for the values of each group
+        float mantissa; // of a tensor's scale, which the weights take too
     };
 
-    static constexpr int STAGE_BYTES = sizeof(k_tile) + sizeof(p_tile) + sizeof(value_multipliers) +
-                                       sizeof(typename gather::k_scales) + 4 * ROWS + KEYS;
-    static constexpr int STAGES = lesser<int>((225 * 1024 - sizeof(q_tile)) / STAGE_BYTES, 4);
+    static constexpr int ROOM = 226 * 1024 - sizeof(q_tile) - sizeof(p_tile) - sizeof(s_tile);
+    static constexpr int STAGES = lesser<int>(
+        ROOM / (sizeof(k_tile) + sizeof(key_factors) + sizeof(typename gather::k_scales) + KEYS),
+        4);
 
     struct shared_storage {
         union {
@@ -52,15 +53,13 @@ struct hopper_fp8_config {
             } loop;
             result_tile<ROWS, codec::VALUE_WIDTH, 4> result;
         };
-        p_tile p[STAGES];
+        p_tile p;
+        s_tile s;
         typename gather::k_scales k_scales[STAGES];
-        alignas(16) value_multipliers multipliers[STAGES];
-        row_pair_state row_pairs[ROWS / 2];
-        float rescale[STAGES][ROWS];
+        key_factors factors[STAGES];
+        float rescale[ROWS];
         run_mask masks[STAGES][KEYS];
-        tile_task tasks[STAGES];
-        hopper::mbarrier k_ready[STAGES], p_ready[STAGES], k_free[STAGES];
-        split_queue<ROWS> queue;
+        hopper::mbarrier k_ready[STAGES], k_free[STAGES], s_ready, s_free;
         share_memory<THREADS> share;
     };
     static_assert(sizeof(shared_storage) <= 227 * 1024);
@@ -72,6 +71,11 @@ struct hopper_fp8_config {
             body(constant<HIPKV_FP8_E4M3>{});
         else
             with_fp8_dtype(dtype, body);
+    }
+
+    // Of two keys a lane.
+    static HK_DEVICE uint16_t masks_of(const shared_storage &smem, int stage) {
+        return load<uint16_t>(smem.masks[stage] + 2 * lane_index());
     }
 };
 

@@ -1,5 +1,6 @@
-// The value warpgroups of Hopper's fp8 loop: O^T += V^T P^T. A warp has 64 columns, 16 in each of
-// four accumulators, and so needs the multipliers of only one group.
+// The value warpgroups of Hopper's fp8 loop: the softmax, and O^T += V^T P^T. In the first, a few
+// lanes have a row. In the second a warp has 64 columns, 16 in each of four accumulators, and so
+// needs the multipliers of only one group.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_HOPPER_FP8_VALUES_H
 #define HK_KERNELS_ATTENTION_LOOPS_HOPPER_FP8_VALUES_H
 
@@ -15,10 +16,72 @@ struct hopper_fp8_values {
     // Of operands. Beside 64 rows there are registers for only two.
     static constexpr int BATCH = ROWS == 64 ? 1 : PARTS;
 
+    static constexpr int ROW_LANES = Config::VALUE_THREADS / ROWS,
+                         QUADS = Config::KEYS / 4 / ROW_LANES;
+    static constexpr bool HAS_FACTORS = !HAS_FP8_PRODUCTS<codec>;
+    using weights = packet<bytes8, QUADS>;
+
     typename Config::shared_storage &smem;
+    const float scale; // of this thread's row of S
+    hk_softmax state = empty_softmax();
     const unsigned lane = lane_index();
     const int first_column = wave_shuffle((unsigned)thread_index() / WAVE_SIZE, 0) * SLAB_WIDTH;
     hopper::accumulator<ROWS> acc_o[PARTS] = {};
+
+    // Where eight lanes have two rows, those lie four apart, and so in different banks.
+    static HK_DEVICE int own_row() {
+        const unsigned team = (unsigned)thread_index() / ROW_LANES;
+        return ROW_LANES > 4 ? team : team / 8 * 8 + team % 2 * 4 + team / 2 % 4;
+    }
+
+    HK_DEVICE int own_key(int i) const { return 4 * (lane % ROW_LANES + i * ROW_LANES); }
+
+    // Without factors, the scale of the one cache waits for S and O.
+    static HK_DEVICE float code_scale(const hk_attention_params &params) {
+        return HAS_FACTORS ? 1 : load_tensor_scale(params.lists[0].cache);
+    }
+
+    HK_DEVICE weights softmax(int stage, bool is_masked, float &rescale) {
+        const auto &factors = smem.factors[stage];
+        quad s[QUADS];
+        for_each<QUADS>([&](int i) { s[i] = load<quad>(&smem.s[own_row()][own_key(i)]); });
+        smem.s_free.arrive();
+        for_each<QUADS, 4>([&](int i, int key) { s[i].at[key] *= scale; });
+        if (__builtin_expect(is_masked, 0))
+            for_each<QUADS>([&](int i) {
+                const uint32_t masks =
+                    load<uint32_t>(&smem.masks[stage][own_key(i)]) >> own_row() / RUN_ROWS;
+                for_each<4>([&](int key) {
+                    s[i].at[key] = masks >> 8 * key & 1 ? s[i].at[key] : -FLOAT_INFINITY;
+                });
+            });
+        for_each<QUADS, 4>(
+            [&](int i, int key) { state.max_score = float_max(state.max_score, s[i].at[key]); });
+        float tile_max = HAS_FACTORS ? -FLOAT_INFINITY : state.max_score;
+        if constexpr (HAS_FACTORS)
+            for_each<QUADS>([&](int i) {
+                const auto log2s = load<quad>(&factors.log2s[own_key(i)]);
+                for_each<4>([&](int key) {
+                    tile_max = float_max(tile_max, s[i].at[key] += log2s.at[key]);
+                });
+            });
+        if (__builtin_expect(wave_any(outgrows(state, HIPKV_FP16, tile_max)), 0))
+            rescale = update_row_max(state, HIPKV_FP16, wave_max<ROW_LANES>(tile_max));
+        weights p;
+        for_each<QUADS>([&](int i) {
+            using pairs = packet<packet<float, 2>, 2>;
+            const auto reciprocals =
+                HAS_FACTORS ? load<pairs>(&factors.reciprocals[own_key(i)]) : pairs{};
+            for_each<2>([&](int half) {
+                const float *two = &s[i].at[2 * half];
+                p.at[i].at[half] =
+                    HAS_FACTORS ? add_scaled_weights(state, two[0], two[1], reciprocals.at[half],
+                                                     codec::HAS_OWN_SCALES ? 1 : factors.mantissa)
+                                : add_weights(state, HIPKV_FP16, two[0], two[1]);
+            });
+        });
+        return p;
+    }
 
     // Two chunks of 16 keys. Words 0 and 2 have the first eight keys.
     HK_DEVICE bytes16 load_chunks(int stage, int step, int first) const {
@@ -41,9 +104,10 @@ struct hopper_fp8_values {
 
     // A batch of operands is decoded while the one before it is multiplied.
     HK_DEVICE void gemm_pv(hipkv_dtype code_dtype, int stage) {
-        const hopper::descriptor p(&smem.p[stage]);
+        const hopper::descriptor p(&smem.p);
         const uint16_t *own_multipliers =
-            smem.multipliers[stage][codec::HAS_OWN_SCALES ? first_column / codec::GROUP_WIDTH : 0] +
+            smem.factors[stage]
+                .multipliers[codec::HAS_OWN_SCALES ? first_column / codec::GROUP_WIDTH : 0] +
             lane % 4 * 2;
         for_each<PARTS>([&](int part) { hopper::fence_operand(acc_o[part]); });
         bytes16 codes = load_chunks(stage, 0, 0);
@@ -72,10 +136,9 @@ struct hopper_fp8_values {
         for_each<PARTS>([&](int part) { hopper::fence_operand(acc_o[part]); });
     }
 
-    HK_DEVICE void rescale_o(int stage) {
+    HK_DEVICE void rescale_o() {
         for_each<RUNS>([&](int run) {
-            const auto factors =
-                load<packet<float, 2>>(&smem.rescale[stage][hopper::column_of(4 * run)]);
+            const auto factors = load<packet<float, 2>>(&smem.rescale[hopper::column_of(4 * run)]);
             for_each<PARTS, 4>(
                 [&](int part, int i) { acc_o[part].at[4 * run + i] *= factors.at[i % 2]; });
         });
@@ -83,45 +146,45 @@ struct hopper_fp8_values {
 
     HK_DEVICE void attend(const hk_cache_view &cache, unsigned tile) {
         const int stage = tile % STAGES;
-        smem.p_ready[stage].wait(tile / STAGES);
-        const tile_task task = smem.tasks[stage];
-        if (__builtin_expect(wave_any(task != ADD_VALUES), 0)) {
-            if (wave_any(task == SKIP_TILE))
-                return;
-            rescale_o(stage);
-        }
-        gemm_pv(cache.code_dtype, stage);
-    }
-
-    // Calls put(row, column in the warp's, first, second) for the pairs of COUNT runs.
-    template <int COUNT, typename Put>
-    HK_DEVICE void put_runs(int first_run, float factor, Put put) const {
-        for_each<COUNT * PARTS, 2>([&](int each, int head) {
-            const int in_runs = each / PARTS * 4 + head, part = each % PARTS;
-            const float *first = &acc_o[part].at[4 * first_run + in_runs];
-            put(hopper::column_of(in_runs), 16 * part + lane / 4 * 2, first[0] * factor,
-                first[2] * factor);
-        });
-    }
-
-    HK_DEVICE void store_result(const hopper_block<Config> &block, split_cursor at,
-                                float factor) const {
-        if (block.is_in_cluster()) {
-            hopper_block<Config>::consumer_barrier::sync();
-            put_runs<RUNS>(0, factor, [&](int row, int column, float first, float second) {
-                store(&smem.result.o[row][first_column + column],
-                      packet<float, 2>{{first, second}});
+        const auto wait_until_p_is_free = [&] {
+            if (tile > 0)
+                smem.k_free[(tile - 1) % STAGES].wait((tile - 1) / STAGES);
+        };
+        smem.s_ready.wait(tile);
+        const uint16_t masks = Config::masks_of(smem, stage);
+        if (__builtin_expect(wave_any(masks != 0), 1)) {
+            float rescale = 1;
+            const weights p = softmax(stage, wave_any(masks != ALL_RUNS * 0x0101), rescale);
+            wait_until_p_is_free();
+            for_each<QUADS>([&](int i) {
+                store(smem.p.at(0, 0, own_row(), own_key(i) / PIECE_WIDTH) + lane % 2 * 8, p.at[i]);
             });
-            return block.join(at);
+            if (lane % ROW_LANES == 0)
+                smem.rescale[own_row()] = rescale;
+            hopper::fence_proxy_async();
+            if (Config::value_barrier::any(rescale != 1))
+                rescale_o();
+            gemm_pv(cache.code_dtype, stage);
+        } else {
+            smem.s_free.arrive();
+            wait_until_p_is_free();
         }
-        hopper_block<Config>::result_barrier::sync();
-        using part = wave_result<2 * RUN_ROWS, SLAB_WIDTH>;
-        part &own = reinterpret_cast<part *>(
-            &smem.loop.k[(at.end_tile - 1) % STAGES])[first_column / SLAB_WIDTH];
-        for_each<RUNS / 2>([&](int two_runs) {
-            put_runs<2>(2 * two_runs, factor, [&](auto... pair) { own.put(pair...); });
-            block.store(at, own, 2 * two_runs * RUN_ROWS, first_column);
+        smem.k_free[stage].arrive();
+    }
+
+    HK_DEVICE void stage_result(const hk_attention_params &params, const kv_split &split,
+                                float sink) {
+        const float factor = code_scale(params);
+        const hk_softmax whole = join_lanes<ROW_LANES>(state);
+        Config::value_barrier::sync();
+        for_each<RUNS * PARTS, 2>([&](int each, int head) {
+            const int first = each / PARTS * 4 + head, part = each % PARTS;
+            store(&smem.result.o[hopper::column_of(first)][first_column + 16 * part + lane / 4 * 2],
+                  packet<float, 2>{
+                      {acc_o[part].at[first] * factor, acc_o[part].at[first + 2] * factor}});
         });
+        if (lane % ROW_LANES == 0)
+            smem.result.finish_row(params, split, own_row(), whole, sink);
     }
 };
 

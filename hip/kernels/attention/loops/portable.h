@@ -193,17 +193,16 @@ struct portable_loop {
         gather::warm();
         const scheduler<THREADS> schedule(all, first_block,
                                           shared_memory<typename Config::shared_storage>().share);
-        schedule.template for_each_split<false>(
-            ROWS, [&](const hk_attention_params &anew, const kv_split &mine) {
-                if (!mine.is_first)
-                    block_barrier();
-                portable_loop self(anew, mine);
-                const float sink =
-                    load_sink(anew, query_row_of(anew, mine, self.steps.thread_row).head);
-                if (mine.first_tile < mine.end_tile)
-                    self.attend();
-                self.epilogue(sink);
-            });
+        schedule.for_each_split(ROWS, [&](const hk_attention_params &anew, const kv_split &mine) {
+            if (!mine.is_first)
+                block_barrier();
+            portable_loop self(anew, mine);
+            const float sink =
+                load_sink(anew, query_row_of(anew, mine, self.steps.thread_row).head);
+            if (mine.first_tile < mine.end_tile)
+                self.attend();
+            self.epilogue(sink);
+        });
     }
 
     HK_DEVICE portable_loop(const hk_attention_params &all, const kv_split &mine)

@@ -57,7 +57,6 @@ struct portable_config {
     static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;
     static constexpr int KEY_NS = Codec::IS_COPY ? SHAPE.key_ns.copied : SHAPE.key_ns.decoded;
     static constexpr int START_NS = Codec::HAS_FACTORS ? 2300 : Codec::IS_COPY ? 0 : 1000;
-    static constexpr int RESTART_NS = 0;
     static constexpr int THREADS = TEAMS * TEAM_WAVES * hk_traits_of(FOR_TARGET).wave_size;
     // Whether a wave needs CDNA's accumulator registers too.
     static constexpr bool IS_LARGE = (FOR_TARGET & HK_CDNA) && ROWS / TEAMS > 16 && THREADS == 256;

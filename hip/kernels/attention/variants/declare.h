@@ -21,7 +21,6 @@ constexpr hk_attention_cost cost_of() {
             Config::BLOCKS_PER_UNIT,
             Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH,
             Config::START_NS,
-            Config::RESTART_NS,
             Config::BLOCKS_PER_UNIT == 1};
 }
 

@@ -25,7 +25,7 @@ struct mfma_config : Variant<FOR_TARGET, Codec>::loop {
     static constexpr int KEY_NS = Codec::IS_COPY            ? TIMES.copied
                                   : Codec::HAS_GROUP_SCALES ? TIMES.with_scales
                                                             : TIMES.decoded;
-    static constexpr int BLOCKS_PER_UNIT = 1, START_NS = 0, RESTART_NS = 0;
+    static constexpr int BLOCKS_PER_UNIT = 1, START_NS = 0;
 };
 
 // It is empty on other targets.
@@ -36,12 +36,12 @@ __global__ void HK_LARGE_LAUNCH_BOUNDS(256, 1, true)
         using loop = typename Variant<TARGET, Codec>::loop;
         const scheduler<loop::THREADS> schedule(
             params, first_block, shared_memory<typename loop::shared_storage>().share);
-        schedule.template for_each_split<false>(
-            loop::ROWS, [](const hk_attention_params &anew, const kv_split &mine) {
-                if (!mine.is_first)
-                    block_barrier();
-                loop(anew, mine).attend();
-            });
+        schedule.for_each_split(loop::ROWS,
+                                [](const hk_attention_params &anew, const kv_split &mine) {
+                                    if (!mine.is_first)
+                                        block_barrier();
+                                    loop(anew, mine).attend();
+                                });
     }
 }
 

@@ -78,9 +78,9 @@ __global__ void HK_LAUNCH_BOUNDS(PLAIN_THREADS, 1)
     const scheduler<PLAIN_THREADS> schedule(params, first_block,
                                             shared_memory<share_memory<PLAIN_THREADS>>());
     wait_for_previous_kernel();
-    schedule.for_each_split<false>(
-        PLAIN_HEADS,
-        [](const hk_attention_params &all, const kv_split &split) { attend_plainly(all, split); });
+    schedule.for_each_split(PLAIN_HEADS, [](const hk_attention_params &all, const kv_split &split) {
+        attend_plainly(all, split);
+    });
 }
 
 } // namespace hipkv
@@ -95,6 +95,5 @@ hk_attention_kernel hk_sparse_mla_plain[] = {
       .blocks_per_unit = 4,
       .key_ns = 500,
       .start_ns = 0,
-      .restart_ns = 0,
       .can_cluster = false}},
     {}};

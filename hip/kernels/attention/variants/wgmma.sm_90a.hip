@@ -1,6 +1,4 @@
 // Up to 64 heads a block and keys that are exact in 16 bits, on Hopper's asynchronous MMAs.
-#define HK_REREADS_THREAD_INDEX
-
 #include "kernels/attention/codecs/codecs.h"
 #include "kernels/attention/loops/hopper.h"
 #include "kernels/attention/variants/declare.h"
@@ -8,14 +6,14 @@
 namespace hipkv {
 
 template <typename Codec>
-struct wgmma : hopper_config<Codec> {
-    static constexpr int KEY_NS = Codec::IS_COPY ? 26 : 36, START_NS = 0, RESTART_NS = 2200;
+struct wgmma : hopper_loop<Codec> {
+    static constexpr int KEY_NS = Codec::IS_COPY ? 26 : 36, START_NS = 0;
 };
 
 template <typename Codec>
 __global__ void HK_LAUNCH_BOUNDS(wgmma<Codec>::THREADS, 1)
     sparse_mla_wgmma(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
-    run_hopper_block<hopper_loop<wgmma<Codec>>>(params, first_block);
+    run_hopper_block<hopper_loop<Codec>>(params, first_block);
 }
 
 } // namespace hipkv

@@ -2,8 +2,6 @@
 #ifndef HK_KERNELS_ATTENTION_VARIANTS_WGMMA_FP8_H
 #define HK_KERNELS_ATTENTION_VARIANTS_WGMMA_FP8_H
 
-#define HK_REREADS_THREAD_INDEX
-
 #include "kernels/attention/loops/hopper_fp8.h"
 #include "kernels/attention/variants/declare.h"
 
