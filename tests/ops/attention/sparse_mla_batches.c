@@ -23,10 +23,10 @@ static void assert_near(const hipkv_sparse_mla_args *args, const uint16_t *out, 
         values[bits] = (float)decode_number(HIPKV_BF16, bits);
     uint16_t *found = copy_of(&args->out);
     float *found_lse = copy_of(&args->lse);
-    const int64_t rows = args->out.shape[0], heads = args->out.shape[1];
+    const int64_t rows = args->out.shape[0], heads = args->out.shape[1], width = args->out.shape[2];
     for (int64_t head = 0; head < rows * heads; head++) {
         float error = 0, norm = 0;
-        for (int64_t i = head * VALUE_WIDTH; i < (head + 1) * VALUE_WIDTH; i++) {
+        for (int64_t i = head * width; i < (head + 1) * width; i++) {
             const float expected = values[out[i]], apart = values[found[i]] - expected;
             error += apart * apart;
             norm += expected * expected;
