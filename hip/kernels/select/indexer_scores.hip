@@ -37,7 +37,7 @@ template <typename Value>
 HK_DEVICE Value of_key(int key, Value own) {
     if constexpr (LANE_KEYS == 1)
         return own;
-    else if constexpr (HK_HAS(HK_SWAPS_LANES))
+    else if constexpr (SWAPS_LANES)
         return move_each_word(own, [=](uint32_t word) {
             return wave_swap_bits(word, word, matrix::PART_DISTANCE).at[key];
         });
@@ -47,7 +47,7 @@ HK_DEVICE Value of_key(int key, Value own) {
 
 // Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
 HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
-    if constexpr (HK_HAS(HK_SWAPS_LANES)) {
+    if constexpr (SWAPS_LANES) {
         const bytes8 both = wave_swap_bits(bits_as<uint32_t>(first), bits_as<uint32_t>(second),
                                            parts_apart * matrix::PART_DISTANCE);
         return bits_as<float>(both.at[0]) + bits_as<float>(both.at[1]);

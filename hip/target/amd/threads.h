@@ -94,6 +94,14 @@ HK_DEVICE uint32_t dpp_carry(uint32_t value, int distance) {
     }
 }
 
+// Whether kernels may call the next. If only a branch uses the result, clang 20 moves the swap into
+// it, where the other lane may be off.
+#if defined(HK_EMULATOR) || __clang_major__ >= 22
+constexpr bool SWAPS_LANES = HK_HAS(HK_SWAPS_LANES);
+#else
+constexpr bool SWAPS_LANES = false;
+#endif
+
 // Of two lanes that lie 16 or 32 apart, the lower gets the `first` of both, and the upper their
 // `second`. The lower lane's value comes first.
 #if HK_HAS(HK_SWAPS_LANES)

@@ -46,7 +46,7 @@ HK_DEVICE uint32_t wave_broadcast_bits(uint32_t value, int lane) {
 }
 
 // These three are AMD's, and never called.
-constexpr bool HAS_DPP = false;
+constexpr bool HAS_DPP = false, SWAPS_LANES = false;
 __device__ uint32_t dpp_neighbour(uint32_t value, int distance);
 __device__ uint32_t dpp_carry(uint32_t value, int distance);
 __device__ bytes8 wave_swap_bits(uint32_t first, uint32_t second, int distance);
