@@ -201,6 +201,25 @@ Test(sparse_mla_accuracy, faint_keys_count_beside_a_key_of_zeros) {
     assert_accurate(&sample);
 }
 
+/* Writers give zeros the least normal scale, under which a faint key's scaled weight underflows. */
+Test(sparse_mla_accuracy, faint_keys_of_zeros_count_in_the_denominator) {
+    enum { KEYS = 200 };
+    FOR_EACH (double, scale, 0x1p-126, 0x1p-122, 0x1p-93) {
+        attention_sample sample;
+        make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16,
+                    KEYS);
+        for (int slot = 0; slot < KEYS; slot++) {
+            set_cache_row(&sample.cache, slot, slot == 0);
+            uint8_t *scales = mirror_host(cache_row_scales(&sample.cache, slot));
+            for (size_t i = 0; slot > 0 && i < 4; i++)
+                write_number(HIPKV_FP32, scales + 4 * i, scale);
+        }
+        fill_value(sample.args.q, 1);
+        sample.args.softmax_scale = 7.0F / 576;
+        assert_accurate(&sample);
+    }
+}
+
 /* One channel makes the norm, so a second rounding to bf16 would show. Its mean over any long run
  * of keys is just past the midpoint of two bf16 numbers. */
 Test(sparse_mla_accuracy, batch_invariant_partial_results_add_no_rounding_of_their_own) {

@@ -17,12 +17,13 @@ struct codec_fp8_unscaled : codec_defaults<KEY_WIDTH> {
     template <int KEYS>
     struct alignas(16) scales {
         float of_group[HAS_GROUP_SCALES ? 4 : 1][KEYS];
-        float reciprocals[HAS_GROUP_SCALES ? 4 : 1][KEYS]; // or 0, if that is not finite
+        float reciprocals[HAS_GROUP_SCALES ? 4 : 1]
+                         [KEYS]; // 0 for a scale that would make weights underflow
 
         HK_DEVICE void set(int group, int key, float scale) {
             of_group[group][key] = scale;
             reciprocals[group][key] =
-                either(__builtin_fabsf(scale) > 0x1p-126F, fast_reciprocal(scale), 0.0F);
+                either(__builtin_fabsf(scale) > 0x1p-94F, fast_reciprocal(scale), 0.0F);
         }
     };
 

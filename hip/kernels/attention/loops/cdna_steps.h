@@ -279,7 +279,7 @@ struct cdna_steps {
         };
         const float exact_sum = sum_of(state.exact_sum);
         for_each<RUNS>([&](int run) {
-            factors[run] = code_scale;
+            factors[run] = either(exact_sum == 0, 0.0F, code_scale);
             if constexpr (HAS_SCALES) {
                 const float sum = exact_sum + sum_of(rounding_sums.at[run]);
                 factors[run] = either(sum == 0, 1.0F, exact_sum * fast_reciprocal(sum));
