@@ -17,8 +17,8 @@ struct codec_fp8_unscaled : codec_defaults<KEY_WIDTH> {
     template <int KEYS>
     struct alignas(16) scales {
         float of_group[HAS_GROUP_SCALES ? 4 : 1][KEYS];
-        float reciprocals[HAS_GROUP_SCALES ? 4 : 1]
-                         [KEYS]; // 0 for a scale that would make weights underflow
+        // 0 for a scale that would make weights underflow.
+        float reciprocals[HAS_GROUP_SCALES ? 4 : 1][KEYS];
 
         HK_DEVICE void set(int group, int key, float scale) {
             of_group[group][key] = scale;
