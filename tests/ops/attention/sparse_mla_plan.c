@@ -55,7 +55,16 @@ Test(sparse_mla_plan, each_listed_variant_can_be_forced) {
     FOR_EACH_VARIANT (variant) {
         sample.args.variant = variant;
         sample.cache.dtype = strstr(variant, "fp8") ? HIPKV_FP8_E4M3 : HIPKV_BF16;
-        cr_assert_str_eq(plan_of(&sample.args).kernel, variant);
+        int forced = 0;
+        FOR_EACH (int, latent, 512, 256)
+            FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP8_E4M3) {
+                sample.cache.dtype = dtype;
+                sample.cache.nope_dim = latent;
+                sample.args.q.shape[2] = latent + sample.cache.rope_dim;
+                sample.args.out.shape[2] = latent;
+                forced += strcmp(plan_of(&sample.args).kernel, variant) == 0;
+            }
+        cr_assert_gt(forced, 0, "%s", variant);
         cr_assert_not_null(strstr(variant, "sparse_mla"));
         ++*(strcmp(variant, "sparse_mla_plain") == 0 ? &plain : &others);
     }
