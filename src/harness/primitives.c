@@ -47,7 +47,8 @@ static const char *check_wave_steps(const hk_thread_record *records, int i, int 
     for (int step = 0, lanes = 2; lanes <= wave_size; step++, lanes *= 2)
         EXPECT(i, r->group_sums[step], sum_of_values(r - lane % lanes, lanes));
     EXPECT(i, r->running_sum, sum_of_values(wave, lane + 1));
-    EXPECT(i, r->broadcast, wave[i % HK_PROBE_THREADS / wave_size].value);
+    const int wave_index = i % HK_PROBE_THREADS / wave_size;
+    EXPECT(i, r->broadcast, wave[wave_index].value);
     for (int far = 0; far < 2 && current_traits().features & HK_SWAPS_LANES; far++)
         for (int side = 0, distance = 16 << far; side < 2; side++) {
             const hk_thread_record *giver = &wave[(lane & ~distance) + side * distance];

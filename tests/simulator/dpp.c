@@ -33,7 +33,7 @@ bool read_dpp_pattern(const char *word, dpp_control *to) {
         int source = 0;
         if (!find_source(word, lane, &source))
             return false;
-        to->sources[lane] = (int8_t)source;
+        to->sources[lane] = (int16_t)source;
     }
     return to->is_used = true;
 }

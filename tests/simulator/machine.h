@@ -42,7 +42,7 @@ typedef struct operand {
 
 typedef struct dpp_control {
     bool is_used;
-    int8_t sources[LANES]; /* negative for a lane that has none */
+    int16_t sources[LANES]; /* negative for a lane that has none */
     int row_mask, bank_mask, bound_ctrl;
 } dpp_control;
 
