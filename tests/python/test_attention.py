@@ -58,15 +58,18 @@ def test_two_caches_and_ragged_keys(call):
 
 
 def test_every_variant_can_be_forced():
-    q, rows, slots = randn(1, 2, 512), randn(8, 512), key_lists(1, 5, 8)
-    keys, variants = Keys(Cache(rows), slots), hipkv.sparse_mla_variants()
+    """Each has a kernel for one of these caches, and leaves the others to the planner."""
+    variants, forced = hipkv.sparse_mla_variants(), set()
     assert "sparse_mla_plain" in variants
-    for variant in variants:
-        assert hipkv.plan(hipkv.sparse_mla, q, keys, 0.05, variant=variant).kernel.startswith(
-            variant
-        )
-        out = hipkv.sparse_mla(q, keys, 0.05, variant=variant).out
-        assert_near(out, attention(q, rows, slots, 0.05)[0])
+    for width, dtype in (512, torch.bfloat16), (512, torch.float8_e4m3fn), (256, torch.bfloat16):
+        q, rows, slots = randn(1, 2, width), randn(8, width).to(dtype), key_lists(1, 5, 8)
+        keys = Keys(Cache(rows), slots)
+        for variant in variants:
+            if hipkv.plan(hipkv.sparse_mla, q, keys, 0.05, variant=variant).kernel == variant:
+                forced.add(variant)
+            out = hipkv.sparse_mla(q, keys, 0.05, variant=variant).out
+            assert_near(out, attention(q, rows.bfloat16(), slots, 0.05)[0])
+    assert forced == set(variants)
 
 
 def test_merged_parts_are_the_whole(call):
