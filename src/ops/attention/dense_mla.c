@@ -55,7 +55,7 @@ static void check_pages(hk_call *call, const hipkv_dense_mla_args *args, const h
     list->entries.strides[0] *= !is_ragged;
     list->bounds =
         hk_check_tensor(call, "page_indptr", &args->page_indptr, HK_INDEX_TYPES | HK_OPTIONAL,
-                        HK_SHAPE(paged->requests ? paged->requests + 1 : HK_ANY))
+                        HK_SHAPE(paged->requests ? (int64_t)paged->requests + 1 : HK_ANY))
             .view;
 }
 

@@ -78,7 +78,7 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
         hk_check_index_vector(&call, "lengths", &args.lengths, HK_OUTPUT | HK_OPTIONAL, rows);
     params.width = (int32_t)tokens.shape[1];
     const hk_kpool_expand_params all = {
-        params, pools.view, hk_divisor_of(hk_ceil_div(params.width, HK_EXPAND_COLUMNS))};
+        params, pools.view, hk_divisor_of(hk_ceil_div(tokens.shape[1], HK_EXPAND_COLUMNS))};
     hk_check_limit(&call, "the width of a row of tokens", tokens.shape[1], HIPKV_MAX_SCORES);
     hk_check_limit(&call, "the number of rows of this width", rows, INT32_MAX / all.blocks.value);
     hk_launch(&call, &hk_kpool_expand_kernel, rows * all.blocks.value, &all);

@@ -190,6 +190,9 @@ Test(dense_mla, bad_arguments_are_named) {
     REFUSED(args.seq_lens.shape[0] = 2, "3 rows; expected as many for each of 2 requests");
     REFUSED(args.query_indptr = args.seq_lens, "query_indptr has shape [3]");
     REFUSED(args.page_indptr = args.seq_lens, "expected 1 with page_indptr");
+    sample.args.seq_lens.shape[0] = INT32_MAX;
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "2147483647",
+                   hipkv_dense_mla(&sample.args, &sample.launch));
 }
 
 /* As in a graph's buffer whose end was never filled. */
