@@ -17,7 +17,7 @@ HK_DEVICE piece as_floats(const packet<uint16_t, PIECE_WIDTH> &columns) {
 }
 
 HK_DEVICE bool has_records(const hk_schedule &schedule) {
-    return !schedule.even_splits || schedule.line.shares.value;
+    return !schedule.is_even || schedule.line.shares.value;
 }
 
 HK_DEVICE hk_group_partials partials_of(const hk_schedule &schedule, int32_t group) {
@@ -25,8 +25,9 @@ HK_DEVICE hk_group_partials partials_of(const hk_schedule &schedule, int32_t gro
         return {};
     if (has_records(schedule))
         return schedule.records[group];
-    const int32_t first = group * schedule.splits.value;
-    return {schedule.first_group + group, 1, schedule.even_splits, first, first + 1};
+    const hk_fixed_cut &cut = schedule.overflow_splits ? schedule.overflow : schedule.fixed;
+    const int32_t first = group * cut.splits.value;
+    return {cut.first_group + group, 1, cut.splits.value, first, first + 1};
 }
 
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
@@ -35,6 +36,7 @@ template <typename Element, int COLUMNS, int DEPTH>
 HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t thread) {
     using columns = packet<Element, COLUMNS>;
     constexpr int LANES = 32, ROW_THREADS = HK_MAX_VALUE_WIDTH / COLUMNS;
+    constexpr bool IS_NARROW = sizeof(Element) == 2;
     static_assert(LANES % DEPTH == 0);
     const hk_division place =
         hk_divide(wave_uniform((int32_t)(thread / ROW_THREADS)), params.by_heads);
@@ -106,6 +108,8 @@ HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t threa
     packet<float, COLUMNS> acc_o = {};
     const auto accumulate = [&](int first_split, float lane_weight) {
         for_each<DEPTH>([&](int i) {
+            if (IS_NARROW && i >= 2 && first_split + i >= partials.count)
+                return;
             const float weight = wave_shuffle(lane_weight, (first_split + i) % LANES);
             const auto values = as_floats(held[i]);
             for_each<COLUMNS>([&](int c) {
@@ -134,7 +138,7 @@ HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t threa
 // Most groups of a line have nothing to combine, which one round of blocks finds out sooner than
 // many.
 template <typename Element, int COLUMNS, int DEPTH, int THREADS>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
+__global__ void HK_LAUNCH_BOUNDS(THREADS, DEPTH < 32 ? HK_COMBINE_BLOCKS_PER_UNIT : 1)
     sparse_mla_combine(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
     const auto block =
         (uint32_t)begin_block_early<offsetof(hk_attention_params, rows)>(&params, first_block);
@@ -161,5 +165,5 @@ hk_kernel hk_attention_combine_few_kernel =
     HK_COMBINE_KERNEL(float, HK_FEW_SPLITS_COLUMNS, HK_FEW_SPLITS / 2, hipkv::FEW_SPLITS_THREADS);
 hk_kernel hk_attention_combine_many_kernel =
     HK_COMBINE_KERNEL(float, HK_MANY_SPLITS_COLUMNS, 32, hipkv::MANY_SPLITS_THREADS);
-hk_kernel hk_attention_combine_narrow_kernel =
-    HK_COMBINE_KERNEL(uint16_t, HK_FEW_SPLITS_COLUMNS, HK_FEW_SPLITS, hipkv::FEW_SPLITS_THREADS);
+hk_kernel hk_attention_combine_narrow_kernel = HK_COMBINE_KERNEL(
+    uint16_t, HK_FEW_SPLITS_COLUMNS, HK_FEW_SPLITS / 2, hipkv::FEW_SPLITS_THREADS);

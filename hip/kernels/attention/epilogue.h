@@ -64,16 +64,12 @@ HK_DEVICE row_target target_of(const hk_attention_params &params, query_row row,
 
 using quad = packet<float, 4>;
 
-// The first `count` of a lane's quads, which are STEP columns apart.
+// A lane's quads, which are STEP columns apart.
 template <int STEP, int QUADS>
 HK_DEVICE void store_o(const hk_attention_params &params, hipkv_dtype dtype, bool is_whole,
-                       row_target target, int column, const quad (&acc_o)[QUADS],
-                       int count = QUADS) {
+                       row_target target, int column, const quad (&acc_o)[QUADS]) {
     const auto for_each_quad = [&](auto store_one) {
-        for_each<QUADS>([&](int i) {
-            if (i < count)
-                store_one(column + i * STEP, acc_o[i]);
-        });
+        for_each<QUADS>([&](int i) { store_one(column + i * STEP, acc_o[i]); });
     };
     if (is_whole && __builtin_expect(params.out.is_packed, 1))
         for_each_quad([&](int first, const quad &four) {

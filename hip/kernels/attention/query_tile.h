@@ -22,17 +22,14 @@ HK_DEVICE bool sees(run_mask mask, int row) {
 struct kv_split {
     group_keys keys;
     int32_t first_tile, end_tile;
-    int32_t partial;   // where its result goes; negative if it has all of the group's tiles
-    int32_t first_row; // of the query tile, in its group
-    int32_t is_first;  // of its block
+    int32_t partial;      // where its result goes; negative if it has all of the group's tiles
+    int32_t first_row;    // of the query tile, in its group
+    int32_t is_first;     // of its block
+    int32_t log2_cluster; // of the blocks that divide it
 };
 
-HK_DEVICE int log2_cluster_of(const hk_schedule &schedule) {
-    return HAS_CLUSTERS ? schedule.log2_cluster : 0;
-}
-
-HK_DEVICE int cluster_rank(const hk_schedule &schedule) {
-    return (int)block_index_in_launch() & ((1 << log2_cluster_of(schedule)) - 1);
+HK_DEVICE int cluster_rank(int log2_cluster) {
+    return (int)block_index_in_launch() & ((1 << log2_cluster) - 1);
 }
 
 struct query_row {

@@ -144,14 +144,17 @@ struct key_uniter {
         return true;
     }
 
+    static HK_DEVICE void store_mask(uint32_t *words, uint32_t position, uint8_t mask) {
+        uint32_t *word = words + union_slot_word(position) + slot_to_mask_words(position);
+        store((char *)word + position % 4, mask);
+    }
+
     HK_DEVICE void write_keys(uint32_t *words, uint32_t first_position, int32_t count) const {
         NO_UNROLL
         for (int32_t i = thread_index(); i < count; i += UNITE_THREADS) {
             const uint32_t cell = table.filled_cells[i], position = first_position + i;
-            uint32_t *slot = words + union_slot_word(position);
-            *slot = table.cells[cell] - 1;
-            store((char *)(slot + slot_to_mask_words(position)) + position % 4,
-                  load<uint8_t>((char *)table.masks + cell));
+            words[union_slot_word(position)] = table.cells[cell] - 1;
+            store_mask(words, position, load<uint8_t>((char *)table.masks + cell));
         }
     }
 
@@ -185,6 +188,9 @@ struct key_uniter {
             write_keys(words, length, filled);
             length += filled;
         }
+        // Attention reads the masks as whole words.
+        if (const uint32_t spare = length + thread_index(); spare < (length + 3U) / 4 * 4)
+            store_mask(words, spare, 0);
         return {union_mark(tokens, params.token_runs), first_token, length, listed};
     }
 };

@@ -50,7 +50,7 @@ typedef struct __attribute__((aligned(16))) hk_softmax {
     float max_score;
 } hk_softmax;
 
-/* Groups whose tiles are dealt in equal shares: see scheduler.h. */
+/* Groups whose tiles are dealt in equal shares: see line.h. */
 typedef struct hk_line {
     hk_divisor shares; /* all zeros if there is no line */
     int32_t first_group;
@@ -63,24 +63,29 @@ typedef struct hk_line {
     int32_t keeps_groups_whole; /* each goes to the share that has its middle */
 } hk_line;
 
+/* Consecutive groups that each have so many splits. */
+typedef struct hk_fixed_cut {
+    int32_t first_group;
+    hk_divisor splits;
+    int32_t tiles; /* of a split; the least, unless the batch is even */
+} hk_fixed_cut;
+
+/* Each launch finds its parameters cold, so what an even batch needs stands together. */
 typedef struct hk_schedule {
     int32_t log2_tile_keys;
     hk_divisor query_tiles; /* of a group */
-    int32_t first_group;    /* of this launch */
+    /* The blocks of a cluster divide each split's tiles, and join their results on the chip. */
+    int32_t log2_cluster;
+    int32_t is_even, even_lengths[2]; /* all groups have as many keys, and so need no reading */
+    /* The splits of each cut, in all. Beside an overflow or a line, `fixed` has one for a group. */
+    int32_t fixed_splits, overflow_splits;
+    hk_fixed_cut fixed, overflow;
+    int32_t overflow_cost; /* of one of its splits, in tiles */
+    hk_divisor divisor;    /* in an uneven batch, a fixed split has this fraction of the tiles */
     /* Where each XCD has its own L2, the first ordered_blocks go to the XCDs in runs. */
     int32_t ordered_blocks, log2_xcd_run;
     hk_divisor xcds;
-    /* Each group before the line has `splits` splits, fixed_splits in all. Each takes 1 / divisor
-     * of the group's tiles. Beside a line, those groups are not split. */
-    int32_t fixed_splits;
-    hk_divisor splits, divisor;
-    int32_t least_tiles; /* of a fixed split or a share */
-    /* If all groups have the same keys, and so need no reading: the splits that have any. Else 0.
-     */
-    int32_t even_splits;
     hk_line line;
-    /* The blocks of a cluster divide each split's tiles, and join their results on the chip. */
-    int32_t log2_cluster;
     /* For the combine kernel, unless the splits are even: one for each group. A line with fewer
      * shares than groups has one for each share. */
     hk_group_partials *records;

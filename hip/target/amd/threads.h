@@ -222,12 +222,12 @@ HK_DEVICE uint32_t swap_if_zero_in_shared(uint32_t *at, uint32_t value) {
     return found;
 }
 
+// These four are NVIDIA's, and never called.
 constexpr bool HAS_CLUSTERS = false;
-HK_DEVICE void cluster_barrier() {}
-HK_DEVICE void relaxed_cluster_barrier() {}
-HK_DEVICE bytes16 load_from_cluster(const void * /* shared */, int /* rank */) {
-    return {};
-}
+__device__ void cluster_barrier();
+__device__ void cluster_barrier_for_own_stores();
+__device__ bytes16 load_from_cluster(const void *shared, int rank);
+__device__ void store_to_cluster(const void *shared, int rank, const bytes8 &words);
 
 // PDL. No global memory may be touched before the wait.
 HK_DEVICE void wait_for_previous_kernel() {}

@@ -103,10 +103,14 @@ HK_DEVICE void cluster_barrier() {
 #endif
 }
 
-// It orders no stores, and so does not wait for them.
-HK_DEVICE void relaxed_cluster_barrier() {
-#if HK_HAS(HK_CLUSTERS)
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+// The same, but it orders only stores to the block's own shared memory, in a tenth of the time.
+HK_DEVICE void cluster_barrier_for_own_stores() {
+#if HK_HAS(HK_CLUSTERS) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+    asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
+                 " barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::
+                     : "memory");
+#else
+    cluster_barrier();
 #endif
 }
 
@@ -122,6 +126,19 @@ HK_DEVICE bytes16 load_from_cluster([[maybe_unused]] const void *shared,
                  : "memory");
 #endif
     return words;
+}
+
+// And to it.
+HK_DEVICE void store_to_cluster([[maybe_unused]] const void *shared, [[maybe_unused]] int rank,
+                                [[maybe_unused]] const bytes8 &words) {
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %0, %1;"
+                 " st.shared::cluster.v2.u32 [at], {%2, %3}; }"
+                 :
+                 : "r"((uint32_t)__cvta_generic_to_shared(shared)), "r"(rank), "r"(words.at[0]),
+                   "r"(words.at[1])
+                 : "memory");
+#endif
 }
 
 // The clobber keeps loads below the wait. So does the absence of __restrict__ in every kernel.

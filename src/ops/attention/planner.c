@@ -108,13 +108,18 @@ static float tile_ns_of(const batch *b, const choice *c) {
     return (float)(c->kernel->cost.tile_keys * c->kernel->cost.key_ns) * fmaxf(sharers, 1);
 }
 
+static float lone_split_ns_of(const batch *b, const choice *c) {
+    const hk_traits traits = hk_traits_of(b->device->target);
+    return traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows +
+           (float)c->kernel->cost.start_ns;
+}
+
 static float split_ns_of(const batch *b, const choice *c) {
     const hk_traits traits = hk_traits_of(b->device->target);
     const float rows_ns = traits.block_head_ns * (float)c->kernel->cost.tile_rows;
     const float join_ns =
         traits.block_ns * (0.25F + 0.08F * (float)c->log2_cluster) + 1.7F * rows_ns;
-    return traits.block_ns + rows_ns + (float)c->kernel->cost.start_ns +
-           (c->log2_cluster ? join_ns : 0);
+    return lone_split_ns_of(b, c) + (c->log2_cluster ? join_ns : 0);
 }
 
 /* A unit's time for so many tiles, in one split. */
@@ -131,10 +136,19 @@ static float estimate_ns(const batch *b, const choice *c) {
     const float combine_ns = hk_traits_of(b->device->target).combine_ns,
                 split_ns = split_ns_of(b, c);
     const int64_t tiles = tiles_in(b->keys[0], b->keys[1], c->kernel->cost.tile_keys);
-    const int64_t fixed_splits = (c->groups - c->line_groups) * c->splits;
+    const int64_t fixed_splits = (c->groups - c->line_groups - c->overflow_groups) * c->splits;
     float compute_ns =
         (float)hk_ceil_div(fixed_splits, c->resident_splits) * run_ns(b, c, tiles, c->splits);
     int64_t partials = c->splits > 1 ? fixed_splits : 0, group_partials = c->splits;
+    if (c->overflow_groups) {
+        const int64_t blocks = INT64_C(1) << c->log2_cluster;
+        const int64_t later =
+            hk_max(hk_ceil_div(tiles + c->overflow_cost, blocks), c->overflow_cost) -
+            hk_ceil_div(tiles, blocks);
+        compute_ns += (float)later * tile_ns_of(b, c);
+        group_partials = c->overflow_splits;
+        partials = group_partials > 1 ? c->overflow_groups * group_partials : 0;
+    }
     if (c->shares) {
         const int64_t each = c->shares / c->line_groups;
         const float anywhere_ns = run_ns(b, c, c->line_groups * tiles, c->shares) +
@@ -183,6 +197,18 @@ static choice with_line(const batch *b, choice c, int64_t groups) {
     return c;
 }
 
+/* With the last `groups` cut finely, and dealt to the blocks of the first round. */
+static choice with_overflow(const batch *b, choice c, int64_t groups) {
+    const int64_t tiles = hk_most_tiles(b->params, c.kernel->cost.tile_keys);
+    const int64_t partials = b->partial_bytes / (b->params->heads * HK_PARTIAL_HEAD_BYTES);
+    const int64_t each =
+        hk_ceil_div(tiles, hk_max(hk_min(c.resident_splits, partials) / groups, 1));
+    c.overflow_groups = groups;
+    c.overflow_splits = hk_ceil_div(tiles, each);
+    c.overflow_cost = each + lroundf(lone_split_ns_of(b, &c) / tile_ns_of(b, &c));
+    return c;
+}
+
 /* An even batch may have the fixed splits that just fill the device once, twice, and so on. */
 static choice best_cut(const batch *b, choice whole) {
     const int64_t tiles = hk_most_tiles(b->params, whole.kernel->cost.tile_keys);
@@ -205,7 +231,11 @@ static choice best_cut(const batch *b, choice whole) {
         best = cheaper(b, best, c);
     }
     const int64_t rest = whole.groups % whole.resident_splits;
-    return b->is_even && !b->is_fixed && rest ? cheaper(b, best, with_line(b, whole, rest)) : best;
+    if (!b->is_even || b->is_fixed || !rest)
+        return best;
+    if (tiles > 0 && rest < whole.groups && whole.groups <= HK_MAX_LAUNCH_GROUPS)
+        best = cheaper(b, best, with_overflow(b, whole, rest));
+    return cheaper(b, best, with_line(b, whole, rest));
 }
 
 /* The cheapest of `best` and those of a variant's kernels that support the call. */

@@ -3,7 +3,6 @@
 enum {
     MAX_PARTIAL_BYTES = 56 << 20,
     MAX_LINE_UNITS = 1 << 29,
-    COMBINE_BLOCKS_PER_UNIT = 3,
     MAX_XCD_RUN = 32 /* about an XCD's compute units */
 };
 
@@ -50,7 +49,7 @@ static void choose_invariant_splits(const choice *c, hk_attention_params *params
                      : params->lists[0].cache.code_width == 0 ? MANY_HEADS_KEYS
                      : params->heads > 64                     ? FP8_128_HEADS_KEYS
                                                               : FP8_64_HEADS_KEYS;
-    params->schedule.least_tiles = keys / c->kernel->cost.tile_keys;
+    params->schedule.fixed.tiles = keys / c->kernel->cost.tile_keys;
     params->schedule.divisor = hk_divisor_of(params->has_narrow_partials ? 16 : 8);
 }
 
@@ -65,8 +64,8 @@ static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c, int64
     else
         choose_invariant_splits(c, params);
     const int64_t tiles = hk_most_tiles(params, c->kernel->cost.tile_keys);
-    schedule->splits =
-        hk_divisor_of(hk_min(schedule->divisor.value, hk_ceil_div(tiles, schedule->least_tiles)));
+    schedule->fixed.splits =
+        hk_divisor_of(hk_min(schedule->divisor.value, hk_ceil_div(tiles, schedule->fixed.tiles)));
 }
 
 /* A large batch with fixed splits goes in several launches, each of whole rounds of the device,
@@ -74,7 +73,7 @@ static void fix_splits(const hipkv_sparse_mla_args *args, const choice *c, int64
  * small cost more than they save. */
 static int64_t fixed_launch_groups(const hk_device *device, const choice *c, int64_t partial_bytes,
                                    const hk_attention_params *params) {
-    const int64_t splits = params->schedule.splits.value;
+    const int64_t splits = params->schedule.fixed.splits.value;
     const int64_t l2_bytes = (int64_t)hk_traits_of(device->target).l2_partial_mib << 20;
     const int64_t cached =
         partials_in(params->has_narrow_partials ? MAX_PARTIAL_BYTES : l2_bytes, params);
@@ -124,34 +123,46 @@ static void launch_combine(hk_call *call, int64_t groups, int64_t splits,
     params->schedule.combined_groups = (int32_t)groups;
     const int64_t turns = hk_ceil_div(
         groups * params->group_tokens.value * params->heads * row_threads, kernel->threads);
-    const int64_t round = hk_current_device(call)->compute_units * (int64_t)COMBINE_BLOCKS_PER_UNIT;
+    const int64_t round =
+        hk_current_device(call)->compute_units * (int64_t)HK_COMBINE_BLOCKS_PER_UNIT;
     params->schedule.combine_turns =
         has_many || !params->schedule.line.shares.value ? 1 : (int32_t)hk_ceil_div(turns, round);
     hk_launch(call, kernel, hk_ceil_div(turns, params->schedule.combine_turns), params);
 }
 
-static int64_t count_even_splits(const choice *c, const hk_attention_params *params) {
-    const hk_schedule *schedule = &params->schedule;
-    const int64_t tiles = hk_max(hk_most_tiles(params, c->kernel->cost.tile_keys), 1);
-    return hk_is_even(params)
-               ? hk_ceil_div(tiles, hk_max(hk_ceil_div(tiles, schedule->divisor.value),
-                                           schedule->least_tiles))
-               : 0;
+/* As an uneven batch's groups are cut on the device, so that a row's bits are the same in both. */
+static hk_fixed_cut even_cut(const choice *c, int64_t divisor, int64_t least_tiles,
+                             const hk_attention_params *params) {
+    const int64_t tiles = hk_most_tiles(params, c->kernel->cost.tile_keys);
+    const int64_t each = hk_max(hk_ceil_div(tiles, divisor), least_tiles);
+    return (hk_fixed_cut){.splits = hk_divisor_of(hk_ceil_div(tiles, each)),
+                          .tiles = (int32_t)each};
+}
+
+static void form_overflow(const choice *c, hk_attention_params *params) {
+    hk_schedule *schedule = &params->schedule;
+    schedule->overflow = even_cut(c, c->overflow_splits, 1, params);
+    schedule->overflow.first_group = (int32_t)(c->groups - c->overflow_groups);
+    schedule->overflow_splits = (int32_t)c->overflow_groups * schedule->overflow.splits.value;
+    schedule->overflow_cost = (int32_t)c->overflow_cost;
 }
 
 static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t groups,
                           int64_t line_groups, hk_attention_params *params) {
     hk_schedule *schedule = &params->schedule;
-    schedule->first_group = (int32_t)first;
-    schedule->fixed_splits = (int32_t)(groups - line_groups) * schedule->splits.value;
+    schedule->fixed.first_group = (int32_t)first;
+    schedule->fixed_splits =
+        (int32_t)(groups - line_groups - c->overflow_groups) * schedule->fixed.splits.value;
     form_line(c, first + groups - line_groups, line_groups, params);
     const int64_t blocks = (schedule->fixed_splits + schedule->line.shares.value) * c->query_tiles;
     order_by_xcd(schedule, blocks);
     hk_launch_clusters(call, &c->kernel->kernel, blocks, c->log2_cluster, params);
     if (line_groups && !c->keeps_groups_whole)
         launch_combine(call, hk_min(line_groups, c->shares), c->shares / line_groups, params);
-    else if (schedule->splits.value > 1)
-        launch_combine(call, groups, schedule->splits.value, params);
+    else if (schedule->overflow.splits.value > 1)
+        launch_combine(call, c->overflow_groups, schedule->overflow.splits.value, params);
+    else if (schedule->fixed.splits.value > 1)
+        launch_combine(call, groups, schedule->fixed.splits.value, params);
 }
 
 void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const choice *c,
@@ -165,8 +176,8 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     schedule->log2_tile_keys = __builtin_ctz((unsigned)c->kernel->cost.tile_keys);
     schedule->query_tiles = hk_divisor_of(c->query_tiles);
     schedule->xcds = hk_divisor_of(device->xcds);
-    schedule->splits = schedule->divisor = hk_divisor_of(c->splits);
-    schedule->least_tiles = 1;
+    schedule->divisor = hk_divisor_of(c->splits);
+    schedule->fixed = (hk_fixed_cut){.splits = schedule->divisor, .tiles = 1};
     schedule->log2_cluster = c->log2_cluster;
 
     const int64_t groups = count_groups(params);
@@ -175,11 +186,19 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     if (args->splits || (args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT)) {
         fix_splits(args, c, workspace.partial_bytes, params);
         chunk = fixed_launch_groups(device, c, workspace.partial_bytes, params);
-    } else if (line_groups) {
-        params->has_narrow_partials = c->shares + hk_min(line_groups, c->shares) >
-                                      partials_in(workspace.partial_bytes, params);
+    } else {
+        params->has_narrow_partials =
+            c->prefers_narrow_partials || c->shares + hk_min(line_groups, c->shares) >
+                                              partials_in(workspace.partial_bytes, params);
     }
-    schedule->even_splits = (int32_t)count_even_splits(c, params);
+    if (hk_is_even(params)) {
+        schedule->is_even = true;
+        for (int i = 0; i < params->num_lists; i++)
+            schedule->even_lengths[i] = params->lists[i].width;
+        schedule->fixed = even_cut(c, schedule->divisor.value, schedule->fixed.tiles, params);
+    }
+    if (c->overflow_groups)
+        form_overflow(c, params);
     if (workspace.memory) {
         schedule->records = (hk_group_partials *)workspace.memory;
         params->partial_softmaxes = (hk_softmax *)(workspace.memory + HK_RECORD_BYTES);

@@ -55,7 +55,7 @@ struct hopper_loop {
             struct {
                 typename gather::k_tile q, k[STAGES];
             } loop;
-            result_tile<ROWS, codec::VALUE_WIDTH, 8> result;
+            result_tile<ROWS, codec::VALUE_WIDTH, 8, true> result;
         };
         bytes16 p[KEY_STEPS][GROUP];
         row_pair rescale[GROUP];

@@ -51,7 +51,7 @@ struct hopper_fp8_config {
                 k_tile k[STAGES];
                 q_tile q;
             } loop;
-            result_tile<ROWS, codec::VALUE_WIDTH, 4> result;
+            result_tile<ROWS, codec::VALUE_WIDTH, 4, true> result;
         };
         p_tile p;
         s_tile s;

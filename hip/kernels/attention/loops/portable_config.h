@@ -60,6 +60,7 @@ struct portable_config {
     static constexpr int THREADS = TEAMS * TEAM_WAVES * hk_traits_of(FOR_TARGET).wave_size;
     // Whether a wave needs CDNA's accumulator registers too.
     static constexpr bool IS_LARGE = (FOR_TARGET & HK_CDNA) && ROWS / TEAMS > 16 && THREADS == 256;
+    static constexpr bool CAN_CLUSTER = can_cluster(FOR_TARGET, BLOCKS_PER_UNIT);
     // The epilogue passes so many rows at a time through shared memory.
     static constexpr int STAGED_ROWS = ROWS < 16 ? ROWS : 16;
 
@@ -87,7 +88,7 @@ struct portable_config {
     struct shared_storage {
         union {
             tile<KEYS, Codec::TILE_WIDTH> k[STAGES];
-            result_tile<STAGED_ROWS, Codec::VALUE_WIDTH, 4> result;
+            result_tile<STAGED_ROWS, Codec::VALUE_WIDTH, 4, CAN_CLUSTER> result;
         };
         loop_memory loop;
         share_memory<THREADS> share;

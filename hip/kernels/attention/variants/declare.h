@@ -3,6 +3,7 @@
 #define HK_KERNELS_ATTENTION_VARIANTS_DECLARE_H
 
 #include "device/entry.h"
+#include "kernels/attention/result_tile.h"
 #include "params/attention/kernels.h"
 
 namespace hipkv {
@@ -13,7 +14,6 @@ constexpr hk_attention_features features_of() {
     return {Config::TARGETS, codec::STORAGES, codec::CONDITIONS, codec::OUT_DTYPE, codec::WIDTH};
 }
 
-// Where blocks share a unit, a cluster's may all land on a few while others stay idle.
 template <typename Config>
 constexpr hk_attention_cost cost_of() {
     return {Config::ROWS,
@@ -21,7 +21,7 @@ constexpr hk_attention_cost cost_of() {
             Config::BLOCKS_PER_UNIT,
             Config::KEY_NS * Config::codec::VALUE_WIDTH / HK_MAX_VALUE_WIDTH,
             Config::START_NS,
-            Config::BLOCKS_PER_UNIT == 1};
+            can_cluster(Config::TARGETS, Config::BLOCKS_PER_UNIT)};
 }
 
 } // namespace hipkv
