@@ -30,6 +30,21 @@ HK_DEVICE hk_group_partials partials_of(const hk_schedule &schedule, int32_t gro
     return {cut.first_group + group, 1, cut.splits.value, first, first + 1};
 }
 
+struct combined_row {
+    hk_group_partials partials;
+    int32_t token, head; // in the group
+
+    HK_DEVICE combined_row(const hk_attention_params &params, int32_t row) {
+        const hk_division place = hk_divide(row, params.by_heads);
+        const hk_division group = hk_divide(place.quotient, params.group_tokens);
+        partials = partials_of(params.schedule, group.quotient);
+        token = group.remainder;
+        head = place.remainder;
+    }
+
+    HK_DEVICE bool is_split() const { return partials.count > 1 && token < partials.tokens; }
+};
+
 // A thread has COLUMNS columns, and DEPTH loads in flight. Sums run in the order of the splits
 // whatever the two are. Each of 32 lanes works out the weight of every 32nd split.
 template <typename Element, int COLUMNS, int DEPTH>
@@ -38,19 +53,17 @@ HK_DEVICE void combine_columns(const hk_attention_params &params, uint32_t threa
     constexpr int LANES = 32, ROW_THREADS = HK_MAX_VALUE_WIDTH / COLUMNS;
     constexpr bool IS_NARROW = sizeof(Element) == 2;
     static_assert(LANES % DEPTH == 0);
-    const hk_division place =
-        hk_divide(wave_uniform((int32_t)(thread / ROW_THREADS)), params.by_heads);
+    const combined_row mine(params, wave_uniform((int32_t)(thread / ROW_THREADS)));
     // Threads past narrow values repeat the work of others, since all lanes take part in the sums.
     const int own_column = (int)(thread % ROW_THREADS) * COLUMNS;
     const int column = own_column & (params.value_width - 1);
-    const auto [group, token] = hk_divide(place.quotient, params.group_tokens);
-    const hk_group_partials partials = partials_of(params.schedule, group);
-    if (partials.count < 2 || token >= partials.tokens)
+    if (!mine.is_split())
         return;
 
-    const query_row row = {partials.token + token, place.remainder, -1};
+    const hk_group_partials &partials = mine.partials;
+    const query_row row = {partials.token + mine.token, mine.head, -1};
     const uint32_t stride = params.group_tokens.value * params.heads;
-    const auto index_of = [&, own = (uint32_t)(token * params.heads + row.head)](int split) {
+    const auto index_of = [&, own = (uint32_t)(mine.token * params.heads + row.head)](int split) {
         return (split ? partials.second + split - 1 : partials.first) * stride + own;
     };
     const auto lane_softmax = [&](int first_split) {
@@ -145,10 +158,21 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, DEPTH < 32 ? HK_COMBINE_BLOCKS_PER_UNI
     if (has_records(params.schedule))
         wait_for_previous_kernel();
     const uint32_t turns = DEPTH < 32 ? params.schedule.combine_turns : 1;
+    const auto thread_at = [&](uint32_t turn) {
+        return (block * turns + turn) * THREADS + thread_index();
+    };
     NO_UNROLL
-    for (uint32_t turn = 0; turn < turns; turn++)
-        combine_columns<Element, COLUMNS, DEPTH>(params,
-                                                 (block * turns + turn) * THREADS + thread_index());
+    for (uint32_t first = 0; first < turns; first += 32) {
+        // Each lane looks at one turn.
+        const uint32_t own = first + lane_index();
+        const auto row = (int32_t)(thread_at(own) / (HK_MAX_VALUE_WIDTH / COLUMNS));
+        auto wanted =
+            turns == 1 ? 1U
+                       : (uint32_t)wave_ballot(own < turns && combined_row(params, row).is_split());
+        NO_UNROLL
+        for (; wanted; wanted &= wanted - 1)
+            combine_columns<Element, COLUMNS, DEPTH>(params, thread_at(first + lowest_bit(wanted)));
+    }
 }
 
 // With many splits, a block is one of the vendor's widest waves, so that a row has many blocks.

@@ -36,7 +36,7 @@ struct line_share {
     const hk_schedule &schedule = params.schedule;
     const hk_line &line = schedule.line;
 
-    // All of the block's threads call this, before the two below.
+    // All of the block's threads call this, before any other.
     HK_DEVICE void find() {
         const int32_t each = are_all_rows_united() ? 0 : divide_up(line.groups.value, THREADS);
         const int32_t first = thread_index() * each, end = lesser(first + each, line.groups.value);
@@ -93,14 +93,12 @@ struct line_share {
         return share.end_place ? wave_uniform((int)share.end_place) - first_place() : 0;
     }
 
-    HK_DEVICE kv_split split(int index) const {
-        const int32_t place = first_place() + index;
+    HK_DEVICE int32_t group_of(int index) const { return group_at(first_place() + index); }
+
+    HK_DEVICE kv_split split(int index, const group_keys &keys) const {
+        const int32_t place = first_place() + index, tiles = keys.tiles;
         kv_split mine = {};
-        if (share.only_group.tokens)
-            mine.keys = share.only_group;
-        else
-            mine.keys = keys_of(params, group_at(place));
-        const int32_t tiles = mine.keys.tiles;
+        mine.keys = keys;
         mine.first_tile = index == 0 ? share.first_tile : 0;
         mine.end_tile = index + 1 == splits() ? lesser(tiles, share.end_tile) : tiles;
         mine.partial = mine.first_tile > 0 ? own_share : opening_partial(place, own_share);

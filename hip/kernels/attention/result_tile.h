@@ -39,6 +39,8 @@ struct result_tile {
                 send_rows<THREADS>(split.log2_cluster);
                 cluster_barrier();
                 join_rows<THREADS>(params, dtype, split);
+                // Without this, ptxas takes the waves of the next split for divergent.
+                block_barrier();
                 return;
             }
         block_barrier();
@@ -121,7 +123,7 @@ struct result_tile {
     template <int THREADS>
     HK_DEVICE void join_rows(const hk_attention_params &params, hipkv_dtype dtype,
                              const kv_split &split) {
-        constexpr int AT_ONCE = ROWS < 64 ? 1 : 2, PARTS = QUADS / AT_ONCE;
+        constexpr int AT_ONCE = ROWS < 64 ? 1 : QUADS, PARTS = QUADS / AT_ONCE;
         const int rows = ROWS >> split.log2_cluster,
                   first = cluster_rank(split.log2_cluster) * rows;
         NO_UNROLL
@@ -135,17 +137,16 @@ struct result_tile {
                 for (float &sum : sums[i].at)
                     sum *= weights[row][0];
             });
-            for_each<HK_MAX_CLUSTER - 1>([&](int other) {
-                if (other == 0 || (other + 1) * rows < ROWS)
-                    for_each<AT_ONCE>([&](int i) {
-                        const quad theirs =
-                            widen_columns(received[other * rows + own][first_quad + i * WAVE_SIZE]);
-                        for_each<4>([&](int c) {
-                            sums[i].at[c] = fused_multiply_add(
-                                theirs.at[c], weights[row][other + 1], sums[i].at[c]);
-                        });
+            NO_UNROLL
+            for (int other = 1; other * rows < ROWS; other++)
+                for_each<AT_ONCE>([&](int i) {
+                    const quad theirs = widen_columns(
+                        received[(other - 1) * rows + own][first_quad + i * WAVE_SIZE]);
+                    for_each<4>([&](int c) {
+                        sums[i].at[c] =
+                            fused_multiply_add(theirs.at[c], weights[row][other], sums[i].at[c]);
                     });
-            });
+                });
             if (target.to)
                 store_o<STEP>(params, dtype, split.partial < 0, target, 4 * first_quad, sums);
         }

@@ -77,11 +77,11 @@ typedef struct hk_schedule {
     /* The blocks of a cluster divide each split's tiles, and join their results on the chip. */
     int32_t log2_cluster;
     int32_t is_even, even_lengths[2]; /* all groups have as many keys, and so need no reading */
+    int32_t has_time_to_warm;         /* all of the parameters, before the previous kernel ends */
     /* The splits of each cut, in all. Beside an overflow or a line, `fixed` has one for a group. */
     int32_t fixed_splits, overflow_splits;
     hk_fixed_cut fixed, overflow;
-    int32_t overflow_cost; /* of one of its splits, in tiles */
-    hk_divisor divisor;    /* in an uneven batch, a fixed split has this fraction of the tiles */
+    hk_divisor divisor; /* in an uneven batch, a fixed split has this fraction of the tiles */
     /* Where each XCD has its own L2, the first ordered_blocks go to the XCDs in runs. */
     int32_t ordered_blocks, log2_xcd_run;
     hk_divisor xcds;

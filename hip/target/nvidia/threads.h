@@ -68,8 +68,11 @@ HK_DEVICE const Params &read_anew(const Params &params) {
     return params;
 }
 
+// False, as only the assembler can tell.
 HK_DEVICE bool hidden_false() {
-    return false;
+    int zero;
+    asm volatile("mov.u32 %0, 0;" : "=r"(zero));
+    return zero;
 }
 
 HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {

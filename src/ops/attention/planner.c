@@ -141,11 +141,8 @@ static float estimate_ns(const batch *b, const choice *c) {
         (float)hk_ceil_div(fixed_splits, c->resident_splits) * run_ns(b, c, tiles, c->splits);
     int64_t partials = c->splits > 1 ? fixed_splits : 0, group_partials = c->splits;
     if (c->overflow_groups) {
-        const int64_t blocks = INT64_C(1) << c->log2_cluster;
-        const int64_t later =
-            hk_max(hk_ceil_div(tiles + c->overflow_cost, blocks), c->overflow_cost) -
-            hk_ceil_div(tiles, blocks);
-        compute_ns += (float)later * tile_ns_of(b, c);
+        compute_ns += (float)hk_ceil_div(tiles, c->overflow_splits) * tile_ns_of(b, c) +
+                      lone_split_ns_of(b, c);
         group_partials = c->overflow_splits;
         partials = group_partials > 1 ? c->overflow_groups * group_partials : 0;
     }
@@ -197,15 +194,14 @@ static choice with_line(const batch *b, choice c, int64_t groups) {
     return c;
 }
 
-/* With the last `groups` cut finely, and dealt to the blocks of the first round. */
+/* With the last `groups` cut so finely that they fill one more round. */
 static choice with_overflow(const batch *b, choice c, int64_t groups) {
     const int64_t tiles = hk_most_tiles(b->params, c.kernel->cost.tile_keys);
     const int64_t partials = b->partial_bytes / (b->params->heads * HK_PARTIAL_HEAD_BYTES);
-    const int64_t each =
-        hk_ceil_div(tiles, hk_max(hk_min(c.resident_splits, partials) / groups, 1));
+    const int64_t each = hk_ceil_div(
+        tiles, hk_max(hk_min(c.resident_splits << c.log2_cluster, partials) / groups, 1));
     c.overflow_groups = groups;
     c.overflow_splits = hk_ceil_div(tiles, each);
-    c.overflow_cost = each + lroundf(lone_split_ns_of(b, &c) / tile_ns_of(b, &c));
     return c;
 }
 

@@ -23,9 +23,8 @@ typedef struct hk_attention_choice {
     int64_t resident_splits; /* that the device holds at once */
     int64_t splits;          /* of each group before the line */
     int64_t line_groups, shares;
-    int64_t overflow_groups, overflow_splits, overflow_cost; /* see scheduler.h */
+    int64_t overflow_groups, overflow_splits; /* of each, as in scheduler.h */
     int64_t overhead_tiles;
-    bool prefers_narrow_partials;
     bool keeps_groups_whole; /* in the line */
     float ns;
 } hk_attention_choice;

@@ -144,7 +144,6 @@ static void form_overflow(const choice *c, hk_attention_params *params) {
     schedule->overflow = even_cut(c, c->overflow_splits, 1, params);
     schedule->overflow.first_group = (int32_t)(c->groups - c->overflow_groups);
     schedule->overflow_splits = (int32_t)c->overflow_groups * schedule->overflow.splits.value;
-    schedule->overflow_cost = (int32_t)c->overflow_cost;
 }
 
 static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t groups,
@@ -154,7 +153,12 @@ static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t
     schedule->fixed_splits =
         (int32_t)(groups - line_groups - c->overflow_groups) * schedule->fixed.splits.value;
     form_line(c, first + groups - line_groups, line_groups, params);
-    const int64_t blocks = (schedule->fixed_splits + schedule->line.shares.value) * c->query_tiles;
+    const int64_t blocks = (schedule->fixed_splits + schedule->line.shares.value +
+                            hk_ceil_div(schedule->overflow_splits, 1 << c->log2_cluster)) *
+                           c->query_tiles;
+    /* A small grid finds units free. An uneven batch needs most of the parameters anyway. */
+    schedule->has_time_to_warm = !schedule->is_even || 2 * blocks << c->log2_cluster <=
+                                                           hk_current_device(call)->compute_units;
     order_by_xcd(schedule, blocks);
     hk_launch_clusters(call, &c->kernel->kernel, blocks, c->log2_cluster, params);
     if (line_groups && !c->keeps_groups_whole)
@@ -187,9 +191,8 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
         fix_splits(args, c, workspace.partial_bytes, params);
         chunk = fixed_launch_groups(device, c, workspace.partial_bytes, params);
     } else {
-        params->has_narrow_partials =
-            c->prefers_narrow_partials || c->shares + hk_min(line_groups, c->shares) >
-                                              partials_in(workspace.partial_bytes, params);
+        params->has_narrow_partials = c->shares + hk_min(line_groups, c->shares) >
+                                      partials_in(workspace.partial_bytes, params);
     }
     if (hk_is_even(params)) {
         schedule->is_even = true;

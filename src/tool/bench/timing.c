@@ -15,10 +15,10 @@ int bench_choose_calls(bench_case *bench, int64_t bytes_a_call) {
     return bench->calls = has_small_sizes() ? 2 : (int)bounded;
 }
 
-/* Full load for more than a moment lowers a chip's clocks, which would slow the next case. */
+/* Full load lowers a chip's clocks within some 50 ms, which would slow the next cases. */
 static void cool_down(double busy_us) {
-    if (!runs_on_cpu() && busy_us > 20e3)
-        nanosleep(&(struct timespec){.tv_nsec = (long)(1e3 * fmin(3 * busy_us, 999e3))}, NULL);
+    if (!runs_on_cpu())
+        nanosleep(&(struct timespec){.tv_nsec = (long)(1e3 * fmin(4 * busy_us, 999e3))}, NULL);
 }
 
 /* Ends the capture, and returns the time of one call. */

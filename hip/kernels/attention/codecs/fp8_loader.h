@@ -31,10 +31,16 @@ struct fp8_loader {
     // Where this thread's pieces lie in a row, if not at a constant distance from its first.
     const int last_column = Filler::last_column();
     const unsigned last_offset = is_16bit(LAST) ? 0 : last_column;
+    // The codec without factors reads one layout. Its offsets take no register, since a spilled one
+    // would be reloaded only after the rows' loads.
+    static constexpr bool HAS_ONE_LAYOUT = !Codec::HAS_FACTORS;
     const unsigned tail_offset =
-        keep(has_16bit_tail() ? format.offset_16bit + 16 * Filler::piece()
-                              : Codec::WIDTH - SLAB_WIDTH + Filler::piece() * PIECE_WIDTH);
-    const unsigned scale_offset = keep(scale_word_offset(format, own_group()));
+        HAS_ONE_LAYOUT
+            ? Codec::WIDTH - SLAB_WIDTH + 16 * Filler::piece()
+            : keep(has_16bit_tail() ? format.offset_16bit + 16 * Filler::piece()
+                                    : Codec::WIDTH - SLAB_WIDTH + Filler::piece() * PIECE_WIDTH);
+    const unsigned scale_offset =
+        HAS_ONE_LAYOUT ? Filler::piece() & ~3 : keep(scale_word_offset(format, own_group()));
 
     HK_DEVICE explicit fp8_loader(const hk_cache_view &cache) : format(cache) {}
 
@@ -42,38 +48,27 @@ struct fp8_loader {
     HK_DEVICE void fetch(const Rows &rows, in_flight &held) const {
         const int first = Filler::column(0);
         const char *bytes[PASSES] = {};
-        const auto fetch_scale_and_tail = [&](int pass) {
+        // Decoding begins with these.
+        for_each<PASSES>([&](int pass) {
+            bytes[pass] = rows.bytes(pass);
             for_each<2>([&](int half) {
                 held.tail[pass].at[half] = load_global<bytes8>(bytes[pass] + tail_offset_of(half));
             });
             held.scale_word[pass] = load_global<uint32_t>(rows.scales(pass) + scale_offset);
-        };
-        // A row's factor depends on these, so they come first.
-        if (Codec::HAS_FACTORS)
-            for_each<PASSES>([&](int pass) {
-                bytes[pass] = rows.bytes(pass);
-                fetch_scale_and_tail(pass);
-            });
-        for_each<PASSES>([&](int pass) {
-            if (!Codec::HAS_FACTORS)
-                bytes[pass] = rows.bytes(pass);
-            for_each<STEPS>([&](int step) {
-                if (!is_in_tail(step))
-                    held.pieces[pass][step] = load_global<bytes8>(
-                        step == LAST
-                            ? bytes[pass] + last_offset
-                            : bytes[pass] + first + step * Filler::SLABS_AT_ONCE * SLAB_WIDTH);
-            });
-            if (!Codec::HAS_FACTORS)
-                fetch_scale_and_tail(pass);
+        });
+        for_each<PASSES, STEPS>([&](int pass, int step) {
+            if (!is_in_tail(step))
+                held.pieces[pass][step] = load_global<bytes8>(
+                    step == LAST ? bytes[pass] + last_offset
+                                 : bytes[pass] + first + step * Filler::SLABS_AT_ONCE * SLAB_WIDTH);
         });
     }
 
     template <typename Rows, typename Stage>
     HK_DEVICE void decode(const hk_cache_view &cache, const Rows &rows, in_flight &held,
                           const Stage &to) const {
-        held.multipliers = Codec::template multipliers<Filler, PASSES>(
-            Codec::HAS_FACTORS ? cache : format, held.scale_word, held.tail, to.scales, 0);
+        held.multipliers = Codec::template multipliers<Filler, PASSES>(cache, held.scale_word,
+                                                                       held.tail, to.scales, 0);
         const bool may_be_zero = Codec::HAS_FACTORS && starts_with_zeros(rows, held);
         with_fp8_dtype(cache.code_dtype, [&](auto dtype) { decode_as(dtype, held, to.k); });
         if constexpr (Codec::HAS_FACTORS)
@@ -110,7 +105,9 @@ struct fp8_loader {
   private:
     HK_DEVICE int own_group() const { return scale_group_of(format, Filler::piece() * SLAB_WIDTH); }
 
-    HK_DEVICE bool has_16bit_tail() const { return format.code_width < Codec::WIDTH; }
+    HK_DEVICE bool has_16bit_tail() const {
+        return HAS_ONE_LAYOUT || format.code_width < Codec::WIDTH;
+    }
 
     HK_DEVICE unsigned tail_offset_of(int half) const {
         return tail_offset + (half && has_16bit_tail() ? 8 : 0);
@@ -122,8 +119,8 @@ struct fp8_loader {
     }
 
     HK_DEVICE bool is_16bit(int step) const {
-        return is_in_tail(step) ? has_16bit_tail()
-                                : step == LAST && last_column >= format.code_width;
+        return step == LAST && has_16bit_tail() &&
+               (is_in_tail(step) || last_column >= Codec::WIDTH - SLAB_WIDTH);
     }
 
     static HK_DEVICE uint32_t of_slab(uint32_t multiplier, int step) {

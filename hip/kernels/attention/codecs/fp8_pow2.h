@@ -17,11 +17,11 @@ struct codec_fp8_pow2 : codec_defaults<KEY_WIDTH> {
     // A multiplier is the scale itself.
     template <typename Filler, int ROWS, typename Scales>
     static HK_DEVICE packet<uint32_t, ROWS>
-    multipliers(const hk_cache_view &cache, const uint32_t *scale_words, const tail_piece *,
-                Scales &, int /* pass */) {
+    multipliers(const hk_cache_view &, const uint32_t *scale_words, const tail_piece *, Scales &,
+                int /* pass */) {
         packet<uint32_t, ROWS> bits;
         for_each<ROWS>([&](int i) {
-            bits.at[i] = bits_as<uint32_t>(decode_scale(cache, scale_words[i], Filler::piece()));
+            bits.at[i] = bits_as<uint32_t>(decode_e8m0(scale_words[i], Filler::piece()));
         });
         return bits;
     }

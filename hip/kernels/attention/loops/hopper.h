@@ -82,6 +82,9 @@ struct hopper_loop {
             const int stage = tile % STAGES;
             keys.find(tile - first_tile);
             if constexpr (gather::IS_ASYNC) {
+                // Behind a burst of loads from every unit, Q and the first tile would come late.
+                if (tile == first_tile + 1)
+                    smem.k_ready[first_tile % STAGES][0].wait(first_tile / STAGES);
                 for_each<2>([&](int half) {
                     smem.k_free[stage][half].wait(tile / STAGES - 1);
                     keys.start(tile - first_tile, held, stage_of(tile),
@@ -181,7 +184,10 @@ struct hopper_loop {
                         acc_s.at[4 * quad + i] = -FLOAT_INFINITY;
                 });
             });
-        const row_pair rescale = update_row_maxima(acc_s, state);
+        row_pair rescale = update_row_maxima(acc_s, state);
+        // O is still zero, and the code that would rescale it is cold.
+        if (tile == first_tile)
+            rescale = {{1, 1}};
         smem.rescale[thread] = rescale;
         gemm_pv(tile, 0, rescale, acc_o, [&](int step) {
             bytes16 p;

@@ -57,7 +57,7 @@ struct hopper_fp8_loop {
             keys.find(tile - first_tile);
             smem.k_free[stage].wait(tile / STAGES - 1);
             // Behind a burst of loads from every unit, Q and the first tile would come late.
-            if (ROWS > 16 && tile == first_tile + 1)
+            if (tile == first_tile + 1)
                 smem.k_ready[first_tile % STAGES].wait(first_tile / STAGES);
             keys.start(tile - first_tile, unused,
                        {smem.loop.k[stage], smem.masks[stage], smem.k_scales[stage]});
@@ -148,7 +148,7 @@ struct hopper_fp8_loop {
         const float scale = prepare_q();
         hopper::fence_proxy_async();
         Config::q_barrier::arrive();
-        values own{smem, scale};
+        values own{smem, scale, first_tile};
         attend_tiles(own);
         own.stage_result(params, split, sink);
     }

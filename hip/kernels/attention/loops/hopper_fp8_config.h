@@ -33,9 +33,15 @@ struct hopper_fp8_config {
     using p_tile = tile<ROWS, KEYS>;
     using s_tile = float[ROWS][KEYS + 4];
 
+    // In the softmax so many lanes share a row, and take turns at its quads of keys.
+    static constexpr int ROW_LANES = VALUE_THREADS / ROWS, QUADS = KEYS / 4 / ROW_LANES;
+    static HK_DEVICE unsigned in_lane_order(unsigned key) {
+        return (key / 4 % ROW_LANES * QUADS + key / 4 / ROW_LANES) * 4 + key % 4;
+    }
+
     // A key's weight includes its factor, as in codecs/fp8_scaled.h.
     struct alignas(16) key_factors {
-        float log2s[KEYS], reciprocals[KEYS];
+        uint16_t log2s[KEYS], reciprocals[KEYS];       // bf16, in_lane_order
         uint16_t multipliers[codec::GROUPS][KEYS + 8]; // fp16, for the values of each group
         float mantissa; // of a tensor's scale, which the weights take too
     };

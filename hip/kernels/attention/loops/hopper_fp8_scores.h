@@ -158,9 +158,10 @@ struct hopper_fp8_scores {
         else if (key == 0 && thread_index() % Config::GROUP == 0)
             to.mantissa = own * factor.reciprocal();
         const power_of_two weighed = {is_zeros ? LEAST_EXPONENT : factor.biased};
+        const float exact = quad_lane() ? (float)(weighed.biased - 127) : weighed.reciprocal();
         if (quad_lane() < 2)
-            (quad_lane() ? to.log2s : to.reciprocals)[row] =
-                quad_lane() ? (float)(weighed.biased - 127) : weighed.reciprocal();
+            (quad_lane() ? to.log2s : to.reciprocals)[Config::in_lane_order(row)] =
+                (uint16_t)(bits_as<uint32_t>(exact) >> 16);
     }
 
     // A lane's four codes of a key fill the places of columns 2t, 2t + 1, 2t + 8 and 2t + 9. The

@@ -16,13 +16,13 @@ struct hopper_fp8_values {
     // Of operands. Beside 64 rows there are registers for only two.
     static constexpr int BATCH = ROWS == 64 ? 1 : PARTS;
 
-    static constexpr int ROW_LANES = Config::VALUE_THREADS / ROWS,
-                         QUADS = Config::KEYS / 4 / ROW_LANES;
+    static constexpr int ROW_LANES = Config::ROW_LANES, QUADS = Config::QUADS;
     static constexpr bool HAS_FACTORS = !HAS_FP8_PRODUCTS<codec>;
-    using weights = packet<bytes8, QUADS>;
+    using own_keys = packet<bytes8, QUADS>; // 16 bits for each
 
     typename Config::shared_storage &smem;
     const float scale; // of this thread's row of S
+    const unsigned first_tile;
     hk_softmax state = empty_softmax();
     const unsigned lane = lane_index();
     const int first_column = wave_shuffle((unsigned)thread_index() / WAVE_SIZE, 0) * SLAB_WIDTH;
@@ -41,11 +41,17 @@ struct hopper_fp8_values {
         return HAS_FACTORS ? 1 : load_tensor_scale(params.lists[0].cache);
     }
 
-    HK_DEVICE weights softmax(int stage, bool is_masked, float &rescale) {
+    HK_DEVICE own_keys load_factors(const uint16_t *factors) const {
+        return HAS_FACTORS ? load<own_keys>(factors + lane % ROW_LANES * 4 * QUADS) : own_keys{};
+    }
+
+    static HK_DEVICE float factor_of(const own_keys &factors, int i, int key) {
+        return unpack_16bit(HIPKV_BF16, factors.at[i].at[key / 2], key % 2);
+    }
+
+    HK_DEVICE own_keys softmax(int stage, quad (&s)[QUADS], const own_keys &log2s, bool is_masked,
+                               float &rescale) {
         const auto &factors = smem.factors[stage];
-        quad s[QUADS];
-        for_each<QUADS>([&](int i) { s[i] = load<quad>(&smem.s[own_row()][own_key(i)]); });
-        smem.s_free.arrive();
         for_each<QUADS, 4>([&](int i, int key) { s[i].at[key] *= scale; });
         if (__builtin_expect(is_masked, 0))
             for_each<QUADS>([&](int i) {
@@ -59,26 +65,21 @@ struct hopper_fp8_values {
             [&](int i, int key) { state.max_score = float_max(state.max_score, s[i].at[key]); });
         float tile_max = HAS_FACTORS ? -FLOAT_INFINITY : state.max_score;
         if constexpr (HAS_FACTORS)
-            for_each<QUADS>([&](int i) {
-                const auto log2s = load<quad>(&factors.log2s[own_key(i)]);
-                for_each<4>([&](int key) {
-                    tile_max = float_max(tile_max, s[i].at[key] += log2s.at[key]);
-                });
+            for_each<QUADS, 4>([&](int i, int key) {
+                tile_max = float_max(tile_max, s[i].at[key] += factor_of(log2s, i, key));
             });
+        const own_keys reciprocals = load_factors(factors.reciprocals);
         if (__builtin_expect(wave_any(outgrows(state, HIPKV_FP16, tile_max)), 0))
             rescale = update_row_max(state, HIPKV_FP16, wave_max<ROW_LANES>(tile_max));
-        weights p;
-        for_each<QUADS>([&](int i) {
-            using pairs = packet<packet<float, 2>, 2>;
-            const auto reciprocals =
-                HAS_FACTORS ? load<pairs>(&factors.reciprocals[own_key(i)]) : pairs{};
-            for_each<2>([&](int half) {
-                const float *two = &s[i].at[2 * half];
-                p.at[i].at[half] =
-                    HAS_FACTORS ? add_scaled_weights(state, two[0], two[1], reciprocals.at[half],
-                                                     codec::HAS_OWN_SCALES ? 1 : factors.mantissa)
-                                : add_weights(state, HIPKV_FP16, two[0], two[1]);
-            });
+        own_keys p;
+        for_each<QUADS, 2>([&](int i, int half) {
+            const float *two = &s[i].at[2 * half];
+            p.at[i].at[half] =
+                HAS_FACTORS ? add_scaled_weights(state, two[0], two[1],
+                                                 {{factor_of(reciprocals, i, 2 * half),
+                                                   factor_of(reciprocals, i, 2 * half + 1)}},
+                                                 codec::HAS_OWN_SCALES ? 1 : factors.mantissa)
+                            : add_weights(state, HIPKV_FP16, two[0], two[1]);
         });
         return p;
     }
@@ -151,10 +152,16 @@ struct hopper_fp8_values {
                 smem.k_free[(tile - 1) % STAGES].wait((tile - 1) / STAGES);
         };
         smem.s_ready.wait(tile);
+        // While MMAs read shared memory a load from it takes long, so these go together.
         const uint16_t masks = Config::masks_of(smem, stage);
+        quad s[QUADS];
+        for_each<QUADS>([&](int i) { s[i] = load<quad>(&smem.s[own_row()][own_key(i)]); });
+        const own_keys log2s = load_factors(smem.factors[stage].log2s);
+        smem.s_free.arrive();
         if (__builtin_expect(wave_any(masks != 0), 1)) {
             float rescale = 1;
-            const weights p = softmax(stage, wave_any(masks != ALL_RUNS * 0x0101), rescale);
+            const own_keys p =
+                softmax(stage, s, log2s, wave_any(masks != ALL_RUNS * 0x0101), rescale);
             wait_until_p_is_free();
             for_each<QUADS>([&](int i) {
                 store(smem.p.at(0, 0, own_row(), own_key(i) / PIECE_WIDTH) + lane % 2 * 8, p.at[i]);
@@ -162,11 +169,10 @@ struct hopper_fp8_values {
             if (lane % ROW_LANES == 0)
                 smem.rescale[own_row()] = rescale;
             hopper::fence_proxy_async();
-            if (Config::value_barrier::any(rescale != 1))
+            if (Config::value_barrier::any(rescale != 1) && tile != first_tile)
                 rescale_o();
             gemm_pv(cache.code_dtype, stage);
         } else {
-            smem.s_free.arrive();
             wait_until_p_is_free();
         }
         smem.k_free[stage].arrive();

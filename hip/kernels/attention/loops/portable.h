@@ -84,7 +84,7 @@ struct portable_loop {
     }
 
     // gemm_qk [S ready] softmax [P ready] rescale_o. Returns false if the tile is all padding.
-    HK_DEVICE bool compute_p(int stage, float scale) {
+    HK_DEVICE bool compute_p(int tile, int stage, float scale) {
         bool has_keys = false;
         UNROLL
         for (int key = 0; key < KEYS; key += WAVE_SIZE)
@@ -97,7 +97,8 @@ struct portable_loop {
         block_barrier();
         steps.softmax(stage, scale);
         block_barrier();
-        steps.rescale_o();
+        if (tile > 0)
+            steps.rescale_o();
         return true;
     }
 
@@ -111,7 +112,7 @@ struct portable_loop {
             wait_for_async_copies<AHEAD - 1>();
             block_barrier();
             start_tile(tile + AHEAD, before(stage));
-            if (compute_p(stage, scale))
+            if (compute_p(tile, stage, scale))
                 steps.gemm_pv(stage);
         }
     }
@@ -133,7 +134,7 @@ struct portable_loop {
                 block_barrier();
             refill(tile, stage);
             block_barrier();
-            if (compute_p(stage, scale))
+            if (compute_p(tile, stage, scale))
                 steps.gemm_pv(stage);
         }
     }
@@ -151,7 +152,7 @@ struct portable_loop {
             if (is_deferred)
                 steps.gemm_pv(before(stage));
             block_barrier();
-            const bool has_p = compute_p(stage, scale);
+            const bool has_p = compute_p(tile, stage, scale);
             // The vote keeps the compiler from making a copy of the loop for each half.
             is_deferred =
                 has_p && tile + 1 < keys.tiles() && wave_any(thread_index() >= THREADS / 2);
