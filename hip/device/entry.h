@@ -23,21 +23,6 @@ HK_DEVICE void warm_parameters(const void *params) {
     }
 }
 
-// NVIDIA has a second cache for parameters, which serves loads to a thread's own registers. Unlike
-// the first, it takes a miss from each wave at once.
-template <int THREADS, typename Params>
-HK_DEVICE void warm_indexed_parameters(const Params &params) {
-    if constexpr (TARGET & HK_NVIDIA) {
-        constexpr unsigned WORDS = sizeof params / 4;
-        const unsigned own = wave_shuffle_bits(thread_index() / WAVE_SIZE, 0) * 16;
-        uint32_t mixed = 0;
-        UNROLL
-        for (unsigned word = 0; word < WORDS; word += THREADS / WAVE_SIZE * 16)
-            mixed ^= reinterpret_cast<const uint32_t *>(&params)[lesser(word + own, WORDS - 1)];
-        settle(wave_shuffle_bits(mixed, 0));
-    }
-}
-
 // Call this before touching global memory. Returns the block's index in the whole call.
 template <typename Params>
 HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {

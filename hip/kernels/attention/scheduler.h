@@ -27,7 +27,6 @@ struct scheduler {
                         share_memory<THREADS> &memory)
         : params(read_anew(all)), share(memory),
           own(place_of((int32_t)begin_block_early<0>(&params, first_block))) {
-        warm_indexed_parameters<THREADS>(params);
         if (schedule.has_time_to_warm)
             warm_parameters<sizeof all>(&params);
         if (!schedule.is_even || has_share())

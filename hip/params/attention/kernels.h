@@ -53,7 +53,7 @@ typedef struct hk_attention_kernel {
 /* Each takes any number of splits, and the first two give the same bits. A thread has so many
  * columns of one head of a row. */
 enum { HK_FEW_SPLITS = 8, HK_FEW_SPLITS_COLUMNS = 8, HK_MANY_SPLITS_COLUMNS = 2 };
-enum { HK_COMBINE_BLOCKS_PER_UNIT = 3 }; /* with few splits */
+enum { HK_COMBINE_BLOCKS_PER_UNIT = 2 }; /* with few splits */
 HK_EXTERN hk_kernel hk_attention_combine_few_kernel, hk_attention_combine_many_kernel;
 HK_EXTERN hk_kernel hk_attention_combine_narrow_kernel;
 

@@ -7,8 +7,17 @@ namespace hipkv {
 
 constexpr uint32_t ALL_LANES = 0xFFFFFFFF;
 
+// A file whose kernels are short of registers defines HK_REREAD_THREAD_INDEX. The compiler then
+// keeps nothing that follows from the index from one part of a kernel to the next.
 HK_DEVICE int thread_index() {
+#ifdef HK_REREAD_THREAD_INDEX
+    int index;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+    __builtin_assume(index >= 0 && index < 1024);
+    return index;
+#else
     return (int)threadIdx.x;
+#endif
 }
 
 HK_DEVICE int lane_index() {

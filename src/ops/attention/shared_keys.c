@@ -115,7 +115,7 @@ static bool is_worth_trying(const hk_device *device, const hk_attention_params *
             units_ns +=
                 key_ns * (float)params->lists[i].width * (params->lists[i].is_ragged ? 1 : rows);
     const float trial_ns =
-        17 * hk_traits_of(device->target).combine_ns + units_ns / (float)device->compute_units;
+        11 * hk_traits_of(device->target).combine_ns + units_ns / (float)device->compute_units;
     return trial_ns < 0.13F * listed->ns && united->ns + trial_ns < 0.9F * listed->ns;
 }
 

@@ -1,4 +1,5 @@
 // Up to 64 heads a block and keys that are exact in 16 bits, on Hopper's asynchronous MMAs.
+#define HK_REREAD_THREAD_INDEX
 #include "kernels/attention/codecs/codecs.h"
 #include "kernels/attention/loops/hopper.h"
 #include "kernels/attention/variants/declare.h"
@@ -7,7 +8,7 @@ namespace hipkv {
 
 template <typename Codec>
 struct wgmma : hopper_loop<Codec> {
-    static constexpr int KEY_NS = Codec::IS_COPY ? 26 : 36, START_NS = 0;
+    static constexpr int KEY_NS = Codec::IS_COPY ? 26 : 34, START_NS = 0;
 };
 
 template <typename Codec>

@@ -1,4 +1,5 @@
 // Up to 32 heads a block and fp8 keys, on Hopper's asynchronous MMAs.
+#define HK_REREAD_THREAD_INDEX
 #include "kernels/attention/variants/wgmma_fp8.h"
 
 // clang-format off
