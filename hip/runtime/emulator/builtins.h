@@ -19,7 +19,6 @@
 #define __builtin_amdgcn_fmed3f emulator::median_of_three
 #define __builtin_amdgcn_cvt_pkrtz emulator::pack_fp16_towards_zero
 #define __builtin_amdgcn_wave_barrier emulator::wave_barrier
-#define __builtin_amdgcn_ds_bpermute emulator::backward_permute
 #define __builtin_amdgcn_readfirstlane emulator::read_first_lane
 #define __builtin_amdgcn_perm emulator::permute_bytes
 #if HK_WAVE_SIZE == 32
@@ -53,30 +52,15 @@ inline float median_of_three(float a, float b, float c) {
 
 inline uint32_t pack_fp16_towards_zero(float low, float high) {
     const auto round = [](float x) -> uint32_t {
-        const auto nearest = __builtin_bit_cast(uint16_t, (_Float16)x);
-        return nearest - (__builtin_fabsf(fp16_value(nearest)) > __builtin_fabsf(x));
+        const auto nearest = (_Float16)x;
+        return __builtin_bit_cast(uint16_t, nearest) -
+               (__builtin_fabsf((float)nearest) > __builtin_fabsf(x));
     };
     return round(low) | round(high) << 16;
 }
 
 inline void wave_barrier() {
     hipkv_emulator_wave_operation([](void *const *) {}, nullptr);
-}
-
-inline int backward_permute(int byte_address, int value) {
-    struct operands {
-        int byte_address, value, result;
-    } mine = {byte_address, value, 0};
-    hipkv_emulator_wave_operation(
-        [](void *const *lanes) {
-            for (int i = 0; i < EMULATED_WAVE_SIZE; i++) {
-                operands &lane = *static_cast<operands *>(lanes[i]);
-                const unsigned from = (unsigned)lane.byte_address / 4 % EMULATED_WAVE_SIZE;
-                lane.result = static_cast<operands *>(lanes[from])->value;
-            }
-        },
-        &mine);
-    return mine.result;
 }
 
 inline int read_first_lane(int value) {

@@ -4,81 +4,70 @@
 
 #include "numbers.h"
 
-#define HK_UNSANITIZED __attribute__((no_sanitize("address", "undefined")))
-
 namespace emulator {
 
-// gfx90a takes subnormal factors of both types for zero, and RDNA 3 those of bf16.
-template <float (*VALUE)(uint16_t)>
-HK_UNSANITIZED float factor_value(uint16_t bits) {
-#if HK_HAS(HK_FLUSHES_SUBNORMALS)
-    const uint16_t exponent_bits = VALUE == bf16_value ? 0x7F80 : 0x7C00;
-#elif HK_MATRIX == HK_WMMA_GFX11
-    const uint16_t exponent_bits = VALUE == bf16_value ? 0x7F80 : 0x7FFF;
+// As many floats as a register of the host holds.
+#ifdef __AVX2__
+constexpr int RUN = 8;
 #else
-    const uint16_t exponent_bits = 0x7FFF;
+constexpr int RUN = 4;
 #endif
-    return VALUE(bits & exponent_bits ? bits : bits & 0x8000);
-}
+constexpr int RUNS = 16 / RUN;
+using float_run = floats<RUN>;
 
 #if HK_MATRIX == HK_WMMA_GFX11
 // RDNA 3 adds two products a step. It cuts all three terms to one unit, and negates a term whose
 // sign is not the sum's by complementing it, which is off by that unit. So even small integers do
 // not sum exactly. The rule is that of AMD's rocjitsu, which fitted it to a gfx1100's results.
-HK_UNSANITIZED inline floats<4> add_two_products(floats<4> sum, const floats<4> (&a)[2],
-                                                 const floats<4> (&b)[2]) {
-    typedef int32_t ints __attribute__((vector_size(16)));
-    const auto exponent = [](floats<4> x) { return (ints)x >> 23 & 0xFF; };
-    const auto larger = [](ints x, ints y) { return x > y ? x : y; };
-    const floats<4> terms[3] = {sum, a[0] * b[0], a[1] * b[1]};
-    ints top = larger(exponent(terms[0]), larger(exponent(terms[1]), exponent(terms[2])));
-    ints unit = larger(top - 26, ints{} + 1);
-    for (int i = 0; i < 2; i++)
-        unit = larger(unit, (exponent(a[i]) + exponent(b[i]) - 127 - 24) & (terms[1 + i] != 0));
-    const ints is_plain = (top == 0) | (top == 0xFF);
-    ints units = {};
-    for (const floats<4> term : terms) {
-        const auto size = (floats<4>)((ints)term & INT32_MAX & ~is_plain);
+HK_UNSANITIZED __attribute__((always_inline)) inline float_run
+add_two_products(float_run sum, float_run a0, float_run a1, float_run b0, float_run b1) {
+    using words = ints<RUN>;
+#define EXPONENT(x) ((words)(x) >> 23 & 0xFF)
+#define LARGER(x, y) ((x) > (y) ? (x) : (y))
+    const float_run terms[3] = {sum, a0 * b0, a1 * b1};
+    const words products = LARGER(EXPONENT(terms[1]), EXPONENT(terms[2]));
+    const words top = LARGER(EXPONENT(sum), products);
+    words unit = LARGER(top - 26, words{} + 1);
+    unit = LARGER(unit, (EXPONENT(a0) + EXPONENT(b0) - 127 - 24) & (terms[1] != 0));
+    unit = LARGER(unit, (EXPONENT(a1) + EXPONENT(b1) - 127 - 24) & (terms[2] != 0));
+#undef EXPONENT
+#undef LARGER
+    const words is_plain = (top == 0) | (top == 0xFF);
+    words units = {};
+#pragma GCC unroll 3
+    for (const float_run term : terms) {
+        const auto size = (float_run)((words)term & INT32_MAX & ~is_plain);
         units += __builtin_convertvector(
-                     size * (floats<4>)(((254 - unit) & 0xFF) << 23 & ~is_plain), ints) ^
-                 ((ints)term ^ (ints)sum) >> 31;
+                     size * (float_run)(((254 - unit) & 0xFF) << 23 & ~is_plain), words) ^
+                 ((words)term ^ (words)sum) >> 31;
     }
-    const floats<4> size =
-        __builtin_convertvector(units, floats<4>) * (floats<4>)((unit & 0xFF) << 23);
-    const auto signed_sum = (floats<4>)((ints)size ^ ((ints)sum & INT32_MIN & (units != 0)));
+    const float_run size =
+        __builtin_convertvector(units, float_run) * (float_run)((unit & 0xFF) << 23);
+    const auto signed_sum = (float_run)((words)size ^ ((words)sum & INT32_MIN & (units != 0)));
     return is_plain ? terms[0] + terms[1] + terms[2] : signed_sum;
 }
-
-template <int DEPTH>
-HK_UNSANITIZED void add_products(float (&d)[16][16], const float (&a)[16][DEPTH],
-                                 const float (&b)[DEPTH][16]) {
-    const auto four = [](const float &first) {
-        return floats<4>{(&first)[0], (&first)[1], (&first)[2], (&first)[3]};
-    };
-    const auto all = [](float x) { return floats<4>{x, x, x, x}; };
-    for (int row = 0; row < 16; row++)
-        for (int k = 0; k < DEPTH; k += 2)
-            for (int column = 0; column < 16; column += 4) {
-                const floats<4> sums =
-                    add_two_products(four(d[row][column]), {all(a[row][k]), all(a[row][k + 1])},
-                                     {four(b[k][column]), four(b[k + 1][column])});
-                __builtin_memcpy(&d[row][column], &sums, sizeof sums);
-            }
-}
-#else
-template <int DEPTH>
-HK_UNSANITIZED void add_products(float (&d)[16][16], const float (&a)[16][DEPTH],
-                                 const float (&b)[DEPTH][16]) {
-    for (int row = 0; row < 16; row++) {
-        float sums[16] = {};
-        for (int k = 0; k < DEPTH; k++)
-            for (int column = 0; column < 16; column++)
-                sums[column] += a[row][k] * b[k][column];
-        for (int column = 0; column < 16; column++)
-            d[row][column] += sums[column];
-    }
-}
 #endif
+
+// Adds A times a column of B to that column of D. `a` holds the columns of A.
+template <int DEPTH>
+HK_UNSANITIZED void add_products(float_run (&d)[RUNS], const float_run (&a)[DEPTH][RUNS],
+                                 const float (&b)[DEPTH]) {
+#if HK_MATRIX == HK_WMMA_GFX11
+    for (int k = 0; k < DEPTH; k += 2)
+        for (int run = 0; run < RUNS; run++)
+            d[run] = add_two_products(d[run], a[k][run], a[k + 1][run], b[k] - float_run{},
+                                      b[k + 1] - float_run{});
+#else
+    float_run sums[RUNS] = {};
+    for (int k = 0; k < DEPTH; k++)
+#pragma GCC unroll 4
+        for (int run = 0; run < RUNS; run++)
+            sums[run] += a[k][run] * b[k];
+#pragma GCC unroll 4
+    for (int run = 0; run < RUNS; run++)
+        d[run] += sums[run];
+#endif
+}
 
 } // namespace emulator
 

@@ -6,28 +6,22 @@
 
 #include "target/compiled.h"
 
+// For a matrix instruction's sums, which touch only their own arrays, and take much of the time.
+#define HK_UNSANITIZED __attribute__((no_sanitize("address", "undefined")))
+
 namespace emulator {
 
-template <int COUNT>
-struct float_vector {
-    typedef float type __attribute__((vector_size(4 * COUNT)));
+template <typename T, int COUNT>
+struct vector_of {
+    typedef T type __attribute__((vector_size(sizeof(T) * COUNT)));
 };
 template <int COUNT>
-using floats = typename float_vector<COUNT>::type;
-
-inline float bf16_value(uint16_t bits) {
-    return __builtin_bit_cast(float, (uint32_t)bits << 16);
-}
-
-inline float fp16_value(uint16_t bits) {
-    const uint32_t sign = (bits & 0x8000U) << 16, magnitude = (bits & 0x7FFFU) << 13;
-    if (magnitude >= 0x7C00U << 13)
-        return __builtin_bit_cast(float, sign | magnitude | 0x7F800000U);
-    return __builtin_bit_cast(float, sign | magnitude) * 0x1p112F;
-}
+using floats = typename vector_of<float, COUNT>::type;
+template <int COUNT>
+using ints = typename vector_of<int32_t, COUNT>::type;
 
 // e4m3: FNUZ on gfx942, OCP on later chips.
-inline float native_fp8_value(uint32_t code) {
+constexpr float work_out_fp8_value(uint32_t code) {
 #if HK_FP8 == HK_FNUZ
     const bool is_nan = code == 0x80;
     const float unit = 0x1p-10F;
@@ -38,6 +32,19 @@ inline float native_fp8_value(uint32_t code) {
     const uint32_t exponent = code >> 3 & 15, mantissa = code & 7;
     const float magnitude = unit * (float)(exponent ? (8 + mantissa) << (exponent - 1) : mantissa);
     return is_nan ? __builtin_nanf("") : code & 0x80 ? -magnitude : magnitude;
+}
+
+struct fp8_table {
+    float values[256] = {};
+    constexpr fp8_table() {
+        for (uint32_t code = 0; code < 256; code++)
+            values[code] = work_out_fp8_value(code);
+    }
+};
+inline constexpr fp8_table NATIVE_FP8;
+
+inline float native_fp8_value(uint32_t code) {
+    return NATIVE_FP8.values[code];
 }
 
 // The nearest code, and the even one of two. There is no saturation: overflow gives NaN.
