@@ -11,7 +11,7 @@
 // each, so the depth is DEPTH for 16 bits and FP8_DEPTH for fp8.
 //
 //   multiply_add_pair<DTYPE>(accumulator, lefts, rights)
-//                                   two steps of the depth. Where HAS_DEEP_FP8, fp8 takes one
+//                                   two steps of the depth. On gfx950, fp8 takes one
 //                                   instruction for both, in half the time
 //
 // Operands from shared memory. The caller owns their layout: it passes a function at(row, chunk),
@@ -40,7 +40,6 @@ namespace hipkv::matrix {
 
 constexpr bool HAS_FP8 = NATIVE_FP8 != HIPKV_DTYPE_NONE;
 constexpr int FP8_DEPTH = 2 * DEPTH;
-constexpr bool HAS_DEEP_FP8 = HK_MATRIX == HK_MFMA_K32;
 
 constexpr int PARTS = WAVE_SIZE / COLUMNS, LEFT_ROWS = ROWS / COLUMNS;
 constexpr int SHARES = FP8_DEPTH / sizeof(right);

@@ -292,7 +292,8 @@ struct run_scorer {
 };
 
 template <typename Products>
-__global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH, Products::BLOCKS)
+__global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH,
+                                        (TARGET & Products::TWO_BLOCK_TARGETS ? 2 : 1))
     indexer_scores(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
     if constexpr (Products::IS_AVAILABLE) {
         auto &memory = shared_memory<scores_memory<Products>>();
@@ -325,7 +326,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 #define SCORES_VARIANT(name, products)                                                             \
     {HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),               \
                hipkv::indexer_scores<hipkv::products>),                                            \
-     hipkv::products::UNITS}
+     hipkv::products::UNITS, hipkv::products::TWO_BLOCK_TARGETS}
 
 hk_scores_variant hk_scores_fp16 = SCORES_VARIANT("indexer_scores_fp16", wave_products<false>);
 hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>);

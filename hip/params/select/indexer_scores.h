@@ -26,7 +26,8 @@ typedef struct hk_scores_params {
 
 typedef struct hk_scores_variant {
     hk_kernel kernel;
-    int32_t units; /* that fit in shared memory */
+    int32_t units;              /* that fit in shared memory */
+    uint32_t two_block_targets; /* whose compute unit has the registers for two blocks */
 } hk_scores_variant;
 
 /* Those that multiply in fp8 wave by wave, if they can. On NVIDIA that instruction is converted to

@@ -7,7 +7,6 @@
 
 namespace hipkv::matrix {
 
-constexpr int HALF_DEPTH = 16;
 using half_operand = bytes8;
 
 // Whether two halves take no longer than one.
@@ -31,7 +30,7 @@ HK_DEVICE void multiply_add_half([[maybe_unused]] accumulator &total,
 #endif
 }
 
-// Left operands from HALF_DEPTH rows of shared memory, TILES at a time. Row r of operand t is
+// Left operands from 16 rows of shared memory, TILES at a time. Row r of operand t is
 // column_of(t, r) of those. at(row, chunk) is the address of a row's chunk-th 16 bytes.
 #if HK_HAS(HK_READS_TRANSPOSED)
 struct transposed_block {

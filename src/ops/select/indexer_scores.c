@@ -49,11 +49,10 @@ static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params
     return target & HK_SCORES_FP8_TARGETS ? &hk_scores_fp8 : &hk_scores_fp16;
 }
 
-/* A second block fills the stalls of the first, and keeps twice the keys on their way. CDNA has the
- * registers for it with fp8 products. */
+/* A second block fills the stalls of the first, and keeps twice the keys on their way. */
 static int blocks_a_unit(uint32_t target, const hk_scores_variant *variant) {
     const bool fits_twice = 2 * variant->kernel.shared_bytes <= hk_traits_of(target).lds_kib * 1024;
-    return target & HK_CDNA && variant != &hk_scores_fp16 && fits_twice ? 2 : 1;
+    return target & variant->two_block_targets && fits_twice ? 2 : 1;
 }
 
 void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {

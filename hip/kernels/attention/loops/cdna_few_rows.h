@@ -159,13 +159,6 @@ struct cdna_few_rows {
             smem.result.finish_row(params, split, row, whole, sink);
         smem.result.template store_rows<THREADS>(params, codec::OUT_DTYPE, split, 0);
     }
-
-    HK_DEVICE void attend() {
-        const float code_scale = steps_type::code_scale(params);
-        if (split.first_tile < split.end_tile)
-            attend_tiles(score_scale(params) * code_scale);
-        epilogue(code_scale);
-    }
 };
 
 } // namespace hipkv

@@ -216,13 +216,6 @@ struct cdna_many_rows {
             smem.result.template store_rows<THREADS>(params, codec::OUT_DTYPE, split, 16 * turn);
         }
     }
-
-    HK_DEVICE void attend() {
-        const float code_scale = steps_type::code_scale(params);
-        if (split.first_tile < split.end_tile)
-            attend_tiles(score_scale(params) * code_scale);
-        epilogue(code_scale);
-    }
 };
 
 } // namespace hipkv

@@ -151,10 +151,14 @@ struct cdna_steps {
         }
     }
 
+    // Of the lane's row, whose keys several lanes share.
+    HK_DEVICE float max_score() const {
+        return matrix::over_parts(state.max_score,
+                                  [](float a, float b) { return float_max(a, b); });
+    }
+
     HK_DEVICE void move_row_max() {
-        const float row_max =
-            matrix::over_parts(state.max_score, [](float a, float b) { return float_max(a, b); });
-        const float factor = update_row_max(state, DTYPE, row_max);
+        const float factor = update_row_max(state, DTYPE, max_score());
         for (float &sum : rounding_sums.at)
             sum *= factor;
         for_each<RUNS * RUN_TILES, 4>(
@@ -285,9 +289,8 @@ struct cdna_steps {
                 factors[run] = either(sum == 0, 1.0F, exact_sum * fast_reciprocal(sum));
             }
         });
-        return {
-            state.row_max, HAS_SCALES ? exact_sum : sum_of(state.row_sum), exact_sum,
-            matrix::over_parts(state.max_score, [](float a, float b) { return float_max(a, b); })};
+        return {state.row_max, HAS_SCALES ? exact_sum : sum_of(state.row_sum), exact_sum,
+                max_score()};
     }
 
     // Calls body(column, quad) for the lane's part of a run of O.

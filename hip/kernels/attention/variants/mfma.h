@@ -3,6 +3,7 @@
 #define HK_KERNELS_ATTENTION_VARIANTS_MFMA_H
 
 #include "kernels/attention/codecs/codecs.h"
+#include "kernels/attention/prologue.h"
 #include "kernels/attention/scheduler.h"
 #include "kernels/attention/variants/declare.h"
 
@@ -28,6 +29,14 @@ struct mfma_config : Variant<FOR_TARGET, Codec>::loop {
     static constexpr int BLOCKS_PER_UNIT = 1, START_NS = 0;
 };
 
+template <typename Loop>
+HK_DEVICE void attend(Loop &&loop) {
+    const float code_scale = Loop::steps_type::code_scale(loop.params);
+    if (loop.split.first_tile < loop.split.end_tile)
+        loop.attend_tiles(score_scale(loop.params) * code_scale);
+    loop.epilogue(code_scale);
+}
+
 // It is empty on other targets.
 template <template <uint32_t, typename> typename Variant, typename Codec>
 __global__ void HK_LARGE_LAUNCH_BOUNDS(256, 1, true)
@@ -40,7 +49,7 @@ __global__ void HK_LARGE_LAUNCH_BOUNDS(256, 1, true)
                                 [](const hk_attention_params &anew, const kv_split &mine) {
                                     if (!mine.is_first)
                                         block_barrier();
-                                    loop(anew, mine).attend();
+                                    attend(loop(anew, mine));
                                 });
     }
 }
