@@ -22,6 +22,10 @@ target_compile_definitions(simulator PRIVATE _GNU_SOURCE __HIP_PLATFORM_AMD__ HK
 target_compile_options(simulator PRIVATE -O3 -g1 -march=native -ffp-contract=off -fno-math-errno
     -fno-trapping-math -fopenmp-simd -Wall -Wextra -Wno-missing-field-initializers
     -Wno-deprecated-declarations $<$<BOOL:$ENV{HIPKV_WERROR}>:-Werror>)
+# For a CPU that is newer than itself, GCC tunes to one with half the vector width.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+    target_compile_options(simulator PRIVATE -mtune=skylake)
+endif()
 target_link_options(simulator PRIVATE LINKER:-Bsymbolic,-z,defs)
 target_link_libraries(simulator PRIVATE
     ${LLVM_LIBRARY} PkgConfig::msgpack Threads::Threads ${CMAKE_DL_LIBS} m)

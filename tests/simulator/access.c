@@ -149,20 +149,45 @@ static void trace_addresses(const wave *w, const uint64_t *addresses) {
     }
 }
 
+/* Most accesses load whole words in every lane, from LDS or from one allocation. Returns false,
+ * having done nothing, for any other. */
+static bool load_words(const wave *w, const access *a, const uint64_t *addresses, uint32_t *to) {
+    if (a->kind != LOAD || a->bytes < 4 || a->space > GLOBAL || scalar_pair(w, EXEC) != UINT64_MAX)
+        return false;
+    const allocation lds = {.start = NULL, .bytes = w->block->lds_bytes};
+    const allocation *owner =
+        a->space == LDS ? &lds : find_allocation(*addresses, (size_t)a->bytes);
+    if (!owner || owner->bytes < (size_t)a->bytes)
+        return false;
+    uint64_t strays = 0;
+    FOR_LANES (lane)
+        strays += addresses[lane] - (uintptr_t)owner->start > owner->bytes - (size_t)a->bytes;
+    if (strays)
+        return false;
+    if (a->space == LDS)
+        FOR_LANES (lane)
+            check_lds_tickets(w, a, addresses[lane]);
+    const uintptr_t base = a->space == LDS ? (uintptr_t)w->block->lds : 0;
+    for (int word = 0, words = a->bytes / 4; word < words; word++)
+        FOR_LANES (lane)
+            memcpy(&to[word * LANES + lane], (const char *)(base + addresses[lane]) + 4 * word, 4);
+    return true;
+}
+
 static void access_lanes(wave *w, const instruction *in) {
     const access *a = in->operation->detail;
     const access_operands o = operands_of(in, a);
     const int parts = a->pair_unit ? 2 : 1;
+    static const uint32_t zeros[LANES];
+    const uint32_t *low = o.address->count ? lanes_of(w, o.address) : zeros;
+    const uint32_t *high = o.address->count == 2 ? low + LANES : zeros;
     /* A load may overwrite its own address. */
     uint64_t addresses[2][LANES];
     for (int part = 0; part < parts; part++) {
         const uint64_t common = common_address(w, in, a, o.base, part);
-        const uint32_t *own = lanes_of(w, o.address);
-        FOR_LANES (lane) {
-            const uint64_t sum = common + (o.address->count ? own[lane] : 0) +
-                                 (o.address->count == 2 ? (uint64_t)own[LANES + lane] << 32 : 0);
-            addresses[part][lane] = a->space == GLOBAL ? sum : (uint32_t)sum;
-        }
+        const uint64_t kept = a->space == GLOBAL ? UINT64_MAX : UINT32_MAX;
+        FOR_LANES (lane)
+            addresses[part][lane] = (common + (low[lane] | (uint64_t)high[lane] << 32)) & kept;
     }
     if (w->block->trace)
         fprintf(w->block->trace, " | %d", a->bytes);
@@ -171,6 +196,8 @@ static void access_lanes(wave *w, const instruction *in) {
             trace_addresses(w, addresses[part]);
         uint32_t *data = a->kind == LOAD ? lanes_of(w, o.data) + part * a->bytes / 4 * LANES
                                          : lanes_of(w, o.data + part);
+        if (load_words(w, a, addresses[part], data))
+            continue;
         FOR_ACTIVE_LANES (lane, w) {
             const uint64_t address = addresses[part][lane];
             char *memory = a->space == GLOBAL ? in_global(w, address, a->bytes)

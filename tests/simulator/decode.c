@@ -164,6 +164,22 @@ static void add_hidden_sources(instruction *in) {
         in->operands[in->num_operands++] = vcc;
 }
 
+static bool is_plain_source(const operation *op, const operand *o, type t) {
+    return is_vector(o) && t != T_bit && !(op->flags & (IS_PACKED | IS_MIXED)) &&
+           o->select_bits == 32 && !(o->neg || o->neg_lo || o->abs || o->op_sel);
+}
+
+/* What would otherwise be worked out each time that the instruction runs. */
+static void summarize_operands(instruction *in) {
+    const operation *op = in->operation;
+    for (const operand *o = in->operands; o < in->operands + in->num_operands; o++)
+        for (int index = o->first; index < o->first + o->count; index++)
+            add_register(&in->registers, index);
+    for (int i = 0; i < 3 && op->sources[i]; i++)
+        if (is_plain_source(op, &in->operands[op->results + i], op->sources[i]))
+            in->plain_sources |= 1U << i;
+}
+
 static bool read_text(const kernel *k, char *text, instruction *in) {
     char *words[MAX_WORDS], *rest = NULL;
     int count = 0;
@@ -191,6 +207,7 @@ static bool read_text(const kernel *k, char *text, instruction *in) {
         if (op->flags & IS_MIXED && o->is_float && o->op_sel_hi)
             o->constant = f16_bits(f32_value((uint32_t)o->constant));
     add_hidden_sources(in);
+    summarize_operands(in);
     /* An atomic that returns the old value has a result more than its row. */
     return !strstr(op->name, "_atomic_") || !(strstr(in->text, " glc") || strstr(in->text, " sc0"));
 }

@@ -42,8 +42,15 @@ static _Noreturn void stop_for_register(const wave *w, int index, const char *pr
          problem);
 }
 
+static bool uses_suspect(const wave *w, const instruction *in) {
+    uint64_t common = 0;
+    for (int i = 0; i < SET_WORDS; i++)
+        common |= in->registers.words[i] & w->suspects.words[i];
+    return common;
+}
+
 /* A late load would also undo a write. Only a later load of the same queue is safe from that. */
-static void check_registers(const wave *w, const instruction *in) {
+static void check_registers(wave *w, const instruction *in) {
     const operation *op = in->operation;
     for (int i = 0; i < in->num_operands; i++) {
         const operand *o = &in->operands[i];
@@ -51,8 +58,9 @@ static void check_registers(const wave *w, const instruction *in) {
             stop_for_register(w, o->first + o->count - 1, "is past the kernel's registers");
         for (int index = o->first; index < o->first + o->count; index++) {
             const ticket load = w->tickets[index];
-            if (load.serial > w->waited[load.queue] &&
-                !(i < op->results && load.queue == op->queue && op->queue != SCALAR_QUEUE))
+            if (load.serial <= w->waited[load.queue])
+                w->suspects.words[index / 64] &= ~(UINT64_C(1) << index % 64);
+            else if (!(i < op->results && load.queue == op->queue && op->queue != SCALAR_QUEUE))
                 stop_for_register(w, index, "has a load that has not been waited for");
         }
     }
@@ -64,16 +72,21 @@ static void step(wave *w) {
         stop(EXIT_FAULT, w, "it runs past the end of the kernel");
     if (++w->steps == MAX_STEPS)
         stop(EXIT_FAULT, w, "the wave has not ended after %d instructions", MAX_STEPS);
-    k->executed[w->next] = '1';
+    /* Other processes share these marks, and each write would take the line from their caches. */
+    if (!k->executed[w->next])
+        k->executed[w->next] = '1';
     const instruction *in = w->current = &k->instructions[w->next++];
     const operation *op = in->operation;
     if (!op)
         stop(EXIT_CANNOT_JUDGE, w, "unknown instruction");
-    check_registers(w, in);
+    if (uses_suspect(w, in))
+        check_registers(w, in);
     if (op->queue) {
         const ticket load = {++w->issued[op->queue], (uint8_t)op->queue, (uint8_t)w->index};
-        for (int i = 0; op->results && i < in->operands[0].count; i++)
+        for (int i = 0; op->results && i < in->operands[0].count; i++) {
             w->tickets[in->operands[0].first + i] = load;
+            add_register(&w->suspects, in->operands[0].first + i);
+        }
     }
     if (w->block->trace)
         fprintf(w->block->trace, "%d %x %s", w->index, in->address, in->text);
@@ -95,6 +108,8 @@ static void start_wave(block *b, int index, uint32_t threads, const char *argume
     w->index = index;
     w->block = b;
     w->scratch = scratch;
+    for (int i = 0, owned = FIRST_VECTOR + k->vector_registers; i < SET_WORDS; i++)
+        w->suspects.words[i] = ~low_bits((unsigned)MAX(owned - 64 * i, 0));
     fill_with_garbage(w->scratch, (size_t)k->scratch_bytes * LANES, garbage_of(b));
     fill_with_garbage(w->vectors, (size_t)k->vector_registers * sizeof *w->vectors, garbage_of(b));
     fill_with_garbage(w->scalars, sizeof w->scalars, garbage_of(b));

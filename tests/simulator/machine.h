@@ -22,7 +22,7 @@ typedef struct chip {
     int compute_units, lds_bytes;
     bool is_fp8_fnuz, flushes_matrix_subnormals;
 } chip;
-const chip *simulated_chip(void);
+__attribute__((const)) const chip *simulated_chip(void);
 
 /* Scalar registers have their hardware numbers, and the vector file follows them. */
 enum { FLAT_SCRATCH = 102, VCC = 106, M0 = 124, EXEC = 126, FIRST_VECTOR = 128, VECTORS = 512 };
@@ -72,11 +72,24 @@ enum { IS_PACKED = 1, IS_MIXED = 2, WRITES_HIGH_HALF = 4, HAS_HIDDEN_VCC = 8, IS
 extern const operation scalar_operations[], vector_operations[], lane_operations[],
     matrix_operations[], memory_operations[];
 
+/* One bit for each register. The last stands for all that lie further on too. */
+enum { SET_WORDS = (FIRST_VECTOR + VECTORS) / 64 + 2, LAST_IN_SET = 64 * SET_WORDS - 1 };
+typedef struct register_set {
+    uint64_t words[SET_WORDS];
+} register_set;
+
+static inline void add_register(register_set *set, int index) {
+    index = index < LAST_IN_SET ? index : LAST_IN_SET;
+    set->words[index / 64] |= UINT64_C(1) << index % 64;
+}
+
 struct instruction {
     const operation *operation; /* null if unknown */
+    register_set registers;     /* of all operands */
     char *text;
     uint32_t address, bytes; /* the address is the one in the code object */
     int num_operands;
+    unsigned plain_sources; /* a bit for each that is a vector register, read as it is */
     operand operands[MAX_OPERANDS];
     int offsets[2], truth_table, vmcnt, lgkmcnt; /* a count is negative unless it is waited for */
     dpp_control dpp;
@@ -144,6 +157,7 @@ struct wave {
     uint32_t issued[QUEUES], waited[QUEUES];
     uint32_t waited_at_barrier[QUEUES]; /* what the other waves may rely on */
     ticket tickets[FIRST_VECTOR + VECTORS];
+    register_set suspects; /* those that the kernel lacks, or whose load may be on its way */
 };
 
 #define FOR_LANES(lane) for (int lane = 0; lane < LANES; lane++)
@@ -157,6 +171,24 @@ static inline uint64_t scalar_pair(const wave *w, int first) {
 
 static inline void set_scalar_pair(wave *w, int first, uint64_t value) {
     memcpy(&w->scalars[first], &value, sizeof value);
+}
+
+/* Gives each lane its bit of the mask. By halves, the compiler can use vectors. */
+static inline void spread_mask(uint64_t mask, uint32_t *bits) {
+    for (int half = 0; half < 2; half++)
+#pragma omp simd
+        for (int i = 0; i < 32; i++)
+            bits[32 * half + i] = (uint32_t)(mask >> 32 * half) >> i & 1;
+}
+
+static inline uint64_t collect_mask(const uint32_t *bits) {
+    uint32_t low = 0, high = 0;
+#pragma omp simd reduction(| : low, high)
+    for (int i = 0; i < 32; i++) {
+        low |= bits[i] << i;
+        high |= bits[32 + i] << i;
+    }
+    return low | (uint64_t)high << 32;
 }
 
 /* A constant, or one or two scalar registers. */

@@ -19,17 +19,34 @@ static void read_factor(wave *w, const operand *from, const product *p, double t
     for (int k = 0; k < p->depth; k++) {
         const int position = k % in_lane * bits;
         const uint32_t *lanes = lanes_of(w, from) + position / 32 * LANES + SIDE * (k / in_lane);
-        for (int i = 0; i < SIDE; i++) {
-            const uint32_t code = lanes[i] >> position % 32;
-            to[k][i] = p->element == BF16   ? bf16_value(code)
-                       : p->element == FP16 ? f16_value(code)
-                                            : fp8_value(code);
+#define READ_AS(value)                                                                             \
+    _Pragma("omp simd") for (int i = 0; i < SIDE; i++) to[k][i] = value(lanes[i] >> position % 32)
+        if (p->element == BF16) {
+            READ_AS(bf16_value);
+        } else if (p->element == FP16) {
+            READ_AS(f16_value);
+        } else {
+            READ_AS(fp8_value);
         }
     }
     if (simulated_chip()->flushes_matrix_subnormals)
         for (int k = 0; k < p->depth; k++)
             for (int i = 0; i < SIDE; i++)
                 to[k][i] *= !(fabs(to[k][i]) < (p->element == FP16 ? 0x1p-14 : FLT_MIN));
+}
+
+/* Adds a row of A, whose elements are SIDE apart, times B. The sums stay in the host's registers.
+ */
+static void add_products(double *sums, int depth, const double *a, const double *b) {
+    typedef double quad __attribute__((vector_size(32), aligned(8), may_alias));
+    quad totals[SIDE / 4];
+    for (int j = 0; j < SIDE / 4; j++)
+        totals[j] = ((quad *)sums)[j];
+    for (int k = 0; k < depth; k++, a += SIDE, b += SIDE)
+        for (int j = 0; j < SIDE / 4; j++)
+            totals[j] += *a * ((const quad *)b)[j];
+    for (int j = 0; j < SIDE / 4; j++)
+        ((quad *)sums)[j] = totals[j];
 }
 
 /* The manuals give no order of summing, so this rounds once. */
@@ -49,11 +66,7 @@ static void multiply_add(wave *w, const instruction *in) {
                                                         : (uint32_t)addend->constant);
             sums[j] = flushes ? flushed(c) : c;
         }
-        for (int k = 0; k < p->depth; k++) {
-#pragma omp simd
-            for (int j = 0; j < SIDE; j++)
-                sums[j] += a[k][i] * b[k][j];
-        }
+        add_products(sums, p->depth, &a[0][i], b[0]);
         for (int j = 0; j < SIDE; j++)
             d[first + j] = f32_bits(flushes ? flushed((float)sums[j]) : (float)sums[j]);
     }

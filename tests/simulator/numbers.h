@@ -28,8 +28,14 @@ static inline uint32_t f16_bits(float x) {
     return AS(uint16_t, _Float16, (_Float16)x);
 }
 
+/* By its fields, since the compiler converts a _Float16 one lane at a time. NaNs become quiet. */
 static inline float f16_value(uint32_t bits) {
-    return (float)AS(_Float16, uint16_t, (uint16_t)bits);
+    const uint32_t power = bits >> 10 & 31, fraction = bits & 0x3FF;
+    const uint32_t special = 0xFFU << 23 | fraction << 13 | (uint32_t)(fraction != 0) << 22;
+    const uint32_t size = power == 0    ? f32_bits((float)(int)fraction * 0x1p-24F)
+                          : power == 31 ? special
+                                        : (power + 127 - 15) << 23 | fraction << 13;
+    return f32_value((bits & 0x8000) << 16 | size);
 }
 
 static inline float bf16_value(uint32_t bits) {
@@ -73,10 +79,10 @@ static inline uint32_t truncated_f16_bits(float x) {
 static inline float fp8_value(uint32_t bits) {
     const bool is_fnuz = simulated_chip()->is_fp8_fnuz;
     const int code = (int)(bits & 0xFF), power = code >> 3 & 15, fraction = code & 7;
-    if (is_fnuz ? code == 0x80 : (code & 0x7F) == 0x7F)
-        return NAN;
-    const float size = (float)(power ? (8 + fraction) << (power - 1) : fraction);
-    return (code & 0x80 ? -size : size) * (is_fnuz ? 0x1p-10F : 0x1p-9F);
+    const int nan_bits = is_fnuz ? 0xFF : 0x7F, nan_code = is_fnuz ? 0x80 : 0x7F;
+    const float size = (float)((power ? 8 + fraction : fraction) << (MAX(power, 1) - 1));
+    const float value = (code & 0x80 ? -size : size) * (is_fnuz ? 0x1p-10F : 0x1p-9F);
+    return (code & nan_bits) == nan_code ? NAN : value;
 }
 
 /* Only the exponent of the fp32 scale counts. */
@@ -185,12 +191,15 @@ static inline uint32_t reversed(uint32_t bits) {
     return result;
 }
 
-static inline uint32_t permuted_bytes(uint64_t bytes, uint32_t selectors) {
+static inline uint32_t permuted_bytes(uint32_t high, uint32_t low, uint32_t selectors) {
     uint32_t result = 0;
+#pragma GCC unroll 4
     for (int at = 0; at < 32; at += 8) {
         const uint32_t selector = selectors >> at & 0xFF;
-        const uint32_t byte = selector < 8    ? (uint32_t)(bytes >> 8 * selector)
-                              : selector < 12 ? -(uint32_t)(bytes >> (16 * (selector - 8) + 15) & 1)
+        const uint32_t chosen = (selector & 4 ? high : low) >> 8 * (selector & 3);
+        const uint32_t sign = (selector & 2 ? high : low) >> (16 * (selector & 1) + 15) & 1;
+        const uint32_t byte = selector < 8    ? chosen
+                              : selector < 12 ? -sign
                                               : -(uint32_t)(selector > 12);
         result |= (byte & 0xFF) << at;
     }

@@ -19,7 +19,8 @@ static int bits_of(type t) {
 }
 
 /* Word `word` of the operand in each lane, and the next one if `is_wide`. */
-static const uint32_t *fetch(wave *w, const operand *from, int word, bool is_wide, words spare) {
+static inline const uint32_t *fetch(wave *w, const operand *from, int word, bool is_wide,
+                                    words spare) {
     if (is_vector(from))
         return lanes_of(w, from) + word * LANES;
     const uint64_t value = scalar_value(w, from) >> 32 * word;
@@ -35,9 +36,7 @@ static const uint32_t *fetch(wave *w, const operand *from, int word, bool is_wid
 static const uint32_t *read_source(wave *w, const operation *op, const operand *from, type t,
                                    int half, words spare) {
     if (t == T_bit) {
-        const uint64_t mask = scalar_value(w, from);
-        FOR_LANES (lane)
-            spare[lane] = mask >> lane & 1;
+        spread_mask(scalar_value(w, from), spare);
         return spare;
     }
     const bool is_mixed = op->flags & IS_MIXED, widens = is_mixed && from->op_sel_hi;
@@ -54,6 +53,7 @@ static const uint32_t *read_source(wave *w, const operation *op, const operand *
     const uint32_t sign = 1U << (bits - 1), cleared = from->abs ? sign : 0;
     const uint32_t flipped = negates ? sign : 0, field = (uint32_t)low_bits(from->select_bits);
     const uint32_t extended = from->sext ? field ^ field >> 1 : 0;
+#pragma omp simd /* the source may be the spare */
     FOR_LANES (lane)
         spare[lane] =
             ((((source[lane] >> shift & field) ^ extended) - extended) & ~cleared) ^ flipped;
@@ -65,19 +65,19 @@ static const uint32_t *read_source(wave *w, const operation *op, const operand *
 
 static void write_lanes(const wave *w, uint32_t *restrict to, const uint32_t *restrict values) {
     const uint64_t exec = scalar_pair(w, EXEC);
-    if (exec == UINT64_MAX)
+    if (exec == UINT64_MAX) {
         memcpy(to, values, LANES * sizeof *to);
-    else
-        FOR_LANES (lane)
-            to[lane] = exec >> lane & 1 ? values[lane] : to[lane];
+        return;
+    }
+    uint32_t is_on[LANES];
+    spread_mask(exec, is_on);
+    FOR_LANES (lane)
+        to[lane] ^= (to[lane] ^ values[lane]) & -is_on[lane];
 }
 
 /* Lanes that are off give 0. */
 static void write_mask(wave *w, const operand *to, const uint32_t *bits) {
-    uint64_t mask = 0;
-    FOR_LANES (lane)
-        mask |= (uint64_t)bits[lane] << lane;
-    set_scalar_pair(w, to->first, mask & scalar_pair(w, EXEC));
+    set_scalar_pair(w, to->first, collect_mask(bits) & scalar_pair(w, EXEC));
 }
 
 static void write_result(wave *w, const operation *op, const operand *to, words result) {
@@ -100,8 +100,10 @@ static void compute(wave *w, const instruction *in, int half, lane_values *value
     const operation *op = in->operation;
     _Alignas(64) words spares[3];
     for (int i = 0; i < 3 && op->sources[i]; i++)
-        values->sources[i] =
-            read_source(w, op, &in->operands[op->results + i], op->sources[i], half, spares[i]);
+        values->sources[i] = in->plain_sources >> i & 1
+                                 ? lanes_of(w, &in->operands[op->results + i])
+                                 : read_source(w, op, &in->operands[op->results + i],
+                                               op->sources[i], half, spares[i]);
     values->vcc = scalar_pair(w, VCC);
     values->truth_table = in->truth_table;
     ((lane_function *)op->detail)(values);

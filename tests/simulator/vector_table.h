@@ -68,7 +68,7 @@ VECTOR(v_bfe_i32,           i32,  i32, u32,  u32,  sign_extended(a >> (b & 31), 
 VECTOR(v_bfm_b32,           u32,  u32, u32,  none, low_bits(a & 31) << (b & 31))
 VECTOR(v_alignbit_b32,      u32,  u32, u32,  u32,  ((u64)a << 32 | b) >> (c & 31))
 VECTOR(v_alignbyte_b32,     u32,  u32, u32,  u32,  ((u64)a << 32 | b) >> 8 * (c & 3))
-VECTOR(v_perm_b32,          u32,  u32, u32,  u32,  permuted_bytes((u64)a << 32 | b, c))
+VECTOR(v_perm_b32,          u32,  u32, u32,  u32,  permuted_bytes(a, b, c))
 VECTOR(v_bfrev_b32,         u32,  u32, none, none, reversed(a))
 VECTOR(v_ffbh_u32,          i32,  u32, none, none, a ? __builtin_clz(a) : -1)
 VECTOR(v_ffbl_b32,          i32,  u32, none, none, a ? __builtin_ctz(a) : -1)
