@@ -23,6 +23,9 @@ typedef struct buffer {
 } buffer;
 
 static _Thread_local buffer *buffers;
+/* By a page's address, the buffer that was last found there. The reference asks for each element.
+ */
+static _Thread_local buffer *last_owners[64];
 
 static _Noreturn void give_up(const char *what, const char *why) {
     fprintf(stderr, "hipkv: %s: %s\n", what, why);
@@ -50,12 +53,18 @@ void *must_calloc(size_t count, size_t size) {
     return memory;
 }
 
+static bool holds(const buffer *b, const void *device, size_t bytes) {
+    const size_t offset = (uintptr_t)device - (uintptr_t)b->device;
+    return offset < b->bytes && bytes <= b->bytes - offset;
+}
+
 static buffer *owner_of(const void *device, size_t bytes) {
-    for (buffer *b = buffers; b; b = b->next) {
-        const size_t offset = (uintptr_t)device - (uintptr_t)b->device;
-        if (offset < b->bytes && bytes <= b->bytes - offset)
-            return b;
-    }
+    buffer **last = &last_owners[(uintptr_t)device / 4096 * UINT64_C(0x9E3779B97F4A7C15) >> 58];
+    if (*last && holds(*last, device, bytes))
+        return *last;
+    for (buffer *b = buffers; b; b = b->next)
+        if (holds(b, device, bytes))
+            return *last = b;
     give_up("mirror", "an address lies outside every buffer");
 }
 
@@ -111,6 +120,7 @@ void *mirror_alloc_pinned(size_t bytes) {
 }
 
 void mirror_free_all(void) {
+    memset((void *)last_owners, 0, sizeof last_owners);
     while (buffers) {
         buffer *b = buffers;
         buffers = b->next;

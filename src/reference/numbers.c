@@ -30,7 +30,8 @@ static double scaled(double value, int exponent) {
 double decode_number(hipkv_dtype dtype, uint32_t bits) {
     const float_type *type = &types[dtype];
     const uint32_t magnitude = bits & (sign_bit(type) - 1);
-    const double sign = bits & sign_bit(type) ? -1 : 1;
+    /* Signs are random, so a branch on them would be most of this function's time. */
+    const double sign = 1 - 2 * ((bits & sign_bit(type)) != 0);
     if (dtype == HIPKV_FP8_E4M3_FNUZ && bits == 0x80)
         return NAN;
     if (magnitude > type->largest)

@@ -180,7 +180,11 @@ typedef struct transfer {
 
 static hipError_t run_transfer(const void *payload) {
     const transfer *t = payload;
-    if (t->from)
+    const uintptr_t to = (uintptr_t)t->to, from = (uintptr_t)t->from;
+    /* The sanitiser's memmove goes a byte at a time. */
+    if (t->from && (to > from ? to - from : from - to) >= t->bytes)
+        memcpy(t->to, t->from, t->bytes);
+    else if (t->from)
         memmove(t->to, t->from, t->bytes);
     else if (t->bytes)
         memset(t->to, t->value, t->bytes);
