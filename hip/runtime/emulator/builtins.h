@@ -43,6 +43,16 @@ inline float exp2_flushed(float x) {
     return x < -126 ? 0 : __builtin_exp2f(x);
 }
 
+// Where the host has the instruction, GCC folds a minus sign into it, and so changes a zero's sign.
+inline float opaque_fma(float a, float b, float c) {
+    float result = __builtin_fmaf(a, b, c);
+#ifdef __FP_FAST_FMAF
+    __asm__("" : "+r"(result));
+#endif
+    return result;
+}
+#define __builtin_fmaf emulator::opaque_fma
+
 // With a NaN among them, the least of the others.
 inline float median_of_three(float a, float b, float c) {
     const float low = __builtin_fminf(a, b);
