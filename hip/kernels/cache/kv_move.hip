@@ -1,15 +1,10 @@
 // Keys and values between tensors and an ordinary cache.
-#include "params/cache/kv_move.h"
-
 #include "device/copy.h"
 #include "device/entry.h"
 #include "device/slots.h"
-#include "device/wave.h"
-#include "kernels/cache/kv_layout.h"
+#include "kernels/cache/kv_heads.h"
 
 namespace hipkv {
-
-using kv_params = hk_kv_move_params;
 
 // Restates as constants what the kernel knows of its parameters, so that other code folds away.
 template <bool IS_FAST_PATH, bool IS_SET>
@@ -26,22 +21,10 @@ HK_DEVICE kv_params specialize(kv_params p) {
     return p;
 }
 
-struct head_lane {
-    int32_t row, head;
-    int first_column, step;
-};
-
 HK_DEVICE head_lane head_lane_of(const kv_params &p, int64_t block, int columns) {
     const lane_group group = lane_group_of(block, p.log2_lanes);
     const hk_division heads = hk_divide((int32_t)lesser<int64_t>(group.row, INT32_MAX), p.heads);
     return {heads.quotient, heads.remainder, group.lane * columns, group.lanes * columns};
-}
-
-HK_DEVICE piece_place place_in_tensor(const hk_kv_half &half, const head_lane &lane, int column,
-                                      bool is_wanted) {
-    const hk_view &tensor = half.tensor;
-    return place_in_row(tensor, 2, lane.row * tensor.strides[0] + lane.head * tensor.strides[1],
-                        column, is_wanted ? half.cache.width - column : 0);
 }
 
 // A piece's first columns.
@@ -56,26 +39,6 @@ HK_DEVICE piece_place cut(piece_place place) {
 
 HK_DEVICE int widest(const kv_params &p) {
     return greater(p.halves[HK_KEYS].cache.width, p.halves[HK_VALUES].cache.width);
-}
-
-// Every lane of the wave comes here.
-template <bool IS_FAST_PATH>
-HK_DEVICE float make_head_scale(const kv_params &p, const hk_kv_half &half, const head_lane &lane,
-                                bool is_live) {
-    float amax = 0;
-    NO_UNROLL
-    for (int column = lane.first_column; column < half.cache.width; column += lane.step) {
-        const raw_piece raw = load_raw<IS_FAST_PATH>(place_in_tensor(half, lane, column, is_live));
-        amax = float_max(
-            amax, largest_finite_magnitude(decode_unscaled<IS_FAST_PATH>(half.tensor.dtype, raw)));
-        if (IS_FAST_PATH)
-            break;
-    }
-
-    NO_UNROLL
-    for (int distance = 1; distance < 1 << p.log2_lanes; distance *= 2)
-        amax = float_max(amax, wave_shuffle(amax, lane_index() ^ distance));
-    return make_scale(p.scaling, amax);
 }
 
 template <bool IS_FAST_PATH, int COLUMNS = PIECE_WIDTH>

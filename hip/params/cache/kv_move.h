@@ -27,6 +27,9 @@ typedef struct hk_kv_move_params {
     hipkv_scaling scaling;
     hk_kv_half halves[HK_HALVES];
     hk_sequences sequences;
+    /* Only for tiles. */
+    hk_divisor tiles_across;    /* the wider half */
+    int32_t log2_adjacent_rows; /* of a page, whose values of one column lie side by side */
 } hk_kv_move_params;
 
 /* The first two are the fast path. They need aligned pieces (see convert.h), 16-bit tensors, and a
@@ -35,5 +38,13 @@ HK_EXTERN hk_kernel hk_kv_set_kernel, hk_kv_get_kernel, hk_kv_set_any_kernel, hk
 /* For fp32 caches, whose runs of 16 bytes hold half a piece. */
 HK_EXTERN hk_kernel hk_kv_set_fp32_kernel, hk_kv_get_fp32_kernel;
 enum { HK_KV_FP32_COLUMNS = 4 };
+/* For the layouts with an x. A block moves a tile of one head. They need what the fast path does,
+ * but for values in the cache, and take any width. */
+HK_EXTERN hk_kernel hk_kv_set_tiles_kernel, hk_kv_get_tiles_kernel;
+enum {
+    HK_KV_LOG2_TILE_ROWS = 5,
+    HK_KV_TILE_ROWS = 1 << HK_KV_LOG2_TILE_ROWS,
+    HK_KV_TILE_COLUMNS = 128
+};
 
 #endif

@@ -18,26 +18,57 @@ static bool is_rescaled(const hk_kv_half *half) {
     return half->cache.scales.dtype && half->tensor.dtype != half->cache.dtype;
 }
 
-static void launch_move(hk_call *call, hk_kernel *fast_kernel, hk_kernel *any_kernel,
-                        hk_kernel *fp32_kernel, int64_t heads, hk_kv_move_params *p) {
+static bool has_usual_tensor(const hk_kv_half *half) {
+    return hk_fits_fast_path(&half->tensor, half->cache.width) &&
+           hk_dtype_bytes(half->tensor.dtype) == 2;
+}
+
+typedef struct move_kernels {
+    hk_kernel *fast, *any, *fp32, *tiles;
+} move_kernels;
+
+/* Few rows are quicker on the other kernels, which spread them over more blocks. */
+static bool launch_tiles(hk_call *call, hk_kernel *kernel, hk_kv_move_params *p) {
+    const hk_kv_half *keys = &p->halves[HK_KEYS], *values = &p->halves[HK_VALUES];
+    const int64_t size = hk_dtype_bytes(keys->cache.dtype);
+    const int64_t across =
+        (hk_max(keys->cache.width, values->cache.width) - 1) / HK_KV_TILE_COLUMNS + 1;
+    if (call->status || p->rows.count < 2 * (int64_t)HK_KV_TILE_ROWS || size > 2 ||
+        values->cache.column_stride == size || !keys->cache.is_packed || !has_usual_tensor(keys) ||
+        !has_usual_tensor(values))
+        return false;
+    const int64_t blocks = ((p->rows.count - 1) / HK_KV_TILE_ROWS + 1) * across * p->heads.value;
+    if (blocks > INT32_MAX)
+        return false;
+    p->tiles_across = hk_divisor_of(across);
+    while (p->log2_adjacent_rows < HK_KV_LOG2_TILE_ROWS &&
+           2 * size << p->log2_adjacent_rows <= values->cache.column_stride)
+        p->log2_adjacent_rows++;
+    hk_launch(call, kernel, blocks, p);
+    return true;
+}
+
+static void launch_move(hk_call *call, const move_kernels *kernels, int64_t heads,
+                        hk_kv_move_params *p) {
     hk_check_size(call, "the number of rows", p->rows.count, 0, INT32_MAX / hk_max(heads, 1));
+    p->heads = hk_divisor_of(heads);
+    if (launch_tiles(call, kernels->tiles, p))
+        return;
     const bool is_fp32 = p->halves[HK_KEYS].cache.dtype == HIPKV_FP32;
     const int columns = is_fp32 ? HK_KV_FP32_COLUMNS : 8;
     bool is_fast = true;
     for (int i = 0; i < HK_HALVES; i++) {
         const hk_kv_half *half = &p->halves[i];
-        is_fast &= half->cache.is_packed && hk_fits_fast_path(&half->tensor, half->cache.width) &&
-                   hk_dtype_bytes(half->tensor.dtype) == 2 &&
+        is_fast &= half->cache.is_packed && has_usual_tensor(half) &&
                    half->cache.width <= 8 << HK_KV_MOST_LOG2_LANES;
         while (p->log2_lanes < HK_KV_MOST_LOG2_LANES &&
                columns << p->log2_lanes < half->cache.width)
             p->log2_lanes++;
     }
-    p->heads = hk_divisor_of(heads);
     hk_launch(call,
-              is_fp32   ? fp32_kernel
-              : is_fast ? fast_kernel
-                        : any_kernel,
+              is_fp32   ? kernels->fp32
+              : is_fast ? kernels->fast
+                        : kernels->any,
               hk_copy_blocks(p->rows.count * heads, p->log2_lanes), p);
 }
 
@@ -58,8 +89,9 @@ hipkv_status hipkv_kv_set(const hipkv_kv_set_args *given, const hipkv_launch *la
     for (hk_kv_half *half = p.halves; half < p.halves + HK_HALVES; half++)
         half->conversion = hk_plan_conversion(half->tensor.dtype, false, half->cache.dtype,
                                               is_rescaled(half), args.flags);
-    launch_move(&call, &hk_kv_set_kernel, &hk_kv_set_any_kernel, &hk_kv_set_fp32_kernel,
-                cache.given.num_heads, &p);
+    const move_kernels kernels = {&hk_kv_set_kernel, &hk_kv_set_any_kernel, &hk_kv_set_fp32_kernel,
+                                  &hk_kv_set_tiles_kernel};
+    launch_move(&call, &kernels, cache.given.num_heads, &p);
     return hk_end(&call);
 }
 
@@ -77,7 +109,8 @@ hipkv_status hipkv_kv_get(const hipkv_kv_get_args *given, const hipkv_launch *la
     for (hk_kv_half *half = p.halves; half < p.halves + HK_HALVES; half++)
         half->conversion =
             hk_plan_conversion(half->cache.dtype, is_rescaled(half), half->tensor.dtype, false, 0);
-    launch_move(&call, &hk_kv_get_kernel, &hk_kv_get_any_kernel, &hk_kv_get_fp32_kernel,
-                cache.given.num_heads, &p);
+    const move_kernels kernels = {&hk_kv_get_kernel, &hk_kv_get_any_kernel, &hk_kv_get_fp32_kernel,
+                                  &hk_kv_get_tiles_kernel};
+    launch_move(&call, &kernels, cache.given.num_heads, &p);
     return hk_end(&call);
 }

@@ -1,11 +1,20 @@
 /* Keys and values of 8 heads of 128, in bf16, to and from n distinct random slots of an ordinary
- * cache. The cache is bf16, or e4m3 with one scale, or with a scale for each token and head. */
+ * cache, or runs of slots that fill random pages. The cache is bf16, or e4m3 with one scale, or
+ * with a scale for each token and head. */
 #include "reference/kv_cache.h"
+#include "harness/probe.h"
+#include "probes/scatter_floor.h"
 #include "tool/bench/bench.h"
 
-enum { HEADS = 8, HEAD_DIM = 128, PAGE_SIZE = 32, SAMPLES = 3 };
+enum {
+    HEADS = HK_SCATTER_HEADS,
+    HEAD_DIM = HK_SCATTER_WIDTH,
+    PAGE_SIZE = HK_SCATTER_PAGE,
+    SAMPLES = 3
+};
+enum { RANDOM_SLOTS, RUNS, OFFSET_RUNS, RUN_OFFSET = 5 };
 
-#define PATTERN "/mha-(nhd|hnd|paged|shuffled|combined)(|-fp8|-fp8-token)/n#"
+#define PATTERN "/mha-(nhd|hnd|paged|shuffled|combined)(|-fp8|-fp8-token)/n#(|/runs|/offset-runs)"
 
 /* The tensors hold the rows of all calls. */
 typedef struct workload {
@@ -27,6 +36,19 @@ static hipkv_tensor new_scales(bench_case *bench, const hipkv_kv_cache *cache) {
         0.9F, 0.01F);
 }
 
+static hipkv_tensor new_slots(bench_case *bench, int64_t count, int64_t num_pages) {
+    const hipkv_tensor slots = BENCH_TENSOR(bench, HIPKV_INT64, count);
+    if (bench->values[3] == RANDOM_SLOTS)
+        return generate_distinct(slots, num_pages * PAGE_SIZE, 1);
+    const hipkv_tensor pages = bench_download(
+        generate_distinct(BENCH_TENSOR(bench, HIPKV_INT64, num_pages), num_pages, 1));
+    for (int64_t row = 0, at = bench->values[3] == OFFSET_RUNS ? RUN_OFFSET : 0; row < count;
+         row++, at++)
+        set_index(&slots, row, 0,
+                  get_index(&pages, at / PAGE_SIZE % num_pages, 0) * PAGE_SIZE + at % PAGE_SIZE);
+    return bench_upload(slots);
+}
+
 static workload new_workload(bench_case *bench) {
     const bool is_fp8 = bench->values[1] > 0;
     workload w = {.rows = bench_shrink(bench, bench->values[2], 16)};
@@ -45,8 +67,7 @@ static workload new_workload(bench_case *bench) {
         w.cache.key_scales = new_scales(bench, &w.cache);
         w.cache.value_scales = new_scales(bench, &w.cache);
     }
-    w.slots = generate_distinct(BENCH_TENSOR(bench, HIPKV_INT64, total),
-                                w.cache.num_pages * PAGE_SIZE, 1);
+    w.slots = new_slots(bench, total, w.cache.num_pages);
     for (kv_half half = 0; half < KV_HALVES; half++)
         w.halves[half] =
             generate_normal(BENCH_TENSOR(bench, HIPKV_BF16, total, HEADS, HEAD_DIM), 0, 1);
@@ -77,6 +98,40 @@ static double stored_value(const hipkv_kv_cache *cache, int64_t slot, int i) {
            get_scale((const float *)kv_scale(cache, half, slot, head));
 }
 
+static hipkv_status launch_scatter_floor(const bench_case *bench, const workload *w,
+                                         bool is_gather) {
+    if (bench->launch.plan)
+        return HIPKV_SUCCESS;
+    const int64_t first = bench->call * w->rows;
+    const int32_t size = (int32_t)hipkv_dtype_size(w->cache.dtype);
+    const int adjacent_rows = w->cache.layout == HIPKV_KV_SHUFFLED ? 16 / size : PAGE_SIZE;
+    const hk_scatter_floor_params params = {
+        .cached_keys = w->cache.keys,
+        .cached_values = w->cache.values,
+        .keys = device_element(&w->halves[KV_KEYS], first, 0, 0),
+        .values = device_element(&w->halves[KV_VALUES], first, 0, 0),
+        .slots = (const int64_t *)w->slots.data + first,
+        .element_bytes = size,
+        .log2_adjacent_rows = __builtin_ctz((unsigned)adjacent_rows),
+        .is_gather = is_gather};
+    HIP_MUST(probe_launch(&hk_scatter_floor_kernel, w->rows, &params,
+                          &HIPKV_MAKE(hipkv_launch, .stream = bench->launch.stream)));
+    return HIPKV_SUCCESS;
+}
+
+/* The layouts with an x scatter a lone token over many cache lines, which no copy has to do. */
+static void time_floor(bench_case *bench, const workload *w, bool is_gather) {
+    const bool has_x =
+        w->cache.layout == HIPKV_KV_ROCM_PAGED || w->cache.layout == HIPKV_KV_SHUFFLED;
+    if (!has_x || bench->values[3] != RANDOM_SLOTS) {
+        bench_copy_floor(bench, w->bytes);
+    } else if (!bench->options->no_floor) {
+        bench_case floor = *bench;
+        BENCH_TIME(&floor, launch_scatter_floor(&floor, w, is_gather));
+        bench->result.floor_us = floor.result.us;
+    }
+}
+
 static void run_write(bench_case *bench) {
     const workload w = new_workload(bench);
     BENCH_TIME(bench,
@@ -96,7 +151,7 @@ static void run_write(bench_case *bench) {
         for (int i = 0; i < COUNT_OF(found); i++)
             bench_compare_value(bench, found[i], stored_value(&w.cache, slot, i));
     }
-    bench_copy_floor(bench, w.bytes);
+    time_floor(bench, &w, false);
 }
 
 static void run_gather(bench_case *bench) {
@@ -112,11 +167,14 @@ static void run_gather(bench_case *bench) {
         bench_compare(bench, args.keys);
         bench_compare(bench, args.values);
     }
-    bench_copy_floor(bench, w.bytes);
+    time_floor(bench, &w, true);
 }
 
-const bench_family bench_kv_write = {"write" PATTERN, run_write,
-                                     BENCH_LISTED({"cache", "write/mha-nhd/n16384"})};
+const bench_family bench_kv_write = {
+    "write" PATTERN, run_write,
+    BENCH_LISTED({"cache", "write/mha-nhd/n16384"}, {"cache", "write/mha-paged/n8192/runs"},
+                 {"cache", "write/mha-shuffled/n8192/runs"}, {"kv", "write/mha-shuffled/n16384"})};
 
-const bench_family bench_kv_gather = {"gather" PATTERN, run_gather,
-                                      BENCH_LISTED({"kv", "gather/mha-nhd/n16384"})};
+const bench_family bench_kv_gather = {
+    "gather" PATTERN, run_gather,
+    BENCH_LISTED({"kv", "gather/mha-nhd/n16384"}, {"kv", "gather/mha-paged/n8192/runs"})};

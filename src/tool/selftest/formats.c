@@ -92,17 +92,26 @@ static const char *selftest_prologues(void) {
     return check_indexer_prologue(HIPKV_BF16, LAYOUT_DENSE);
 }
 
-static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,
-                                   kv_scale_kind scales) {
+/* Enough rows for tiles: one run of slots, which starts and ends inside a page. */
+static hipkv_tensor new_prefilled_slots(void) {
+    const hipkv_tensor slots = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 70);
+    for (int64_t row = 0; row < slots.shape[0]; row++)
+        set_index(&slots, row, 0, 3 + row);
+    return slots;
+}
+
+static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype, kv_scale_kind scales,
+                                   hipkv_tensor slots) {
+    const int64_t rows = slots.shape[0];
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     hipkv_kv_cache cache =
         HIPKV_MAKE(hipkv_kv_cache, .layout = layout, .dtype = dtype, .page_size = PAGE_SIZE,
-                   .num_pages = PAGES, .num_heads = HEADS, .key_dim = 48);
+                   .num_pages = PAGES + rows / PAGE_SIZE, .num_heads = HEADS, .key_dim = 48);
     allocate_kv_cache(&cache, scales, 0);
     const hipkv_kv_set_args set = HIPKV_MAKE(
-        hipkv_kv_set_args, .cache = &cache, .slots = new_slots(),
-        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, ROWS, HEADS, 48), 1),
-        .values = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_PADDED, ROWS, HEADS, 48), 1));
+        hipkv_kv_set_args, .cache = &cache, .slots = slots,
+        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, HEADS, 48), 1),
+        .values = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_PADDED, rows, HEADS, 48), 1));
     RETURN_PROBLEM(MIRROR_RUN(kv_set, &set, &launch));
     const hipkv_kv_get_args get = HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = set.slots,
                                              .keys = set.values, .values = set.keys);
@@ -112,9 +121,12 @@ static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype,
 static const char *selftest_kv_layouts(void) {
     const hipkv_dtype dtypes[] = {HIPKV_BF16, HIPKV_FP8_E5M2, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ};
     for (hipkv_kv_layout layout = HIPKV_KV_NHD; layout <= HIPKV_KV_COMBINED; layout++) {
-        RETURN_PROBLEM(check_kv_layout(layout, HIPKV_FP32, KV_NO_SCALES));
+        RETURN_PROBLEM(check_kv_layout(layout, HIPKV_FP32, KV_NO_SCALES, new_slots()));
         for (kv_scale_kind scales = KV_NO_SCALES; scales <= KV_TOKEN_SCALES; scales++) {
-            RETURN_PROBLEM(check_kv_layout(layout, dtypes[scales], scales));
+            RETURN_PROBLEM(check_kv_layout(layout, dtypes[scales], scales, new_slots()));
+            if (layout == HIPKV_KV_ROCM_PAGED || layout == HIPKV_KV_SHUFFLED)
+                RETURN_PROBLEM(
+                    check_kv_layout(layout, dtypes[scales], scales, new_prefilled_slots()));
             mirror_free_all();
         }
     }

@@ -92,8 +92,8 @@ typedef struct source {
     int64_t rows;
 } source;
 
-static void draw_source(source *s, int32_t page_size, int64_t num_pages) {
-    *s = (source){.rows = any_size(MOST_ROWS)};
+static void draw_source(source *s, int64_t rows, int32_t page_size, int64_t num_pages) {
+    *s = (source){.rows = rows};
     if (one_in(2)) {
         s->slots = any_indices(any_vector(s->rows), page_size * num_pages);
         return;
@@ -177,7 +177,7 @@ static const char *draw_mla_set(void) {
 static const char *draw_mla_get(void) {
     const hipkv_cache cache = any_mla_cache(NULL);
     source s;
-    draw_source(&s, cache.page_size, cache.num_pages);
+    draw_source(&s, any_size(MOST_ROWS), cache.page_size, cache.num_pages);
     hipkv_mla_get_args args =
         HIPKV_MAKE(hipkv_mla_get_args, .cache = &cache, .slots = s.slots, .sequences = s.sequences);
     args.nope = any_part(&cache, s.rows, cache.nope_dim);
@@ -219,14 +219,15 @@ static void draw_kv_strides(hipkv_kv_cache *cache) {
     cache->page_stride = heads * cache->head_stride + any_gap();
 }
 
-static hipkv_kv_cache any_kv_cache(void) {
+static hipkv_kv_cache any_kv_cache(hipkv_kv_layout layout, int64_t least_slots) {
     hipkv_kv_cache cache =
-        HIPKV_MAKE(hipkv_kv_cache, .layout = 1 + (hipkv_kv_layout)random_below(5),
-                   .num_pages = 1 + random_below(3), .num_heads = ONE_OF(1, 2, 3));
+        HIPKV_MAKE(hipkv_kv_cache, .layout = layout, .num_pages = 1 + random_below(3),
+                   .num_heads = ONE_OF(1, 2, 3));
     const bool is_tiled = cache.layout == HIPKV_KV_ROCM_PAGED || cache.layout == HIPKV_KV_SHUFFLED;
     cache.dtype = one_in(3) ? any_real_type() : any_fp8_type();
     cache.page_size =
         (int32_t)(cache.layout == HIPKV_KV_SHUFFLED ? ONE_OF(16, 48) : ONE_OF(1, 16, 33));
+    cache.num_pages += least_slots / cache.page_size;
     cache.key_dim = (int32_t)ONE_OF(16, 80, 128, 256, 272, is_tiled || is_tidy ? 64 : 13);
     if (cache.layout != HIPKV_KV_COMBINED && one_in(2))
         cache.value_dim = (int32_t)ONE_OF(8, 192, is_tidy ? 64 : 5);
@@ -246,31 +247,93 @@ static hipkv_tensor any_heads(const hipkv_kv_cache *cache, kv_half half, int64_t
                     kv_width(cache, half));
 }
 
-static const char *draw_kv_set(void) {
-    const hipkv_kv_cache cache = any_kv_cache();
-    hipkv_kv_set_args args =
-        HIPKV_MAKE(hipkv_kv_set_args, .cache = &cache,
-                   .slots = any_written_slots(cache.num_pages * cache.page_size));
-    args.keys = any_heads(&cache, KV_KEYS, args.slots.shape[0] + random_below(2));
-    args.values = any_heads(&cache, KV_VALUES, args.slots.shape[0]);
+static hipkv_kv_layout any_kv_layout(void) {
+    return 1 + (hipkv_kv_layout)random_below(5);
+}
+
+/* How many of the drawn calls have gone to the kernels for tiles. */
+static int tiled_calls;
+#define COUNT_IF_TILED(operation, args)                                                            \
+    do {                                                                                           \
+        hipkv_plan plan = HIPKV_INIT(hipkv_plan);                                                  \
+        ASSERT_SUCCESS(hipkv_##operation(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));         \
+        tiled_calls += strcmp(plan.kernel, #operation "_tiles") == 0;                              \
+    } while (0)
+
+static const char *run_any_kv_set(const hipkv_kv_cache *cache, hipkv_tensor slots) {
+    hipkv_kv_set_args args = HIPKV_MAKE(hipkv_kv_set_args, .cache = cache, .slots = slots);
+    args.keys = any_heads(cache, KV_KEYS, args.slots.shape[0] + random_below(2));
+    args.values = any_heads(cache, KV_VALUES, args.slots.shape[0]);
     args.flags = any_write_flags(&args.slots, &args.reserved_slot);
     args.live_count = any_live_count(args.slots.shape[0]);
-    args.scaling = any_scaling(cache.key_scales.rank == 3);
+    args.scaling = any_scaling(cache->key_scales.rank == 3);
     const hipkv_launch launch = any_launch();
+    COUNT_IF_TILED(kv_set, &args);
     return MIRROR_RUN(kv_set, &args, &launch);
 }
 
-static const char *draw_kv_get(void) {
-    const hipkv_kv_cache cache = any_kv_cache();
-    source s;
-    draw_source(&s, cache.page_size, cache.num_pages);
+static const char *run_any_kv_get(const hipkv_kv_cache *cache, const source *s) {
     hipkv_kv_get_args args =
-        HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = s.slots, .sequences = s.sequences);
-    args.keys = any_heads(&cache, KV_KEYS, s.rows);
-    args.values = any_heads(&cache, KV_VALUES, s.rows + random_below(2));
-    args.live_count = any_live_count(s.rows);
+        HIPKV_MAKE(hipkv_kv_get_args, .cache = cache, .slots = s->slots, .sequences = s->sequences);
+    args.keys = any_heads(cache, KV_KEYS, s->rows);
+    args.values = any_heads(cache, KV_VALUES, s->rows + random_below(2));
+    args.live_count = any_live_count(s->rows);
     const hipkv_launch launch = any_launch();
+    COUNT_IF_TILED(kv_get, &args);
     return MIRROR_RUN(kv_get, &args, &launch);
+}
+
+static const char *draw_kv_set(void) {
+    const hipkv_kv_cache cache = any_kv_cache(any_kv_layout(), 0);
+    return run_any_kv_set(&cache, any_written_slots(cache.num_pages * cache.page_size));
+}
+
+static const char *draw_kv_get(void) {
+    const hipkv_kv_cache cache = any_kv_cache(any_kv_layout(), 0);
+    source s;
+    draw_source(&s, any_size(MOST_ROWS), cache.page_size, cache.num_pages);
+    return run_any_kv_get(&cache, &s);
+}
+
+/* Prefills into the layouts with an x. Two thirds of the untidy draws are made tidy, since only
+ * aligned 16-bit tensors go through tiles. */
+enum { LEAST_PREFILL = 64, MOST_PREFILL = 130 };
+
+static hipkv_kv_cache any_prefilled_cache(int64_t *rows) {
+    is_tidy |= !one_in(3);
+    *rows = LEAST_PREFILL + random_below(MOST_PREFILL - LEAST_PREFILL);
+    return any_kv_cache(one_in(2) ? HIPKV_KV_ROCM_PAGED : HIPKV_KV_SHUFFLED, *rows);
+}
+
+/* Distinct slots: at random, or in order through shuffled pages, from anywhere and with gaps. */
+static hipkv_tensor any_prefilled_slots(const hipkv_kv_cache *cache, int64_t rows) {
+    const int64_t page = cache->page_size, bound = cache->num_pages * page;
+    const hipkv_tensor slots = fill_distinct(any_vector(rows), bound);
+    if (one_in(4))
+        return with_garbage(slots, bound);
+    const hipkv_tensor pages = fill_distinct(any_vector(cache->num_pages), cache->num_pages);
+    for (int64_t row = 0, position = 0; row < rows; row++, position++) {
+        if (one_in(row ? 40 : 2))
+            position += random_below(bound - position - (rows - row) + 1);
+        set_index(&slots, row, 0, get_index(&pages, position / page, 0) * page + position % page);
+    }
+    return with_garbage(slots, bound);
+}
+
+static const char *draw_kv_set_of_a_prefill(void) {
+    int64_t rows = 0;
+    const hipkv_kv_cache cache = any_prefilled_cache(&rows);
+    return run_any_kv_set(&cache, any_prefilled_slots(&cache, rows));
+}
+
+static const char *draw_kv_get_of_a_prefill(void) {
+    int64_t rows = 0;
+    const hipkv_kv_cache cache = any_prefilled_cache(&rows);
+    source s;
+    draw_source(&s, rows, cache.page_size, cache.num_pages);
+    if (!s.sequences && !one_in(4))
+        s.slots = any_prefilled_slots(&cache, rows);
+    return run_any_kv_get(&cache, &s);
 }
 
 /* An indptr that does not ascend has no one meaning. Each row must still be a row of the cache, or
@@ -295,7 +358,7 @@ static const char *draw_garbage_indptr(void) {
     return mirror_difference();
 }
 
-#define PROPERTY(name, seeds)                                                                      \
+#define PROPERTY(name, seeds, ...)                                                                 \
     Test(format_properties, name) {                                                                \
         for (int seed = 1; seed <= (seeds); seed++) {                                              \
             random_seed((uint64_t)seed);                                                           \
@@ -304,6 +367,7 @@ static const char *draw_garbage_indptr(void) {
             cr_assert_null(problem, "seed %d: %s", seed, problem);                                 \
             mirror_free_all();                                                                     \
         }                                                                                          \
+        __VA_ARGS__;                                                                               \
     }
 
 PROPERTY(mla_set, 2 * SEEDS)
@@ -311,4 +375,6 @@ PROPERTY(mla_get, SEEDS)
 PROPERTY(mla_convert, SEEDS)
 PROPERTY(kv_set, SEEDS)
 PROPERTY(kv_get, SEEDS)
+PROPERTY(kv_set_of_a_prefill, SEEDS / 4, cr_assert_geq(tiled_calls, SEEDS / 16))
+PROPERTY(kv_get_of_a_prefill, SEEDS / 4, cr_assert_geq(tiled_calls, SEEDS / 16))
 PROPERTY(garbage_indptr, SEEDS / 8)
