@@ -83,7 +83,7 @@ HK_DEVICE raw_piece take_piece(kv_tile &tile, int half, const tile_piece &at) {
 // 16 bytes of a key, or one element of a value.
 template <typename Element, int HALF, typename Unit>
 struct row_share {
-    static constexpr int UNIT_COLUMNS = sizeof(Unit) / sizeof(Element);
+    static constexpr int UNIT_COLUMNS = HALF == HK_KEYS ? 16 / sizeof(Element) : 1;
     static constexpr int STEP = ROW_THREADS * UNIT_COLUMNS, UNITS = TILE_COLUMNS / STEP;
 
     char *staged, *cached;

@@ -59,10 +59,11 @@ HK_UNSANITIZED void add_products(float_run (&d)[RUNS], const float_run (&a)[DEPT
                                       b[k + 1] - float_run{});
 #else
     float_run sums[RUNS] = {};
-    for (int k = 0; k < DEPTH; k++)
+    for (int k = 0; k < DEPTH; k++) {
 #pragma GCC unroll 4
         for (int run = 0; run < RUNS; run++)
             sums[run] += a[k][run] * b[k];
+    }
 #pragma GCC unroll 4
     for (int run = 0; run < RUNS; run++)
         d[run] += sums[run];
