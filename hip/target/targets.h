@@ -43,7 +43,7 @@ typedef struct hk_traits {
     /* The attention planner's model of time. Only the ratios matter. */
     float block_ns;          /* to start and finish a block */
     float block_head_ns;     /* and that much more for each of its heads */
-    float combine_ns;        /* to launch the kernel that combines KV splits */
+    float combine_ns;        /* of the kernel that combines KV splits, if they are small */
     float unit_bytes_per_ns; /* a compute unit's share of the memory bandwidth */
     int l2_partial_mib;      /* partial results that stay in L2 until they are combined */
 

@@ -151,8 +151,8 @@ static float estimate_ns(const batch *b, const choice *c) {
         const float anywhere_ns = run_ns(b, c, c->line_groups * tiles, c->shares) +
                                   (float)c->line_groups / (float)c->shares * split_ns;
         const float at_borders_ns = each ? run_ns(b, c, tiles, each) : INFINITY;
-        /* Finding a share takes about as long as two launches. */
-        compute_ns += fminf(anywhere_ns, at_borders_ns) + 2 * combine_ns;
+        const float finding_ns = 1.5F * combine_ns;
+        compute_ns += fminf(anywhere_ns, at_borders_ns) + finding_ns;
         partials = anywhere_ns < at_borders_ns ? c->shares + hk_min(c->line_groups, c->shares)
                    : each > 1                  ? each * c->line_groups
                                                : 1;
