@@ -1,12 +1,9 @@
 """Unedited SGLang on hipkv. Run `scripts/engine sglang -m pytest tests/engines/test_sglang.py`."""
 
-from functools import partial
-
 import checks
 import pytest
 from checks import SHORT, TAKES_OVER, figure, run_python
 
-generate = partial(checks.generate, "sglang")
 FP8 = "--kv-cache-dtype", "fp8_e4m3"
 DRAFTS = {
     "speculative_algorithm": "EAGLE",
@@ -14,6 +11,13 @@ DRAFTS = {
     "speculative_eagle_topk": 1,
     "speculative_num_draft_tokens": 3,
 }
+
+
+def generate(model, *flags, **keywords):
+    """In no run may SGLang's RoPE or its norm of the latent take a launch beside hipkv's writer."""
+    output = checks.generate("sglang", model, *flags, **keywords)
+    assert "unfused:" not in output
+    return output
 
 
 # A page of GLM-5.3-Flash has 256 tokens, so its prompts must be longer.
@@ -30,9 +34,11 @@ def test_656_bytes():
     generate("glm_moe_dsa", *FP8, FP8_ROWS="656")
 
 
-def test_plain_fp8_with_preemption():
-    output = generate("deepseek_v32", *FP8, SGLANG_TEST_RETRACT="1")
+def test_plain_fp8_with_preemption_and_the_fused_projections_of_gfx950():
+    output = generate("deepseek_v32", *FP8, SGLANG_TEST_RETRACT="1", AS_GFX950="1")
     assert figure(output, "num_retractions") > 0
+    assert "in decode, it writes the MLA cache" in output
+    assert "stand-in: absorb and write" in output and "stand-in: project twice" in output
 
 
 def test_speculative_drafts():

@@ -43,6 +43,12 @@ def collective(method):
     return lambda *tensors, group_name: getattr(_groups[group_name](), method)(*tensors)
 
 
+def report_unfused_launches(result, layer, *arguments, **options):
+    for name in ("rotary_emb", "kv_a_layernorm"):
+        if (module := getattr(layer, name)) is not None:
+            module.register_forward_hook(lambda *_, n=name: print(f"unfused: {n}", flush=True))
+
+
 def activate():
     os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
     os.environ["SGLANG_OPT_USE_TILELANG_MHC_POST"] = "0"
@@ -63,6 +69,8 @@ def activate():
         hooks["mem_cache.kv_cache_configurator.calculate_mla_kv_cache_dim"] = plain_row_width
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.REPLACE)
+    layer = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.__init__"
+    HookRegistry.register(layer, report_unfused_launches, HookType.AFTER)
 
     from sglang.kernels.ops.speculative import spec_tree
     from sglang.srt.distributed import parallel_state
@@ -75,4 +83,8 @@ def activate():
     parallel_state.is_hip = lambda: True
     parallel_state.reg_all_gather_into_tensor = collective("_all_gather_into_tensor")
     parallel_state.reg_reduce_scatter_tensor = collective("_reduce_scatter_tensor")
+    if os.environ.get("AS_GFX950"):
+        from . import sglang_gfx950
+
+        sglang_gfx950.activate()
     plant_fault()

@@ -1,4 +1,4 @@
-"""The MLA cache's writer, and attention."""
+"""What hipkv does inside SGLang's `dsa` backend: it writes the MLA cache, and attends to it."""
 
 import functools
 from collections.abc import Callable
@@ -12,9 +12,7 @@ import hipkv
 from hipkv import BlockTable, Cache, Keys
 
 from .._common import ROW_SCALING, scratch
-
-# SGLang's padding rows all name this slot.
-PADDING_SLOT = 0
+from .writer import PADDING_SLOT, write_step
 
 _ROW_BYTES_WITH_SCALES = hipkv.format_info("deepseek_v32").row_bytes
 
@@ -32,6 +30,10 @@ def _cache_of(rows: Tensor, rope_dim: int) -> Cache:
     return Cache(rows, rope_dim=rope_dim)
 
 
+def _scaling_of(pool: Any) -> hipkv.Scaling | None:
+    return ROW_SCALING if pool.kv_scale_ue8m0 else None
+
+
 @functools.cache
 def _first_page(device: torch.device) -> Tensor:
     return torch.zeros(1, 1, dtype=torch.int32, device=device)
@@ -44,15 +46,56 @@ def _own_slots(slots: Tensor, ranks: int, compact: bool = False) -> Any:
     return hipkv.index_to_slot(table, slots, compact=compact, launch=scratch.launch).slots
 
 
+class _OwnSlots:
+    """`_own_slots`, found once for the layers of a step that pass the same tensor."""
+
+    def __init__(self, ranks: int, compact: bool = False) -> None:
+        self.ranks, self.compact = ranks, compact
+        self.given: Tensor | None = None
+        self.layer_id = -1
+
+    def __call__(self, layer: Any, given: Tensor) -> Any:
+        # A later step may refill the same tensor, but starts with an earlier layer.
+        if given is not self.given or layer.layer_id <= self.layer_id:
+            lists = given if given.dim() == 2 else given[:, None]
+            self.found = _own_slots(lists, self.ranks, self.compact)
+        self.given, self.layer_id = given, layer.layer_id
+        return self.found
+
+
 def build_backend(
     build: Callable[..., None], backend: Any, *arguments: Any, **options: Any
 ) -> None:
     build(backend, *arguments, **options)
     backend.supports_mha_one_shot = False  # so that short prompts also come here
     backend.use_fused_topk = True  # the indexer returns slots
+    backend.own_new_slots = _OwnSlots(backend.attn_dcp_size)
+    backend.own_chosen_slots = _OwnSlots(backend.attn_dcp_size, compact=True)
+
+
+def write_and_attend(
+    attend: Callable[..., Any],
+    backend: Any,
+    q: Tensor,
+    latent: Tensor | None,
+    values: Tensor | None,
+    layer: Any,
+    batch: Any,
+    save_kv_cache: bool = True,
+    **options: Any,
+) -> Any:
+    if latent is not None and save_kv_cache:
+        pool, slots = backend.kv_layers.layer(layer.layer_id).view, batch.out_cache_loc
+        if pool._write_loc_dcp_span > 1:
+            slots = backend.own_new_slots(layer, slots)[:, 0]
+        rows = backend.kv_layers.read(layer.layer_id).key()
+        cache = _cache_of(rows, pool.qk_rope_head_dim)
+        write_step(cache, slots, layer, batch, latent, _scaling_of(pool), **options)
+    return attend(backend, q, latent, values, layer, batch, False, **options)
 
 
 def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tensor | None) -> None:
+    """For finished rows that no query follows, as in a draft model's prefill."""
     if pool._write_loc_dcp_span > 1:
         slots = _own_slots(slots[:, None], pool._write_loc_dcp_span)[:, 0]
     nope = nope.flatten(1)
@@ -62,7 +105,7 @@ def write_rows(pool: Any, rows: Tensor, slots: Tensor, nope: Tensor, rope: Tenso
         slots,
         nope,
         rope,
-        scaling=ROW_SCALING if pool.kv_scale_ue8m0 else None,
+        scaling=_scaling_of(pool),
         reserved_slot=PADDING_SLOT,
         launch=scratch.launch,
     )
@@ -107,10 +150,11 @@ def attend_to_own_keys(
     kv_cache: Tensor,
     page_table_1: Tensor,
     sm_scale: float,
+    layer: Any,
     **unused: Any,
 ) -> tuple[Tensor, Tensor]:
     """A rank's part of the result under context parallelism. SGLang merges the parts."""
-    slots = _own_slots(page_table_1[: len(q_nope)], backend.attn_dcp_size, compact=True)
+    slots = backend.own_chosen_slots(layer, page_table_1)[: len(q_nope)]
     result = _attend(q_nope, q_rope, kv_cache, slots, sm_scale, lse=True)
     return result.out, result.lse
 

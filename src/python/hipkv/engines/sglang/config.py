@@ -8,6 +8,7 @@ from sglang.srt.arg_groups import model_hook
 from sglang.srt.runtime_context import get_platform
 
 from .._common import dtype_obstacles, refuse, require_platform, takeover_message
+from . import gfx950
 
 SPARSE_MODELS = [
     "DeepseekV32ForCausalLM",
@@ -128,7 +129,12 @@ def adopt_arguments(adjust: Callable[[Any], None], server_args: Any) -> None:
         )
     adjust(server_args)
     architecture = _check(server_args)  # now with SGLang's defaults for this model
-    _logger.warning(takeover_message(architecture, is_dense))
+    message = takeover_message(architecture, is_dense)
+    model = model_hook.model_config_of(server_args).hf_text_config
+    dcp_size = model_hook.resolving_view(server_args).dcp_size
+    if not is_dense and gfx950.may_write_with_aiter(model, dcp_size):
+        message += f" {gfx950.WRITER_NOTE}"
+    _logger.warning(message)
 
 
 def choose_backends(arguments: Any) -> dict[str, str]:

@@ -10,10 +10,10 @@ from sglang.srt.runtime_context import get_exec, get_spec
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache, Rotation
+from hipkv import BlockTable, Cache
 
 from .._common import refuse, scratch
-from .attention import PADDING_SLOT
+from .writer import write_step
 
 
 class Step(NamedTuple):
@@ -103,29 +103,12 @@ class DenseBackend(AttentionBackend):
         batch: Any,
         *,
         q_rope: Tensor | None,
-        k_rope: Tensor | None,
-        cos_sin_cache: Tensor | None = None,
-        is_neox: bool = False,
-        **unused: Any,
+        **options: Any,
     ) -> Any:
-        """The query and the key come before their RoPE, and the latent after its norm."""
         step, rows, rope_dim = self.forward_metadata, len(q), layer.head_dim - layer.v_head_dim
         slots = self.kv_layers.read(layer.layer_id).key()
         cache = Cache(slots.view(-1, self.page_size, layer.head_dim), rope_dim=rope_dim)
-        rotating: dict[str, Any] = {}
-        if cos_sin_cache is not None:
-            pairs: Any = "halves" if is_neox else "adjacent"
-            rotation = Rotation(pairs, batch.positions[:rows], cos_sin_cache)
-            rotating = {"rotation": rotation, "query": q_rope, "query_out": q_rope}
-        hipkv.mla_set(
-            cache,
-            batch.out_cache_loc[:rows],
-            latent,
-            k_rope if rope_dim else None,
-            reserved_slot=PADDING_SLOT,
-            launch=scratch.launch,
-            **rotating,
-        )
+        write_step(cache, batch.out_cache_loc, layer, batch, latent, q_rope=q_rope, **options)
         return hipkv.dense_mla(
             q,
             cache,

@@ -8,11 +8,8 @@ from sglang.srt.layers.attention.attention_registry import register_attention_ba
 from sglang.srt.models.deepseek_common import attention_backend_handler as handlers
 from sglang.srt.models.deepseek_common.utils import FORWARD_ABSORB_CORE_ATTENTION_BACKENDS
 
-from .._common import dense_attention_bytes, scratch
-from .attention import largest_step
 from .config import DENSE_BACKEND
 from .dense_backend import DenseBackend, DraftSteps
-from .keys import cos_sin_of
 
 
 def register_backend() -> None:
@@ -24,26 +21,6 @@ def register_backend() -> None:
     handlers.AttentionBackendRegistry.register(DENSE_BACKEND, lambda layer, batch: absorbed)
     # The layer then passes the query and the key in their two parts, and joins neither.
     FORWARD_ABSORB_CORE_ATTENTION_BACKENDS.append(DENSE_BACKEND)
-
-
-def build_layer(
-    build: Callable[..., None], layer: Any, config: Any, *arguments: Any, **options: Any
-) -> None:
-    """Also reserves the workspace, since SGLang measures its memory once the model is built."""
-    build(layer, config, *arguments, **options)
-    if layer.use_dsa:
-        return
-    rows, widths = largest_step(config)[0], (layer.kv_lora_rank, layer.qk_rope_head_dim)
-    needed = dense_attention_bytes(rows, layer.num_local_heads, *widths)
-    scratch.reserve_workspace(needed, layer.kv_a_layernorm.weight.device)
-    if layer.rotary_emb is not None:  # the layer passes this on, and AITER's modules lack it
-        layer.rotary_emb.cos_sin_cache = cos_sin_of(layer.rotary_emb)
-
-
-def leaves_rope_to_backend(ask: Callable[..., bool], layer: Any, batch: Any) -> bool:
-    if layer.current_attention_backend == DENSE_BACKEND:
-        return layer.rotary_emb is not None
-    return ask(layer, batch)
 
 
 def build_draft_backend(

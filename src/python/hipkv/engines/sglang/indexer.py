@@ -16,7 +16,7 @@ import hipkv
 from hipkv import BlockTable, IndexerKeys
 
 from .._common import KEY_SCALING, attention_bytes, indexer_cache, scratch, selection_bytes
-from . import keys, kpool
+from . import gfx950, keys, kpool
 from .attention import largest_step
 
 
@@ -101,8 +101,11 @@ def forward(
 ) -> Tensor | None:
     """SGLang pads the slots of its padding rows with -1."""
     x = x[2] if isinstance(x, tuple) else x  # after its fp8 codes and their scales
-    projections = tuple((kpool if _has_kpool(indexer) else keys).project(indexer, x))
-    query = indexer.wq_b(q_lora)[0] if return_indices else None
+    if return_indices and (fused := gfx950.project_indexer(indexer, x, q_lora, forward_batch)):
+        query, projections = fused[0], tuple(fused[1:])
+    else:
+        projections = tuple((kpool if _has_kpool(indexer) else keys).project(indexer, x))
+        query = indexer.wq_b(q_lora)[0] if return_indices else None
     is_idle = _skips_eager_idle(forward_batch)  # as a rank of data-parallel attention may be
     if not is_idle and not is_graph_dsa_split_op_surface(forward_batch):
         return _index(indexer, forward_batch, positions, projections, query)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hipkv import Cache, Norm, Rotation
 
-from .attention import PADDING_SLOT
+from .writer import PADDING_SLOT
 
 
 @functools.cache

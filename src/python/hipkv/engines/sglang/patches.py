@@ -8,7 +8,7 @@ from sglang.srt.mem_cache import index_key_cache
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._common import SHUFFLES_KEYS, refuse
-from . import attention, config, dense_models, indexer
+from . import attention, config, dense_models, gfx950, indexer, layer
 
 _ARGUMENTS = "sglang.srt.arg_groups"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
@@ -31,8 +31,12 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
         f"{_INDEXER}.__init__": indexer.build,
         f"{_KPOOL_INDEXER}.__init__": indexer.build,
         f"{_BACKEND}.__init__": attention.build_backend,
-        f"{_LAYER}.__init__": dense_models.build_layer,
-        f"{_LAYER}._fuse_rope_for_trtllm_mla": dense_models.leaves_rope_to_backend,
+        f"{_BACKEND}.forward_decode": attention.write_and_attend,
+        f"{_BACKEND}.forward_extend": attention.write_and_attend,
+        f"{_LAYER}.__init__": layer.build,
+        f"{_LAYER}.forward_absorb_prepare": layer.prepare,
+        f"{_LAYER}.forward_absorb_rocm_prepare": layer.prepare,
+        f"{_LAYER}._skip_rope_for_dsa_tilelang_fused": gfx950.writes_with_aiter,
         f"{_DRAFTS}._create_backend": dense_models.build_draft_backend,
     },
     HookType.REPLACE: {
@@ -41,6 +45,7 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
         f"{_INDEXER}.forward_k_only": indexer.cache_keys,
         f"{_KPOOL_INDEXER}.forward": indexer.forward,
         f"{_KPOOL_INDEXER}.forward_k_only": indexer.cache_keys,
+        f"{_LAYER}._fuse_rope_for_trtllm_mla": layer.leaves_rope_to_backend,
         f"{_POOL}._write_mla_kv_buffer": attention.write_rows,
         f"{_BACKEND}._forward_triton_decode": attention.decode,
         f"{_PREFILL}.triton_sparse_mla_fwd": attention.prefill,
@@ -56,7 +61,6 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
         f"{_BACKEND}._update_kpool_metadata_from_precomputed": _always(None),
         # Each of these would pass hipkv by for a kernel of AITER's or SGLang's, or round the query.
         f"{_BACKEND}.init_dcp_prefill_crossover": _always(None),
-        f"{_LAYER}._skip_rope_for_dsa_tilelang_fused": _always(False),
         f"{_LAYER}._dcp_asm_mla_eligible": _always(False),
         f"{_LAYER}._dcp_q_gather_dtype": _always(None),
     },
