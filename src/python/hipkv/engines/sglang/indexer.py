@@ -101,6 +101,7 @@ def forward(
 ) -> Tensor | None:
     """SGLang pads the slots of its padding rows with -1."""
     x = x[2] if isinstance(x, tuple) else x  # after its fp8 codes and their scales
+    query: Tensor | None
     if return_indices and (fused := gfx950.project_indexer(indexer, x, q_lora, forward_batch)):
         query, projections = fused[0], tuple(fused[1:])
     else:
