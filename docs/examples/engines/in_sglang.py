@@ -35,7 +35,8 @@ def note_between_graphs(layer: int, *tensors: Any) -> None:
 def note(module: Any, arguments: Any, keywords: dict[str, Any], slots: Any) -> None:
     if not type(module).__name__.startswith("Indexer") or slots is None or not len(slots):
         return
-    batch, tensors = keywords["forward_batch"], (keywords["positions"], keywords["x"], slots)
+    x = keywords["x"][2] if isinstance(keywords["x"], tuple) else keywords["x"]  # as on gfx950
+    batch, tensors = keywords["forward_batch"], (keywords["positions"], x, slots)
     if is_graph_dsa_split_op_surface(batch):
         note_between_graphs(module.layer_id, *tensors)
     elif not batch.forward_mode.is_idle():

@@ -26,7 +26,7 @@ BACKENDS = {
         "fp8_ds_mla": ["FLASHMLA_SPARSE"],
     },
     "sglang": {
-        "auto": ["flashmla_sparse/fa3", "fa3/flashmla_sparse", "triton/triton"],
+        "auto": ["flashmla_sparse/fa3", "fa3/flashmla_sparse"],
         "fp8_e4m3": ["flashmla_kv/flashmla_kv", "flashmla_sparse/flashmla_kv"],
     },
 }

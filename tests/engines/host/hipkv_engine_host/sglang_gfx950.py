@@ -58,6 +58,22 @@ def project_twice(first, first_weights, first_out, second, second_weights, secon
     torch.mm(second, second_weights.T, out=second_out)
 
 
+def pass_fp8_codes(indexer):
+    """Makes `wk` look like an fp8 projection, and gives the indexer codes before its input."""
+    exact = indexer.wk.weight.data
+    indexer.wk.weight.data, indexer.wk.weight_scale = exact.to(torch.float8_e4m3fn), exact[:, :4]
+
+    def project_codes(x):
+        assert isinstance(x, tuple), "the projection would have to quantise its input again"
+        return x[0] @ exact.T, None
+
+    def add_codes(indexer, arguments, keywords):
+        return arguments, keywords | {"x": (keywords["x"], None, keywords["x"])}
+
+    indexer.wk.forward = project_codes
+    indexer.register_forward_pre_hook(add_codes, with_kwargs=True)
+
+
 def load_as_on_gfx950(layer, *arguments, **options):
     if layer.w_kc.dtype == torch.float8_e4m3fn:
         return
@@ -68,6 +84,8 @@ def load_as_on_gfx950(layer, *arguments, **options):
     if layer.indexer is not None:
         layer.indexer._gfx950_fused = Gfx950FusedIndexer(layer.indexer)
         layer.indexer.rotary_emb._dsa_fused_rope_2d = rope.cos_cache, rope.sin_cache
+    if layer.layer_id == 0:
+        pass_fp8_codes(layer.indexer)
 
 
 def activate():

@@ -100,12 +100,17 @@ def forward(
     use_cuda_graph: bool = True,
 ) -> Tensor | None:
     """SGLang pads the slots of its padding rows with -1."""
-    x = x[2] if isinstance(x, tuple) else x  # after its fp8 codes and their scales
+    # On gfx950, `x` may come after its fp8 codes and their scales.
+    quantized, x = (x, x[2]) if isinstance(x, tuple) else (None, x)
     query: Tensor | None
+    projections: tuple[Tensor, ...]
     if return_indices and (fused := gfx950.project_indexer(indexer, x, q_lora, forward_batch)):
         query, projections = fused[0], tuple(fused[1:])
     else:
-        projections = tuple((kpool if _has_kpool(indexer) else keys).project(indexer, x))
+        if _has_kpool(indexer):
+            projections = kpool.project(indexer, x)
+        else:
+            projections = keys.project(indexer, x, quantized)
         query = indexer.wq_b(q_lora)[0] if return_indices else None
     is_idle = _skips_eager_idle(forward_batch)  # as a rank of data-parallel attention may be
     if not is_idle and not is_graph_dsa_split_op_surface(forward_batch):

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+from sglang.srt.models.deepseek_common.utils import _is_block_scale_fp8
 from torch import Tensor
 
 from hipkv import Cache, Norm, Rotation
@@ -23,11 +24,12 @@ def cos_sin_of(rope: Any) -> Any:
     return _join(rope.cos_cache, rope.sin_cache)
 
 
-def project(indexer: Any, x: Tensor) -> Any:
-    """The keys, and the heads' weights."""
+def project(indexer: Any, x: Tensor, quantized: Any) -> Any:
+    """The keys, and the heads' weights. fp8 weights take `quantized`, to save a launch."""
     if indexer.use_dsa_indexer_fusion:
         return indexer._fused_k_weights(x)
-    return indexer.wk(x)[0], indexer.weights_proj(x)[0]
+    for_keys = quantized if quantized is not None and _is_block_scale_fp8(indexer.wk) else x
+    return indexer.wk(for_keys)[0], indexer.weights_proj(x)[0]
 
 
 def write_options(
