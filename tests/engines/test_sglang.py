@@ -26,6 +26,7 @@ def generate(model, *flags, **keywords):
 )
 def test_bf16_with_chunked_prefill_and_prefix_caching(model, k):
     output = generate(model, "--k", str(k))
+    assert "watching for unfused launches" in output
     assert output.count(TAKES_OVER) == 1
     assert figure(output, "cached_tokens") > 0
 

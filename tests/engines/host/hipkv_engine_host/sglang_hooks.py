@@ -43,7 +43,8 @@ def collective(method):
     return lambda *tensors, group_name: getattr(_groups[group_name](), method)(*tensors)
 
 
-def report_unfused_launches(result, layer, *arguments, **options):
+def report_unfused_launches(result, layer):
+    print("watching for unfused launches", flush=True)
     for name in ("rotary_emb", "kv_a_layernorm"):
         if (module := getattr(layer, name)) is not None:
             module.register_forward_hook(lambda *_, n=name: print(f"unfused: {n}", flush=True))
@@ -69,8 +70,9 @@ def activate():
         hooks["mem_cache.kv_cache_configurator.calculate_mla_kv_cache_dim"] = plain_row_width
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.REPLACE)
-    layer = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.__init__"
-    HookRegistry.register(layer, report_unfused_launches, HookType.AFTER)
+    # Not `__init__`, since SGLang ignores a hook on what the plug-in has already patched.
+    built = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.init_mla_forward"
+    HookRegistry.register(built, report_unfused_launches, HookType.AFTER)
 
     from sglang.kernels.ops.speculative import spec_tree
     from sglang.srt.distributed import parallel_state
