@@ -26,10 +26,10 @@ function(stage name cost purpose)
 endfunction()
 
 # What several stages share.
-stage(build-emulator 90 "builds the library, the command and the suite as MI300, for the emulator"
+stage(build-emulator 170 "builds the library, the command and the suite as MI300, for the emulator"
     RUN scripts/build emulator -DHIPKV_BUILD_TESTS=ON)
-stage(build-amd 600 "builds the library, the command and the suites for AMD" RUN build_amd)
-stage(build-nvidia 400 "builds the library, the command and the suite for NVIDIA"
+stage(build-amd 900 "builds the library, the command and the suites for AMD" RUN build_amd)
+stage(build-nvidia 1400 "builds the library, the command and the suite for NVIDIA"
     RUN scripts/build nvidia -DHIPKV_BUILD_TESTS=ON)
 stage(build-simulator 20 "builds the simulator" RUN scripts/simulate gfx942 true)
 stage(install-python 30 "installs PyTorch for the CPU, pytest and Python's linters"
@@ -47,14 +47,14 @@ else()
 endif()
 
 # emulator.sh. The other targets find most of MI300's C objects in ccache, if they wait for them.
-stage(emulator-gfx90a 380 "the suite as MI200, under ASan and UBSan" RUN test_sanitized gfx90a)
-stage(emulator-gfx942 60 "the suite as MI300, with waves and blocks shuffled"
+stage(emulator-gfx90a 600 "the suite as MI200, under ASan and UBSan" RUN test_sanitized gfx90a)
+stage(emulator-gfx942 120 "the suite as MI300, with waves and blocks shuffled"
     RUN test_emulator gfx942 HIPKV_EMULATOR_SEED=1 NEEDS build-emulator)
-stage(emulator-gfx950 95 "the suite as MI350, shuffled"
+stage(emulator-gfx950 160 "the suite as MI350, shuffled"
     RUN test_emulator gfx950 HIPKV_EMULATOR_SEED=2 NEEDS build-emulator)
-stage(emulator-gfx1100 170 "the suite as RDNA 3, shuffled"
+stage(emulator-gfx1100 180 "the suite as RDNA 3, shuffled"
     RUN test_emulator gfx1100 HIPKV_EMULATOR_SEED=3 NEEDS build-emulator)
-stage(emulator-gfx1201 120 "the suite as RDNA 4, with a grid limit of 17 blocks"
+stage(emulator-gfx1201 160 "the suite as RDNA 4, with a grid limit of 17 blocks"
     RUN test_emulator gfx1201 HIPKV_EMULATOR_MAX_BLOCKS=17 NEEDS build-emulator)
 stage(command 7 "info, demo and selftest in the emulator"
     RUN test_emulated_command NEEDS build-emulator)
@@ -62,19 +62,19 @@ stage(fuzz 60 "a short run of the fuzzer of argument checks" RUN test_fuzzer NEE
 
 # simulator.sh
 set(simulated build-amd build-simulator)
-stage(simulator 45 "planted faults stop the simulator; its trace; gfx90a's selftest"
+stage(simulator 30 "planted faults stop the simulator; its trace; gfx90a's selftest"
     RUN stage_simulator NEEDS ${simulated})
-stage(simulator-gfx942 100 "the suite as MI300's machine code"
+stage(simulator-gfx942 210 "the suite as MI300's machine code"
     RUN stage_suite gfx942 NEEDS ${simulated})
-stage(simulator-gfx950 100 "the suite as MI350's machine code"
+stage(simulator-gfx950 210 "the suite as MI350's machine code"
     RUN stage_suite gfx950 NEEDS ${simulated})
 stage(simulator-triton 20 "kernels that Triton compiled give NumPy's results in the simulator"
     RUN stage_triton NEEDS build-simulator)
-stage(amd-hipcc 130 "selftest as gfx90a's machine code from Debian's hipcc"
+stage(amd-hipcc 200 "selftest as gfx90a's machine code from Debian's hipcc"
     RUN stage_hipcc NEEDS build-simulator)
-stage(amd-clang20 280 "selftest as CDNA machine code from clang 20, with ROCm 7's headers"
+stage(amd-clang20 450 "selftest as CDNA machine code from clang 20, with ROCm 7's headers"
     RUN stage_clang20 NEEDS build-simulator)
-stage(amd-clang23 180 "selftest as CDNA machine code from clang 23"
+stage(amd-clang23 450 "selftest as CDNA machine code from clang 23"
     RUN stage_clang23 NEEDS build-simulator)
 
 # amd.sh
@@ -91,7 +91,7 @@ stage(amd-pip-rocm 1 "finds a ROCm that pip installed" RUN stage_amd_pip_rocm SE
 
 # nvidia.sh
 stage(nvidia 1 "the NVIDIA library loads; its exports" RUN stage_nvidia NEEDS build-nvidia SERIAL)
-stage(nvidia-code 50 "no global access before the PDL wait; builds for sm_120"
+stage(nvidia-code 120 "no global access before the PDL wait; builds for sm_120"
     RUN stage_nvidia_code NEEDS build-nvidia)
 stage(nvidia-names 6 "hipify-perl translates each CUDA name back to its HIP name"
     RUN stage_hip_names SERIAL)
@@ -112,11 +112,11 @@ stage(package-nvidia 25 "${purpose}" RUN stage_package nvidia NEEDS build-nvidia
 
 # python.sh and upstream.sh
 set(emulated_python build-emulator install-python)
-stage(python 250 "pytest in the emulator, against plain PyTorch"
+stage(python 400 "pytest in the emulator, against plain PyTorch"
     RUN stage_python NEEDS ${emulated_python})
 stage(python-lint 35 "ruff on all Python, and mypy on the package"
     RUN stage_python_lint NEEDS install-python SERIAL)
-stage(python-install 45 "a wheel and a git URL install and run"
+stage(python-install 100 "a wheel and a git URL install and run"
     RUN stage_python_install NEEDS ${emulated_python})
 stage(python-amd 3 "Python uses the HIP runtime that is already loaded"
     RUN stage_python_amd NEEDS build-amd install-python)
@@ -124,11 +124,11 @@ stage(upstream 14 "each drop-in takes the arguments of its pinned upstream"
     RUN stage_upstream NEEDS ${emulated_python} SERIAL)
 
 # engines.sh
-stage(engine-vllm 1000 "unedited vLLM generates on hipkv, and agrees with transformers"
+stage(engine-vllm 1100 "unedited vLLM generates on hipkv, and agrees with transformers"
     RUN stage_engine vllm NEEDS build-emulator)
-stage(engine-sglang 550 "unedited SGLang likewise" RUN stage_engine sglang NEEDS build-emulator)
+stage(engine-sglang 1100 "unedited SGLang likewise" RUN stage_engine sglang NEEDS build-emulator)
 
 # lint.sh
-stage(lint 120 "scripts/lint on the whole tree" RUN stage_lint)
+stage(lint 180 "scripts/lint on the whole tree" RUN stage_lint)
 
 set_tests_properties(${default_stages} PROPERTIES LABELS default)

@@ -2,15 +2,22 @@
 # The test suite and the hipkv command: in the emulator, and on the GPU if there is one.
 source scripts/lib/stage.sh
 
+# Kernels run faster with this CPU's instructions, and give the same bits. The build as gfx942 is the
+# one that is packaged, so it stays portable. The C objects do too, for ccache to find them.
+for_this_cpu=-DCMAKE_CXX_FLAGS=
+[[ $(uname -m) != x86_64 ]] || for_this_cpu+='-march=native -mtune=generic'
+
 # test_emulator ARCH [NAME=VALUE...]
 test_emulator() {
-    scripts/build emulator "$1" -DHIPKV_BUILD_TESTS=ON
+    local options=(-DHIPKV_BUILD_TESTS=ON)
+    [[ $1 == gfx942 ]] || options+=("$for_this_cpu")
+    scripts/build emulator "$1" "${options[@]}"
     run_criterion env "${@:2}" "build/emulator-$1/hipkv-tests"
 }
 
 test_sanitized() {
     scripts/build emulator "$1" --into "build/sanitized-$1" -DHIPKV_BUILD_TESTS=ON \
-        -DHIPKV_SANITIZE=ON
+        -DHIPKV_SANITIZE=ON "$for_this_cpu"
     run_criterion "build/sanitized-$1/hipkv-tests"
 }
 

@@ -72,7 +72,7 @@ stage_python_install() {
     git -C source -c user.name=test -c user.email=test@localhost commit --quiet --message test
     # These give both builds the commands of the emulator's own, so ccache has their kernels.
     export HIPKV_PLATFORM=emulator SKBUILD_BUILD_DIR=build/wheel TMPDIR=$scratch \
-        CMAKE_ARGS=-DHIPKV_WERROR=${HIPKV_WERROR:-OFF}
+        CC=${CC:-cc} CXX=${CXX:-c++} CMAKE_ARGS=-DHIPKV_WERROR=${HIPKV_WERROR:-OFF}
     "$python" -m build --outdir dist source
     run_installed dist/hipkv-*-abi3-*.whl
     run_installed "git+file://$scratch/source"
