@@ -111,7 +111,7 @@ Test(sparse_mla_batches, uneven_batches_of_many_heads_or_many_rows) {
                 FEW_LONG);
 }
 
-/* Around these sizes the planner turns to clusters, or to a line. */
+/* Around these sizes the planner turns to clusters, an overflow or a line. */
 Test(sparse_mla_batches, even_batches_that_just_fill_or_overflow_the_device) {
     const int units = current_device().compute_units;
     FOR_EACH (attention_shape, shape, {.heads = 2, .nope_dim = 256}, {.heads = 16, .rope_dim = 64},
@@ -133,7 +133,7 @@ Test(sparse_mla_batches, even_batches_that_just_fill_or_overflow_the_device) {
         }
 }
 
-/* Blocks follow one another on a compute unit, and the last rows overflow into a line. */
+/* Blocks follow one another on a compute unit, and the last rows overflow. */
 Test(sparse_mla_batches, even_batches_of_several_rounds) {
     FOR_EACH (attention_shape, shape, {.heads = 8, .keys = 50, .nope_dim = 256},
               {.heads = 72, .keys = 600, .rope_dim = 64},
