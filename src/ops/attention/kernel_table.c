@@ -19,7 +19,8 @@ static uint32_t storage_of(const hk_cache_view *cache) {
         return HK_STORED_FP8;
     if (tail == 64 && cache->scale_type == HK_SCALE_FP32 && group_width == 128)
         return HK_STORED_FP8_FP32_PER_128;
-    if (tail == 64 && cache->scale_type == HK_SCALE_E8M0 && group_width == 64)
+    if (tail == 64 && cache->scale_type == HK_SCALE_E8M0 && group_width == 64 &&
+        cache->offset_16bit == cache->code_width)
         return HK_STORED_FP8_E8M0_PER_64;
     return HK_STORED_OTHERWISE;
 }

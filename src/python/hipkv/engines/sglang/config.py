@@ -29,7 +29,6 @@ _DENSE_VALUES: dict[str, tuple[Any, ...]] = {
     "dcp_size": (1,),
     "kv_cache_dtype": _DENSE_CACHE_DTYPES,
     "speculative_draft_kv_cache_dtype": _DENSE_CACHE_DTYPES,
-    "speculative_algorithm": (None, "EAGLE", "NEXTN"),
     "page_size": (None, *(1 << bits for bits in range(13))),  # as SGLang's kernel for tables needs
 }
 _UNSUPPORTED_DENSE_FLAGS = [
@@ -95,6 +94,8 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
         "dsa_topk_backend": (None, "sgl-kernel"),
         "speculative_dsa_topk_backend": (None, "sgl-kernel"),
         "disaggregation_mode": ("null",),
+        # Other drafts run MLA layers on other backends, which would not apply RoPE or the norm.
+        "speculative_algorithm": (None, "EAGLE", "NEXTN"),
         "speculative_eagle_topk": (None, 1),
         **{name: (None, value) for name, value in _BACKENDS.items()},
         **(_DENSE_VALUES if is_dense else {}),
