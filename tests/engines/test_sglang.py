@@ -102,5 +102,7 @@ load_plugins()
 
 def test_what_cannot_be_served_stops_at_start_up():
     options = {"enable_two_batch_overlap": True, "dsa_decode_backend": "tilelang"}
+    options["speculative_algorithm"] = "DFLASH"
     output = generate("deepseek_v32", options=options, status=1)
-    assert "cannot serve --enable-two-batch-overlap, or --dsa-decode-backend tilelang" in output
+    assert "cannot serve --enable-two-batch-overlap, or --speculative-algorithm DFLASH" in output
+    assert "DFLASH, or --dsa-decode-backend tilelang" in output
