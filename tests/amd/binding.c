@@ -386,7 +386,7 @@ Test(mock, a_radeons_wgp_holds_two_blocks) {
     mock_state *mock = load_mock();
     mock->architecture = "gfx1100";
     mock->compute_units = 48;
-    cr_assert_eq(schedule_of(mock, 8).fixed.splits.value, 2 * 48 / 8);
+    cr_assert_eq(schedule_of(mock, 8).divisor.value, 2 * 48 / 8);
 }
 
 TestSuite(real, .fini = remove_rocm);
