@@ -53,7 +53,9 @@ def test_kpool_in_fp8_with_drafts():
 
 @pytest.mark.parametrize("sizes", [{}, {"dcp_size": 2}, {"attn_dp_size": 2}], ids=str)
 def test_tensor_context_and_data_parallelism(sizes):
-    generate("glm_moe_dsa", options={"tp_size": 2, **sizes}, SGLANG_CPU_OMP_THREADS_BIND="0|0")
+    """The second rank is slow to save its notes, and the check must wait for them."""
+    options = {"tp_size": 2, **sizes}
+    generate("glm_moe_dsa", options=options, SGLANG_CPU_OMP_THREADS_BIND="0|0", SLOW_RANKS="1")
 
 
 @pytest.mark.parametrize("fault", ["indexer-layout", "slot"])

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import recorder
+from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.entrypoints.engine import Engine
 from sglang.srt.layers.attention.dsa.utils import is_graph_dsa_split_op_surface
 from sglang.srt.managers import scheduler
@@ -49,6 +50,7 @@ def answer_call(worker: Any, call: Any) -> RpcReqOutput:
         recorder.clear()
     else:
         recorder.save(call.parameters["folder"])
+    control_request_all_gather_object(None)  # one rank answers for all, so it must wait for them
     return RpcReqOutput(success=True, message="")
 
 

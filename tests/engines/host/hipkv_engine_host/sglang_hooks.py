@@ -1,6 +1,8 @@
 """Answers the questions that SGLang would put to a GPU, and selects its ROCm model code."""
 
 import os
+import time
+from pathlib import Path
 
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
@@ -50,6 +52,16 @@ def report_unfused_launches(result, layer):
             module.register_forward_hook(lambda *_, n=name: print(f"unfused: {n}", flush=True))
 
 
+def delay_later_ranks(save):
+    def delayed(value, path):
+        if torch.distributed.get_rank():
+            Path(path).touch()
+            time.sleep(3)
+        save(value, path)
+
+    return delayed
+
+
 def activate():
     os.environ["SGLANG_OPT_USE_TILELANG_MHC_PRE"] = "0"
     os.environ["SGLANG_OPT_USE_TILELANG_MHC_POST"] = "0"
@@ -85,6 +97,8 @@ def activate():
     parallel_state.is_hip = lambda: True
     parallel_state.reg_all_gather_into_tensor = collective("_all_gather_into_tensor")
     parallel_state.reg_reduce_scatter_tensor = collective("_reduce_scatter_tensor")
+    if os.environ.get("SLOW_RANKS"):
+        torch.save = delay_later_ranks(torch.save)
     if os.environ.get("AS_GFX950"):
         from . import sglang_gfx950
 
