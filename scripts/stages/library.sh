@@ -16,7 +16,7 @@ check_library() {
     objdump -p "$library" | grep -x ' *SONAME *libhipkv\.so\.0'
     refuse "exports that are not versioned hipkv functions" \
         "$(nm -D --defined-only "$library" | awk '$2 != "A" { print $3 }' |
-            grep -vxE 'hipkv_emulator_\w+@@HIPKV_PRIVATE|hipkv_\w+@@HIPKV_[0-9.]+' || true)"
+            grep -vxE 'hipkv_(emulator|private)_\w+@@HIPKV_PRIVATE|hipkv_\w+@@HIPKV_[0-9.]+' || true)"
     refuse "functions of the public headers that scripts/cmake/exports.map does not export" \
         "$(comm -23 "$scratch"/{declared,exported})"
     refuse "exports that no public header declares" \

@@ -21,12 +21,18 @@ bool print_machine(void) {
         printf("runtime  %d\n", device.runtime_version);
     for (int i = 0; hipkv_sparse_mla_variant(i); i++)
         printf("%-8s %s\n", i ? "" : "variants", hipkv_sparse_mla_variant(i));
+    const char *table = NULL;
+    if (hipkv_get_cost_table_path(&table) != HIPKV_SUCCESS) {
+        fprintf(stderr, "%s\n", hipkv_last_error());
+        return false;
+    }
+    printf("costs    %s%s\n", table ? "from " : "built in", table ? table : "");
     return true;
 }
 
 int info_main(int argc, char **argv) {
     read_options(argc, argv, NULL,
-                 "Describes the build, the current device and its attention variants.",
+                 "Describes the build, the current device, its attention variants and their costs.",
                  (command_option[]){{0}});
     return print_machine() ? EXIT_SUCCESS : EXIT_FAILURE;
 }

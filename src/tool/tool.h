@@ -32,7 +32,8 @@ int read_options(int argc, char **argv, const char *operands, const char *descri
 __attribute__((format(printf, 2, 3))) _Noreturn void usage_error(const char *command,
                                                                  const char *format, ...);
 
-/* Prints the build and the current device. False, with the reason printed, if there is none. */
+/* Prints the build and the current device. False, with the reason printed, if there is none or its
+ * cost table is refused. */
 bool print_machine(void);
 
 #endif

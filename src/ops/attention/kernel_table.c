@@ -55,7 +55,7 @@ hk_attention_features hk_attention_needs(const hk_device *device,
                                    .key_width = cache->width};
 }
 
-static bool runs_on(const hk_attention_kernel *kernel, const hk_device *device) {
+bool hk_attention_runs_on(const hk_attention_kernel *kernel, const hk_device *device) {
     return (kernel->supports.targets & device->target) &&
            kernel->kernel.shared_bytes <= device->shared_bytes;
 }
@@ -63,7 +63,7 @@ static bool runs_on(const hk_attention_kernel *kernel, const hk_device *device) 
 bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *device,
                            const hk_attention_features *needs) {
     const hk_attention_features *has = &kernel->supports;
-    return runs_on(kernel, device) && (has->storages & needs->storages) &&
+    return hk_attention_runs_on(kernel, device) && (has->storages & needs->storages) &&
            !(has->conditions & ~needs->conditions) &&
            (!has->out_dtype || has->out_dtype == needs->out_dtype) &&
            (!has->key_width || has->key_width == needs->key_width);
@@ -71,7 +71,7 @@ bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *d
 
 bool hk_attention_is_available(const hk_attention_kernel *variant, const hk_device *device) {
     for (; variant->kernel.name; variant++)
-        if (runs_on(variant, device))
+        if (hk_attention_runs_on(variant, device))
             return true;
     return false;
 }

@@ -11,6 +11,8 @@ extern hk_attention_kernel *const hk_attention_variants[];
 hk_attention_features hk_attention_needs(const hk_device *device,
                                          const hk_attention_params *params);
 
+bool hk_attention_runs_on(const hk_attention_kernel *kernel, const hk_device *device);
+
 bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *device,
                            const hk_attention_features *needs);
 

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "ops/attention/kernel_table.h"
+#include "ops/attention/tuning.h"
 
 enum {
     COMBINED_AT_ONCE = 32,
@@ -21,6 +22,7 @@ typedef hk_attention_choice choice;
 /* The batch as the host sees it. A listed row is a request of its own. */
 typedef struct batch {
     const hk_device *device;
+    const hk_costs *costs;
     const hk_attention_params *params;
     int64_t requests, request_rows;
     bool has_query_indptr;
@@ -55,14 +57,15 @@ bool hk_is_even(const hk_attention_params *params) {
            !params->lists[1].bounds.dtype;
 }
 
-static float device_bytes_per_ns(const hk_device *device) {
-    return hk_traits_of(device->target).unit_bytes_per_ns * (float)device->compute_units;
+static float device_bytes_per_ns(const hk_costs *costs) {
+    return costs->unit_bytes_per_ns * (float)costs->device->compute_units;
 }
 
-static batch batch_of(const hk_device *device, const hk_attention_params *params) {
+static batch batch_of(const hk_costs *costs, const hk_attention_params *params) {
     const bool is_paged = params->source == HK_PAGED_KEYS;
     const int64_t tokens = params->source == HK_UNITED_KEYS ? params->union_tokens.value : 1;
-    batch b = {.device = device,
+    batch b = {.device = costs->device,
+               .costs = costs,
                .params = params,
                .requests = is_paged ? hk_max(params->paged.requests, 1)
                                     : hk_ceil_div(params->rows.count, tokens),
@@ -79,7 +82,7 @@ static batch batch_of(const hk_device *device, const hk_attention_params *params
             b.keys[i] = b.keys[i] * (9 + tokens) / (10 * tokens);
         const float rows_read = (float)hk_min(b.requests * b.keys[i], list->cache.num_slots);
         b.memory_ns += rows_read * (float)(2 * list->cache.width - list->cache.code_width) /
-                       device_bytes_per_ns(device);
+                       device_bytes_per_ns(costs);
     }
     return b;
 }
@@ -105,20 +108,19 @@ static void choose_groups(const batch *b, bool is_invariant, choice *c) {
 static float tile_ns_of(const batch *b, const choice *c) {
     const float sharers = (float)(c->resident_splits * c->query_tiles << c->log2_cluster) /
                           (float)b->device->compute_units;
-    return (float)(c->kernel->cost.tile_keys * c->kernel->cost.key_ns) * fmaxf(sharers, 1);
+    return (float)c->kernel->cost.tile_keys * b->costs->kernels[c->kernel_index].key_ns *
+           fmaxf(sharers, 1);
 }
 
 static float lone_split_ns_of(const batch *b, const choice *c) {
-    const hk_traits traits = hk_traits_of(b->device->target);
-    return traits.block_ns + traits.block_head_ns * (float)c->kernel->cost.tile_rows +
-           (float)c->kernel->cost.start_ns;
+    return b->costs->block_ns + b->costs->block_head_ns * (float)c->kernel->cost.tile_rows +
+           b->costs->kernels[c->kernel_index].start_ns;
 }
 
 static float split_ns_of(const batch *b, const choice *c) {
-    const hk_traits traits = hk_traits_of(b->device->target);
-    const float rows_ns = traits.block_head_ns * (float)c->kernel->cost.tile_rows;
+    const float rows_ns = b->costs->block_head_ns * (float)c->kernel->cost.tile_rows;
     const float join_ns =
-        traits.block_ns * (0.25F + 0.08F * (float)c->log2_cluster) + 1.7F * rows_ns;
+        b->costs->block_ns * (0.25F + 0.08F * (float)c->log2_cluster) + 1.7F * rows_ns;
     return lone_split_ns_of(b, c) + (c->log2_cluster ? join_ns : 0);
 }
 
@@ -133,8 +135,7 @@ static double cube(double x) {
 }
 
 static float estimate_ns(const batch *b, const choice *c) {
-    const float combine_ns = hk_traits_of(b->device->target).combine_ns,
-                split_ns = split_ns_of(b, c);
+    const float combine_ns = b->costs->combine_ns, split_ns = split_ns_of(b, c);
     const int64_t tiles = tiles_in(b->keys[0], b->keys[1], c->kernel->cost.tile_keys);
     const int64_t fixed_splits = (c->groups - c->line_groups - c->overflow_groups) * c->splits;
     float compute_ns =
@@ -165,7 +166,12 @@ static float estimate_ns(const batch *b, const choice *c) {
     const float memory_ns = b->memory_ns + split_ns;
     return (float)cbrt(cube(compute_ns) + cube(memory_ns)) +
            (partials ? combine_ns * (1 + 0.5F * (float)later_rounds) : 0) +
-           partial_bytes / device_bytes_per_ns(b->device);
+           partial_bytes / device_bytes_per_ns(b->costs);
+}
+
+float hipkv_private_estimate_ns(const hk_attention_trace *trace, const hk_costs *costs) {
+    const batch b = batch_of(costs, &trace->params);
+    return estimate_ns(&b, &trace->choice);
 }
 
 static choice cheaper(const batch *b, choice best, choice other) {
@@ -234,17 +240,27 @@ static choice best_cut(const batch *b, choice whole) {
     return cheaper(b, best, with_line(b, whole, rest));
 }
 
-/* The cheapest of `best` and those of a variant's kernels that support the call. */
-static choice rank(const batch *b, bool is_invariant, hk_attention_kernel *variant, choice best) {
+/* The cheapest kernel that supports the call, in the forced variant or else in any. The plain
+ * kernel is many times slower than any that a caller could fall back on, so it must be forced. */
+static choice rank(const batch *b, bool is_invariant, const hk_attention_features *needs,
+                   const hk_attention_kernel *forced) {
     const hk_device *device = b->device;
-    const hk_attention_features needs = hk_attention_needs(device, b->params);
+    choice best = {.ns = INFINITY};
     const int64_t unit_bytes =
         hk_traits_of(device->target).units_per_reported_unit * (int64_t)device->shared_bytes;
-    for (hk_attention_kernel *kernel = variant; kernel->kernel.name; kernel++) {
-        if (!hk_attention_supports(kernel, device, &needs))
+    for (int i = 0; i < b->costs->num_kernels; i++) {
+        hk_attention_kernel *variant = b->costs->kernels[i].variant,
+                            *kernel = b->costs->kernels[i].kernel;
+        if ((forced ? variant != forced : variant == hk_sparse_mla_plain) ||
+            !hk_attention_supports(kernel, device, needs))
             continue;
-        choice c = {
-            .kernel = kernel, .group_tokens = 1, .groups = 1, .query_tiles = 1, .splits = 1};
+        choice c = {.kernel = kernel,
+                    .costs = b->costs,
+                    .kernel_index = i,
+                    .group_tokens = 1,
+                    .groups = 1,
+                    .query_tiles = 1,
+                    .splits = 1};
         choose_groups(b, is_invariant, &c);
         const int64_t fitting = unit_bytes / hk_max(kernel->kernel.shared_bytes, 1);
         for (; c.log2_cluster <= HK_LOG2_MAX_CLUSTER; c.log2_cluster++) {
@@ -285,12 +301,20 @@ choice hk_choose_attention(hk_call *call, const hipkv_sparse_mla_args *args,
     if (!device)
         return best;
     const bool is_invariant = args->flags & HIPKV_SPARSE_MLA_BATCH_INVARIANT;
-    batch b = batch_of(device, params);
+    const hk_attention_features needs = hk_attention_needs(device, params);
+    /* No table may change the bits of a batch-invariant call. */
+    const hk_costs *costs = hk_costs_for(
+        call, device,
+        is_invariant ? HK_NO_CALL_CLASS : hk_call_class(needs.storages, params->heads));
+    if (!costs)
+        return best;
+    batch b = batch_of(costs, params);
     b.is_fixed = is_invariant || args->splits;
     b.partial_bytes = partial_bytes;
     /* The bits depend on the kernel, so then it is chosen for one batch, whatever the real one. */
     if (is_invariant)
         b = (batch){device,
+                    costs,
                     params,
                     device->compute_units,
                     .request_rows = 1,
@@ -298,13 +322,10 @@ choice hk_choose_attention(hk_call *call, const hipkv_sparse_mla_args *args,
                     .keys = {INVARIANT_PLAN_KEYS}};
     hk_attention_kernel *forced = args->variant ? find_variant(call, device, args->variant) : NULL;
     if (forced)
-        best = rank(&b, is_invariant, forced, best);
+        best = rank(&b, is_invariant, &needs, forced);
     if (best.kernel || call->status)
         return best;
-    /* The plain kernel is many times slower than any that a caller could fall back on. */
-    for (hk_attention_kernel *const *variant = hk_attention_variants; *variant; variant++)
-        if (*variant != hk_sparse_mla_plain)
-            best = rank(&b, is_invariant, *variant, best);
+    best = rank(&b, is_invariant, &needs, NULL);
     if (!best.kernel)
         hk_fail(call, HIPKV_ERROR_UNSUPPORTED,
                 "only the variant sparse_mla_plain takes this call: no matrix kernel reads the "

@@ -4,8 +4,7 @@
 
 #include <hipkv/attention.h>
 
-#include "core/call.h"
-#include "params/attention/kernels.h"
+#include "ops/attention/costs.h"
 
 enum {
     HK_MAX_SHARES = 1024,
@@ -17,6 +16,8 @@ enum {
 
 typedef struct hk_attention_choice {
     hk_attention_kernel *kernel;
+    const hk_costs *costs; /* that it was chosen by */
+    int kernel_index;      /* in those */
     int64_t group_tokens, groups;
     int64_t query_tiles; /* of a group */
     int log2_cluster;

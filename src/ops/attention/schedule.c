@@ -1,5 +1,8 @@
 #include "ops/attention/schedule.h"
 
+#include "ops/attention/kernel_table.h"
+#include "ops/attention/tuning.h"
+
 enum {
     MAX_PARTIAL_BYTES = 56 << 20,
     MAX_LINE_UNITS = 1 << 29,
@@ -169,6 +172,21 @@ static void launch_groups(hk_call *call, const choice *c, int64_t first, int64_t
         launch_combine(call, groups, schedule->fixed.splits.value, params);
 }
 
+static _Thread_local hk_attention_trace *wanted_trace;
+
+void hipkv_private_trace_attention(hk_attention_trace *trace) {
+    wanted_trace = trace;
+}
+
+static void fill_trace(hk_attention_trace *trace, const choice *c,
+                       const hk_attention_params *params) {
+    trace->params = *params;
+    trace->choice = *c;
+    trace->choice.splits = params->schedule.fixed.splits.value;
+    trace->call_class =
+        hk_call_class(hk_attention_needs(c->costs->device, params).storages, params->heads);
+}
+
 void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const choice *c,
                          hk_attention_workspace workspace, hk_attention_params *params) {
     if (call->status)
@@ -202,6 +220,8 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     }
     if (c->overflow_groups)
         form_overflow(c, params);
+    if (call->launch.plan && wanted_trace)
+        fill_trace(wanted_trace, c, params);
     if (workspace.memory) {
         schedule->records = (hk_group_partials *)workspace.memory;
         params->partial_softmaxes = (hk_softmax *)(workspace.memory + HK_RECORD_BYTES);

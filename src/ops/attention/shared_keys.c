@@ -114,13 +114,12 @@ static bool is_worth_trying(const hk_device *device, const hk_attention_params *
         if (!sharing->unions[i].dtype)
             units_ns +=
                 key_ns * (float)params->lists[i].width * (params->lists[i].is_ragged ? 1 : rows);
-    const float trial_ns =
-        11 * hk_traits_of(device->target).combine_ns + units_ns / (float)device->compute_units;
+    const float trial_ns = 11 * listed->costs->combine_ns + units_ns / (float)device->compute_units;
     return trial_ns < 0.13F * listed->ns && united->ns + trial_ns < 0.9F * listed->ns;
 }
 
 static float key_ns_of(const hk_attention_choice *c) {
-    return (float)(c->kernel->cost.key_ns * c->query_tiles);
+    return c->costs->kernels[c->kernel_index].key_ns * (float)c->query_tiles;
 }
 
 void hk_run_shared_attention(hk_call *call, const hipkv_sparse_mla_args *args,
