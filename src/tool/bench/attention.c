@@ -38,7 +38,7 @@ hipkv_sparse_mla_args bench_queries(bench_case *bench, const hipkv_cache *cache,
                           (bench->has_fp8_products ? HIPKV_SPARSE_MLA_FP8_PRODUCTS : 0),
                       .q = generate_normal(BENCH_TENSOR(bench, q_dtype, rows, heads, width), 0, 1),
                       .out = BENCH_TENSOR(bench, dtype, rows, heads, value_width_of(cache)),
-                      .softmax_scale = 1 / sqrtf((float)width), .splits = bench->options->splits);
+                      .softmax_scale = 1 / sqrtf((float)width));
 }
 
 attention_checks *bench_new_checks(bench_case *bench, hipkv_tensor out) {
@@ -55,14 +55,15 @@ void bench_add_check(attention_checks *checks, int64_t row, const hipkv_sparse_m
     reference_sparse_mla_row(listed, NULL, listed_row, checks->heads[checks->count++]);
 }
 
-static void time_variant(bench_case *bench, const attention_checks *checks, attention_call *call,
-                         const void *workload, const char *variant) {
+void bench_measure_attention(bench_case *bench, const attention_job *job,
+                             attention_setting setting) {
+    const attention_checks *checks = job->checks;
     const hipkv_tensor *out = &checks->out;
     const size_t row_bytes = (size_t)out->strides[0] * hipkv_dtype_size(out->dtype);
     for (int i = 0; i < checks->count; i++) /* so that no variant passes on another's results */
         HIP_MUST(hipMemsetAsync(device_element(out, checks->rows[i], 0, 0), 0xFF, row_bytes, NULL));
     bench->result = (bench_result){.floor_us = bench->result.floor_us};
-    BENCH_TIME(bench, call(bench, workload, variant));
+    BENCH_TIME(bench, job->call(bench, job->workload, setting));
     for (int i = 0; i < checks->count; i++) {
         bench_download(bench_rows(*out, checks->rows[i], 1));
         for (int head = 0; head < out->shape[1]; head++)
@@ -70,17 +71,25 @@ static void time_variant(bench_case *bench, const attention_checks *checks, atte
                 bench_compare_value(bench, get_value(out, checks->rows[i], head, d),
                                     checks->heads[i][head].out[d]);
     }
+}
+
+static void time_variant(bench_case *bench, const attention_job *job, const char *variant) {
+    bench_measure_attention(bench, job, (attention_setting){variant, bench->options->splits});
     bench_report(bench);
 }
 
-void bench_time_attention(bench_case *bench, const attention_checks *checks, attention_call *call,
-                          const void *workload) {
+void bench_time_attention(bench_case *bench, const attention_job *job) {
+    if (bench->options->take_attention) {
+        bench->is_reported = true;
+        bench->options->take_attention(bench, job);
+        return;
+    }
     if (!bench->options->sweep) {
-        time_variant(bench, checks, call, workload, bench->options->variant);
+        time_variant(bench, job, bench->options->variant);
         return;
     }
     /* The plain variant is a fallback, and would take most of the time. */
     for (int i = 0; hipkv_sparse_mla_variant(i); i++)
         if (strcmp(hipkv_sparse_mla_variant(i), "sparse_mla_plain") != 0)
-            time_variant(bench, checks, call, workload, hipkv_sparse_mla_variant(i));
+            time_variant(bench, job, hipkv_sparse_mla_variant(i));
 }

@@ -21,11 +21,24 @@ attention_checks *bench_new_checks(bench_case *bench, hipkv_tensor out);
 void bench_add_check(attention_checks *checks, int64_t row, const hipkv_sparse_mla_args *listed,
                      int64_t listed_row);
 
-/* Makes call number bench->call. */
-typedef hipkv_status attention_call(bench_case *bench, const void *workload, const char *variant);
+/* As in hipkv_sparse_mla_args. */
+typedef struct attention_setting {
+    const char *variant;
+    int splits;
+} attention_setting;
+
+typedef struct attention_job {
+    /* Makes call number bench->call. */
+    hipkv_status (*call)(bench_case *bench, const void *workload, attention_setting setting);
+    const void *workload;
+    const attention_checks *checks;
+} attention_job;
+
+/* Times and checks the job, into bench->result. */
+void bench_measure_attention(bench_case *bench, const attention_job *job,
+                             attention_setting setting);
 
 /* Times, checks and reports the variant that the options name, or each one. */
-void bench_time_attention(bench_case *bench, const attention_checks *checks, attention_call *call,
-                          const void *workload);
+void bench_time_attention(bench_case *bench, const attention_job *job);
 
 #endif

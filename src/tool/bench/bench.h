@@ -12,10 +12,16 @@
 
 enum { BENCH_MAX_PARAMETERS = 8, BENCH_MAX_WORD = 32, BENCH_MAX_CALLS = 128 };
 
+struct bench_case;
+struct attention_job;
+
 typedef struct bench_options {
     bool json, no_pdl, no_check, no_floor, sweep, batch_invariant, shared_keys, no_shared_keys;
     const char *variant;
     int splits;
+    /* If set, it gets each case of attention once the inputs are made, and times and reports it. */
+    void (*take_attention)(struct bench_case *bench, const struct attention_job *job);
+    void *context; /* for take_attention */
 } bench_options;
 
 typedef struct bench_result {
@@ -64,6 +70,12 @@ typedef struct bench_family {
 /* Gives up on this case; the others still run. */
 __attribute__((format(printf, 2, 3))) _Noreturn void bench_fail(bench_case *bench,
                                                                 const char *format, ...);
+
+/* Runs the case that bench->name names. False if it fails or is wrong. */
+bool bench_run_case(bench_case *bench);
+
+/* Whether bench->result errs by more than is allowed. */
+bool bench_is_wrong(const bench_case *bench);
 
 /* Prints bench->result. Only a family that has several results for a case calls it. */
 void bench_report(bench_case *bench);

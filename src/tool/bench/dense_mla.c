@@ -34,13 +34,12 @@ static void make_workload(bench_case *bench, workload *w, int64_t request_rows) 
     const hipkv_tensor lengths = BENCH_TENSOR(bench, HIPKV_INT32, requests);
     for (int64_t i = 0; i < requests; i++)
         set_index(&lengths, i, 0, w->tokens);
-    w->args =
-        HIPKV_MAKE(hipkv_dense_mla_args, .flags = queries.flags, .q = queries.q, .cache = &w->cache,
-                   .table = &w->table, .seq_lens = bench_upload(lengths), .out = queries.out,
-                   .softmax_scale = queries.softmax_scale, .splits = queries.splits);
+    w->args = HIPKV_MAKE(hipkv_dense_mla_args, .flags = queries.flags, .q = queries.q,
+                         .cache = &w->cache, .table = &w->table, .seq_lens = bench_upload(lengths),
+                         .out = queries.out, .softmax_scale = queries.softmax_scale);
 }
 
-static hipkv_status call(bench_case *bench, const void *context, const char *variant) {
+static hipkv_status call(bench_case *bench, const void *context, attention_setting setting) {
     const workload *w = context;
     const int64_t first = bench->call * w->requests, rows = w->requests * w->queries;
     hipkv_block_table table = w->table;
@@ -50,7 +49,8 @@ static hipkv_status call(bench_case *bench, const void *context, const char *var
     args.seq_lens = bench_rows(args.seq_lens, first, w->requests);
     args.q = bench_rows(args.q, bench->call * rows, rows);
     args.out = bench_rows(args.out, bench->call * rows, rows);
-    args.variant = variant;
+    args.variant = setting.variant;
+    args.splits = setting.splits;
     return hipkv_dense_mla(&args, &bench->launch);
 }
 
@@ -81,7 +81,7 @@ static void run(bench_case *bench, int64_t request_rows) {
                 list_rows(bench, &w, (i * w.requests + 1) * w.queries - 1, w.requests, w.queries);
         bench_gather_floor(bench, keys, NULL, 1);
     }
-    bench_time_attention(bench, checks, call, &w);
+    bench_time_attention(bench, &(attention_job){call, &w, checks});
 }
 
 static void run_dense(bench_case *bench) {

@@ -128,9 +128,17 @@ static void print_json(const bench_case *bench, double error) {
            current_device().name);
 }
 
+/* JSON has no NaN or infinity, and fmin drops both. */
+static double error_of(const bench_result *result) {
+    return result->squared_error == 0
+               ? 0
+               : fmin(sqrt(result->squared_error / result->squared_norm), 1e9);
+}
+
 /* Attention is the least exact operation. */
-static bool is_too_far(const bench_case *bench, double error) {
-    return error > (bench->has_fp8_products ? FP8_PRODUCTS_TOLERANCE : ATTENTION_TOLERANCE);
+bool bench_is_wrong(const bench_case *bench) {
+    return error_of(&bench->result) >
+           (bench->has_fp8_products ? FP8_PRODUCTS_TOLERANCE : ATTENTION_TOLERANCE);
 }
 
 static void print_row(const bench_case *bench, double error) {
@@ -141,25 +149,21 @@ static void print_row(const bench_case *bench, double error) {
     if (result->compared)
         snprintf(error_text, sizeof error_text, "%.2g", error);
     printf("%-40s %10.2f %10s %10s  %s%s\n", bench->name, result->us, floor, error_text,
-           result->kernel, is_too_far(bench, error) ? "  WRONG" : "");
+           result->kernel, bench_is_wrong(bench) ? "  WRONG" : "");
 }
 
 void bench_report(bench_case *bench) {
-    const bench_result *result = &bench->result;
-    /* JSON has no NaN or infinity, and fmin drops both. */
-    const double error = result->squared_error == 0
-                             ? 0
-                             : fmin(sqrt(result->squared_error / result->squared_norm), 1e9);
+    const double error = error_of(&bench->result);
     clear_progress();
     if (bench->options->json)
         print_json(bench, error);
     else
         print_row(bench, error);
     bench->is_reported = true;
-    bench->is_wrong |= is_too_far(bench, error);
+    bench->is_wrong |= bench_is_wrong(bench);
 }
 
-static bool run_case(bench_case *bench) {
+bool bench_run_case(bench_case *bench) {
     const bench_family *family = family_of(bench);
     bench_release_all();
     random_seed(0);
@@ -194,7 +198,7 @@ static int run_cases(const case_list *list, const bench_options *options) {
                             .launch = launch};
         fprintf(stderr, "[%d/%d] %s%s", i + 1, list->count, bench.name,
                 isatty(STDERR_FILENO) ? "" : "\n");
-        failures += !run_case(&bench);
+        failures += !bench_run_case(&bench);
     }
     HIP_MUST(hipStreamDestroy(stream));
     if (failures)

@@ -130,10 +130,12 @@ static void time_floor(bench_case *bench, const workload *w) {
     bench_gather_floor(bench, keys, w->all.args.extra_keys ? windows : NULL, 1);
 }
 
-static hipkv_status call(bench_case *bench, const void *w, const char *variant) {
+static hipkv_status call(bench_case *bench, const void *w, attention_setting setting) {
     attention_slice part = {0};
-    args_of_call(w, bench->call, &part)->variant = variant;
-    return hipkv_sparse_mla(&part.args, &bench->launch);
+    hipkv_sparse_mla_args *args = args_of_call(w, bench->call, &part);
+    args->variant = setting.variant;
+    args->splits = setting.splits;
+    return hipkv_sparse_mla(args, &bench->launch);
 }
 
 static void run(bench_case *bench, workload_kind kind, int64_t requests, int64_t request_rows,
@@ -147,7 +149,7 @@ static void run(bench_case *bench, workload_kind kind, int64_t requests, int64_t
         bench_add_check(checks, row, &w.all.args, row);
     if (!shares_keys(kind))
         time_floor(bench, &w);
-    bench_time_attention(bench, checks, call, &w);
+    bench_time_attention(bench, &(attention_job){call, &w, checks});
 }
 
 static void run_prefill(bench_case *bench) {
