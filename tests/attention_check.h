@@ -29,6 +29,31 @@ static inline const char *variant_of(const hipkv_sparse_mla_args *args) {
                        (int)tried->out.shape[1], problem);                                         \
     } while (0)
 
+/* A call with null data pointers. */
+static inline void describe(attention_sample *sample, int64_t rows, int heads, int keys,
+                            key_form form) {
+    sample->cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 64,
+                               .num_pages = 1 << 16, .nope_dim = 512, .rope_dim = 64);
+    sample->keys = HIPKV_MAKE(hipkv_keys, .cache = &sample->cache,
+                              .slots = hipkv_tensor_2d(NULL, HIPKV_INT32, rows, keys));
+    if (form == KEYS_WITH_LENGTHS)
+        sample->keys.lengths = hipkv_tensor_1d(NULL, HIPKV_INT32, rows);
+    if (form == KEYS_RAGGED) {
+        sample->keys.slots = hipkv_tensor_1d(NULL, HIPKV_INT32, rows * keys);
+        sample->keys.indptr = hipkv_tensor_1d(NULL, HIPKV_INT32, rows ? rows + 1 : 0);
+    }
+    sample->args = HIPKV_MAKE(hipkv_sparse_mla_args, .keys = &sample->keys, .softmax_scale = 1,
+                              .q = hipkv_tensor_3d(NULL, HIPKV_BF16, rows, heads, 576),
+                              .out = hipkv_tensor_3d(NULL, HIPKV_BF16, rows, heads, VALUE_WIDTH));
+}
+
+static inline hipkv_plan plan_of(const hipkv_sparse_mla_args *args) {
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    if (hipkv_sparse_mla(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)) != HIPKV_SUCCESS)
+        cr_assert_fail("%s", hipkv_last_error());
+    return plan;
+}
+
 /* A variant with no kernel for a call leaves it to another, which has its own turn. */
 static inline bool has_own_kernel(const hipkv_sparse_mla_args *args) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);

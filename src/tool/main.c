@@ -14,6 +14,7 @@ static const struct {
     {"demo", demo_main, "prefill and decode a batch in one layer of a model, and check it"},
     {"selftest", selftest_main, "check every hardware primitive and operation on the device"},
     {"bench", bench_main, "time operations beside the memory floors"},
+    {"tune", tune_main, "check the device, fit the planner's costs to it, and write a report"},
 };
 
 static int print_usage(FILE *file, int status) {

@@ -11,6 +11,7 @@ int bench_main(int argc, char **argv);
 int demo_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int selftest_main(int argc, char **argv);
+int tune_main(int argc, char **argv);
 
 /* Exactly one of flag, text and number is set. A number lies in [least, most]. */
 typedef struct command_option {

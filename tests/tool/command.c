@@ -10,6 +10,7 @@
 
 #include "check.h"
 #include "harness/probe.h"
+#include "temporary_file.h"
 
 static char output[1 << 16], errors[1 << 16];
 static bool is_disk_full;
@@ -22,7 +23,7 @@ static void read_and_close(FILE *file, char *text, size_t capacity) {
 
 /* Fills `output` and `errors`. The arguments are separated by spaces. */
 static void run(int expected_status, const char *arguments) {
-    char self[PATH_MAX] = "", path[PATH_MAX + 8], *argv[32] = {path};
+    char self[PATH_MAX] = "", path[PATH_MAX + 8], *argv[512] = {path};
     cr_assert_gt(readlink("/proc/self/exe", self, sizeof self - 1), 0);
     snprintf(path, sizeof path, "%s/hipkv", dirname(self));
     char *words = strdup(arguments), *rest = NULL;
@@ -60,7 +61,7 @@ static int count(const char *text, const char *fragment) {
 
 Test(command, every_command_has_help) {
     FOR_EACH (const char *, line, "--help", "info --help", "demo -h", "selftest --help",
-              "bench --help") {
+              "bench --help", "tune --help") {
         run(0, line);
         ASSERT_HAS(output, "usage: hipkv");
         cr_assert_str_empty(errors);
@@ -82,6 +83,8 @@ Test(command, a_wrong_command_line_is_named_and_runs_nothing) {
         {"bench decode/bf16-576/h0/b1", "is no case"},
         {"bench decode/bf16-576/h16/b99999999999", "is no case"},
         {"selftest nothing", "no check has 'nothing'"},
+        {"tune --seconds 0", "expected 1 to 86400"},
+        {"tune --report same --table same", "the same file"},
         {"demo --heads 129", "expected 1 to 128"},
         {"demo --model gpt", "no model 'gpt'"},
         {"demo --format fp4", "no format 'fp4'"},
@@ -161,4 +164,66 @@ Test(command, bench_shrinks_only_the_cases_that_are_not_named_in_full) {
     setenv("HIPKV_TEST_SIZES", "tiny", true);
     run(1, "bench mla_get/bf16/n4");
     ASSERT_HAS(errors, "expected small or full");
+}
+
+static char report[1 << 16];
+
+/* Fills `report` too, and returns the table's path. */
+static const char *run_tune(int expected_status, const char *options) {
+    setenv("HIPKV_TEST_SIZES", "small", true);
+    const char *report_path = temporary_file(), *table = temporary_file();
+    char line[256];
+    snprintf(line, sizeof line, "tune --report %s --table %s %s", report_path, table, options);
+    run(expected_status, line);
+    read_text(report_path, report, sizeof report);
+    return table;
+}
+
+Test(command, tune_writes_a_report_and_a_table_that_loads) {
+    setenv("HIPKV_COST_TABLE", "/dev/null", true);
+    run(1, "info");
+    ASSERT_HAS(errors, "HIPKV_COST_TABLE is refused: /dev/null: it lacks");
+
+    const char *table = run_tune(0, "--selftest loads");
+    FOR_EACH (const char *, part, current_device().name, "1 of 1 checks passed",
+              " 0:", " 2:", "the model errs by", " unseen ", "built in: too few cases ran")
+        ASSERT_HAS(report, part);
+    ASSERT_HAS(output, report);
+    static char text[1 << 16];
+    read_text(table, text, sizeof text);
+    ASSERT_HAS(report, text);
+    cr_assert_eq(count(text, ": yes\n"), 0);
+
+    setenv("HIPKV_COST_TABLE", table, true);
+    run(0, "info");
+    ASSERT_HAS(output, table);
+    unsetenv("HIPKV_COST_TABLE");
+    run(0, "info");
+    ASSERT_HAS(output, "costs    built in");
+}
+
+Test(command, tune_leaves_a_report_and_no_table_if_selftest_fails) {
+    setenv("HIPKV_TEST_SHARED_KIB", "1", true);
+    const char *table = run_tune(1, "--selftest topk");
+    ASSERT_HAS(report, "0 of 1 checks passed");
+    ASSERT_HAS(report, "no table was written, because selftest failed");
+    read_text(table, report, sizeof report);
+    cr_assert_str_empty(report);
+}
+
+Test(command, tune_names_a_file_that_it_cannot_write) {
+    run(1, "tune --report /dev/null/report");
+    ASSERT_HAS(errors, "/dev/null/report cannot be written");
+    run_tune(1, "--selftest loads --table /dev/full");
+    ASSERT_HAS(report, "/dev/full cannot be written");
+}
+
+Test(command, every_case_of_tune_is_one_of_bench) {
+    run(0, "tune --list");
+    cr_assert_gt(count(output, "\n"), 200);
+    static char line[sizeof output + 16];
+    snprintf(line, sizeof line, "bench --list %s", output);
+    for (char *end = line; (end = strchr(end, '\n'));)
+        *end = ' ';
+    run(0, line);
 }
