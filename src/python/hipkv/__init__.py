@@ -26,7 +26,14 @@ from .block_table import (
     split_pages,
 )
 from .caches import Cache, Scaling
-from .device import DeviceInfo, architectures, device_info, platform
+from .device import (
+    DeviceInfo,
+    architectures,
+    cost_table_path,
+    device_info,
+    load_cost_table,
+    platform,
+)
 from .errors import ArgumentError, DTypeError, Error, UnsupportedError
 from .fixed_shape import (
     check_deepseek_v4_dims,
@@ -114,6 +121,7 @@ __all__ = [
     "check_mla_dims",
     "copy_pages",
     "copy_rows",
+    "cost_table_path",
     "decode_fault",
     "dense_mla",
     "device_info",
@@ -129,6 +137,7 @@ __all__ = [
     "kv_get",
     "kv_set",
     "list_pages",
+    "load_cost_table",
     "merge_attention",
     "mla_convert",
     "mla_get",

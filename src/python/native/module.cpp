@@ -51,6 +51,16 @@ nb::tuple device_info() {
                           hipkv_dtype_name(info.fp8_dtype));
 }
 
+void load_cost_table(nb::handle path) {
+    hk::check(hipkv_load_cost_table(path.is_none() ? nullptr : nb::cast<nb::bytes>(path).c_str()));
+}
+
+nb::object cost_table_path() {
+    const char *path = nullptr;
+    hk::check(hipkv_get_cost_table_path(&path));
+    return path ? nb::object(nb::bytes(path)) : nb::none();
+}
+
 nb::dict format_info(hipkv_format format, int32_t page_size) {
     auto info = HIPKV_INIT(hipkv_format_info);
     hk::check(hipkv_get_format_info(format, page_size, &info));
@@ -78,6 +88,8 @@ NB_MODULE(_native, module) {
     nb::register_exception_translator(raise_failure);
     module.def("call", hk::call, nb::arg(), nb::arg(), nb::arg().none(), nb::arg() = false);
     module.def("device_info", device_info);
+    module.def("load_cost_table", load_cost_table, nb::arg().none());
+    module.def("cost_table_path", cost_table_path);
     module.def("format_info", format_info);
     module.def("decode_fault", decode_fault);
     module.def("sparse_mla_variant", hipkv_sparse_mla_variant);
