@@ -3,7 +3,7 @@
 
 #include "tool/tune/tune.h"
 
-enum { MAX_FORMATS = 7, SMALL_CASES = 2 };
+enum { MAX_FORMATS = 7 };
 
 typedef struct format {
     const char *name;
@@ -60,7 +60,7 @@ _Static_assert((COUNT_OF(swept_shapes) * MAX_FORMATS + COUNT_OF(unseen_shapes)) 
                "the cases must fit");
 
 static int count_formats(int storage) {
-    int count = 0;
+    int count = 1;
     while (formats[storage][count].name)
         count++;
     return count;
@@ -116,7 +116,7 @@ void tune_run_cases(const tune_cases *cases, void (*take)(bench_case *, const at
     const bench_options options = {.no_floor = true, .take_attention = take, .context = run};
     hipStream_t stream = NULL;
     HIP_MUST(hipStreamCreate(&stream));
-    const int count = has_small_sizes() ? SMALL_CASES : cases->count;
+    const int count = has_small_sizes() ? 1 : cases->count;
     int done = 0;
     for (; done < count && tune_clock() < run->deadline; done++) {
         run->current = &cases->at[done];

@@ -97,7 +97,8 @@ hk_costs tune_fit(const hk_costs *built_in, const tune_sample *samples, int coun
     for (int i = 0; i < count; i++)
         is_timed[samples[i].trace.choice.kernel_index] = true;
 
-    unknown unknowns[TARGET_COSTS + 2 * HK_MAX_COSTED_KERNELS] = {
+    /* They end with an empty one. */
+    unknown unknowns[TARGET_COSTS + 2 * HK_MAX_COSTED_KERNELS + 1] = {
         unknown_at(&costs->block_ns, HK_OVERHEAD_NS_RANGE, 100, EVERY_KERNEL),
         unknown_at(&costs->block_head_ns, HK_OVERHEAD_NS_RANGE, 10, EVERY_KERNEL),
         unknown_at(&costs->combine_ns, HK_OVERHEAD_NS_RANGE, 100, EVERY_KERNEL),
@@ -110,8 +111,8 @@ hk_costs tune_fit(const hk_costs *built_in, const tune_sample *samples, int coun
             unknowns[num_unknowns++] = unknown_at(&kernel->start_ns, HK_OVERHEAD_NS_RANGE, 1000, i);
         }
     for (int round = 0; round < ROUNDS; round++)
-        for (int i = 0; i < num_unknowns; i++)
-            try_step(&p, &unknowns[i]);
+        for (unknown *u = unknowns; u->value; u++)
+            try_step(&p, u);
 
     for (int i = 0; i < costs->num_kernels; i++)
         if (!is_timed[i])

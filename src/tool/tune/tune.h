@@ -41,7 +41,7 @@ typedef struct tune_run {
     bool has_wrong_result;
 } tune_run;
 
-/* Gives each case to `take`, until the deadline; at small sizes, only the first few. `run` is its
+/* Gives each case to `take`, until the deadline; at small sizes, only the first. `run` is its
  * bench->options->context. */
 void tune_run_cases(const tune_cases *cases, void (*take)(bench_case *, const attention_job *),
                     tune_run *run);

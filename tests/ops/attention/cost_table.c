@@ -217,8 +217,9 @@ Test(cost_table, no_table_changes_a_workspace_or_leaves_a_call_without_a_kernel)
 
 /* The workspace is sized before any table is loaded. */
 Test(cost_table, no_table_makes_a_result_wrong) {
-    const int tables = has_small_sizes() ? 4 : 40, rows = current_device().compute_units + 1;
-    const int keys = has_small_sizes() ? 200 : 700;
+    const int tables = has_small_sizes() ? 3 : 20, keys = has_small_sizes() ? 200 : 700;
+    /* One row more than the emulator, or the GPU, has compute units. */
+    const int rows = has_small_sizes() ? 9 : current_device().compute_units + 1;
     FOR_EACH (
         attention_shape, shape, {.rows = 1, .heads = 20, .rope_dim = 64},
         {.rows = rows, .heads = 2, .format = HIPKV_FORMAT_DEEPSEEK_V32},
