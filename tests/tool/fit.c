@@ -54,6 +54,13 @@ Test(fit, it_finds_known_costs_through_noise_and_stray_times) {
             truth.kernels[i].key_ns = disturbed(truth.kernels[i].key_ns);
             truth.kernels[i].start_ns = (float)random_below(2000);
         }
+        /* The last ones are as slow as a laptop's. */
+        const float slowdown = device < 5 ? 1 : 25;
+        FOR_EACH (float *, ns, &truth.block_ns, &truth.block_head_ns, &truth.combine_ns)
+            *ns *= sqrtf(slowdown);
+        for (int i = 0; i < truth.num_kernels; i++)
+            truth.kernels[i].key_ns *= slowdown;
+        truth.unit_bytes_per_ns /= sqrtf(slowdown);
         time_samples(&truth, count, 0.03);
         for (int i = 0; i < count; i += 31)
             samples[i].ns *= 5;
