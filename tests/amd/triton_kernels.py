@@ -16,9 +16,12 @@ from triton.compiler import ASTSource
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon._runtime import GluonASTSource
+from triton.experimental.gluon.language.amd.cdna4 import async_copy
 
 ARCH = os.environ["HIPKV_SIMULATOR_ARCH"]
-LANES = 64
+LANES, IS_FNUZ = 64, ARCH == "gfx942"
+# The simulator lacks the mode in which conversions saturate. No number here is that large.
+SATURATE, NOP = bytes.fromhex("c10500ba01000000"), bytes.fromhex("000080bf")
 triton.knobs.amd.use_buffer_ops = False  # the simulator lacks their descriptors
 hip = ctypes.CDLL(os.environ["ROCM_PATH"] + "/lib/libamdhip64.so.7")
 hip.__hipRegisterFatBinary.restype = ctypes.c_void_p
@@ -57,6 +60,36 @@ def multiply_transposed(source, result, DEPTH: tl.constexpr):
 
 
 @triton.jit
+def multiply_mixed(source, result, DEPTH: tl.constexpr, IS_FNUZ: tl.constexpr):
+    """Only the e4m3 must be transposed. Triton makes it the instruction's left operand."""
+    side, depth = tl.arange(0, 16), tl.arange(0, DEPTH)
+    e4m3 = source.to(tl.pointer_type(tl.float8e4b8 if IS_FNUZ else tl.float8e4nv))
+    e5m2 = source.to(tl.pointer_type(tl.float8e5b16 if IS_FNUZ else tl.float8e5))
+    left = tl.load(e5m2 + (16 + side[:, None]) * DEPTH + depth[None, :])
+    right = tl.load(e4m3 + side[None, :] + depth[:, None] * 16)
+    tl.store(result + side[:, None] * 16 + side[None, :], tl.dot(left, right))
+
+
+@triton.jit
+def round_to_e5m2(source, result):
+    places = tl.arange(0, 1024)
+    tl.store(result + places, tl.load(source + places).to(tl.float8e5b16).to(tl.float32))
+
+
+@gluon.jit
+def copy_through_lds(source, result):
+    """Other lanes read what a lane has loaded."""
+    pieces: gl.constexpr = gl.BlockedLayout([4], [64], [1], [0])
+    words: gl.constexpr = gl.BlockedLayout([1], [64], [1], [0])
+    shared = gl.allocate_shared_memory(gl.float32, [512], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    async_copy.global_load_to_shared(shared, source + gl.arange(0, 512, pieces))
+    # Triton's own wait would have the kernel ask for registers that the simulator lacks.
+    wait: gl.constexpr = "s_waitcnt vmcnt(0)"
+    gl.inline_asm_elementwise(wait, "=v,~{memory}", [], gl.int32, is_pure=False, pack=1)
+    gl.store(result + gl.arange(0, 512, words), shared.load(words))
+
+
+@triton.jit
 def widen(source, result):
     places = tl.arange(0, 256)
     codes = tl.load(source.to(tl.pointer_type(tl.float8e4nv)) + places)
@@ -89,10 +122,12 @@ def allocate(size):
     return pointer
 
 
-def check(function, source, expected, *instructions, **constants):
+def check(function, source, expected, *instructions, is_aligned=False, **constants):
     signature = {"source": "*fp32", "result": "*fp32"} | dict.fromkeys(constants, "constexpr")
+    hints = {(0,): [["tt.divisibility", 16]]} if is_aligned else {}
+    kind = GluonASTSource if function.is_gluon() else ASTSource
     kernel = triton.compile(
-        (GluonASTSource if function.is_gluon() else ASTSource)(function, signature, constants),
+        kind(function, signature, constants, hints),
         target=GPUTarget("hip", ARCH, LANES),
         options={"num_warps": 1, "matrix_instr_nonkdim": 16},
     )
@@ -104,7 +139,7 @@ def check(function, source, expected, *instructions, **constants):
     pointers = [allocate(size) for size in (source.nbytes, result.nbytes, 0, 0)]
     ctypes.memmove(pointers[0], source.tobytes(), source.nbytes)
     status = hip.hipLaunchKernel(
-        register(kernel.metadata.name, kernel.asm["hsaco"]),
+        register(kernel.metadata.name, kernel.asm["hsaco"].replace(SATURATE, 2 * NOP)),
         Dim3(1, 1, 1),
         Dim3(LANES, 1, 1),
         (ctypes.c_void_p * len(pointers))(*map(ctypes.addressof, pointers)),
@@ -137,11 +172,42 @@ def check_transposed_read():
     check(multiply_transposed, bf16, (right @ left).T.ravel(), "ds_read_b64_tr_b16", DEPTH=32)
 
 
+def value_of(codes, fraction_bits):
+    """Of finite codes, in the chip's encoding."""
+    exponents, fractions = np.divmod(codes % 128 / 2**fraction_bits, 1)
+    bias = 2 ** (6 - fraction_bits) - (not IS_FNUZ)
+    sizes = np.where(exponents, 1 + fractions, 2 * fractions) * 2 ** (exponents - bias)
+    return np.where(codes < 128, sizes, -sizes)
+
+
+def check_mixed_product(depth, *instructions):
+    """Each operand has few exponents, so the sums are exact."""
+    e4m3, e5m2 = random.integers(48, 72, (depth, 16)), random.integers(56, 72, (16, depth))
+    e4m3, e5m2 = (codes + 128 * random.integers(0, 2, codes.shape) for codes in (e4m3, e5m2))
+    codes = np.concatenate([e4m3.ravel(), e5m2.ravel()]).astype(np.uint8)
+    product = (value_of(e5m2, 2) @ value_of(e4m3, 3)).ravel()
+    check(multiply_mixed, codes, product, *instructions, DEPTH=depth, IS_FNUZ=IS_FNUZ)
+
+
+def check_rounding_to_e5m2():
+    """Every code, every tie and the numbers on either side of it."""
+    below = np.repeat(np.arange(128), 4)
+    low, high = value_of(below, 2), value_of(np.minimum(below + 1, 127), 2)
+    part = np.tile([0, 0.49, 0.5, 0.51], 128)
+    values = (low + part * (high - low)).astype(np.float32)
+    nearest = np.where((part > 0.5) | (part == 0.5) & (below % 2 == 1), high, low)
+    both = np.concatenate([values, -values]), np.concatenate([nearest, -nearest])
+    check(round_to_e5m2, *both, "v_cvt_pk_bf8_f32", "v_cvt_pk_f32_bf8")
+
+
+def check_direct_load():
+    values = np.arange(512, dtype=np.float32)
+    check(copy_through_lds, values, values, "global_load_lds_dwordx4", is_aligned=True)
+
+
 def check_widening():
     codes = np.arange(256)
-    exponents, fractions = codes >> 3 & 15, codes % 8 / 8
-    sizes = np.where(exponents, 1 + fractions, 2 * fractions) * 2.0 ** (exponents - 7)
-    values = np.where(codes % 128 == 127, np.nan, np.where(codes < 128, sizes, -sizes))
+    values = np.where(codes % 128 == 127, np.nan, value_of(codes, 3))
     check(widen, codes.astype(np.uint8), values, "v_cvt_scalef32_pk_bf16_fp8")
 
 
@@ -154,7 +220,12 @@ def check_swap(distance):
 
 check_sums(1, *(f"row_shr:{by}" for by in (1, 2, 4, 8)), "row_bcast:15", "row_bcast:31")
 check_sums(4, "row_ror:8", "row_half_mirror", "quad_perm:[1,0,3,2]", "quad_perm:[2,3,0,1]")
+if ARCH == "gfx942":
+    check_mixed_product(32, "v_mfma_f32_16x16x32_fp8_bf8")
+    check_rounding_to_e5m2()
 if ARCH == "gfx950":
+    check_mixed_product(128, "v_mfma_f32_16x16x128_f8f6f4", "blgp:1", "ds_read_b64_tr_b8")
+    check_direct_load()
     check_swap(16)
     check_swap(32)
     check_fp8_product("v_mfma_f32_16x16x128_f8f6f4")

@@ -219,22 +219,29 @@ static void access_lanes(wave *w, const instruction *in) {
     }
 }
 
-/* Each 16 lanes have read 64 elements of 16 bits, in order. Element j of lane i is number
- * 16 * j + i of those. */
-static void read_transposed(wave *w, const instruction *in) {
+/* Each 16 lanes have read 128 bytes, in order. Element j of lane i is number 16 * j + i of those.
+ */
+static void read_transposed(wave *w, const instruction *in, size_t element_bytes) {
     if (scalar_pair(w, EXEC) != UINT64_MAX)
         stop(EXIT_FAULT, w, "a transposed read needs every lane");
     access_lanes(w, in);
-    uint32_t *words = lanes_of(w, in->operands);
-    uint16_t elements[4 * LANES];
+    uint32_t *words = lanes_of(w, in->operands), read[LANES][2];
     FOR_LANES (lane)
-        for (int j = 0; j < 4; j++)
-            elements[4 * lane + j] = (uint16_t)(words[j / 2 * LANES + lane] >> j % 2 * 16);
+        for (int word = 0; word < 2; word++)
+            read[lane][word] = words[word * LANES + lane];
     FOR_LANES (lane)
-        for (int word = 0; word < 2; word++) {
-            const uint16_t *own = &elements[lane / 16 * 64 + 32 * word + lane % 16];
-            words[word * LANES + lane] = own[0] | (uint32_t)own[16] << 16;
-        }
+        for (size_t byte = 0; byte < 8; byte += element_bytes)
+            memcpy((char *)&words[byte / 4 * LANES + lane] + byte % 4,
+                   (char *)read + lane / 16 * 128 + 16 * byte + lane % 16 * element_bytes,
+                   element_bytes);
+}
+
+static void read_transposed_b8(wave *w, const instruction *in) {
+    read_transposed(w, in, 1);
+}
+
+static void read_transposed_b16(wave *w, const instruction *in) {
+    read_transposed(w, in, 2);
 }
 
 /* The address loses its two low bits. */
@@ -316,7 +323,8 @@ const operation memory_operations[] = {
     LDS_ATOMIC("add", "u32", ADD)
     LDS_ATOMIC("max", "u32", UNSIGNED_MAX)
     LDS_ATOMIC("or",  "b32", OR)
-    {"ds_read_b64_tr_b16", read_transposed, 1, .queue = LDS_QUEUE, .detail = &(const access){LDS, LOAD, 8}},
+    {"ds_read_b64_tr_b8",  read_transposed_b8,  1, .queue = LDS_QUEUE, .detail = &(const access){LDS, LOAD, 8}},
+    {"ds_read_b64_tr_b16", read_transposed_b16, 1, .queue = LDS_QUEUE, .detail = &(const access){LDS, LOAD, 8}},
     {"ds_cmpst_rtn_b32", access_lanes, 1, .queue = LDS_QUEUE, .detail = &(const access){LDS, COMPARE_SWAP, 4}},
     {0}};
 // clang-format on

@@ -141,6 +141,8 @@ static bool read_modifier(char *word, instruction *in) {
 #define NUMBER(prefix, suffix, field)                                                              \
     (strip(&word, prefix, suffix) && read_number(word, &in->field))
 #define SELECTION(prefix, of) (strip(&word, prefix, "") && read_selection(word, of))
+    if (IS_AMONG(word, "blgp:1")) /* other products permute B's lanes by it */
+        return in->is_b_bf8 = strstr(in->operation->name, "f8f6f4");
     /* There are no caches, and the other four are part of the operation or its default. */
     return IS_AMONG(word, "glc", "slc", "sc0", "sc1", "nt", "clamp", "lds", "offen",
                     "dst_unused:UNUSED_PAD") ||

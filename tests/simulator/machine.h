@@ -92,6 +92,7 @@ struct instruction {
     unsigned plain_sources; /* a bit for each that is a vector register, read as it is */
     operand operands[MAX_OPERANDS];
     int offsets[2], truth_table, vmcnt, lgkmcnt; /* a count is negative unless it is waited for */
+    bool is_b_bf8;                               /* in a product that takes several formats */
     dpp_control dpp;
 };
 

@@ -8,31 +8,35 @@
 
 enum { SIDE = 16, MAX_DEPTH = 128 };
 
+typedef enum { BF16, FP16, FP8, BF8 } element;
+
 typedef struct product {
-    enum { BF16, FP16, FP8 } element;
+    element a, b;
     int depth;
 } product;
 
 /* As [k][i]. */
-static void read_factor(wave *w, const operand *from, const product *p, double to[][SIDE]) {
-    const int in_lane = p->depth * SIDE / LANES, bits = p->element == FP8 ? 8 : 16;
-    for (int k = 0; k < p->depth; k++) {
+static void read_factor(wave *w, const operand *from, element kind, int depth, double to[][SIDE]) {
+    const int in_lane = depth * SIDE / LANES, bits = kind >= FP8 ? 8 : 16;
+    for (int k = 0; k < depth; k++) {
         const int position = k % in_lane * bits;
         const uint32_t *lanes = lanes_of(w, from) + position / 32 * LANES + SIDE * (k / in_lane);
 #define READ_AS(value)                                                                             \
     _Pragma("omp simd") for (int i = 0; i < SIDE; i++) to[k][i] = value(lanes[i] >> position % 32)
-        if (p->element == BF16) {
+        if (kind == BF16) {
             READ_AS(bf16_value);
-        } else if (p->element == FP16) {
+        } else if (kind == FP16) {
             READ_AS(f16_value);
-        } else {
+        } else if (kind == FP8) {
             READ_AS(fp8_value);
+        } else {
+            READ_AS(bf8_value);
         }
     }
     if (simulated_chip()->flushes_matrix_subnormals)
-        for (int k = 0; k < p->depth; k++)
+        for (int k = 0; k < depth; k++)
             for (int i = 0; i < SIDE; i++)
-                to[k][i] *= !(fabs(to[k][i]) < (p->element == FP16 ? 0x1p-14 : FLT_MIN));
+                to[k][i] *= !(fabs(to[k][i]) < (kind == FP16 ? 0x1p-14 : FLT_MIN));
 }
 
 /* Adds a row of A, whose elements are SIDE apart, times B. The sums stay in the host's registers.
@@ -55,8 +59,8 @@ static void multiply_add(wave *w, const instruction *in) {
     const operand *addend = &in->operands[3];
     const bool flushes = simulated_chip()->flushes_matrix_subnormals;
     double a[MAX_DEPTH][SIDE], b[MAX_DEPTH][SIDE];
-    read_factor(w, &in->operands[1], p, a);
-    read_factor(w, &in->operands[2], p, b);
+    read_factor(w, &in->operands[1], p->a, p->depth, a);
+    read_factor(w, &in->operands[2], in->is_b_bf8 ? BF8 : p->b, p->depth, b);
     uint32_t d[4 * LANES];
     for (int i = 0; i < SIDE; i++) {
         const int first = i % 4 * LANES + SIDE * (i / 4);
@@ -74,15 +78,20 @@ static void multiply_add(wave *w, const instruction *in) {
     w->block->has_multiplied = true;
 }
 
-#define MFMA(name, element, depth)                                                                 \
-    {                                                                                              \
-        "v_mfma_f32_16x16x" name, multiply_add, 1, T_f32, {T_u32, T_u32, T_f32}, NO_QUEUE,         \
-            IS_MATRIX, &(const product) {                                                          \
-            element, depth                                                                         \
-        }                                                                                          \
-    }
+// clang-format off
+#define MFMA(name, ...)                                                                            \
+    {"v_mfma_f32_16x16x" name, multiply_add, 1, T_f32, {T_u32, T_u32, T_f32}, NO_QUEUE, IS_MATRIX, \
+     &(const product){__VA_ARGS__}},
 
 const operation matrix_operations[] = {
-    MFMA("16bf16_1k", BF16, 16), MFMA("16_bf16", BF16, 16),    MFMA("32_bf16", BF16, 32),
-    MFMA("16f16", FP16, 16),     MFMA("16_f16", FP16, 16),     MFMA("32_f16", FP16, 32),
-    MFMA("32_fp8_fp8", FP8, 32), MFMA("128_f8f6f4", FP8, 128), {0}};
+    MFMA("16bf16_1k",  BF16, BF16, 16)
+    MFMA("16_bf16",    BF16, BF16, 16)
+    MFMA("32_bf16",    BF16, BF16, 32)
+    MFMA("16f16",      FP16, FP16, 16)
+    MFMA("16_f16",     FP16, FP16, 16)
+    MFMA("32_f16",     FP16, FP16, 32)
+    MFMA("32_fp8_fp8", FP8,  FP8,  32)
+    MFMA("32_fp8_bf8", FP8,  BF8,  32)
+    MFMA("128_f8f6f4", FP8,  FP8,  128)
+    {0}};
+// clang-format on

@@ -104,6 +104,28 @@ static inline uint32_t fp8_bits(float x) {
     return sign | (code + units);
 }
 
+/* e5m2, in the chip's encoding. OCP's is the high byte of an fp16. */
+static inline float bf8_value(uint32_t bits) {
+    if (!simulated_chip()->is_fp8_fnuz)
+        return f16_value((bits & 0xFF) << 8);
+    const int code = (int)(bits & 0xFF), power = code >> 2 & 31, fraction = code & 3;
+    const float size = ldexpf((float)(power ? 4 + fraction : fraction), MAX(power, 1) - 18);
+    return code == 0x80 ? NAN : code & 0x80 ? -size : size;
+}
+
+/* Overflow gives NaN in FNUZ, and infinity in OCP. */
+static inline uint32_t bf8_bits(float x) {
+    if (!simulated_chip()->is_fp8_fnuz)
+        return f16_bits(isfinite(x) ? (float)rounded(x, 3, -16) : x) >> 8;
+    const double size = rounded(fabsf(x), 3, -17);
+    if (!(size <= 57344))
+        return 0x80;
+    uint64_t units = (uint64_t)ldexp(size, 17), code = 0;
+    for (; units >= 8; units /= 2)
+        code += 4;
+    return (x < 0 && size > 0 ? 0x80 : 0) | (uint32_t)(code + units);
+}
+
 /* v_max_f32 and v_min_f32 in IEEE mode. */
 static inline float extreme(bool is_max, float a, float b) {
     if (is_signalling(a) || is_signalling(b))
