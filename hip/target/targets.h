@@ -28,6 +28,7 @@
 #define HK_READS_TRANSPOSED 64        /* from LDS, in one instruction */
 #define HK_WIDENS_FP8 128             /* a pair of codes to bf16, in one instruction */
 #define HK_SWAPS_LANES 256            /* 16 or 32 apart, between two registers, without LDS */
+#define HK_LOADS_TO_LDS 512           /* 16 bytes a lane, with no register between */
 
 typedef struct hk_traits {
     int matrix;             /* the instruction of hipkv::matrix, such as HK_MFMA_K16 */

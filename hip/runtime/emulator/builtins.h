@@ -12,6 +12,7 @@
 #define __builtin_amdgcn_workgroup_id_x() (hipkv_emulator_thread()->block)
 #define __builtin_amdgcn_s_barrier hipkv_emulator_block_barrier
 #define __builtin_amdgcn_fence(...) ((void)0)
+#define __builtin_amdgcn_s_waitcnt(counts) ((void)(counts))
 #define __builtin_amdgcn_sched_barrier(...) ((void)0)
 #define __builtin_amdgcn_exp2f emulator::exp2_flushed
 #define __builtin_amdgcn_logf __builtin_log2f
@@ -27,11 +28,18 @@
 #define __builtin_amdgcn_ballot_w64 emulator::ballot
 #endif
 #if HK_FP8 != HK_NO_FP8
-#define __builtin_amdgcn_cvt_pk_f32_fp8 emulator::decode_fp8_pair
-#define __builtin_amdgcn_cvt_pk_fp8_f32 emulator::encode_fp8_pair
+#define __builtin_amdgcn_cvt_pk_f32_fp8 emulator::decode_pair<emulator::native_fp8_value>
+#define __builtin_amdgcn_cvt_pk_f32_bf8 emulator::decode_pair<emulator::native_bf8_value>
+#define __builtin_amdgcn_cvt_pk_fp8_f32 emulator::encode_pair<emulator::native_fp8_code>
+#define __builtin_amdgcn_cvt_pk_bf8_f32 emulator::encode_pair<emulator::native_bf8_code>
 #endif
 #if HK_HAS(HK_READS_TRANSPOSED)
-#define __builtin_amdgcn_ds_read_tr16_b64_v4i16 emulator::read_transposed
+#define __builtin_amdgcn_ds_read_tr16_b64_v4i16 emulator::read_transposed<16>
+#define __builtin_amdgcn_ds_read_tr8_b64_v2i32 emulator::read_transposed<8>
+#endif
+#if HK_HAS(HK_LOADS_TO_LDS)
+#define __builtin_amdgcn_global_load_lds(global, shared, bytes, ...)                               \
+    emulator::load_to_lds<bytes, __VA_ARGS__>(global, shared)
 #endif
 #if HK_HAS(HK_WIDENS_FP8)
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8 emulator::widen_fp8_pair
@@ -106,40 +114,52 @@ inline uint32_t permute_bytes(uint32_t high, uint32_t low, uint32_t selectors) {
     return result;
 }
 
-inline floats<2> decode_fp8_pair(uint32_t word, bool upper_half) {
+template <float (*VALUE_OF)(uint32_t)>
+floats<2> decode_pair(uint32_t word, bool upper_half) {
     const uint32_t pair = upper_half ? word >> 16 : word;
-    return floats<2>{native_fp8_value(pair & 0xFF), native_fp8_value(pair >> 8 & 0xFF)};
+    return floats<2>{VALUE_OF(pair & 0xFF), VALUE_OF(pair >> 8 & 0xFF)};
 }
 
 // Only a scale of 1 is used, so nothing is rounded.
 inline uint32_t widen_fp8_pair(uint32_t word, float /* scale */, bool upper_half) {
-    const floats<2> pair = decode_fp8_pair(word, upper_half);
+    const floats<2> pair = decode_pair<native_fp8_value>(word, upper_half);
     const float low = pair[0], high = pair[1];
     return __builtin_bit_cast(uint32_t, low) >> 16 |
            (__builtin_bit_cast(uint32_t, high) & 0xFFFF0000U);
 }
 
-// Sixteen lanes read a matrix of 4 by 16, four lanes a row. Each gets a column.
-inline uint64_t read_transposed(const char *from) {
+// Sixteen lanes read a matrix of 16 columns, row by row. Each gets a column.
+template <int BITS>
+uint64_t read_transposed(const char *from) {
     struct operands {
         uint64_t read, column;
     } mine = {*reinterpret_cast<const uint64_t *>(from), 0};
     hipkv_emulator_wave_operation(
         [](void *const *lanes) {
+            constexpr int ELEMENTS = 64 / BITS;
             for (int i = 0; i < EMULATED_WAVE_SIZE; i++)
-                for (int row = 0; row < 4; row++) {
-                    const auto &reader =
-                        *static_cast<operands *>(lanes[i / 16 * 16 + 4 * row + i % 16 / 4]);
+                for (int row = 0; row < ELEMENTS; row++) {
+                    const auto &reader = *static_cast<operands *>(
+                        lanes[i / 16 * 16 + (16 * row + i % 16) / ELEMENTS]);
                     static_cast<operands *>(lanes[i])->column |=
-                        (reader.read >> i % 4 * 16 & 0xFFFF) << 16 * row;
+                        (reader.read >> i % ELEMENTS * BITS & ((1 << BITS) - 1)) << BITS * row;
                 }
         },
         &mine);
     return mine.column;
 }
 
-inline int encode_fp8_pair(float low, float high, int word, bool upper_half) {
-    const uint32_t pair = native_fp8_code(low) | native_fp8_code(high) << 8;
+// It lands at once, so only the simulator finds a missing wait. The source must be aligned.
+template <int BYTES, int OFFSET, int CACHE_POLICY>
+void load_to_lds(const char *global, char *shared) {
+    static_assert(BYTES == 16 && OFFSET == 0 && CACHE_POLICY == 0, "the rest is not emulated");
+    reinterpret_cast<ints<4> *>(shared)[hipkv_emulator_thread()->index % EMULATED_WAVE_SIZE] =
+        *reinterpret_cast<const ints<4> *>(global);
+}
+
+template <uint32_t (*CODE_OF)(float)>
+int encode_pair(float low, float high, int word, bool upper_half) {
+    const uint32_t pair = CODE_OF(low) | CODE_OF(high) << 8;
     return (int)(upper_half ? (word & 0xFFFFU) | pair << 16 : (word & 0xFFFF0000U) | pair);
 }
 

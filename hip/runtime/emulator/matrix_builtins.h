@@ -65,7 +65,7 @@ struct matrix_operands {
 };
 
 // It works on columns, whose rows are in the order of the lanes' sums.
-template <typename Factors, typename Layout>
+template <typename Factors, typename Layout, typename RightFactors>
 HK_UNSANITIZED void multiply_wave(void *const *lanes) {
     using operands = matrix_operands<Factors, Layout>;
     constexpr int ELEMENTS = Layout::ELEMENTS, SUMS = Layout::SUMS, DEPTH = Layout::DEPTH;
@@ -84,7 +84,7 @@ HK_UNSANITIZED void multiply_wave(void *const *lanes) {
             for (int first = 0; first < ELEMENTS; first += 4) {
                 const int k = Layout::k_of(group, first);
                 const floats<4> of_a = Factors::values(lane.a + first);
-                const floats<4> of_b = Factors::values(lane.b + first);
+                const floats<4> of_b = RightFactors::values(lane.b + first);
 #pragma GCC unroll 4
                 for (int e = 0; e < 4; e++)
                     reinterpret_cast<float *>(a[k + e])[place] =
@@ -107,14 +107,15 @@ HK_UNSANITIZED void multiply_wave(void *const *lanes) {
     }
 }
 
-template <typename Factors, typename Layout, typename Operand, typename Sums>
+template <typename Factors, typename Layout, typename RightFactors = Factors, typename Operand,
+          typename Sums>
 Sums multiply_add(const Operand &a, const Operand &b, Sums sums) {
     matrix_operands<Factors, Layout> mine;
     static_assert(sizeof a == sizeof mine.a && sizeof sums == sizeof mine.sums);
     __builtin_memcpy(mine.a, &a, sizeof a);
     __builtin_memcpy(mine.b, &b, sizeof b);
     __builtin_memcpy(mine.sums, &sums, sizeof sums);
-    hipkv_emulator_wave_operation(multiply_wave<Factors, Layout>, &mine);
+    hipkv_emulator_wave_operation(multiply_wave<Factors, Layout, RightFactors>, &mine);
     __builtin_memcpy(&sums, mine.sums, sizeof sums);
     return sums;
 }

@@ -41,6 +41,14 @@ struct fp8_factors {
     }
 };
 
+struct bf8_factors {
+    using code = uint8_t;
+    HK_UNSANITIZED static floats<4> values(const code *codes) {
+        return floats<4>{native_bf8_value(codes[0]), native_bf8_value(codes[1]),
+                         native_bf8_value(codes[2]), native_bf8_value(codes[3])};
+    }
+};
+
 } // namespace emulator
 
 #endif

@@ -48,22 +48,41 @@ inline float native_fp8_value(uint32_t code) {
 }
 
 // The nearest code, and the even one of two. There is no saturation: overflow gives NaN.
-inline uint32_t native_fp8_code(float value) {
-#if HK_FP8 == HK_FNUZ
-    const uint32_t largest = 0x7F, nan = 0x80, negative_zero = 0;
-#else
-    const uint32_t largest = 0x7E, nan = 0xFF, negative_zero = 0x80;
-#endif
+inline uint32_t nearest_code(float value, float (*value_of)(uint32_t), uint32_t largest,
+                             uint32_t nan) {
     const float size = __builtin_fabsf(value);
-    if (!(size <= native_fp8_value(largest)))
+    if (!(size <= value_of(largest)))
         return nan;
     uint32_t code = 0;
     for (uint32_t step = 64; step; step /= 2)
-        if (code + step < largest && native_fp8_value(code + step) <= size)
+        if (code + step < largest && value_of(code + step) <= size)
             code += step;
-    const float middle = (native_fp8_value(code) + native_fp8_value(code + 1)) / 2;
+    const float middle = (value_of(code) + value_of(code + 1)) / 2;
     code += size > middle || (size == middle && code % 2);
-    return !__builtin_signbit(value) ? code : code ? code | 0x80 : negative_zero;
+    return __builtin_signbit(value) && (code || HK_FP8 != HK_FNUZ) ? code | 0x80 : code;
+}
+
+inline uint32_t native_fp8_code(float value) {
+    return HK_FP8 == HK_FNUZ ? nearest_code(value, native_fp8_value, 0x7F, 0x80)
+                             : nearest_code(value, native_fp8_value, 0x7E, 0xFF);
+}
+
+// e5m2, likewise. OCP's is the high byte of an fp16.
+inline float native_bf8_value(uint32_t code) {
+    const float as_ocp = (float)__builtin_bit_cast(_Float16, (uint16_t)(code << 8));
+#if HK_FP8 == HK_FNUZ
+    const bool is_highest = (code & 0x7C) == 0x7C;
+    return code == 0x80 ? __builtin_nanf("")
+           : is_highest ? (float)__builtin_bit_cast(_Float16, (uint16_t)((code - 4) << 8))
+                        : as_ocp / 2;
+#else
+    return as_ocp;
+#endif
+}
+
+inline uint32_t native_bf8_code(float value) {
+    return HK_FP8 == HK_FNUZ ? nearest_code(value, native_bf8_value, 0x7F, 0x80)
+                             : nearest_code(value, native_bf8_value, 0x7B, 0x7F);
 }
 
 } // namespace emulator

@@ -142,25 +142,24 @@ HK_DEVICE void multiply_add_16bit(accumulator &total, const left &a, const right
 }
 
 #if HK_FP8 != HK_NO_FP8
-// Two instructions, each on 8 bytes of a lane's share.
-HK_DEVICE void multiply_add_fp8(accumulator &total, const left &a, const right &b) {
+// One instruction, on 8 bytes of a lane's share.
+HK_DEVICE void multiply_add_codes(accumulator &total, const bytes8 &x, const bytes8 &y) {
     auto d = as_vector<float>(total);
-    UNROLL
-    for (int half = 0; half < 2; half++) {
-        const bytes8 x = half_of(a, half), y = half_of(b, half);
 #if HK_MATRIX == HK_WMMA_GFX12
-        d = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(as_vector<int>(x),
-                                                                 as_vector<int>(y), d);
+    d = __builtin_amdgcn_wmma_f32_16x16x16_fp8_fp8_w32_gfx12(as_vector<int>(x), as_vector<int>(y),
+                                                             d);
 #else
-        d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bits_as<long>(x), bits_as<long>(y), d, 0, 0,
-                                                       0);
+    d = __builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(bits_as<long>(x), bits_as<long>(y), d, 0, 0, 0);
 #endif
-    }
     total = bits_as<accumulator>(d);
 }
 #else
-__device__ void multiply_add_fp8(accumulator &total, const left &a, const right &b);
+__device__ void multiply_add_codes(accumulator &total, const bytes8 &x, const bytes8 &y);
 #endif
+
+HK_DEVICE void multiply_add_fp8(accumulator &total, const left &a, const right &b) {
+    for_each<2>([&](int half) { multiply_add_codes(total, half_of(a, half), half_of(b, half)); });
+}
 
 #if HK_MATRIX == HK_MFMA_K32
 // The zeros ask for e4m3 and no scales, for which the compiler has a shorter instruction.

@@ -31,7 +31,7 @@ HK_DEVICE Value load_global(const char *from) {
 
 // In global memory. As a function's own constant, it needs no registration with the runtime.
 HK_DEVICE const char *zero_bytes() {
-    static const uint32_t ZEROS[ZERO_BYTES / 4] = {};
+    alignas(16) static const uint32_t ZEROS[ZERO_BYTES / 4] = {};
     return reinterpret_cast<const char *>(ZEROS);
 }
 
@@ -39,8 +39,8 @@ HK_DEVICE bytes16 load_or_zero(const char *from, bool is_wanted) {
     return is_wanted ? load<bytes16>(from) : bytes16{};
 }
 
-// Direct-to-LDS loads cannot fill with zeros, and move 4 bytes a lane before gfx950. So rows are
-// prefetched into registers, and these three are never called.
+// The loads of direct_loads.h cannot scatter or fill with zeros. So the portable loop prefetches
+// into registers, and these three are never called.
 constexpr bool HAS_ASYNC_COPY = false;
 template <bool WHOLE_LINES = false>
 __device__ void copy_async(char *shared, const char *global, bool is_wanted);

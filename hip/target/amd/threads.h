@@ -143,6 +143,13 @@ HK_DEVICE void keep_in_place([[maybe_unused]] packet<Word, 4> &words) {
 #endif
 }
 
+template <typename Scalar>
+HK_DEVICE void keep_in_place([[maybe_unused]] Scalar &value) {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR)
+    asm volatile("" : "+v"(value));
+#endif
+}
+
 // For values that a loop should not work out anew. This compiler needs no telling.
 HK_DEVICE uint32_t keep(uint32_t value) {
     return value;

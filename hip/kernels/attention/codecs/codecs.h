@@ -24,10 +24,13 @@
     X(__VA_ARGS__, hipkv::codec_fp8_pow2<512>)                                                     \
     HK_LATENT_CODECS(512, X, __VA_ARGS__)
 
-#define HK_CODECS_WITH_PRODUCTS(X, ...)                                                            \
-    HK_COMMON_CODECS(X, __VA_ARGS__)                                                               \
+#define HK_PRODUCT_CODECS(X, ...)                                                                  \
     X(__VA_ARGS__, hipkv::codec_fp8_products<512>)                                                 \
     X(__VA_ARGS__, hipkv::codec_fp8_products<576>)
+
+#define HK_CODECS_WITH_PRODUCTS(X, ...)                                                            \
+    HK_COMMON_CODECS(X, __VA_ARGS__)                                                               \
+    HK_PRODUCT_CODECS(X, __VA_ARGS__)
 
 #define HK_ALL_CODECS(X, ...)                                                                      \
     HK_CODECS_WITH_PRODUCTS(X, __VA_ARGS__)                                                        \

@@ -1,21 +1,22 @@
-// The gather of both CDNA loops. It loads and decodes slab by slab, so that a loop can spread that
-// work among its products.
+// The gather of the CDNA loops that multiply in 16 bits. It loads and decodes slab by slab, so that
+// a loop can spread that work among its products.
 //
 // KEY_LANES lanes have a key. Four lie as those of a left operand do, and eight are neighbours,
-// which move whole cache lines. Each of them finds the key of another tile.
+// which move whole cache lines.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_GATHER_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_GATHER_H
 
 #include "kernels/attention/codecs/codec.h"
-#include "kernels/attention/sources/reader.h"
+#include "kernels/attention/loops/cdna_finder.h"
 
 namespace hipkv {
 
 template <int KEY_LANES, int TILE_KEYS, typename Codec>
-struct cdna_gather {
+struct cdna_gather : cdna_finder<TILE_KEYS> {
+    using finder = cdna_finder<TILE_KEYS>;
     static constexpr int SLABS = Codec::WIDTH / SLAB_WIDTH,
                          CODE_SLABS = Codec::CODE_WIDTH / SLAB_WIDTH;
-    static constexpr int WAVE_KEYS = 64 / KEY_LANES, PIECES = SLAB_PIECES / KEY_LANES; // of a slab
+    static constexpr int PIECES = SLAB_PIECES / KEY_LANES; // of a slab
     static constexpr bool HAS_POWERS = Codec::STORAGES == HK_STORED_FP8_E8M0_PER_64;
     using pieces = packet<bytes16, PIECES>;
 
@@ -26,10 +27,7 @@ struct cdna_gather {
     };
 
     HK_DEVICE cdna_gather(const hk_attention_params &params, const kv_split &split)
-        : format(params.lists[0].cache), source(params, split) {}
-
-    HK_DEVICE int tiles() const { return source.tiles(); }
-    HK_DEVICE void report_faults() const { source.report_faults(); }
+        : finder(params, split), format(params.lists[0].cache) {}
 
     static HK_DEVICE unsigned key() {
         return KEY_LANES == 4 ? lane() % 16 : lane() / 8;
@@ -53,17 +51,8 @@ struct cdna_gather {
 
     // The two below then load from that tile.
     HK_DEVICE void find_next() {
-        const unsigned tile = tiles_found++;
-        if (__builtin_expect(tile % KEY_LANES == 0, 0)) {
-            source.advance(tile + part(), tile_key(), KEY_LANES, next, own);
-            // Padding is read from zeros, so that no load has a condition.
-            if (!own.mask)
-                own.row = own.scales = zero_bytes();
-        }
-        const int finder = KEY_LANES == 4 ? tile % 4 * 16 + key() : 8 * key() + tile % 8;
-        found = {wave_shuffle(own.row, finder),
-                 HAS_POWERS ? wave_shuffle(own.scales, finder) : nullptr,
-                 wave_shuffle<WAVE_SIZE, uint32_t>(own.mask, finder)};
+        finder::go_to_next_tile();
+        found = finder::template find<HAS_POWERS>(key());
     }
 
     HK_DEVICE key_facts fetch_facts() const {
@@ -111,21 +100,12 @@ struct cdna_gather {
     }
 
   private:
-    using reader = key_reader<TILE_KEYS>;
     using slab_codes = packet<bytes8, PIECES>;
 
     static HK_DEVICE unsigned lane() { return lane_index(); }
-    static HK_DEVICE unsigned tile_key() { return WAVE_KEYS * wave_index() + key(); }
 
     const hk_cache_view &format; // what all of the call's caches have in common
-    reader source;
-    typename reader::pending next = source.look_ahead(part(), tile_key());
-    unsigned tiles_found = 0;
-    key_location own = {};
-    struct {
-        const char *row, *scales;
-        uint32_t mask;
-    } found = {};
+    typename finder::found_key found = {};
     slab_codes codes[greater(CODE_SLABS, 1)];
     pieces numbers[greater(SLABS - CODE_SLABS, 1)];
 };

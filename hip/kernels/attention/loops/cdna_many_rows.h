@@ -13,10 +13,10 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_MANY_ROWS_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_MANY_ROWS_H
 
+#include "kernels/attention/loops/cdna_epilogue.h"
 #include "kernels/attention/loops/cdna_gather.h"
 #include "kernels/attention/loops/cdna_steps.h"
 #include "kernels/attention/prologue.h"
-#include "kernels/attention/result_tile.h"
 
 namespace hipkv {
 
@@ -40,7 +40,7 @@ struct cdna_many_rows {
     struct shared_storage {
         union {
             k_tile k[STAGES];
-            result_tile<16, codec::VALUE_WIDTH, 4> result;
+            wave_result<codec> result;
         };
         alignas(4) run_mask masks[STAGES][KEYS];
         typename codec::template scales<KEYS> k_scales[STAGES];
@@ -76,15 +76,6 @@ struct cdna_many_rows {
         }
     }
 
-    // Calls body(slab) for the slabs that fall to one of so many turns.
-    template <typename Body>
-    static HK_DEVICE void spread(int turn, int turns, Body body) {
-        for_each<SLABS>([&](int slab) {
-            if (slab * turns / SLABS == turn)
-                body(slab);
-        });
-    }
-
     // Calls one of the three functions in each turn of its step. Returns whether the tile was all
     // padding.
     template <typename InQk, typename InSoftmax, typename InPv>
@@ -108,7 +99,7 @@ struct cdna_many_rows {
         keep_instruction_order();
         steps.softmax(tile, row / RUN_ROWS, scale, in_softmax);
         steps.gemm_pv(tile, values, in_pv);
-        return tile.is_padding;
+        return tile.masks.is_padding;
     }
 
     HK_DEVICE void attend_tiles(hipkv_dtype code_dtype, gather &keys, key_facts fetched,
@@ -145,10 +136,11 @@ struct cdna_many_rows {
         };
         const auto attend = [&](int tile) {
             return attend_tile(
-                keys, tile % (unsigned)STAGES, scale, [&](int i) { spread(i, OPERANDS, in_qk); },
+                keys, tile % (unsigned)STAGES, scale,
+                [&](int i) { spread<SLABS>(i, OPERANDS, in_qk); },
                 [&](int i) {
                     if (STAGES == 2) {
-                        spread(i, PAIRS, store_in(~tile & 1));
+                        spread<SLABS>(i, PAIRS, store_in(~tile & 1));
                         keep_instruction_order();
                     }
                 },
@@ -156,9 +148,9 @@ struct cdna_many_rows {
                     if (STAGES == 1 && i == K_FREE)
                         block_barrier();
                     if (STAGES == 1)
-                        spread(i - K_FREE, PRODUCTS - K_FREE, store_in(0));
+                        spread<SLABS>(i - K_FREE, PRODUCTS - K_FREE, store_in(0));
                     else if (!DECODES)
-                        spread(i, PRODUCTS, fetch);
+                        spread<SLABS>(i, PRODUCTS, fetch);
                 });
         };
         // Padding comes in runs, so a tile is tested only after one that was all padding.
@@ -193,28 +185,7 @@ struct cdna_many_rows {
     }
 
     HK_DEVICE void epilogue(float code_scale) {
-        const float sink = load_sink(params, query_row_of(params, split, row).head);
-        float factors[steps_type::RUNS];
-        const hk_softmax whole = steps.finish(code_scale, factors);
-        NO_UNROLL
-        for (int turn = 0;
-             turn < WAVES &&
-             (turn == 0 || query_row_of(params, split, 16 * turn).head < params.heads);
-             turn++) {
-            block_barrier();
-            if (wave == turn) {
-                for_each<steps_type::RUNS>([&](int run) {
-                    steps.for_each_quad(run, [&](int column, quad four) {
-                        for (float &sum : four.at)
-                            sum *= factors[run];
-                        store(&smem.result.o[matrix::operand_row()][column], four);
-                    });
-                });
-                if (lane_index() < 16)
-                    smem.result.finish_row(params, split, row, whole, sink);
-            }
-            smem.result.template store_rows<THREADS>(params, codec::OUT_DTYPE, split, 16 * turn);
-        }
+        store_wave_rows(params, split, steps, code_scale, smem.result);
     }
 };
 

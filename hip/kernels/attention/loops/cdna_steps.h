@@ -1,8 +1,8 @@
-// The arithmetic of both CDNA loops. One wave attends to KEY_TILES x 16 keys for 16 rows, so a
-// weight never leaves the lane that has its score. A lane has one row, and four keys of each 16.
+// The arithmetic of the CDNA loops that multiply in 16 bits. One wave attends to KEY_TILES x 16
+// keys for 16 rows, so a weight never leaves the lane that has its score.
 //
 //   gemm_qk    S^T = K Q^T        Q stays in registers
-//   softmax    P = 2^(S - max)    the four lanes of a row meet only when its row_max moves
+//   softmax    P = 2^(S - max)
 //   gemm_pv    O^T += V^T P^T     O stays in the accumulators
 //
 // Where each run of 128 columns has a scale, that goes to the run's sums in S, and to its weights.
@@ -10,61 +10,19 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_STEPS_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_STEPS_H
 
-#include "kernels/attention/codecs/codec.h"
-#include "kernels/attention/epilogue.h"
-#include "target/amd/half_matrix.h"
+#include "kernels/attention/loops/cdna_pipeline.h"
+#include "kernels/attention/loops/cdna_sums.h"
 
 namespace hipkv {
 
-// Keeps AHEAD of COUNT values on their way. They are taken in order.
-template <int COUNT, int AHEAD, typename Read>
-struct read_ahead {
-    HK_DEVICE explicit read_ahead(Read from) : read(from) {
-        for_each<AHEAD>([&](int i) { held[i] = read(i); });
-    }
-
-    HK_DEVICE auto operator[](int i) const { return held[i % AHEAD]; }
-
-    HK_DEVICE void replace(int i) {
-        if (i + AHEAD < COUNT)
-            held[i % AHEAD] = read(i + AHEAD);
-    }
-
-  private:
-    Read read;
-    decltype(read(0)) held[AHEAD];
-};
-
-template <int COUNT, int AHEAD, typename Read>
-HK_DEVICE auto start_reading(Read read) {
-    return read_ahead<COUNT, AHEAD, Read>(read);
-}
-
-// Calls attend(tile) until that expects padding, then skip(tile) for as long as that does skip, and
-// so on. Around a branch between the two, the compiler would copy all of the accumulators.
-template <typename Attend, typename Skip>
-HK_DEVICE void for_each_tile(int tiles, Attend attend, Skip skip) {
-    int tile = 0;
-    NO_UNROLL
-    do {
-        NO_UNROLL
-        for (int end = tiles; tile < end; tile++)
-            end = attend(tile) ? 0 : end;
-        NO_UNROLL
-        while (tile < tiles && skip(tile))
-            tile++;
-    } while (tile < tiles);
-}
-
 template <typename Codec, int KEY_TILES>
-struct cdna_steps {
-    using block = matrix::transposed_block;
+struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
+    using sums = typename cdna_steps::cdna_sums;
+    using sums::acc_o, sums::state, sums::sum_of_row, sums::RUNS, sums::RUN_COLUMNS,
+        sums::BLOCK_COLUMNS, typename sums::block;
     static constexpr hipkv_dtype DTYPE = Codec::MMA_DTYPE;
     static constexpr int ROWS = 16, KEYS = 16 * KEY_TILES, DEPTH = 32, STEPS = Codec::WIDTH / DEPTH;
-    static constexpr int RUN_COLUMNS = 128, RUNS = Codec::VALUE_WIDTH / RUN_COLUMNS;
-    static constexpr int RUN_STEPS = RUN_COLUMNS / DEPTH, RUN_TILES = RUN_COLUMNS / 16;
-    static constexpr int BLOCK_COLUMNS = 16 * block::TILES,
-                         RUN_BLOCKS = RUN_COLUMNS / BLOCK_COLUMNS;
+    static constexpr int RUN_STEPS = RUN_COLUMNS / DEPTH, RUN_BLOCKS = RUN_COLUMNS / BLOCK_COLUMNS;
     static constexpr bool HAS_SCALES = Codec::HAS_GROUP_SCALES;
     // So many tiles of keys make one operand of gemm_pv.
     static constexpr int JOINED = matrix::HAS_FULL_DEPTH ? KEY_TILES : 1;
@@ -81,8 +39,7 @@ struct cdna_steps {
     // One tile, on its way through the steps.
     struct tile_state {
         const tile_scales &from;
-        uint32_t masks[KEY_TILES];
-        bool is_masked, is_padding; // of the whole tile
+        tile_masks<KEY_TILES> masks;
         matrix::accumulator sums[HAS_SCALES ? RUNS + 1 : 1][KEY_TILES];
         scores s; // with scales, the runs so far; and then the weights, not yet rounded
         scores scales[RUNS], reciprocals[RUNS];
@@ -90,8 +47,6 @@ struct cdna_steps {
     };
 
     matrix::right q[STEPS];
-    matrix::accumulator acc_o[RUNS][RUN_TILES] = {};
-    hk_softmax state = empty_softmax();
     quad rounding_sums = {}; // what each run's sum has more than exact_sum
 
     // What S and O must be multiplied by.
@@ -104,16 +59,8 @@ struct cdna_steps {
     }
 
     static HK_DEVICE tile_state begin_tile(const run_mask *masks, const tile_scales &scales) {
-        tile_state tile = {scales, {}, false, false, {}, {}, {}, {}, {}};
-        uint32_t all = UINT32_MAX, any = 0;
-        for_each<KEY_TILES>([&](int k) {
-            tile.masks[k] = load<uint32_t>(masks + 16 * k + matrix::row_of(0));
-            all &= tile.masks[k];
-            any |= tile.masks[k];
-        });
-        tile.is_masked = wave_any(all != UINT32_MAX);
-        tile.is_padding = !wave_any(any);
-        return tile;
+        return {scales, tile_masks<KEY_TILES>(tile_masks<KEY_TILES>::read(masks)), {}, {}, {}, {},
+                {}};
     }
 
     static HK_DEVICE scores of_own_keys(const float *line) {
@@ -151,20 +98,6 @@ struct cdna_steps {
         }
     }
 
-    // Of the lane's row, whose keys several lanes share.
-    HK_DEVICE float max_score() const {
-        return matrix::over_parts(state.max_score,
-                                  [](float a, float b) { return float_max(a, b); });
-    }
-
-    HK_DEVICE void move_row_max() {
-        const float factor = update_row_max(state, DTYPE, max_score());
-        for (float &sum : rounding_sums.at)
-            sum *= factor;
-        for_each<RUNS * RUN_TILES, 4>(
-            [&](int tile, int i) { acc_o[tile / RUN_TILES][tile % RUN_TILES].at[i] *= factor; });
-    }
-
     // `run` is that of the lane's row, in the query tile. Calls meanwhile(pair) after each pair of
     // weights.
     template <typename Meanwhile>
@@ -176,15 +109,11 @@ struct cdna_steps {
                                         : tile.sums[0][k].at[i]) *
                             scale;
         });
-        if (__builtin_expect(tile.is_masked, 0))
-            for_each<KEY_TILES, 4>([&](int k, int i) {
-                s.at[k].at[i] = either<float>(tile.masks[k] >> (run + 8 * i) & 1, s.at[k].at[i],
-                                              -FLOAT_INFINITY);
-            });
-        for_each<KEY_TILES, 4>(
-            [&](int k, int i) { state.max_score = float_max(state.max_score, s.at[k].at[i]); });
-        if (__builtin_expect(wave_any(outgrows(state, DTYPE, state.max_score)), 0))
-            move_row_max();
+        tile.masks.apply(run, s);
+        sums::follow(s, [&](float factor) {
+            for (float &sum : rounding_sums.at)
+                sum *= factor;
+        });
         for_each<KEY_TILES, 2>([&](int k, int i) {
             float *pair = &s.at[k].at[2 * i];
             if constexpr (HAS_SCALES)
@@ -278,37 +207,16 @@ struct cdna_steps {
 
     // Returns the softmax of the lane's row, and what each run of O must be multiplied by for that.
     HK_DEVICE hk_softmax finish(float code_scale, float (&factors)[RUNS]) const {
-        const auto sum_of = [](float own) {
-            return matrix::over_parts(own, [](float a, float b) { return a + b; });
-        };
-        const float exact_sum = sum_of(state.exact_sum);
+        const float exact_sum = sum_of_row(state.exact_sum);
         for_each<RUNS>([&](int run) {
             factors[run] = either(exact_sum == 0, 0.0F, code_scale);
             if constexpr (HAS_SCALES) {
-                const float sum = exact_sum + sum_of(rounding_sums.at[run]);
+                const float sum = exact_sum + sum_of_row(rounding_sums.at[run]);
                 factors[run] = either(sum == 0, 1.0F, exact_sum * fast_reciprocal(sum));
             }
         });
-        return {state.row_max, HAS_SCALES ? exact_sum : sum_of(state.row_sum), exact_sum,
-                max_score()};
-    }
-
-    // Calls body(column, quad) for the lane's part of a run of O.
-    template <typename Body>
-    HK_DEVICE void for_each_quad(int run, Body body) const {
-        for_each<RUN_TILES>([&](int each) {
-            // Neighbouring columns are those of one accumulator, or of four.
-            const int tile = block::TILES > 1 ? each % 2 * 4 : each,
-                      first = block::TILES > 1 ? each / 2 : 0;
-            quad four;
-            for_each<4>([&](int i) {
-                four.at[i] =
-                    block::TILES > 1 ? acc_o[run][tile + i].at[first] : acc_o[run][tile].at[i];
-            });
-            body(run * RUN_COLUMNS + tile / block::TILES * BLOCK_COLUMNS +
-                     block::column_of(tile % block::TILES, matrix::row_of(first)),
-                 four);
-        });
+        return {state.row_max, HAS_SCALES ? exact_sum : sum_of_row(state.row_sum), exact_sum,
+                sums::max_score()};
     }
 };
 

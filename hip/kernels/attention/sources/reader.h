@@ -20,7 +20,7 @@ struct key_slot {
 };
 
 // It counts tiles from the split's first.
-template <int KEYS>
+template <int KEYS, bool HAS_ONE_LIST = false>
 struct key_reader {
     // A slot or a page as loaded, or a slot and its mask. Even widening it would wait for the load.
     struct pending {
@@ -51,7 +51,7 @@ struct key_reader {
     HK_DEVICE void advance(int tile, unsigned key, int distance, pending &next,
                            key_location &found) {
         NO_UNROLL
-        for (int list = 0; list < params.num_lists; list++) {
+        for (int list = 0; list < lists(); list++) {
             const tile_place place = place_in(list, tile);
             const tile_place later = {place.list, place.range,
                                       place.first_position + distance * KEYS};
@@ -88,8 +88,10 @@ struct key_reader {
 
     HK_DEVICE bool is_united() const { return params.source == HK_UNITED_KEYS; }
 
+    HK_DEVICE int lists() const { return HAS_ONE_LIST ? 1 : params.num_lists; }
+
     HK_DEVICE int list_of(int tile) const {
-        return params.num_lists > 1 && split.first_tile + tile >= split.keys.first_tiles;
+        return lists() > 1 && split.first_tile + tile >= split.keys.first_tiles;
     }
 
     HK_DEVICE tile_place place_in(int list, int tile) const {

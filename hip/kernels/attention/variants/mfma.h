@@ -19,7 +19,8 @@ template <template <uint32_t, typename> typename Variant, uint32_t FOR_TARGET, t
 struct mfma_config : Variant<FOR_TARGET, Codec>::loop {
     static constexpr uint32_t TARGETS = FOR_TARGET & HK_MFMA_TARGETS;
     struct codec : Codec {
-        static constexpr uint32_t CONDITIONS = Codec::IS_COPY ? 0 : HK_IF_ALIKE_E4M3;
+        static constexpr uint32_t CONDITIONS =
+            Codec::CONDITIONS | (Codec::IS_COPY ? 0 : HK_IF_ALIKE_E4M3);
     };
     static constexpr mfma_key_ns TIMES =
         Variant<FOR_TARGET, Codec>::KEY_NS[FOR_TARGET == HK_GFX950];
@@ -60,10 +61,10 @@ __global__ void HK_LARGE_LAUNCH_BOUNDS(256, 1, true)
     HK_ATTENTION_KERNEL("sparse_mla_" #variant,                                                    \
                         (hipkv::sparse_mla_mfma<hipkv::variant, __VA_ARGS__>),                     \
                         hipkv::mfma_config<hipkv::variant, target, __VA_ARGS__>)
-#define HK_MFMA_KERNELS(target, variant) HK_UNSCALED_CODECS(HK_MFMA_KERNEL, variant, target)
+#define HK_MFMA_KERNELS(target, variant, CODECS) CODECS(HK_MFMA_KERNEL, variant, target)
 
-#define HK_MFMA_VARIANT(variant)                                                                   \
+#define HK_MFMA_VARIANT(variant, CODECS)                                                           \
     hk_attention_kernel hk_sparse_mla_##variant[] = {                                              \
-        HK_FOR_EACH_VENDOR_TARGET(HK_MFMA_KERNELS, variant){}}
+        HK_FOR_EACH_VENDOR_TARGET(HK_MFMA_KERNELS, variant, CODECS){}}
 
 #endif

@@ -10,4 +10,4 @@ struct mfma_h16 {
 };
 } // namespace hipkv
 
-HK_MFMA_VARIANT(mfma_h16);
+HK_MFMA_VARIANT(mfma_h16, HK_UNSCALED_CODECS);

@@ -10,4 +10,4 @@ struct mfma_h64 {
 };
 } // namespace hipkv
 
-HK_MFMA_VARIANT(mfma_h64);
+HK_MFMA_VARIANT(mfma_h64, HK_UNSCALED_CODECS);
