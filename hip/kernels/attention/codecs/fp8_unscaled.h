@@ -14,16 +14,23 @@ struct codec_fp8_unscaled : codec_defaults<KEY_WIDTH> {
     static constexpr bool HAS_GROUP_SCALES = STORAGE == HK_STORED_FP8_FP32_PER_128;
     static constexpr int CODE_WIDTH = KEY_WIDTH - (HAS_GROUP_SCALES ? SLAB_WIDTH : 0);
 
+    // Whether weights would underflow.
+    static HK_DEVICE bool is_tiny(float scale) { return !(__builtin_fabsf(scale) > 0x1p-94F); }
+
     template <int KEYS>
     struct alignas(16) scales {
-        float of_group[HAS_GROUP_SCALES ? 4 : 1][KEYS];
-        // 0 for a scale that would make weights underflow.
-        float reciprocals[HAS_GROUP_SCALES ? 4 : 1][KEYS];
+        enum { GROUPS = HAS_GROUP_SCALES ? 4 : 1, HIGH = 0, LOW, IS_TINY, LINES };
+        float of_group[GROUPS][KEYS];
+        // As two bf16 terms, for a matrix product. A tiny scale has zeros.
+        uint16_t reciprocals[GROUPS][LINES][KEYS];
 
         HK_DEVICE void set(int group, int key, float scale) {
+            const float whole = either(is_tiny(scale), 0.0F, fast_reciprocal(scale));
+            const uint32_t high = bits_as<uint32_t>(whole) & 0xFFFF0000;
             of_group[group][key] = scale;
-            reciprocals[group][key] =
-                either(__builtin_fabsf(scale) > 0x1p-94F, fast_reciprocal(scale), 0.0F);
+            reciprocals[group][HIGH][key] = bits_as<uint32_t>(whole) >> 16;
+            reciprocals[group][LOW][key] = bits_as<uint32_t>(whole - bits_as<float>(high)) >> 16;
+            reciprocals[group][IS_TINY][key] = is_tiny(scale);
         }
     };
 

@@ -6,7 +6,8 @@
 //   gemm_pv    O^T += V^T P^T     O stays in the accumulators
 //
 // Where each run of 128 columns has a scale, that goes to the run's sums in S, and to its weights.
-// Each run's weights then round in their own way, and so have a sum of their own to cancel that.
+// Each run's weights then round in their own way, and so have a sum of their own to cancel that. It
+// is their product with the scales' reciprocals, which lie in rows 4 x run and 4 x run + 1.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_STEPS_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_STEPS_H
 
@@ -42,12 +43,14 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         tile_masks<KEY_TILES> masks;
         matrix::accumulator sums[HAS_SCALES ? RUNS + 1 : 1][KEY_TILES];
         scores s; // with scales, the runs so far; and then the weights, not yet rounded
-        scores scales[RUNS], reciprocals[RUNS];
+        scores scales[RUNS];
+        weights reciprocals;
         weights p[HAS_SCALES ? RUNS : 1];
     };
 
     matrix::right q[STEPS];
-    quad rounding_sums = {}; // what each run's sum has more than exact_sum
+    matrix::accumulator run_sums[RUNS] = {};
+    quad tiny_sums = {};
 
     // What S and O must be multiplied by.
     static HK_DEVICE float code_scale(const hk_attention_params &params) {
@@ -92,10 +95,44 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
     }
 
     static HK_DEVICE void read_scales(tile_state &tile, int run) {
-        if constexpr (HAS_SCALES) {
+        if constexpr (HAS_SCALES)
             tile.scales[run] = of_own_keys(tile.from.of_group[run]);
-            tile.reciprocals[run] = of_own_keys(tile.from.reciprocals[run]);
-        }
+    }
+
+    static HK_DEVICE void read_reciprocals(tile_state &tile) {
+        const int row = matrix::operand_row();
+        const uint16_t *line =
+            tile.from.reciprocals[row / 4][lesser<int>(row % 4, tile_scales::IS_TINY)];
+        for_each<KEY_TILES>([&](int k) {
+            tile.reciprocals.at[k] = load<matrix::half_operand>(line + 16 * k + matrix::row_of(0));
+        });
+    }
+
+    // Where the sums cancel it, cutting a weight off errs hardly more than rounding it does.
+    static HK_DEVICE uint32_t pack_scaled(float first, float second) {
+        if constexpr (HK_HAS(HK_CONVERTS_BF16))
+            return pack_operands(DTYPE, first, second);
+        return pick_bytes<2, 3, 6, 7>(bits_as<uint32_t>(first), bits_as<uint32_t>(second));
+    }
+
+    // What the product with the reciprocals leaves out. Padding has such scales too.
+    HK_DEVICE void add_keys_of_tiny_scales(const tile_state &tile) {
+        uint32_t any = 0;
+        for_each<KEY_TILES, 2>([&](int k, int i) { any |= tile.reciprocals.at[k].at[i]; });
+        if (__builtin_expect(!wave_any(any && matrix::operand_row() % 4 == tile_scales::IS_TINY),
+                             1))
+            return;
+        for_each<RUNS>([&](int run) {
+            const scores scales = of_own_keys(tile.from.of_group[run]);
+            for_each<KEY_TILES, 4>([&](int k, int i) {
+                const float weight = tile.s.at[k].at[i], exact = weight * scales.at[k].at[i];
+                const float kept =
+                    unpack_16bit(DTYPE, pack_scaled(exact, 0), 0) * fast_reciprocal(exact);
+                tiny_sums.at[run] +=
+                    either(Codec::is_tiny(scales.at[k].at[i]),
+                           weight * either(__builtin_fabsf(exact) < __FLT_MIN__, 1.0F, kept), 0.0F);
+            });
+        });
     }
 
     // `run` is that of the lane's row, in the query tile. Calls meanwhile(pair) after each pair of
@@ -104,6 +141,8 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
     HK_DEVICE void softmax(tile_state &tile, int run, float scale, Meanwhile meanwhile) {
         scores &s = tile.s;
         read_scales(tile, 0);
+        if constexpr (HAS_SCALES)
+            read_reciprocals(tile);
         for_each<KEY_TILES, 4>([&](int k, int i) {
             s.at[k].at[i] = (HAS_SCALES ? s.at[k].at[i] + tile.sums[RUNS * HAS_SCALES][k].at[i]
                                         : tile.sums[0][k].at[i]) *
@@ -111,8 +150,11 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         });
         tile.masks.apply(run, s);
         sums::follow(s, [&](float factor) {
-            for (float &sum : rounding_sums.at)
-                sum *= factor;
+            if constexpr (HAS_SCALES)
+                for_each<RUNS>([&](int each) {
+                    for_each<2>([&](int term) { run_sums[each].at[term] *= factor; });
+                    tiny_sums.at[each] *= factor;
+                });
         });
         for_each<KEY_TILES, 2>([&](int k, int i) {
             float *pair = &s.at[k].at[2 * i];
@@ -124,6 +166,8 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
                 tile.p[0].at[k].at[i] = add_weights(state, DTYPE, pair[0], pair[1]);
             meanwhile(2 * k + i);
         });
+        if constexpr (HAS_SCALES)
+            add_keys_of_tiny_scales(tile);
     }
 
     // One of a run's 2 x KEY_TILES pairs of weights.
@@ -133,14 +177,7 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         for_each<2>([&](int i) {
             exact[i] = tile.s.at[k].at[first + i] * tile.scales[run].at[k].at[first + i];
         });
-        const uint32_t rounded = tile.p[run].at[k].at[pair % 2] =
-            pack_operands(DTYPE, exact[0], exact[1]);
-        for_each<2>([&](int i) {
-            rounding_sums.at[run] = fused_multiply_add(unpack_16bit(DTYPE, rounded, i) - exact[i],
-                                                       tile.reciprocals[run].at[k].at[first + i],
-                                                       rounding_sums.at[run]);
-        });
-        keep_in_place(rounding_sums);
+        keep_in_place(tile.p[run].at[k].at[pair % 2] = pack_scaled(exact[0], exact[1]));
     }
 
     // Block number `index` of a run, which starts at first_slab.
@@ -157,16 +194,21 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         return values;
     }
 
-    HK_DEVICE void multiply_values(int product, const weights &v, const weights &p) {
-        const int read = product % RUN_PRODUCTS / block::TILES;
-        matrix::accumulator &total =
-            acc_o[product / RUN_PRODUCTS]
-                 [read / BLOCK_READS * block::TILES + product % block::TILES];
+    // JOINED tiles of keys, from the k-th on.
+    static HK_DEVICE void multiply_weights(matrix::accumulator &total, const weights &left,
+                                           const weights &p, int k) {
         if constexpr (JOINED == 2)
-            matrix::multiply_add<DTYPE>(total, matrix::joined(v.at[0], v.at[1]),
+            matrix::multiply_add<DTYPE>(total, matrix::joined(left.at[0], left.at[1]),
                                         matrix::joined(p.at[0], p.at[1]));
         else
-            matrix::multiply_add_half<DTYPE>(total, v.at[0], p.at[read % BLOCK_READS]);
+            matrix::multiply_add_half<DTYPE>(total, left.at[k], p.at[k]);
+    }
+
+    HK_DEVICE void multiply_values(int product, const weights &v, const weights &p) {
+        const int read = product % RUN_PRODUCTS / block::TILES;
+        multiply_weights(acc_o[product / RUN_PRODUCTS]
+                              [read / BLOCK_READS * block::TILES + product % block::TILES],
+                         v, p, read % BLOCK_READS);
     }
 
     // `blocks` is a read_ahead of V. While a product runs, the wave transposes a later one's
@@ -178,7 +220,8 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         auto operands = start_reading<PRODUCTS, LEAD>([&](int product) {
             weights v = {};
             for_each<JOINED>([&](int i) {
-                v.at[i] = blocks[product / block::TILES].at[i].operand(product % block::TILES);
+                v.at[product / block::TILES % BLOCK_READS + i] =
+                    blocks[product / block::TILES].at[i].operand(product % block::TILES);
             });
             if ((product + 1) % block::TILES == 0)
                 blocks.replace(product / block::TILES);
@@ -202,6 +245,9 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
             }
             operands.replace(product);
             meanwhile(product);
+            if constexpr (HAS_SCALES)
+                if (constexpr int PART = RUN_PRODUCTS / BLOCK_READS; in_run % PART == PART - 1)
+                    multiply_weights(run_sums[run], tile.reciprocals, tile.p[run], in_run / PART);
         });
     }
 
@@ -211,7 +257,9 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         for_each<RUNS>([&](int run) {
             factors[run] = either(exact_sum == 0, 0.0F, code_scale);
             if constexpr (HAS_SCALES) {
-                const float sum = exact_sum + sum_of_row(rounding_sums.at[run]);
+                const float own = run_sums[run].at[0] + run_sums[run].at[1];
+                const float sum = sum_of_row(tiny_sums.at[run] +
+                                             either(matrix::operand_part() == run, own, 0.0F));
                 factors[run] = either(sum == 0, 1.0F, exact_sum * fast_reciprocal(sum));
             }
         });
