@@ -152,7 +152,7 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         sums::follow(s, [&](float factor) {
             if constexpr (HAS_SCALES)
                 for_each<RUNS>([&](int each) {
-                    for_each<2>([&](int term) { run_sums[each].at[term] *= factor; });
+                    matrix::scale(run_sums[each], factor);
                     tiny_sums.at[each] *= factor;
                 });
         });

@@ -64,8 +64,8 @@ struct cdna_sums {
             return;
         const float factor = update_row_max(state, Codec::MMA_DTYPE, max_score());
         rescale(factor);
-        for_each<RUNS * RUN_TILES, 4>(
-            [&](int tile, int i) { acc_o[tile / RUN_TILES][tile % RUN_TILES].at[i] *= factor; });
+        for_each<RUNS, RUN_TILES>(
+            [&](int run, int tile) { matrix::scale(acc_o[run][tile], factor); });
     }
 
     HK_DEVICE float max_score() const {
