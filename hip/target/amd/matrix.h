@@ -103,6 +103,18 @@ HK_DEVICE auto as_vector(const Packet &packed) {
     return elements;
 }
 
+// For a kernel that uses both of CDNA's register files, before a rare change to an accumulator.
+// Before clang 22 its MFMAs write only the second file. The copy for the vector instructions would
+// be made in every pass of the loop, and so fill the first.
+HK_DEVICE void keep_in_accumulator_file([[maybe_unused]] accumulator &total) {
+#if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR) && HK_WAVE_SIZE == 64 &&              \
+    __clang_major__ < 22
+    auto sums = as_vector<float>(total);
+    asm volatile("" : "+a"(sums));
+    total = bits_as<accumulator>(sums);
+#endif
+}
+
 HK_DEVICE bytes8 half_of(const left &operand, int half) {
     return {{operand.at[2 * half], operand.at[2 * half + 1]}};
 }

@@ -32,6 +32,9 @@ HK_DEVICE int column_of(int index) {
     return lane_index() % 4 * 2 + index % 2;
 }
 
+// This is AMD's, and never called.
+__device__ void keep_in_accumulator_file(accumulator &total);
+
 HK_DEVICE void store_transposed(const accumulator &total, int stride, float *to) {
     UNROLL
     for (int i = 0; i < ACCUMULATORS; i++)

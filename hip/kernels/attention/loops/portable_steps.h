@@ -158,6 +158,9 @@ struct portable_steps {
         if (__builtin_expect(!wave_any(has_moved), 1))
             return;
         for_each<COLUMN_RUNS, RUN_PRODUCTS>([&](int run, int t) {
+            if constexpr (Config::IS_LARGE)
+                for_each<ROW_TILES>(
+                    [&](int r) { matrix::keep_in_accumulator_file(acc_o[run][t][r]); });
             for_each<ROW_TILES, matrix::ACCUMULATORS>(
                 [&](int r, int i) { acc_o[run][t][r].at[i] *= factors[r][i]; });
         });
