@@ -10,9 +10,9 @@
 
 namespace hipkv {
 
-template <int THREADS, int KEYS, typename Codec>
+template <int THREADS, int KEYS, typename Codec, bool IS_ANEW = false>
 struct key_gather {
-    using filler = tile_filler<THREADS, KEYS, Codec::TILE_WIDTH>;
+    using filler = tile_filler<THREADS, KEYS, Codec::TILE_WIDTH, IS_ANEW>;
     using loader = typename Codec::template loader<filler>;
     using in_flight = typename loader::in_flight;
     using k_tile = tile<KEYS, Codec::TILE_WIDTH>;

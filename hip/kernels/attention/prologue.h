@@ -57,10 +57,10 @@ HK_DEVICE void decode_packed_q(const hk_attention_params &params, hipkv_dtype dt
 
 // Fills `to` with ROWS rows of the query tile, from first_row on. Heads past the last are zeros.
 // With HAS_ASYNC_COPY, the caller commits and waits for the copies.
-template <int THREADS, int ROWS, int WIDTH, typename Tile>
+template <int THREADS, int ROWS, int WIDTH, bool IS_ANEW = false, typename Tile>
 HK_DEVICE void load_q(const hk_attention_params &params, hipkv_dtype dtype, const kv_split &split,
                       int first_row, Tile &to) {
-    using filler = tile_filler<THREADS, ROWS, WIDTH>;
+    using filler = tile_filler<THREADS, ROWS, WIDTH, IS_ANEW>;
     const bool is_split = params.q_width < WIDTH;
     const bool is_packed = params.q.is_packed && (!is_split || params.q_rope.is_packed);
     NO_UNROLL
@@ -141,10 +141,11 @@ HK_DEVICE void load_q_codes(const hk_attention_params &params, const kv_split &s
 
 // Turns the tile's first ROWS rows from bf16 into fp16, each over a power of two that its scores
 // must be multiplied by. The threads meet at a barrier before and after.
-template <int THREADS, int ROWS, int WIDTH, typename Tile>
+template <int THREADS, int ROWS, int WIDTH, bool IS_ANEW = false, typename Tile>
 HK_DEVICE void convert_q_to_fp16(Tile &heads, float *factors) {
     constexpr int LANES = THREADS / ROWS, CHUNKS = WIDTH / PIECE_WIDTH;
-    const int head = (unsigned)thread_index() / LANES, lane = (unsigned)thread_index() % LANES;
+    const unsigned thread = IS_ANEW ? thread_index_anew() : thread_index();
+    const int head = thread / LANES, lane = thread % LANES;
     // A lane past the row's end repeats its first chunk.
     constexpr int OWN = (CHUNKS + LANES - 1) / LANES;
     const auto chunk_at = [&](int i) {

@@ -32,8 +32,9 @@ struct step_range {
 };
 
 // How THREADS threads fill a tile: eight neighbours move one row of a slab, a whole cache line. A
-// thread has one row in each pass, and one piece of that row in each step.
-template <int THREADS, int ROWS, int WIDTH>
+// thread has one row in each pass, and one piece of that row in each step. With IS_ANEW its
+// addresses take instructions at each use, and no registers in between.
+template <int THREADS, int ROWS, int WIDTH, bool IS_ANEW = false>
 struct tile_filler {
     static constexpr int SLABS = WIDTH / SLAB_WIDTH;
     static constexpr int TEAMS = THREADS / SLAB_PIECES;
@@ -42,8 +43,9 @@ struct tile_filler {
     static constexpr int SLABS_AT_ONCE = TEAMS / ROWS_AT_ONCE;
     static constexpr int STEPS = (SLABS + SLABS_AT_ONCE - 1) / SLABS_AT_ONCE;
 
-    static HK_DEVICE unsigned team() { return (unsigned)thread_index() % THREADS / SLAB_PIECES; }
-    static HK_DEVICE int piece() { return (int)((unsigned)thread_index() % SLAB_PIECES); }
+    static HK_DEVICE unsigned thread() { return IS_ANEW ? thread_index_anew() : thread_index(); }
+    static HK_DEVICE unsigned team() { return thread() % THREADS / SLAB_PIECES; }
+    static HK_DEVICE int piece() { return (int)(thread() % SLAB_PIECES); }
     static HK_DEVICE int row(int pass) { return pass * ROWS_AT_ONCE + team() % ROWS_AT_ONCE; }
     static HK_DEVICE int slab(int step) { return step * SLABS_AT_ONCE + team() / ROWS_AT_ONCE; }
     static HK_DEVICE int column(int step) {

@@ -22,21 +22,26 @@ using accumulator = packet<float, ACCUMULATORS>;
 
 constexpr int PART_DISTANCE = 16;
 
+// RDNA 3's operands take twice the registers, which leaves none for their addresses.
+HK_DEVICE int own_lane() {
+    return IS_RDNA3 ? (int)((unsigned)thread_index_anew() % WAVE_SIZE) : lane_index();
+}
+
 HK_DEVICE int operand_row() {
-    return lane_index() % 16;
+    return own_lane() % 16;
 }
 
 HK_DEVICE int operand_part() {
-    return lane_index() / 16;
+    return own_lane() / 16;
 }
 
 HK_DEVICE int row_of(int index) {
-    const int group = lane_index() / 16;
+    const int group = own_lane() / 16;
     return IS_RDNA3 ? 2 * index + group : ACCUMULATORS * group + index;
 }
 
 HK_DEVICE int column_of(int /* index */) {
-    return lane_index() % 16;
+    return own_lane() % 16;
 }
 
 HK_DEVICE void store_transposed(const accumulator &total, int stride, float *to) {
@@ -49,7 +54,7 @@ HK_DEVICE void store_transposed(const accumulator &total, int stride, float *to)
 }
 
 HK_DEVICE int first_chunk() {
-    return LANE_CHUNKS == 1 ? lane_index() / 16 : 0;
+    return LANE_CHUNKS == 1 ? own_lane() / 16 : 0;
 }
 
 template <typename At>
@@ -57,7 +62,7 @@ HK_DEVICE left load_left(At at) {
     packet<bytes16, LANE_CHUNKS> chunks;
     UNROLL
     for (int i = 0; i < LANE_CHUNKS; i++)
-        chunks.at[i] = load<bytes16>(at(lane_index() % 16, first_chunk() + i));
+        chunks.at[i] = load<bytes16>(at(own_lane() % 16, first_chunk() + i));
     return bits_as<left>(chunks);
 }
 
@@ -75,7 +80,7 @@ HK_DEVICE int transposed_column(int tile, int row) {
 template <int TILES, typename At>
 HK_DEVICE void load_left_transposed(left (&tiles)[TILES], At at) {
     using columns = packet<uint32_t, TILES / 2>;
-    const int column = transposed_column<TILES>(0, lane_index() % 16);
+    const int column = transposed_column<TILES>(0, own_lane() % 16);
     // 64 banks span two rows of 64 columns, so lanes past those take the odd row first.
     constexpr bool HAS_64_BANKS = hk_traits_of(TARGET).lds_banks == 64;
     const bool is_swapped = HAS_64_BANKS && column >= 64;

@@ -20,6 +20,10 @@ HK_DEVICE int thread_index() {
 #endif
 }
 
+HK_DEVICE int thread_index_anew() {
+    return thread_index();
+}
+
 HK_DEVICE int lane_index() {
     return (int)(threadIdx.x % WAVE_SIZE);
 }

@@ -22,7 +22,7 @@ struct portable_loop {
     using codec = typename Config::codec;
     static constexpr int ROWS = Config::ROWS, KEYS = Config::KEYS;
     static constexpr int THREADS = Config::THREADS, STAGES = Config::STAGES;
-    using gather = key_gather<THREADS, KEYS, codec>;
+    using gather = key_gather<THREADS, KEYS, codec, Config::GATHERS_ANEW>;
     using in_flight = typename gather::in_flight;
     // So many tiles are on their way while one is attended to.
     static constexpr int AHEAD = gather::IS_ASYNC ? STAGES - 1 : 1;
@@ -60,8 +60,8 @@ struct portable_loop {
             if constexpr (HAS_FP8_PRODUCTS<codec>)
                 load_q_codes<THREADS, COUNT, codec::WIDTH>(params, split, part * COUNT, staged);
             else
-                load_q<THREADS, COUNT, codec::WIDTH>(params, out_dtype, split, part * COUNT,
-                                                     staged);
+                load_q<THREADS, COUNT, codec::WIDTH, Config::IS_TIGHT>(params, out_dtype, split,
+                                                                       part * COUNT, staged);
             if constexpr (HAS_ASYNC_COPY)
                 commit_async_copies();
             if (is_last)
@@ -74,8 +74,8 @@ struct portable_loop {
             }
             block_barrier();
             if (converts_q) {
-                convert_q_to_fp16<THREADS, COUNT, codec::TILE_WIDTH>(staged,
-                                                                     smem.q_factors + part * COUNT);
+                convert_q_to_fp16<THREADS, COUNT, codec::TILE_WIDTH, Config::IS_TIGHT>(
+                    staged, smem.q_factors + part * COUNT);
                 block_barrier();
             }
             steps.template read_q<COUNT>(staged, part * COUNT);

@@ -60,6 +60,14 @@ struct portable_config {
     static constexpr int THREADS = TEAMS * TEAM_WAVES * hk_traits_of(FOR_TARGET).wave_size;
     // Whether a wave needs CDNA's accumulator registers too.
     static constexpr bool IS_LARGE = (FOR_TARGET & HK_CDNA) && ROWS / TEAMS > 16 && THREADS == 256;
+    // On RDNA 3 each half of a wave holds the whole operand, so Q alone takes up to 72 registers.
+    static constexpr bool HAS_WIDE_OPERANDS = hk_traits_of(FOR_TARGET).matrix == HK_WMMA_GFX11;
+    // Whether a wave's 256 registers are too few to hold the prologue's addresses through the loop,
+    // and whether they are too few even for the gather's.
+    static constexpr bool IS_TIGHT =
+        Codec::VALUE_WIDTH == HK_MAX_VALUE_WIDTH &&
+        (HAS_WIDE_OPERANDS || (FOR_TARGET == HK_GFX950 && !IS_LARGE && Codec::HAS_FACTORS));
+    static constexpr bool GATHERS_ANEW = IS_TIGHT && (ROWS == 64 || Codec::HAS_MANTISSAS);
     static constexpr bool CAN_CLUSTER = can_cluster(FOR_TARGET, BLOCKS_PER_UNIT);
     // The epilogue passes so many rows at a time through shared memory.
     static constexpr int STAGED_ROWS = ROWS < 16 ? ROWS : 16;

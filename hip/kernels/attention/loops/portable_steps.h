@@ -76,11 +76,19 @@ struct portable_steps {
         });
     }
 
+    // The compiler would read wide operands ahead until no register is left, and then spill.
+    static HK_DEVICE void limit_reads_ahead() {
+        if constexpr (Config::IS_TIGHT && Config::HAS_WIDE_OPERANDS)
+            keep_instruction_order();
+    }
+
     HK_DEVICE void gemm_qk(int stage) {
         // An MMA takes several times longer to end than to start, so they go in CHAINS.
         constexpr int CHAINS = KEY_TILES * ROW_TILES <= 2 && (TARGET & HK_NVIDIA) ? 2 : 1;
         matrix::accumulator acc_s[CHAINS][KEY_TILES][ROW_TILES] = {};
         for_each<DEPTH_STEPS, KEY_TILES>([&](int step, int k) {
+            if (step % 3 == 0)
+                limit_reads_ahead();
             const int key = wave_key + k * matrix::ROWS;
             const matrix::left keys = matrix::load_left(depth_step_at(smem.k[stage], key, step));
             for_each<ROW_TILES>([&](int r) {
@@ -200,9 +208,12 @@ struct portable_steps {
                 const int slab = wave_column / SLAB_WIDTH + run * RUN_COLUMNS / SLAB_WIDTH;
                 const int first =
                     WAVE_COLUMNS < SLAB_WIDTH ? wave_column % SLAB_WIDTH / PIECE_WIDTH : 0;
+                limit_reads_ahead();
                 matrix::left values[RUN_TILES];
                 matrix::load_left_transposed(values, [&](int row, int chunk) {
-                    return v.at(slab, key, row, first + chunk);
+                    // A wide operand has 16 rows in a lane. Rows 8 apart can share an address.
+                    const int eights = Config::HAS_WIDE_OPERANDS ? row / 8 * 8 : 0;
+                    return v.at(slab, key + eights, row - eights, first + chunk);
                 });
                 for_each<RUN_PRODUCTS>([&](int t) {
                     const matrix::left own =
