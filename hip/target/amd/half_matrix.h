@@ -87,21 +87,12 @@ struct transposed_block {
 };
 #endif
 
-// Before clang 22, sums stay in the accumulator registers, which only matrix instructions work on.
-// This keeps their copies to the other registers from moving to the start of a loop.
-HK_DEVICE void keep_in_accumulators([[maybe_unused]] accumulator &total) {
-#if defined(__HIP_DEVICE_COMPILE__) && HK_WAVE_SIZE == 64 && __clang_major__ < 22
-    auto sums = as_vector<float>(total);
-    asm volatile("" : "+a"(sums));
-    total = bits_as<accumulator>(sums);
-#endif
-}
-
+// For a rare branch of a loop.
 HK_DEVICE void scale(accumulator &total, float factor) {
-    keep_in_accumulators(total);
+    keep_in_accumulator_file(total);
     for (float &sum : total.at)
         sum *= factor;
-    keep_in_accumulators(total);
+    keep_in_accumulator_file(total);
 }
 
 // Over the PARTS lanes that have one column of an accumulator. Every lane gets the same bits.

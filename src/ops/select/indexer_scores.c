@@ -24,13 +24,16 @@ static int32_t units_a_row(const hk_scores_params *params) {
     return (int32_t)hk_ceil_div(params->heads, HK_SCORES_UNIT);
 }
 
-/* The most rows that may see the same keys. */
-static int64_t longest_run(const hk_scores_params *params) {
+/* The rows that see the same keys. Where only the device knows, it is the mean over the table. */
+static int64_t usual_run(const hk_scores_params *params) {
     const hk_visible_keys *visible = &params->visible;
     const int64_t rows = params->end_row - params->first_row;
-    return visible->is_paged && !visible->requests.dtype
-               ? hk_min(rows, visible->ranges.rows_per_request.value)
-               : rows;
+    const int64_t mean =
+        visible->requests.dtype
+            ? hk_ceil_div(params->rows.count, hk_max(visible->table.num_requests, 1))
+            : 1;
+    return visible->is_paged ? hk_min(rows, hk_max(visible->ranges.rows_per_request.value, mean))
+                             : rows;
 }
 
 static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params *params,
@@ -44,7 +47,7 @@ static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params
     if (traits.features & HK_WGMMA)
         return &hk_scores_hopper;
     if (target & HK_SCORES_SHORT_TARGETS &&
-        longest_run(params) * units_a_row(params) <= hk_scores_fp8_short.units)
+        usual_run(params) * units_a_row(params) <= hk_scores_fp8_short.units)
         return &hk_scores_fp8_short;
     return target & HK_SCORES_FP8_TARGETS ? &hk_scores_fp8 : &hk_scores_fp16;
 }

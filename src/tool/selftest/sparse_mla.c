@@ -70,6 +70,9 @@ static const char *selftest_sparse_mla_fp8(void) {
 static const char *selftest_sparse_mla_fp8_products(void) {
     const attention_shape formats[] = {{.has_fp8_products = true},
                                        {.has_fp8_products = true, .rope_dim = 64}};
+    /* These tiles may have 128 keys. */
+    RETURN_PROBLEM(check_shape(
+        (attention_shape){.has_fp8_products = true, .rows = 1, .heads = 5, .keys = 2 * KEYS}, 1));
     return check_formats(formats, COUNT_OF(formats));
 }
 

@@ -49,6 +49,47 @@ Test(fp8_products, faint_keys_hold_a_third_of_the_result) {
     }
 }
 
+/* Key 0 is all zeros, and the others all ones. They have one weight, so its rounding cannot average
+ * out, and would scale the result. */
+Test(fp8_products, weights_keep_seven_bits) {
+    enum { KEYS = 40 };
+    MAKE_SAMPLE(sample, .rows = 1, .heads = 2, .keys = KEYS, .has_fp8_products = true);
+    sample.cache.scale = sample.args.q_scale = NULL;
+    sample.args.sinks = (hipkv_tensor){0};
+    set_cache_row(&sample.cache, 0, 0);
+    set_cache_row(&sample.cache, 2, 1);
+    for (int i = 0; i < KEYS; i++)
+        set_index(&sample.keys.slots, 0, i, i ? 2 : 0);
+    fill_value(sample.args.q, -1);
+    FOR_EACH (double, weight, 0.5624, 0.5703, 0.69, 0.93) {
+        const double expected = 1 - 1 / (1 + (KEYS - 1) * weight);
+        sample.args.softmax_scale = (float)(-log(weight) / VALUE_WIDTH);
+        FOR_EACH_VARIANT (variant) {
+            sample.args.variant = variant;
+            if (!has_own_kernel(&sample.args))
+                continue;
+            ASSERT_ATTENDS(&sample);
+            cr_assert_float_eq(get_value(&sample.args.out, 0, 1, 7), expected, 0x1p-7 + 0x1p-9,
+                               "%s", variant);
+        }
+    }
+}
+
+Test(fp8_products, nan_in_a_chosen_key_or_the_query_is_the_result) {
+    for (int is_in_query = 0; is_in_query < 2; is_in_query++) {
+        MAKE_SAMPLE(sample, .rows = 1, .heads = 2, .keys = 150, .has_fp8_products = true);
+        if (is_in_query)
+            fill_value(sample.args.q, NAN);
+        else
+            set_element(&sample.cache, get_index(&sample.keys.slots, 0, 140), 300, NAN);
+        FOR_EACH_VARIANT (variant) {
+            sample.args.variant = variant;
+            ASSERT_ATTENDS(&sample);
+            cr_assert(isnan(get_value(&sample.args.out, 0, 1, 7)), "%s", variant);
+        }
+    }
+}
+
 /* Each is held to the usual tolerance, with the bits of a call without the flag. */
 Test(fp8_products, calls_that_cannot_use_them_ignore_the_flag) {
     const hipkv_dtype own = current_device().fp8_dtype;

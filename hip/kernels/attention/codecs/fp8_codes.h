@@ -53,8 +53,8 @@ struct codec_fp8_codes : codec_defaults<KEY_WIDTH> {
     };
 };
 
-// Scores are products of the query's codes and the keys'. The weights stay fp16, since fp8 has too
-// few bits for them, and too little range for faint keys.
+// Scores are products of the query's codes and the keys'. A weight takes 16 bits, since fp8 has
+// too few for it, and too little range for faint keys.
 template <int KEY_WIDTH>
 using codec_fp8_products =
     codec_fp8_codes<KEY_WIDTH, HK_STORED_FP8, HK_IF_NATIVE_CODES | HK_IF_FP8_PRODUCTS>;

@@ -38,8 +38,7 @@ constexpr portable_shape shape_for(uint32_t target, uint32_t storages) {
 // which fewer tiles do.
 template <int ROWS, typename Codec>
 constexpr bool IS_NEEDED_BESIDE_MFMA =
-    Codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH || (Codec::HAS_FACTORS && ROWS != 32) ||
-    (HAS_FP8_PRODUCTS<Codec> && ROWS == 16);
+    Codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH || (Codec::HAS_FACTORS && ROWS != 32);
 
 // Variant has the ROWS of its query tile, and SHAPES.
 template <typename Variant, uint32_t FOR_TARGET, typename Codec>

@@ -11,7 +11,7 @@ namespace hipkv {
 
 // For hk_attention_cost, by what a loop does with a row.
 struct mfma_key_ns {
-    int copied, decoded, with_scales;
+    int copied, decoded = 0, with_scales = 0;
 };
 
 // Variant<target, codec> has a `loop`, and its times on gfx942 and gfx950.

@@ -7,7 +7,7 @@ template <uint32_t FOR_TARGET, typename Codec>
 struct mfma_fp8_h64 {
     using loop =
         cdna_fp8<Codec, FOR_TARGET == HK_GFX950 ? 128 : 32, FOR_TARGET == HK_GFX950 ? 2 : 3>;
-    static constexpr mfma_key_ns KEY_NS[2] = {{33, 0, 0}, {16, 0, 0}};
+    static constexpr mfma_key_ns KEY_NS[2] = {{35}, {19}};
 };
 } // namespace hipkv
 

@@ -6,7 +6,7 @@ namespace hipkv {
 template <uint32_t FOR_TARGET, typename Codec>
 struct mfma_h16 {
     using loop = cdna_few_rows<Codec>;
-    static constexpr mfma_key_ns KEY_NS[2] = {{13, 17, 22}, {10, 12, 15}};
+    static constexpr mfma_key_ns KEY_NS[2] = {{13, 17, 20}, {10, 12, 15}};
 };
 } // namespace hipkv
 
