@@ -81,7 +81,7 @@ Test(fp8_products, nan_in_a_chosen_key_or_the_query_is_the_result) {
         if (is_in_query)
             fill_value(sample.args.q, NAN);
         else
-            set_element(&sample.cache, get_index(&sample.keys.slots, 0, 140), 300, NAN);
+            set_cache_row(&sample.cache, get_index(&sample.keys.slots, 0, 140), NAN);
         FOR_EACH_VARIANT (variant) {
             sample.args.variant = variant;
             ASSERT_ATTENDS(&sample);

@@ -8,7 +8,7 @@
 namespace hipkv {
 
 // Each 16 keys lie in slabs of 64 codes, which one direct load fills. The padding and the order of
-// the pieces keep reads along rows and along columns free of bank conflicts.
+// the chunks keep reads along rows and along columns free of bank conflicts.
 template <int KEYS, int WIDTH>
 struct alignas(16) code_tile {
     static constexpr int SLABS = WIDTH / 64;
@@ -17,14 +17,14 @@ struct alignas(16) code_tile {
     } groups[KEYS / 16];
     run_mask masks[KEYS];
 
-    static HK_DEVICE unsigned place_of(unsigned key, unsigned piece) {
-        return piece % 4 ^ ((key ^ key >> 1) & 2);
+    static HK_DEVICE unsigned place_of(unsigned key, unsigned chunk) {
+        return chunk % 4 ^ ((key ^ key >> 1) & 2);
     }
 
     // Keep what is constant in first_key, a multiple of 16, and in first_slab.
-    HK_DEVICE char *at(int first_key, unsigned key, int first_slab, unsigned piece) {
+    HK_DEVICE char *at(int first_key, unsigned key, int first_slab, unsigned chunk) {
         const unsigned offset = key / 16 * sizeof groups[0] + key % 16 * 64 +
-                                piece / 4 * sizeof groups[0].slabs[0] + 16 * place_of(key, piece);
+                                chunk / 4 * sizeof groups[0].slabs[0] + 16 * place_of(key, chunk);
         return groups[first_key / 16].slabs[first_slab][0] + offset;
     }
 };
@@ -37,7 +37,7 @@ struct cdna_code_gather : cdna_finder<KEYS, true> {
     using tile_type = code_tile<KEYS, WIDTH>;
     static constexpr int KEY_LANES = finder::WAVE_KEYS < 16 ? 8 : 4, PASS_KEYS = 64 / KEY_LANES,
                          PASSES = finder::WAVE_KEYS / PASS_KEYS;
-    static constexpr int PIECES = WIDTH / 16, STEPS = (PIECES + KEY_LANES - 1) / KEY_LANES,
+    static constexpr int CHUNKS = WIDTH / 16, STEPS = (CHUNKS + KEY_LANES - 1) / KEY_LANES,
                          MOVES = PASSES * STEPS;
 
     HK_DEVICE cdna_code_gather(const hk_attention_params &params, const kv_split &split)
@@ -71,9 +71,9 @@ struct cdna_code_gather : cdna_finder<KEYS, true> {
             wait_for_direct_loads();
             for_each<PASSES>([&](int pass) {
                 NO_UNROLL
-                for (unsigned piece = part(); piece < PIECES; piece += KEY_LANES)
-                    store(to.at(0, key(pass), 0, piece),
-                          load_global<bytes16>(found[pass].row + 16 * piece));
+                for (unsigned chunk = part(); chunk < CHUNKS; chunk += KEY_LANES)
+                    store(to.at(0, key(pass), 0, chunk),
+                          load_global<bytes16>(found[pass].row + 16 * chunk));
             });
         }
     }
@@ -82,7 +82,7 @@ struct cdna_code_gather : cdna_finder<KEYS, true> {
     static HK_DEVICE unsigned part() { return (unsigned)lane_index() % KEY_LANES; }
     // Lanes past the row's end repeat their neighbours' work.
     static HK_DEVICE unsigned part_in(int step) {
-        return (step + 1) * KEY_LANES > PIECES ? part() % 4 : part();
+        return (step + 1) * KEY_LANES > CHUNKS ? part() % 4 : part();
     }
     static HK_DEVICE unsigned wave_key(int pass) {
         return PASS_KEYS * pass + (unsigned)lane_index() / KEY_LANES;
