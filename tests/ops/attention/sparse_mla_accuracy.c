@@ -223,10 +223,10 @@ Test(sparse_mla_accuracy, faint_keys_of_zeros_count_in_the_denominator) {
 /* No other key averages out the rounding of this one's weight. Cut off at eight bits, the scale
  * would lose 0.77%. */
 Test(sparse_mla_accuracy, a_lone_key_keeps_its_scale) {
-    FOR_EACH (double, scale, 0x1.01Fp-3, 0x1.01Fp-100, -0x1.01Fp+60) {
+    FOR_EACH (double, scale, 0x1.01Fp-3, 0x1.01Fp-95, -0x1.01Fp+60) {
         attention_sample sample;
         make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 1);
-        set_cache_row(&sample.cache, 0, 1);
+        set_cache_row(&sample.cache, 0, 128);
         uint8_t *scales = mirror_host(cache_row_scales(&sample.cache, 0));
         for (size_t i = 0; i < 4; i++)
             write_number(HIPKV_FP32, scales + 4 * i, scale);

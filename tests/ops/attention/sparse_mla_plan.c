@@ -27,14 +27,14 @@ Test(sparse_mla_plan, the_invariant_variant_is_the_same_for_any_batch_and_width)
 Test(sparse_mla_plan, each_listed_variant_can_be_forced) {
     attention_sample sample;
     describe(&sample, 8, 16, 2048, KEYS_DENSE);
+    sample.args.flags = HIPKV_SPARSE_MLA_FP8_PRODUCTS;
     int plain = 0, others = 0;
     FOR_EACH_VARIANT (variant) {
         sample.args.variant = variant;
-        sample.cache.dtype = strstr(variant, "fp8") ? HIPKV_FP8_E4M3 : HIPKV_BF16;
         int forced = 0;
         FOR_EACH (int, latent, 512, 256)
-            FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP8_E4M3) {
-                sample.cache.dtype = dtype;
+            FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ) {
+                sample.cache.dtype = sample.args.q.dtype = dtype;
                 sample.cache.nope_dim = latent;
                 sample.args.q.shape[2] = latent + sample.cache.rope_dim;
                 sample.args.out.shape[2] = latent;
