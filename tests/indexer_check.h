@@ -30,14 +30,21 @@ static inline tensor_layout any_layout(void) {
     return (tensor_layout)random_below(LAYOUT_COUNT);
 }
 
-/* Of either format, some with padded or misaligned pages, and with room for `slots` or more. */
-static inline hipkv_cache any_indexer_cache(hipkv_dtype dtype, int64_t slots) {
+static inline int32_t any_width(void) {
+    return (int32_t)ONE_OF(DIM, DIM, DIM, 64, 32);
+}
+
+/* Of any format, some with padded or misaligned pages, and with room for `slots` or more. */
+static inline hipkv_cache any_indexer_cache(hipkv_dtype dtype, int32_t width, int64_t slots) {
     const int32_t page_size = (int32_t)ONE_OF(1, 3, 16, 16, 48, 64, 100);
-    const bool is_shuffled = page_size % 16 == 0 && one_in(2);
+    const hipkv_format format = width == 32                        ? HIPKV_FORMAT_INDEXER_32
+                                : width == 64                      ? HIPKV_FORMAT_INDEXER_64
+                                : page_size % 16 == 0 && one_in(2) ? HIPKV_FORMAT_INDEXER_SHUFFLED
+                                                                   : HIPKV_FORMAT_INDEXER;
     hipkv_cache cache = HIPKV_MAKE(
-        hipkv_cache, .format = is_shuffled ? HIPKV_FORMAT_INDEXER_SHUFFLED : HIPKV_FORMAT_INDEXER,
-        .dtype = dtype, .page_size = page_size, .num_pages = slots / page_size + 1, .nope_dim = DIM,
-        .page_stride = one_in(2) ? 0 : INT64_C(132) * page_size + ONE_OF(48, 48, 5));
+        hipkv_cache, .format = format, .dtype = dtype, .page_size = page_size,
+        .num_pages = slots / page_size + 1, .nope_dim = width,
+        .page_stride = one_in(2) ? 0 : (width + INT64_C(4)) * page_size + ONE_OF(48, 48, 5));
     allocate_cache(&cache, one_in(6));
     return cache;
 }
@@ -61,13 +68,15 @@ static inline hipkv_tensor fill_drawn(hipkv_tensor indices, int64_t bound, bool 
 static inline int64_t make_any_sample(indexer_sample *sample, int64_t most, bool is_faulty) {
     const int64_t together = ONE_OF(1, 1, 2, 3, 7), entries = 1 + random_below(9 / together + 1);
     const int64_t rows = entries * together, requests = one_in(2) ? entries : 2;
-    make_queries(sample, any_e4m3(), any_layout(), rows, 1 + random_below(one_in(2) ? 64 : 8));
+    const int32_t width = any_width();
+    make_queries_of_width(sample, any_e4m3(), any_layout(), rows,
+                          1 + random_below(one_in(2) ? 64 : 8), width);
     hipkv_indexer_keys *keys = &sample->keys;
     if (one_in(3)) {
         make_ragged_keys(sample, any_layout(), most);
         keys->starts = optional(fill_drawn(any_vector(entries), most / 2 + 1, is_faulty));
     } else {
-        sample->cache = any_indexer_cache(sample->query.dtype, 200);
+        sample->cache = any_indexer_cache(sample->query.dtype, width, 200);
         for (int64_t slot = 0; slot < cache_slots(&sample->cache); slot++)
             fill_indexer_key(&sample->cache, slot);
         sample->table =

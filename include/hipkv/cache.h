@@ -17,7 +17,10 @@ enum {
     HIPKV_FORMAT_INDEXER = 3,
     /* The same in AMD's tiles, for pages of a multiple of 16 rows: element d of row t is byte
      * t / 16 * 2048 + d / 16 * 256 + t % 16 * 16 + d % 16. */
-    HIPKV_FORMAT_INDEXER_SHUFFLED = 4
+    HIPKV_FORMAT_INDEXER_SHUFFLED = 4,
+    /* As HIPKV_FORMAT_INDEXER, with a nope_dim of 64 and of 32. kpool does not take them. */
+    HIPKV_FORMAT_INDEXER_64 = 5,
+    HIPKV_FORMAT_INDEXER_32 = 6
 };
 
 /* Which operations take a format. Pools take both families. */
@@ -36,7 +39,7 @@ typedef struct hipkv_cache {
     int64_t num_pages;
     int64_t page_stride; /* in elements of `dtype`; 0 is the format's default stride */
     int64_t row_stride;  /* likewise; V4 and the indexer take only the default */
-    int32_t nope_dim;    /* required in every format: 512 in V32, 448 in V4, 128 in the indexer */
+    int32_t nope_dim;    /* required in every format: 512 in V32, 448 in V4, or an indexer key's */
     int32_t rope_dim;    /* must be 64 in V32 and V4, and 0 in the indexer */
     const float *scale;  /* plain fp8 only: one value in device memory; null means 1 */
 } hipkv_cache;

@@ -1,4 +1,5 @@
-/* The indexer: fp8 keys and queries of 128 elements, their scores, and the choice of tokens. */
+/* The indexer: fp8 keys and queries, their scores, and the choice of tokens. D, the elements of a
+ * key or a head, is 128, 64 or 32. */
 #ifndef HIPKV_INDEXER_H
 #define HIPKV_INDEXER_H
 
@@ -8,7 +9,7 @@
 #include "rotation.h"
 #include "topk.h"
 
-#define HIPKV_INDEXER_DIM 128
+#define HIPKV_INDEXER_DIM 128 /* the usual D, and the greatest */
 #define HIPKV_MAX_INDEXER_HEADS 64
 #define HIPKV_MAX_INDEXER_ROWS (1 << 24)
 #define HIPKV_MAX_KPOOL_SIZE 128
@@ -16,7 +17,7 @@
 /* Each operation says which of these it takes. They share no bit with HIPKV_WRITE_* or
  * HIPKV_TOPK_*. */
 enum {
-    /* Before it is quantised, a row is multiplied by the Hadamard matrix and by 128^-0.5, in fp32,
+    /* Before it is quantised, a row is multiplied by the Hadamard matrix and by D^-0.5, in fp32,
      * and rounded to its own type. */
     HIPKV_INDEXER_HADAMARD = 1 << 8,
     /* Multiply in fp16 even where the chip has fp8 matrix instructions. Both are exact in each
@@ -35,9 +36,9 @@ enum {
 typedef struct hipkv_indexer_set_args {
     uint32_t struct_size;
     uint32_t flags;           /* HIPKV_WRITE_SKIP_RESERVED, HIPKV_INDEXER_HADAMARD */
-    const hipkv_cache *cache; /* HIPKV_FORMAT_INDEXER or HIPKV_FORMAT_INDEXER_SHUFFLED */
+    const hipkv_cache *cache; /* in one of the HIPKV_FORMAT_INDEXER formats */
     hipkv_tensor slots;       /* [rows], int32 or int64 */
-    hipkv_tensor keys;        /* [rows or more, 128], bf16, fp16 or fp32 */
+    hipkv_tensor keys;        /* [rows or more, D], bf16, fp16 or fp32 */
     hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
     int64_t reserved_slot;
     const int32_t *live_count;
@@ -54,7 +55,7 @@ typedef struct hipkv_indexer_get_args {
     uint32_t flags; /* none yet */
     const hipkv_cache *cache;
     hipkv_tensor slots;  /* [rows], int32 or int64 */
-    hipkv_tensor keys;   /* out: [rows or more, 128], of the cache's type */
+    hipkv_tensor keys;   /* out: [rows or more, D], of the cache's type */
     hipkv_tensor scales; /* out: [rows or more], fp32 */
     const int32_t *live_count;
     const hipkv_sequences *sequences; /* in place of `slots`; all of keys' rows are then written */
@@ -74,9 +75,9 @@ HIPKV_API hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *args,
 typedef struct hipkv_indexer_quantize_args {
     uint32_t struct_size;
     uint32_t flags;           /* HIPKV_INDEXER_HADAMARD, HIPKV_WRITE_SKIP_RESERVED */
-    hipkv_tensor query;       /* [rows, heads, 128], bf16, fp16 or fp32 */
+    hipkv_tensor query;       /* [rows, heads, D], bf16, fp16 or fp32 */
     hipkv_tensor weights;     /* optional: [rows, heads], bf16, fp16 or fp32; else 1 */
-    hipkv_tensor out;         /* [rows, heads, 128], e4m3 of either encoding */
+    hipkv_tensor out;         /* [rows, heads, D], e4m3 of either encoding */
     hipkv_tensor out_weights; /* [rows, heads], fp32 */
     hipkv_scaling scaling;    /* least_amax 0 is 1e-4 */
     double weight_factor;     /* rounded to fp32, and finite there; 0 is 1 */
@@ -84,7 +85,7 @@ typedef struct hipkv_indexer_quantize_args {
     const hipkv_rotation *rotation; /* optional: of each head, as in hipkv_indexer_set */
     const hipkv_cache *cache;       /* optional */
     hipkv_tensor slots;             /* with `cache`: [rows] */
-    hipkv_tensor keys;              /* with `cache`: [rows or more, 128] */
+    hipkv_tensor keys;              /* with `cache`: [rows or more, D] */
     const hipkv_norm *norm;         /* optional */
     int64_t reserved_slot;
 } hipkv_indexer_quantize_args;
@@ -104,7 +105,7 @@ typedef struct hipkv_indexer_keys {
     const hipkv_cache *cache;
     const hipkv_block_table *table; /* from a request's keys to their slots in `cache` */
     /* Ragged: a row sees data[start : end]. */
-    hipkv_tensor data;   /* [keys, 128], e4m3 of either encoding */
+    hipkv_tensor data;   /* [keys, D], e4m3 of either encoding */
     hipkv_tensor scales; /* [keys], fp32 */
     hipkv_tensor starts; /* optional: [entries]; else 0 */
 
@@ -123,10 +124,10 @@ typedef struct hipkv_indexer_keys {
 typedef struct hipkv_indexer_scores_args {
     uint32_t struct_size;
     uint32_t flags;       /* HIPKV_INDEXER_FP16_PRODUCTS, HIPKV_INDEXER_FILL_REST */
-    hipkv_tensor query;   /* [rows, heads, 128], of the keys' type */
+    hipkv_tensor query;   /* [rows, heads, D], of the keys' type */
     hipkv_tensor weights; /* [rows, heads], fp32 */
     const hipkv_indexer_keys *keys;
-    hipkv_tensor scores; /* out: [rows, width], fp32 */
+    hipkv_tensor scores; /* out: [rows, width], fp32; or rounded to bf16 or fp16 */
     const int32_t *live_count;
 } hipkv_indexer_scores_args;
 
@@ -146,7 +147,7 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
 typedef struct hipkv_select_args {
     uint32_t struct_size;
     uint32_t flags;       /* HIPKV_TOPK_BY_SCORE, HIPKV_INDEXER_FP16_PRODUCTS and _KEEP_POOLS */
-    hipkv_tensor query;   /* [rows, heads, 128], of the keys' type */
+    hipkv_tensor query;   /* [rows, heads, D], of the keys' type */
     hipkv_tensor weights; /* [rows, heads], fp32 */
     const hipkv_indexer_keys *keys;
     const hipkv_block_table *kv_table; /* with `slots`: the KV cache's table, with a page_size */
@@ -160,6 +161,7 @@ typedef struct hipkv_select_args {
     hipkv_tensor top_keys;   /* [rows, k] */
     hipkv_tensor top_scores; /* [rows, k], fp32 */
     const int32_t *live_count;
+    int32_t first_keys, latest_keys; /* as in hipkv_topk; not under context parallelism */
 } hipkv_select_args;
 
 HIPKV_API hipkv_status hipkv_select(const hipkv_select_args *args, const hipkv_launch *launch);

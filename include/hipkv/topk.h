@@ -26,7 +26,7 @@ enum {
 typedef struct hipkv_topk_args {
     uint32_t struct_size;
     uint32_t flags;          /* HIPKV_TOPK_* */
-    hipkv_tensor scores;     /* [rows, width], fp32 */
+    hipkv_tensor scores;     /* [rows, width], fp32, bf16 or fp16 */
     hipkv_tensor starts;     /* optional: [requests], int32 or int64; else 0 */
     hipkv_tensor ends;       /* optional: [requests], int32 or int64; else the width */
     hipkv_tensor ids;        /* optional: [rows, width], int32 */
@@ -36,6 +36,9 @@ typedef struct hipkv_topk_args {
      * the next, and the last at `ends`. 0 means 1. */
     int64_t rows_per_request;
     const int32_t *live_count;
+    /* So many of a row's first and last scores count as +inf, whatever they are. Together they are
+     * at most k, and so are chosen unless other scores are +inf too. Not with `ids`. */
+    int32_t first_keys, latest_keys;
 } hipkv_topk_args;
 
 HIPKV_API hipkv_status hipkv_topk(const hipkv_topk_args *args, const hipkv_launch *launch);

@@ -7,10 +7,9 @@
 #define E4M3_CODES(width) .code_width = (width), .code_bits = 8, .code_types = HK_E4M3_TYPES
 #define SCALES(type, width, place)                                                                 \
     .scale_type = (type), .group_width = (width), .scale_place = (place)
-#define FP8_INDEXER_KEYS                                                                           \
-    .family = HIPKV_FAMILY_INDEXER, .nope_dim = HIPKV_INDEXER_DIM, E4M3_CODES(HIPKV_INDEXER_DIM),  \
-    SCALES(HK_SCALE_FP32, HIPKV_INDEXER_DIM, HK_SCALES_AFTER_ROWS),                                \
-    .least_amax = HK_VLLM_LEAST_AMAX
+#define FP8_INDEXER_KEYS(width)                                                                    \
+    .family = HIPKV_FAMILY_INDEXER, .nope_dim = (width), E4M3_CODES(width),                        \
+    SCALES(HK_SCALE_FP32, width, HK_SCALES_AFTER_ROWS), .least_amax = HK_VLLM_LEAST_AMAX
 
 static const hk_format formats[] = {
     [HIPKV_FORMAT_PLAIN] = {.name = "plain", .family = HIPKV_FAMILY_MLA},
@@ -28,10 +27,12 @@ static const hk_format formats[] = {
                                   SCALES(HK_SCALE_E8M0, 64, HK_SCALES_AFTER_ROWS),
                                   .least_amax = HK_VLLM_LEAST_AMAX,
                                   .page_multiple = 576},
-    [HIPKV_FORMAT_INDEXER] = {.name = "indexer", FP8_INDEXER_KEYS},
+    [HIPKV_FORMAT_INDEXER] = {.name = "indexer", FP8_INDEXER_KEYS(HIPKV_INDEXER_DIM)},
     [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.name = "indexer_shuffled",
-                                       FP8_INDEXER_KEYS,
+                                       FP8_INDEXER_KEYS(HIPKV_INDEXER_DIM),
                                        .shuffled_rows = HK_SHUFFLED_ROWS},
+    [HIPKV_FORMAT_INDEXER_64] = {.name = "indexer_64", FP8_INDEXER_KEYS(64)},
+    [HIPKV_FORMAT_INDEXER_32] = {.name = "indexer_32", FP8_INDEXER_KEYS(32)},
 };
 enum { NUM_FORMATS = sizeof formats / sizeof formats[0] };
 

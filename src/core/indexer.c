@@ -1,5 +1,7 @@
 #include "core/indexer.h"
 
+#include <inttypes.h>
+
 hk_key_view hk_key_view_of(const hk_cache *cache) {
     return (hk_key_view){.data = cache->view.data,
                          .scales = cache->view.scales,
@@ -8,7 +10,17 @@ hk_key_view hk_key_view_of(const hk_cache *cache) {
                          .element_stride = 1,
                          .dtype = cache->given.dtype,
                          .is_shuffled = cache->format->shuffled_rows > 0,
-                         .is_aligned = cache->view.is_aligned};
+                         .is_aligned = cache->view.is_aligned,
+                         .width = cache->view.width};
+}
+
+int32_t hk_check_indexer_width(hk_call *call, const char *name, const hipkv_tensor *tensor,
+                               int rank) {
+    const int64_t width = tensor->rank == rank ? tensor->shape[rank - 1] : 0;
+    const bool is_narrow = width == HIPKV_INDEXER_DIM / 2 || width == HIPKV_INDEXER_DIM / 4;
+    HK_SUPPORT(call, width <= 0 || is_narrow || width == HIPKV_INDEXER_DIM,
+               "%s has a width of %" PRId64 "; expected 32, 64 or 128", name, width);
+    return is_narrow ? (int32_t)width : HIPKV_INDEXER_DIM;
 }
 
 hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype) {
@@ -35,8 +47,9 @@ static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64
                             hk_visible_keys *visible) {
     HK_REQUIRE(call, !keys->table, "keys has no cache; expected no table without one");
     HK_SUPPORT(call, keys->pool_size <= 1, "keys has no cache; expected no pool_size without one");
-    const hk_tensor data = hk_check_tensor(call, "keys.data", &keys->data, HK_E4M3_TYPES,
-                                           HK_SHAPE(HK_ANY, HIPKV_INDEXER_DIM));
+    const int32_t width = hk_check_indexer_width(call, "keys.data", &keys->data, 2);
+    const hk_tensor data =
+        hk_check_tensor(call, "keys.data", &keys->data, HK_E4M3_TYPES, HK_SHAPE(HK_ANY, width));
     const hk_view scales = hk_check_tensor(call, "keys.scales", &keys->scales, HK_TYPE(HIPKV_FP32),
                                            HK_SHAPE(data.shape[0]))
                                .view;
@@ -48,7 +61,8 @@ static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64
                       .scale_rows = hipkv_addressing_of(1, scales.strides[0], scales.strides[0]),
                       .element_stride = data.view.strides[1],
                       .dtype = data.view.dtype,
-                      .is_aligned = data.view.is_packed};
+                      .is_aligned = data.view.is_packed,
+                      .width = width};
     visible->ranges.starts = hk_check_index_vector(call, "keys.starts", &keys->starts, HK_OPTIONAL,
                                                    hk_count_requests(&visible->ranges, rows));
     return data.shape[0];

@@ -11,6 +11,10 @@
 /* Of a cache that hk_check_indexer_cache has checked. */
 hk_key_view hk_key_view_of(const hk_cache *cache);
 
+/* That of its keys or heads. A tensor of another rank is left to the check of its shape. */
+int32_t hk_check_indexer_width(hk_call *call, const char *name, const hipkv_tensor *tensor,
+                               int rank);
+
 hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype);
 
 /* Rows are cut at `most_keys`, or where the table or the keys end. */

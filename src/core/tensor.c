@@ -98,14 +98,6 @@ static void check_shape(hk_call *call, const char *name, const hipkv_tensor *ten
     }
 }
 
-void hk_check_width(hk_call *call, const char *name, const hipkv_tensor *tensor, int rank,
-                    int64_t width) {
-    const int64_t given = tensor->shape[rank - 1];
-    HK_SUPPORT(call, tensor->rank != rank || given <= 0 || given == width,
-               "%s has shape [%s]; expected a width of %" PRId64, name,
-               describe_shape(rank, tensor->shape, false).text, width);
-}
-
 /* Whether steps along one dimension reach the first step along another, as in a sliding window. */
 static bool overlaps_itself(const hk_tensor *tensor, int rank) {
     for (int i = 0; i < rank; i++)

@@ -46,11 +46,6 @@ void hk_check_dtype(hk_call *call, const char *name, hipkv_dtype dtype, uint32_t
 hk_tensor hk_check_tensor(hk_call *call, const char *name, const hipkv_tensor *tensor,
                           uint32_t allowed, hk_shape expected);
 
-/* Before hk_check_tensor, for the tensor that sets a call's width: the kernels have only this one.
- */
-void hk_check_width(hk_call *call, const char *name, const hipkv_tensor *tensor, int rank,
-                    int64_t width);
-
 /* An int32 or int64 tensor of shape [length]. `usage` is HK_OPTIONAL, HK_OUTPUT, both or 0. */
 static inline hk_view hk_check_index_vector(hk_call *call, const char *name,
                                             const hipkv_tensor *tensor, uint32_t usage,

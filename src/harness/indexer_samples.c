@@ -27,7 +27,7 @@ static hipkv_tensor fill_rows(hipkv_tensor rows) {
     for (int64_t i = 0; i < rows.shape[0]; i++)
         for (int64_t head = 0; head < (rows.rank > 2 ? rows.shape[1] : 1); head++) {
             draw_row(row);
-            for (int d = 0; d < DIM; d++)
+            for (int d = 0; d < rows.shape[rows.rank - 1]; d++)
                 set_value(&rows, i, rows.rank > 2 ? head : d, rows.rank > 2 ? d : 0, row[d]);
         }
     return rows;
@@ -35,8 +35,9 @@ static hipkv_tensor fill_rows(hipkv_tensor rows) {
 
 hipkv_cache new_indexer_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
                               int64_t num_pages) {
-    hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype,
-                                   .page_size = page_size, .num_pages = num_pages, .nope_dim = DIM);
+    hipkv_cache cache =
+        HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype, .page_size = page_size,
+                   .num_pages = num_pages, .nope_dim = (int32_t)layout_of(format).row);
     allocate_cache(&cache, 0);
     return cache;
 }
@@ -48,7 +49,7 @@ static double draw_scale(void) {
 void fill_indexer_key(const hipkv_cache *cache, int64_t slot) {
     double row[DIM];
     draw_row(row);
-    for (int d = 0; d < DIM; d++)
+    for (int d = 0; d < cache->nope_dim; d++)
         write_number(cache->dtype, mirror_host(cache_element(cache, slot, d)), row[d]);
     write_number(HIPKV_FP32, mirror_host(cache_row_scales(cache, slot)), draw_scale());
 }
@@ -62,7 +63,12 @@ hipkv_block_table new_shuffled_table(int32_t page_size, int64_t requests, int64_
 
 void make_queries(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout, int64_t rows,
                   int64_t heads) {
-    sample->query = fill_rows(NEW_TENSOR(dtype, layout, rows, heads, DIM));
+    make_queries_of_width(sample, dtype, layout, rows, heads, DIM);
+}
+
+void make_queries_of_width(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout,
+                           int64_t rows, int64_t heads, int64_t width) {
+    sample->query = fill_rows(NEW_TENSOR(dtype, layout, rows, heads, width));
     sample->weights = fill_whole(NEW_TENSOR(HIPKV_FP32, layout, rows, heads), MOST);
 }
 
@@ -78,7 +84,8 @@ void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_s
 
 void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t count) {
     sample->keys = HIPKV_MAKE(
-        hipkv_indexer_keys, .data = fill_rows(NEW_TENSOR(sample->query.dtype, layout, count, DIM)),
+        hipkv_indexer_keys,
+        .data = fill_rows(NEW_TENSOR(sample->query.dtype, layout, count, sample->query.shape[2])),
         .scales = NEW_TENSOR(HIPKV_FP32, layout, count));
     for (int64_t i = 0; i < count; i++)
         set_value(&sample->keys.scales, i, 0, 0, draw_scale());

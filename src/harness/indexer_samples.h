@@ -26,6 +26,8 @@ typedef struct indexer_sample {
 
 void make_queries(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout, int64_t rows,
                   int64_t heads);
+void make_queries_of_width(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout,
+                           int64_t rows, int64_t heads, int64_t width);
 /* Of the queries' type. */
 void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_size,
                      int64_t requests, int64_t keys_each);

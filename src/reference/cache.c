@@ -14,7 +14,9 @@ format_layout layout_of(hipkv_format format) {
                                       .least_amax = 1e-4F,
                                       .page_multiple = 576},
         [HIPKV_FORMAT_INDEXER] = {.row = 128, .scales = 4, .group_width = 128},
-        [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.row = 128, .scales = 4, .group_width = 128}};
+        [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.row = 128, .scales = 4, .group_width = 128},
+        [HIPKV_FORMAT_INDEXER_64] = {.row = 64, .scales = 4, .group_width = 64},
+        [HIPKV_FORMAT_INDEXER_32] = {.row = 32, .scales = 4, .group_width = 32}};
     return layouts[format];
 }
 

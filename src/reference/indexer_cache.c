@@ -4,34 +4,36 @@
 #include "reference/convert.h"
 #include "reference/selection.h"
 
-enum { DIM = HIPKV_INDEXER_DIM };
+enum { MOST_WIDTH = HIPKV_INDEXER_DIM };
 
-void rotate_by_hadamard(float *values, hipkv_dtype dtype) {
-    for (int stride = 1; stride < DIM; stride *= 2)
-        for (int d = 0; d < DIM; d++)
+void rotate_by_hadamard(float *values, int width, hipkv_dtype dtype) {
+    for (int stride = 1; stride < width; stride *= 2)
+        for (int d = 0; d < width; d++)
             if (d / stride % 2 == 0) {
                 const float a = values[d], b = values[d + stride];
                 values[d] = a + b;
                 values[d + stride] = a - b;
             }
-    for (int d = 0; d < DIM; d++)
-        values[d] = (float)round_number(dtype, values[d] * (float)(1 / sqrt(DIM)));
+    for (int d = 0; d < width; d++)
+        values[d] = (float)round_number(dtype, values[d] * (float)(1 / sqrt(width)));
 }
 
-static float scale_for_row(const float *values, hipkv_dtype dtype, hipkv_scaling scaling) {
-    stored_number numbers[DIM];
-    for (int d = 0; d < DIM; d++)
+static float scale_for_row(const float *values, int width, hipkv_dtype dtype,
+                           hipkv_scaling scaling) {
+    stored_number numbers[MOST_WIDTH];
+    for (int d = 0; d < width; d++)
         numbers[d] = (stored_number){.dtype = HIPKV_FP32, .host = (void *)&values[d]};
     if (scaling.least_amax == 0)
         scaling.least_amax = 1e-4F;
-    return scale_for_numbers(numbers, DIM, dtype, scaling);
+    return scale_for_numbers(numbers, width, dtype, scaling);
 }
 
 void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
                        hipkv_scaling scaling) {
-    const float scale = scale_for_row(values, cache->dtype, scaling);
+    const int width = cache->nope_dim;
+    const float scale = scale_for_row(values, width, cache->dtype, scaling);
     write_number(HIPKV_FP32, mirror_host(cache_row_scales(cache, slot)), scale);
-    for (int d = 0; d < DIM; d++)
+    for (int d = 0; d < width; d++)
         write_number(cache->dtype, mirror_host(cache_element(cache, slot, d)), values[d] / scale);
 }
 
@@ -40,18 +42,19 @@ void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *valu
 static bool prepare_row(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t flags,
                         const hipkv_norm *norm, const hipkv_rotation *rotation,
                         const hipkv_launch *launch, float *values) {
+    const int width = (int)tensor->shape[tensor->rank - 1];
     const int64_t position = rotation ? rotation_position(rotation, launch, row) : 0;
-    uint32_t numbers[DIM];
+    uint32_t numbers[MOST_WIDTH];
     if (norm)
         normalize_row(norm, tensor, row, numbers);
     else
         read_head(tensor, row, head, numbers);
     if (rotation)
         rotate_head(rotation, position, tensor->dtype, numbers);
-    for (int d = 0; d < DIM; d++)
+    for (int d = 0; d < width; d++)
         values[d] = position < 0 ? 0 : (float)decode_number(tensor->dtype, numbers[d]);
     if (flags & HIPKV_INDEXER_HADAMARD)
-        rotate_by_hadamard(values, tensor->dtype);
+        rotate_by_hadamard(values, width, tensor->dtype);
     return position >= 0;
 }
 
@@ -59,7 +62,7 @@ REFERENCE(indexer_set) {
     for (int64_t row = 0; row < count_live(args->live_count, args->slots.shape[0]); row++) {
         const int64_t slot = written_slot(&args->slots, args->flags, args->reserved_slot,
                                           cache_slots(args->cache), launch, row);
-        float values[DIM];
+        float values[MOST_WIDTH];
         if (prepare_row(&args->keys, row, 0, args->flags, args->norm, args->rotation, launch,
                         values) &&
             slot >= 0)
@@ -75,7 +78,7 @@ REFERENCE(indexer_get) {
                                  ? gathered_slot(&args->slots, args->sequences, cache->page_size,
                                                  cache->num_pages, launch, row, rows)
                                  : -1;
-        for (int d = 0; d < DIM; d++)
+        for (int d = 0; d < cache->nope_dim; d++)
             memcpy(host_element(&args->keys, row, d, 0),
                    slot < 0 ? &zero : mirror_host(cache_element(cache, slot, d)), 1);
         memcpy(host_element(&args->scales, row, 0, 0),
@@ -91,13 +94,14 @@ REFERENCE(indexer_quantize) {
                         .rotation = args->rotation, .scaling = args->scaling,
                         .reserved_slot = args->reserved_slot, .live_count = args->live_count),
             launch);
+    const int width = (int)args->query.shape[2];
     const float factor = args->weight_factor == 0 ? 1 : (float)args->weight_factor;
     for (int64_t row = 0; row < count_live(args->live_count, args->query.shape[0]); row++)
         for (int64_t head = 0; head < args->query.shape[1]; head++) {
-            float values[DIM];
+            float values[MOST_WIDTH];
             prepare_row(&args->query, row, head, args->flags, NULL, args->rotation, launch, values);
-            const float scale = scale_for_row(values, args->out.dtype, args->scaling);
-            for (int d = 0; d < DIM; d++)
+            const float scale = scale_for_row(values, width, args->out.dtype, args->scaling);
+            for (int d = 0; d < width; d++)
                 set_value(&args->out, row, head, d, values[d] / scale);
             const float weight =
                 args->weights.data ? (float)get_value(&args->weights, row, head, 0) : 1;

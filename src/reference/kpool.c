@@ -109,7 +109,7 @@ REFERENCE(kpool_set) {
             continue;
         float pooled[DIM];
         pool_from_ring(args, state, position, pooled);
-        rotate_by_hadamard(pooled, args->keys.dtype);
+        rotate_by_hadamard(pooled, DIM, args->keys.dtype);
         write_indexer_key(cache, slot, pooled, scaling);
     }
 }

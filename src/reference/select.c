@@ -3,7 +3,7 @@
 
 #include "reference/selection.h"
 
-enum { DIM = HIPKV_INDEXER_DIM };
+enum { MOST_WIDTH = HIPKV_INDEXER_DIM };
 
 static int64_t or_one(int64_t value) {
     return value ? value : 1;
@@ -48,7 +48,7 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
                        const hipkv_launch *launch, double *values) {
     const hipkv_cache *cache = keys->cache;
     if (!cache) {
-        for (int d = 0; d < DIM; d++)
+        for (int d = 0; d < keys->data.shape[1]; d++)
             values[d] = get_value(&keys->data, key, d, 0);
         return get_value(&keys->scales, key, 0, 0);
     }
@@ -56,7 +56,7 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
     const int64_t slot = table_slot(&table, request, global_key(keys, key), launch, row, key);
     if (slot < 0)
         return NAN;
-    for (int d = 0; d < DIM; d++)
+    for (int d = 0; d < cache->nope_dim; d++)
         values[d] = read_number(cache->dtype, mirror_host(cache_element(cache, slot, d)));
     return cache_element_scale(cache, slot, 0);
 }
@@ -64,19 +64,19 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
 void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
                const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
                const hipkv_launch *launch, candidate *scored) {
-    static _Thread_local double heads[HIPKV_MAX_INDEXER_HEADS][DIM],
+    static _Thread_local double heads[HIPKV_MAX_INDEXER_HEADS][MOST_WIDTH],
         head_weights[HIPKV_MAX_INDEXER_HEADS];
     for (int64_t head = 0; head < query->shape[1]; head++) {
         head_weights[head] = get_value(weights, row, head, 0);
-        for (int d = 0; d < DIM; d++)
+        for (int d = 0; d < query->shape[2]; d++)
             heads[head][d] = get_value(query, row, head, d);
     }
     for (int64_t i = 0; i < seen.range.end - seen.range.start; i++) {
-        double key[DIM] = {0}, sum = 0;
+        double key[MOST_WIDTH] = {0}, sum = 0;
         const double scale = read_key(keys, row, seen.request, seen.range.start + i, launch, key);
         for (int64_t head = 0; head < query->shape[1]; head++) {
             double dot = 0;
-            for (int d = 0; d < DIM; d++)
+            for (int d = 0; d < query->shape[2]; d++)
                 dot += heads[head][d] * key[d];
             sum += head_weights[head] * (dot > 0 ? dot : 0);
         }
@@ -109,6 +109,7 @@ static void choose_keys(const hipkv_select_args *args, const hipkv_launch *launc
     if (count > args->k ||
         (count && (args->flags & HIPKV_TOPK_BY_SCORE || args->top_scores.data))) {
         score_row(&args->query, &args->weights, args->keys, row, seen, launch, chosen);
+        force_keys(chosen, count, args->first_keys, args->latest_keys);
         count = choose_top(chosen, count, args->k, args->flags);
     } else {
         for (int64_t i = 0; i < count; i++)

@@ -22,6 +22,7 @@ typedef struct candidate {
 
 /* Moves the chosen to the front, in the order that HIPKV_TOPK_* flags ask. Returns their count. */
 int64_t choose_top(candidate *candidates, int64_t count, int64_t k, uint32_t flags);
+void force_keys(candidate *candidates, int64_t count, int64_t first_keys, int64_t latest_keys);
 
 /* A live row's end in tokens, from one of `ends` and `positions`. */
 int64_t token_end(const hipkv_tensor *ends, const hipkv_tensor *positions, int64_t rows,
@@ -47,7 +48,7 @@ void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
                const hipkv_launch *launch, candidate *scored);
 
 /* Both on the 128 values of a row, which are rounded to `dtype` after the rotation. */
-void rotate_by_hadamard(float *values, hipkv_dtype dtype);
+void rotate_by_hadamard(float *values, int width, hipkv_dtype dtype);
 void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
                        hipkv_scaling scaling);
 

@@ -40,6 +40,13 @@ static int by_score(const void *left, const void *right) {
     return a->score == b->score ? by_index(a, b) : a->score < b->score ? 1 : -1;
 }
 
+void force_keys(candidate *candidates, int64_t count, int64_t first_keys, int64_t latest_keys) {
+    for (int64_t i = 0; i < count && i < first_keys; i++)
+        candidates[i].score = INFINITY;
+    for (int64_t i = 0; i < count && i < latest_keys; i++)
+        candidates[count - 1 - i].score = INFINITY;
+}
+
 int64_t choose_top(candidate *candidates, int64_t count, int64_t k, uint32_t flags) {
     int64_t kept = 0;
     for (int64_t i = 0; i < count; i++)
@@ -66,6 +73,7 @@ REFERENCE(topk) {
             candidates[i] =
                 (candidate){get_value(&args->scores, row, range.start + i, 0),
                             args->ids.data ? get_index(&args->ids, row, range.start + i) : i};
+        force_keys(candidates, range.end - range.start, args->first_keys, args->latest_keys);
         const int64_t count = choose_top(candidates, range.end - range.start, k, args->flags);
         for (int64_t i = 0; i < k; i++) {
             const candidate chosen = i < count ? candidates[i] : (candidate){-INFINITY, -1};

@@ -46,7 +46,9 @@ Test(basics, formats_have_their_documented_geometry) {
         {0, HIPKV_FAMILY_MLA, "deepseek_v32", 512, 64, 656, 0, 1, 1, 41984},
         {0, HIPKV_FAMILY_MLA, "deepseek_v4", 448, 64, 584, 8, 1, 576, 37440},
         {0, HIPKV_FAMILY_INDEXER, "indexer", 128, 0, 132, 4, 1, 1, 8448},
-        {0, HIPKV_FAMILY_INDEXER, "indexer_shuffled", 128, 0, 132, 4, 16, 1, 8448}};
+        {0, HIPKV_FAMILY_INDEXER, "indexer_shuffled", 128, 0, 132, 4, 16, 1, 8448},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_64", 64, 0, 68, 4, 1, 1, 4352},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_32", 32, 0, 36, 4, 1, 1, 2304}};
     enum { FORMATS = sizeof expected / sizeof expected[0] };
     hipkv_format_info info = HIPKV_INIT(hipkv_format_info);
     for (hipkv_format format = 0; format < FORMATS; format++) {

@@ -245,6 +245,30 @@ def test_gathered_scales_may_have_any_strides(call, new_scales):
     assert_same_bits(out.reshape(-1).clone().view(torch.float32), scales[:5])
 
 
+@pytest.mark.parametrize(("width", "dtype"), [(64, torch.bfloat16), (32, torch.float16)])
+def test_narrow_keys_are_written_gathered_scored_and_chosen(call, width, dtype):
+    cache, keys = zero_bytes(2, 16, width + 4), randn(32, width)
+    call(aiter.indexer_k_quant_and_cache, keys, cache.view(FP8), ints(range(32)), width, "")
+    codes, scales = quantize(keys, FP8, 448)
+    table, gathered = ints([[0, 1]]), (zero_bytes(32, width), zero_bytes(32, 4))
+    call(vllm.cp_gather_indexer_k_quant_cache, cache, *gathered, table, ints([0, 32]))
+    assert_same_bits(gathered[0], as_bytes(codes))
+
+    q, weights = randn(1, 4, width, dtype=FP8), randn(1, 4).float()
+    expected = indexer_scores(q, weights, codes, scales)
+    ragged = (codes, scales.flatten()), weights, ints([0]), ints([32]), 32
+    paged = cache[:, :, None], weights, ints([32]), table, None, 32
+    for logits in (
+        call(deep_gemm.fp8_fp4_mqa_logits, (q, None), *ragged, dtype),
+        call(deep_gemm.fp8_fp4_paged_mqa_logits, (q[None], None), *paged, dtype),
+    ):
+        assert logits.dtype == dtype
+        torch.testing.assert_close(logits.double(), expected.double(), rtol=2**-8, atol=0.02)
+    chosen = full((1, 5), 0)
+    call(vllm.top_k_per_row_decode, logits, 1, ints([32]), chosen, 1, 32, 1, 5)
+    assert chosen.tolist() == sorted_top_k(logits, 5, [32])
+
+
 def scores_with(q=None, q_scales=None, keys=None, scales=None, **options):
     q = randn(1, 4, 128, dtype=FP8) if q is None else q
     keys = randn(8, q.shape[-1], dtype=FP8) if keys is None else keys
@@ -260,10 +284,10 @@ def write_with(function, cache_shape, *arguments):
 UNSUPPORTED = {
     "fp4 query": lambda: scores_with(zero_bytes(1, 4, 64).view(torch.int8), full((1, 4), 0)),
     "block scales of keys": lambda: scores_with(scales=full((8,), 0)),
-    "heads of 64": lambda: scores_with(randn(1, 4, 64, dtype=FP8)),
-    "16-bit logits": lambda: scores_with(logits_dtype=torch.bfloat16),
-    "16-bit top-k": lambda: vllm.top_k_per_row_decode(
-        randn(1, 8), 1, ints([8]), full((1, 2), 0), 1, 8, 1, 2
+    "heads of 96": lambda: scores_with(randn(1, 4, 96, dtype=FP8)),
+    "fp8 logits": lambda: scores_with(logits_dtype=FP8),
+    "shuffled keys of 64": lambda: vllm.indexer_k_quant_and_cache_triton(
+        randn(1, 64), zero_bytes(1, 16, 68), ints([0]), 64, None
     ),
     "mxfp8 cache": lambda: write_with(vllm.indexer_k_quant_and_cache, (1, 16, 132), 128, "mxfp8"),
     "fp4 cache": lambda: write_with(vllm.indexer_k_quant_and_cache, (1, 16, 68), 128, "ue8m0"),
@@ -329,7 +353,9 @@ def score_types(query=FP8, keys=FP8, scales=torch.float32):
         lambda: score_types(query=FNUZ),
         lambda: score_types(keys=torch.float8_e5m2fnuz),
         lambda: score_types(scales=torch.bfloat16),
-        lambda: vllm.top_k_per_row_decode(randn(1, 4), 1, ints([4]), full((1, 2), 0), 1, 4, 1, 2),
+        lambda: vllm.top_k_per_row_decode(
+            randn(1, 4, dtype=FP8), 1, ints([4]), full((1, 2), 0), 1, 4, 1, 2
+        ),
     ],
 )
 def test_a_type_without_a_kernel_is_both_unsupported_and_a_type_error(refused):

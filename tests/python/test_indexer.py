@@ -206,3 +206,19 @@ def test_the_keys_of_a_query_need_a_cache_and_a_slot_each():
         hipkv.indexer_quantize(query, slots=ints([0, 1]), **write)
     with pytest.raises(hipkv.ArgumentError, match="slots has shape"):
         hipkv.indexer_quantize(query, cache=cache, slots=ints([0]), **write)
+
+
+def test_first_and_latest_keys_of_16_bit_scores(call):
+    scores = randn(1, 50)
+    scores[0, 20] = 100
+    chosen = call(hipkv.topk, scores, 4, first_keys=1, latest_keys=2).indices
+    assert chosen.tolist() == [[0, 20, 48, 49]]
+
+
+def test_select_takes_narrow_keys_and_forced_ones(call):
+    query, data = randn(1, 4, 64, dtype=FP8), randn(40, 64, dtype=FP8)
+    weights, scales = randn(1, 4).float(), randn(40).float().abs()
+    keys = hipkv.IndexerKeys(data=data, scales=scales, ends=ints([40]))
+    best = indexer_scores(query, weights, data, scales)[0, 2:39].argmax() + 2
+    chosen = call(hipkv.select, query, weights, keys, 4, first_keys=2, latest_keys=1, tokens=True)
+    assert chosen.tokens.tolist() == [[0, 1, best, 39]]

@@ -29,7 +29,7 @@ HK_DEVICE char *key_scale_at(const hk_key_view &keys, int32_t slot) {
 }
 
 // From here on, a group of lanes has a row, and each lane a piece of it. All lanes of a wave must
-// rotate and quantise together, whether or not they have a row.
+// rotate and quantise together, whether or not they have a row. Those past a narrow one hold zeros.
 constexpr int ROW_LANES = HIPKV_INDEXER_DIM / PIECE_WIDTH;
 
 template <int THREADS>
@@ -59,10 +59,13 @@ HK_DEVICE piece round_to(hipkv_dtype dtype, const piece &values) {
     return decode_unscaled<false>(dtype, encode_unscaled<false>(dtype, values));
 }
 
-HK_DEVICE piece hadamard(hipkv_dtype dtype, piece values) {
-    constexpr float NORMALISER = 0.08838834764831845F; // 128^-0.5
+HK_DEVICE piece hadamard(hipkv_dtype dtype, piece values, int width = HIPKV_INDEXER_DIM) {
+    constexpr float OF_128 = 0.08838834764831845F; // 128^-0.5
+    const float normaliser = either(width == 64, 0.125F, either(width == 32, 2 * OF_128, OF_128));
     UNROLL
     for (int distance = 1; distance < HIPKV_INDEXER_DIM; distance *= 2) {
+        if (distance >= 32 && distance >= width)
+            break;
         const piece before = values;
         UNROLL
         for (int i = 0; i < PIECE_WIDTH; i++) {
@@ -73,7 +76,7 @@ HK_DEVICE piece hadamard(hipkv_dtype dtype, piece values) {
             values.at[i] = other + ((own_column() | i) & distance ? -before.at[i] : before.at[i]);
         }
     }
-    for_each<PIECE_WIDTH>([&](int i) { values.at[i] *= NORMALISER; });
+    for_each<PIECE_WIDTH>([&](int i) { values.at[i] *= normaliser; });
     return round_to(dtype, values);
 }
 

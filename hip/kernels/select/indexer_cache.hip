@@ -52,11 +52,19 @@ HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype d
     return round_to(dtype, result);
 }
 
-template <bool TRANSFORMS>
+template <bool IS_NARROW>
+HK_DEVICE int width_of(int32_t given) {
+    return IS_NARROW ? given : HIPKV_INDEXER_DIM;
+}
+
+template <bool TRANSFORMS, bool IS_NARROW = false>
 HK_DEVICE void cache_keys(const hk_indexer_cache_params &p, int64_t block) {
     const int64_t row = row_of_lanes<THREADS>(block);
     const bool is_live = row < live_rows(p.rows);
-    const raw_piece raw = is_live ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
+    const int width = width_of<IS_NARROW>(p.cache.width);
+    const bool has_piece = !IS_NARROW || own_column() < width;
+    const raw_piece raw =
+        is_live && has_piece ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
     piece values = decode_unscaled<false>(p.keys.dtype, raw);
     if (TRANSFORMS && p.norm.width) {
@@ -70,22 +78,25 @@ HK_DEVICE void cache_keys(const hk_indexer_cache_params &p, int64_t block) {
         values = rotated(p.angles, position, p.keys.dtype, values);
         slot = position < 0 ? -1 : slot;
     }
-    store_key(p.cache, p.scaling, slot, p.has_hadamard ? hadamard(p.keys.dtype, values) : values);
+    store_key(p.cache, p.scaling, has_piece ? slot : -1,
+              p.has_hadamard ? hadamard(p.keys.dtype, values, width) : values);
 }
 
-template <bool TRANSFORMS>
+template <bool TRANSFORMS, bool IS_NARROW = false>
 HK_DEVICE void quantize_heads(const hk_indexer_quantize_params &p, int64_t block) {
     const int64_t index = row_of_lanes<THREADS>(block);
     const bool is_live = index < live_rows(p.rows) * p.heads.value;
     const auto [row, head] = hk_divide(is_live ? (int32_t)index : 0, p.heads);
     const float weight = is_live ? load_weight(p.weights, row, head) : 0;
-    piece values = is_live ? load_unscaled(own_piece(p.query, row, head)) : piece{};
+    const int width = width_of<IS_NARROW>(p.width);
+    const bool has_piece = is_live && (!IS_NARROW || own_column() < width);
+    piece values = has_piece ? load_unscaled(own_piece(p.query, row, head)) : piece{};
     if (TRANSFORMS && p.angles.pairs)
         values =
             rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);
     const quantized_piece query = quantize_row(
-        p.out.dtype, p.scaling, p.has_hadamard ? hadamard(p.query.dtype, values) : values);
-    if (!is_live)
+        p.out.dtype, p.scaling, p.has_hadamard ? hadamard(p.query.dtype, values, width) : values);
+    if (!has_piece)
         return;
     store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
     if (own_column() == 0)
@@ -106,19 +117,20 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     quantize_heads<TRANSFORMS>(p, begin_block(p, first_block));
 }
 
+template <bool IS_NARROW>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_prologue(HK_KERNEL_ARGUMENT hk_indexer_prologue_params p, int64_t first_block) {
     const int64_t block = begin_block(p, first_block);
     if (block < p.key_blocks)
-        cache_keys<true>(p.keys, block);
+        cache_keys<true, IS_NARROW>(p.keys, block);
     else
-        quantize_heads<true>(p.query, block - p.key_blocks);
+        quantize_heads<true, IS_NARROW>(p.query, block - p.key_blocks);
 }
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_get(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
     const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
-    if (row >= p.rows.count)
+    if (row >= p.rows.count || own_column() >= p.cache.width)
         return;
     const int32_t slot = slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
     bytes8 codes = {};
@@ -136,7 +148,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 
 #define ROW_KERNEL(name, ...) HK_KERNEL(name, hipkv::THREADS, 0, hipkv::__VA_ARGS__)
 hk_kernel hk_indexer_get_kernel = ROW_KERNEL("indexer_get", indexer_get);
-hk_kernel hk_indexer_prologue_kernel = ROW_KERNEL("indexer_prologue", indexer_prologue);
+hk_kernel hk_indexer_prologue_kernel = ROW_KERNEL("indexer_prologue", indexer_prologue<false>);
+hk_kernel hk_indexer_narrow_kernel = ROW_KERNEL("indexer_narrow", indexer_prologue<true>);
 hk_kernel hk_indexer_set_kernels[] = {ROW_KERNEL("indexer_set", indexer_set<false>),
                                       ROW_KERNEL("indexer_set_rope", indexer_set<true>)};
 hk_kernel hk_indexer_quantize_kernels[] = {

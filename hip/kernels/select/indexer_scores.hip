@@ -65,7 +65,14 @@ HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
     return trade_sums(first, second, own_row(), LANE_KEYS);
 }
 
-template <typename Products>
+HK_DEVICE void store_score(hipkv_dtype dtype, char *to, float score) {
+    if (dtype == HIPKV_FP32)
+        store(to, score);
+    else
+        store(to, (uint16_t)pack_16bit(dtype, score, 0));
+}
+
+template <typename Products, bool IS_USUAL>
 struct run_scorer {
     using tile = typename Products::tile;
     // AMD waits for loads by their count. If a branch may skip a load or its use, the compiler
@@ -87,6 +94,9 @@ struct run_scorer {
     } ahead;
 
     HK_DEVICE int units() const { return part.rows << log2_units_a_row(p); }
+    HK_DEVICE int chunks() const {
+        return (IS_USUAL ? HIPKV_INDEXER_DIM : p.visible.keys.width) / KEY_CHUNK;
+    }
     HK_DEVICE tile *tiles() const { return reinterpret_cast<tile *>(memory.heads); }
 
     HK_DEVICE void stage_queries() const {
@@ -103,8 +113,10 @@ struct run_scorer {
             row_share share = {};
             if (first_head + matrix::operand_row() < p.heads)
                 share = load_share(element_at(p.query, row, first_head + matrix::operand_row()),
-                                   KEY_CHUNK * p.query.strides[2], p.query.strides[2],
+                                   chunks(), KEY_CHUNK * p.query.strides[2], p.query.strides[2],
                                    p.query.is_packed);
+            if constexpr (!IS_USUAL)
+                clear_repeats(share, chunks());
 
             const auto operands = Products::prepare(p.query.dtype, share);
             UNROLL
@@ -177,8 +189,8 @@ struct run_scorer {
         ahead.is_missing = found < 0;
         ahead.scale = load<uint32_t>(key_scale_at(keys, slot));
         for_each<LANE_KEYS>([&](int i) {
-            ahead.keys[i] =
-                load_share(keys.data + of_key(i, offset), key_chunk_stride(keys), 1, true);
+            ahead.keys[i] = load_share(keys.data + of_key(i, offset), chunks(),
+                                       key_chunk_stride(keys), 1, true);
         });
     }
 
@@ -196,7 +208,7 @@ struct run_scorer {
         for (int i = 0; i < LANE_KEYS; i++) {
             const int32_t slot = of_key(i, own_slot);
             if (slot >= 0)
-                ahead.keys[i] = load_share(key_at(keys, slot), key_chunk_stride(keys),
+                ahead.keys[i] = load_share(key_at(keys, slot), chunks(), key_chunk_stride(keys),
                                            keys.element_stride, is_aligned);
         }
     }
@@ -263,7 +275,7 @@ struct run_scorer {
             }
             const float score = own_sum(sums) * scale;
             if (column >= range.start && column < range.end)
-                store(to, score);
+                store_score(IS_USUAL ? HIPKV_FP32 : p.scores.dtype, to, score);
         }
     }
 
@@ -291,7 +303,7 @@ struct run_scorer {
     }
 };
 
-template <typename Products>
+template <typename Products, bool IS_USUAL>
 __global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH,
                                         (TARGET & Products::TWO_BLOCK_TARGETS ? 2 : 1))
     indexer_scores(HK_KERNEL_ARGUMENT hk_scores_params p, int64_t first_block) {
@@ -304,7 +316,7 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH,
         for (int i = 0; i < runs; i++) {
             block_barrier();
             const run part = as_uniform(memory.plan.runs[i]);
-            run_scorer<Products>{p, memory, part, first_row + part.first, {}}.score();
+            run_scorer<Products, IS_USUAL>{p, memory, part, first_row + part.first, {}}.score();
         }
     }
 }
@@ -318,15 +330,18 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
     for (int32_t column = first + thread_index(); column < lesser(first + HK_FILL_COLUMNS, p.width);
          column += HK_SCORES_BATCH)
         if (column < seen.start || column >= seen.end)
-            store(element_at(p.scores, row, column), -FLOAT_INFINITY);
+            store_score(p.scores.dtype, element_at(p.scores, row, column), -FLOAT_INFINITY);
 }
 
 } // namespace hipkv
 
+#define SCORES_KERNEL(name, products, is_usual)                                                    \
+    HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),                \
+              hipkv::indexer_scores<hipkv::products, is_usual>)
 #define SCORES_VARIANT(name, products)                                                             \
-    {HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),               \
-               hipkv::indexer_scores<hipkv::products>),                                            \
-     hipkv::products::UNITS, hipkv::products::TWO_BLOCK_TARGETS}
+    {{SCORES_KERNEL(name, products, true), SCORES_KERNEL(name "_general", products, false)},       \
+     hipkv::products::UNITS,                                                                       \
+     hipkv::products::TWO_BLOCK_TARGETS}
 
 hk_scores_variant hk_scores_fp16 = SCORES_VARIANT("indexer_scores_fp16", wave_products<false>);
 hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>);

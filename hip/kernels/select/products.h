@@ -51,15 +51,18 @@ HK_DEVICE void add_products(Sums &total, const packet<Operand, LANE_KEYS> &keys,
 constexpr int SHARE_CHUNKS = HIPKV_INDEXER_DIM / KEY_CHUNK / matrix::SHARES;
 using row_share = packet<bytes16, SHARE_CHUNKS>;
 
-HK_DEVICE row_share load_share(const char *row, int64_t chunk_stride, int64_t element_stride,
-                               bool is_aligned) {
-    row += matrix::operand_part() % matrix::SHARES * chunk_stride;
-    chunk_stride *= matrix::SHARES;
+// A row of fewer chunks is repeated.
+HK_DEVICE row_share load_share(const char *row, int chunks, int64_t chunk_stride,
+                               int64_t element_stride, bool is_aligned) {
+    row += (matrix::operand_part() % matrix::SHARES & (chunks - 1)) * chunk_stride;
+    const auto chunk_at = [&](int i) {
+        return row + (i * matrix::SHARES & (chunks - 1)) * chunk_stride;
+    };
     row_share share = {};
     if (is_aligned || (!LOADS_NEED_ALIGNMENT && element_stride == 1)) {
         UNROLL
         for (int i = 0; i < SHARE_CHUNKS; i++)
-            share.at[i] = load_anywhere<bytes16>(row + i * chunk_stride, true);
+            share.at[i] = load_anywhere<bytes16>(chunk_at(i), true);
         return share;
     }
     // Words are shifted in, so that the loop stays rolled and takes few registers.
@@ -68,12 +71,19 @@ HK_DEVICE row_share load_share(const char *row, int64_t chunk_stride, int64_t el
         UNROLL
         for (int i = 0; i < SHARE_CHUNKS; i++) {
             const uint32_t *old = share.at[i].at;
-            const bytes8 next =
-                load_elements<uint8_t>(row + i * chunk_stride, element_stride, false, 4);
+            const bytes8 next = load_elements<uint8_t>(chunk_at(i), element_stride, false, 4);
             share.at[i] = {{old[1], old[2], old[3], next.at[0]}};
         }
     }
     return share;
+}
+
+// For one side of a product, so that the repeats add nothing.
+HK_DEVICE void clear_repeats(row_share &share, int chunks) {
+    for_each<SHARE_CHUNKS, 4>([&](int i, int word) {
+        const int chunk = i * matrix::SHARES + matrix::operand_part() % matrix::SHARES;
+        share.at[i].at[word] = either(chunk < chunks, share.at[i].at[word], 0U);
+    });
 }
 
 // Bytes 1 and 3 as fp16. None stays subnormal, which gfx90a's matrix instruction would take for 0.

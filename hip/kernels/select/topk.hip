@@ -25,6 +25,7 @@ struct segment {
     int32_t first_column, first_position;
     int32_t count; // negative if there is no such segment
     bool is_whole_row;
+    int32_t row_length;
 };
 
 HK_DEVICE uint32_t segments_in(uint32_t length) {
@@ -41,12 +42,12 @@ HK_DEVICE segment segment_of(const hk_topk_params &p, int32_t block) {
         length = length > HK_TOPK_SEGMENT ? (int32_t)segments_in(length) * p.k : -1;
     const int32_t start = p.level ? 0 : range.start;
     if (length <= HK_TOPK_SEGMENT)
-        return {row, 0, start, 0, index ? -1 : length, true};
+        return {row, 0, start, 0, index ? -1 : length, true, length};
     const int32_t size = (int32_t)((length - 1) / segments_in(length) / 32 + 1) * 32;
     const int32_t first = index * size;
     const bool is_there = (uint32_t)index < segments_in(length);
     const int32_t count = is_there ? greater(lesser(size, length - first), 0) : -1;
-    return {row, index, start + first, first, count, false};
+    return {row, index, start + first, first, count, false, length};
 }
 
 HK_DEVICE int32_t id_at(const hk_topk_params &p, const segment &part, int position) {
@@ -55,26 +56,51 @@ HK_DEVICE int32_t id_at(const hk_topk_params &p, const segment &part, int positi
     return load<int32_t>(element_at(p.given.ids, part.row, part.first_column + position));
 }
 
-HK_DEVICE uint32_t score_bits_at(const hk_topk_params &p, const segment &part, int position) {
-    return load<uint32_t>(element_at(p.given.scores, part.row, part.first_column + position));
+template <bool IS_USUAL>
+HK_DEVICE uint32_t key_for(const hk_topk_params &p, const segment &part, int position,
+                           uint32_t loaded) {
+    if constexpr (IS_USUAL)
+        return key_of(loaded);
+    const hipkv_dtype dtype = p.given.scores.dtype;
+    const float score = either(dtype == HIPKV_FP32, bits_as<float>(loaded),
+                               either(dtype == HIPKV_FP16, unpack_16bit(HIPKV_FP16, loaded, 0),
+                                      unpack_16bit(HIPKV_BF16, loaded, 0)));
+    const int32_t in_row = part.first_position + position;
+    const bool is_forced = position < part.count &&
+                           (in_row < p.first_keys || in_row >= part.row_length - p.latest_keys);
+    return key_of(bits_as<uint32_t>(either(is_forced, FLOAT_INFINITY, score)));
 }
 
-template <int THREADS>
+template <bool IS_USUAL>
+HK_DEVICE uint32_t load_key(const hk_topk_params &p, const segment &part, int position) {
+    const char *from = element_at(p.given.scores, part.row, part.first_column + position);
+    const bool is_fp32 = IS_USUAL || p.given.scores.dtype == HIPKV_FP32;
+    return key_for<IS_USUAL>(p, part, position,
+                             is_fp32 ? load<uint32_t>(from) : load<uint16_t>(from));
+}
+
+template <bool IS_USUAL, int THREADS>
 HK_DEVICE void load_scores(const hk_topk_params &p, const segment &part,
                            radix_select<THREADS> &select) {
     const int64_t stride = p.given.scores.strides[1];
     const char *from = element_at(p.given.scores, part.row, part.first_column + thread_index());
     const int left = part.count - thread_index();
-    if (stride == sizeof(float))
+    const auto load_strided = [&](auto element) {
+        select.for_each([&](int i) {
+            select.keys[i] = i * THREADS < left ? load<decltype(element)>(from) : NAN_BITS;
+            from += stride * THREADS;
+        });
+    };
+    // The low half of NAN_BITS is NaN in both 16-bit types.
+    if (!IS_USUAL && p.given.scores.dtype != HIPKV_FP32)
+        load_strided(uint16_t{});
+    else if (IS_USUAL && stride == sizeof(float))
         select.for_each([&](int i) {
             select.keys[i] =
                 i * THREADS < left ? load<uint32_t>(from + sizeof(float) * i * THREADS) : NAN_BITS;
         });
     else
-        select.for_each([&](int i) {
-            select.keys[i] = i * THREADS < left ? load<uint32_t>(from) : NAN_BITS;
-            from += stride * THREADS;
-        });
+        load_strided(uint32_t{});
 }
 
 // Makes the keys of padding NaN's.
@@ -90,13 +116,15 @@ HK_DEVICE void drop_negative_ids(const hk_topk_params &p, const segment &part,
 }
 
 // Fills memory.positions, and returns how many.
-template <bool HAS_CALLER_IDS, int THREADS>
+template <bool HAS_CALLER_IDS, bool IS_USUAL, int THREADS>
 HK_DEVICE int choose(const hk_topk_params &p, const segment &part, topk_memory<THREADS> &memory) {
     radix_select<THREADS> select = {memory.radix, part.count, {}};
-    load_scores(p, part, select);
+    load_scores<IS_USUAL>(p, part, select);
     select.clear_counts();
     block_barrier();
-    select.for_each([&](int i) { select.keys[i] = key_of(select.keys[i]); });
+    select.for_each([&](int i) {
+        select.keys[i] = key_for<IS_USUAL>(p, part, i * THREADS + thread_index(), select.keys[i]);
+    });
     if constexpr (HAS_CALLER_IDS)
         drop_negative_ids(p, part, select);
     threshold found = select.find_threshold(p.k);
@@ -158,7 +186,7 @@ HK_DEVICE void expand(const hk_expand_params &p, int32_t row, IdOf id_of) {
         expansion.write<AT_ONCE>(first, THREADS, id_of);
 }
 
-template <int THREADS, bool HAS_CALLER_IDS>
+template <int THREADS, bool HAS_CALLER_IDS, bool IS_USUAL>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGMENT ? 1 : 3))
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
     auto &memory = shared_memory<topk_memory<THREADS>>();
@@ -167,13 +195,13 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGM
         return;
     const bool is_listed =
         part.count == 0 || (p.lists_short_rows && p.level == 0 && part.count <= p.k);
-    const int count = is_listed ? part.count : choose<HAS_CALLER_IDS>(p, part, memory);
+    const int count = is_listed ? part.count : choose<HAS_CALLER_IDS, IS_USUAL>(p, part, memory);
 
     const hk_candidates &to = part.is_whole_row ? p.chosen : p.next;
     const bool is_sorted = part.is_whole_row && (p.is_by_score || HAS_CALLER_IDS);
     const auto unsorted = [&](int rank) -> candidate {
         const int position = is_listed ? rank : memory.positions[rank];
-        return {is_sorted || to.scores.data ? key_of(score_bits_at(p, part, position)) : 0,
+        return {is_sorted || to.scores.data ? load_key<IS_USUAL>(p, part, position) : 0,
                 id_at(p, part, position)};
     };
     if (is_sorted) {
@@ -205,11 +233,13 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, (THREADS * THREAD_KEYS == HK_TOPK_SEGM
 
 } // namespace hipkv
 
-#define TOPK_KERNEL(name, segment, has_caller_ids)                                                 \
+#define TOPK_KERNEL(name, segment, ...)                                                            \
     HK_KERNEL(name, (segment) / hipkv::THREAD_KEYS,                                                \
               sizeof(hipkv::topk_memory<(segment) / hipkv::THREAD_KEYS>),                          \
-              hipkv::topk<(segment) / hipkv::THREAD_KEYS, has_caller_ids>)
+              hipkv::topk<(segment) / hipkv::THREAD_KEYS, __VA_ARGS__>)
+#define TOPK_KERNELS(name, ...)                                                                    \
+    {TOPK_KERNEL(name, __VA_ARGS__, true), TOPK_KERNEL(name "_general", __VA_ARGS__, false)}
 
-hk_kernel hk_topk_kernel = TOPK_KERNEL("topk", HK_TOPK_SEGMENT, false);
-hk_kernel hk_topk_short_kernel = TOPK_KERNEL("topk_short", HK_TOPK_SHORT_SEGMENT, false);
-hk_kernel hk_topk_with_ids_kernel = TOPK_KERNEL("topk_with_ids", HK_TOPK_SEGMENT, true);
+hk_kernel hk_topk_kernels[] = TOPK_KERNELS("topk", HK_TOPK_SEGMENT, false);
+hk_kernel hk_topk_short_kernels[] = TOPK_KERNELS("topk_short", HK_TOPK_SHORT_SEGMENT, false);
+hk_kernel hk_topk_with_ids_kernels[] = TOPK_KERNELS("topk_with_ids", HK_TOPK_SEGMENT, true);

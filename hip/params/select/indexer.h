@@ -13,6 +13,7 @@ typedef struct hk_key_view {
     hipkv_dtype dtype;
     int32_t is_shuffled;
     int32_t is_aligned; /* keys are dense and start on 16 bytes, and scales on 4 */
+    int32_t width;
 } hk_key_view;
 
 typedef struct hk_visible_keys {

@@ -8,7 +8,7 @@
 #include "params/norm.h"
 #include "params/select/indexer.h"
 
-/* Rows of 128 elements in a block. */
+/* Keys or heads in a block. */
 enum { HK_INDEXER_BLOCK_ROWS = 16 };
 
 typedef struct hk_indexer_cache_params {
@@ -30,7 +30,7 @@ typedef struct hk_indexer_quantize_params {
     hk_divisor heads;
     hipkv_scaling scaling;
     float weight_factor;
-    int32_t has_hadamard;
+    int32_t has_hadamard, width;
     hk_angles angles;
 } hk_indexer_quantize_params;
 
@@ -42,6 +42,8 @@ typedef struct hk_indexer_prologue_params {
 } hk_indexer_prologue_params;
 
 HK_EXTERN hk_kernel hk_indexer_get_kernel, hk_indexer_prologue_kernel;
+/* The prologue for rows of under 128 elements, which also serves either of its halves alone. */
+HK_EXTERN hk_kernel hk_indexer_narrow_kernel;
 /* Without RoPE or a norm, and with them, which takes more registers. */
 HK_EXTERN hk_kernel hk_indexer_set_kernels[2], hk_indexer_quantize_kernels[2];
 

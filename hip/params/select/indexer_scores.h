@@ -25,7 +25,7 @@ typedef struct hk_scores_params {
 } hk_scores_params;
 
 typedef struct hk_scores_variant {
-    hk_kernel kernel;
+    hk_kernel kernels[2];       /* the first takes only keys of 128 elements, and fp32 scores */
     int32_t units;              /* that fit in shared memory */
     uint32_t two_block_targets; /* whose compute unit has the registers for two blocks */
 } hk_scores_variant;

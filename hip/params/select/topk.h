@@ -23,12 +23,14 @@ typedef struct hk_topk_params {
     int32_t is_by_score;
     int32_t lists_short_rows;   /* a row of k or fewer has no scores, and all of it is chosen */
     hk_expand_params expansion; /* of the chosen, if its k is set */
+    int32_t first_keys, latest_keys;
 } hk_topk_params;
 
-HK_EXTERN hk_kernel hk_topk_kernel;
+/* Of each pair, the first takes only fp32 scores, and no first or latest keys. */
+HK_EXTERN hk_kernel hk_topk_kernels[2];
 /* For short segments, of which a compute unit can hold several. */
-HK_EXTERN hk_kernel hk_topk_short_kernel;
+HK_EXTERN hk_kernel hk_topk_short_kernels[2];
 /* For the caller's ids, which need not ascend as those of a later level do. */
-HK_EXTERN hk_kernel hk_topk_with_ids_kernel;
+HK_EXTERN hk_kernel hk_topk_with_ids_kernels[2];
 
 #endif

@@ -5,18 +5,19 @@
 
 #include "core/indexer.h"
 
-static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows) {
+static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
+                                int row_width) {
     if (!rotation)
         return (hk_angles){0};
     hipkv_rotation given;
     hk_read_struct(call, "rotation", &given, sizeof given, rotation);
     const hk_angles angles = hk_check_angles(call, &given, rows, HK_ANY);
     const int64_t width = given.cos_sin.shape[1];
-    const bool is_meaningful = width > 0 && width <= HIPKV_INDEXER_DIM && width % 2 == 0;
+    const bool is_meaningful = width > 0 && width <= row_width && width % 2 == 0;
     if (!is_meaningful || width % 16)
         hk_fail(call, is_meaningful ? HIPKV_ERROR_UNSUPPORTED : HIPKV_ERROR_ARGUMENT,
                 "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
-                (long long)width, HIPKV_INDEXER_DIM);
+                (long long)width, row_width);
     return angles;
 }
 
@@ -29,12 +30,33 @@ static hk_indexer_cache_params check_write(hk_call *call, const hipkv_indexer_se
     params.slots = hk_check_slots(call, "slots", &args->slots, rows, cache.view.num_slots,
                                   hk_check_reserved_slot(call, args->flags, args->reserved_slot));
     params.keys = hk_check_tensor(call, "keys", &args->keys, HK_UNSCALED_TYPES,
-                                  HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+                                  HK_SHAPE(HK_AT_LEAST(rows), cache.view.width))
                       .view;
     params.scaling = hk_check_indexer_scaling(call, args->scaling, cache.given.dtype);
-    params.angles = check_rotation(call, args->rotation, rows);
-    params.norm = hk_check_norm(call, args->norm, HIPKV_INDEXER_DIM);
+    params.angles = check_rotation(call, args->rotation, rows, cache.view.width);
+    params.norm = hk_check_norm(call, args->norm, cache.view.width);
     return params;
+}
+
+/* Either part may be null. */
+static void launch_prologue(hk_call *call, const hk_indexer_cache_params *keys,
+                            const hk_indexer_quantize_params *query) {
+    const int64_t key_blocks = keys ? hk_ceil_div(keys->rows.count, HK_INDEXER_BLOCK_ROWS) : 0;
+    const int64_t query_blocks =
+        query ? hk_ceil_div(query->rows.count * query->heads.value, HK_INDEXER_BLOCK_ROWS) : 0;
+    const bool is_narrow = (keys ? keys->cache.width : query->width) < HIPKV_INDEXER_DIM;
+    if (is_narrow || (keys && query)) {
+        hk_indexer_prologue_params both = {keys ? *keys : (hk_indexer_cache_params){0},
+                                           query ? *query : (hk_indexer_quantize_params){0},
+                                           key_blocks};
+        hk_launch(call, is_narrow ? &hk_indexer_narrow_kernel : &hk_indexer_prologue_kernel,
+                  key_blocks + query_blocks, &both);
+    } else if (keys) {
+        hk_launch(call, &hk_indexer_set_kernels[keys->angles.pairs || keys->norm.width], key_blocks,
+                  keys);
+    } else {
+        hk_launch(call, &hk_indexer_quantize_kernels[query->angles.pairs > 0], query_blocks, query);
+    }
 }
 
 hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_launch *launch) {
@@ -44,8 +66,7 @@ hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *given, const hipkv_
                "args.flags has HIPKV_WRITE_SANITIZE; expected it only in MLA and K/V writes");
     const int64_t rows = hk_count_rows(&args.slots, NULL, NULL);
     hk_indexer_cache_params params = check_write(&call, &args, rows);
-    hk_launch(&call, &hk_indexer_set_kernels[args.rotation || args.norm],
-              hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    launch_prologue(&call, &params, NULL);
     return hk_end(&call);
 }
 
@@ -61,7 +82,7 @@ hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_
                                 cache.given.num_pages, &params.sequences);
     params.keys =
         hk_check_tensor(&call, "keys", &args.keys, HK_SAME_TYPE(cache.given.dtype) | HK_OUTPUT,
-                        HK_SHAPE(HK_AT_LEAST(rows), HIPKV_INDEXER_DIM))
+                        HK_SHAPE(HK_AT_LEAST(rows), cache.view.width))
             .view;
     params.scales = hk_check_tensor(&call, "scales", &args.scales, HK_TYPE(HIPKV_FP32) | HK_OUTPUT,
                                     HK_SHAPE(HK_AT_LEAST(rows)))
@@ -71,7 +92,7 @@ hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_
 }
 
 static void launch_with_keys(hk_call *call, const hipkv_indexer_quantize_args *args,
-                             hk_indexer_quantize_params query, int64_t query_blocks) {
+                             const hk_indexer_quantize_params *query) {
     const hipkv_indexer_set_args write = {.flags = args->flags,
                                           .cache = args->cache,
                                           .slots = args->slots,
@@ -81,9 +102,11 @@ static void launch_with_keys(hk_call *call, const hipkv_indexer_quantize_args *a
                                           .live_count = args->live_count,
                                           .rotation = args->rotation,
                                           .norm = args->norm};
-    hk_indexer_prologue_params params = {check_write(call, &write, query.rows.count), query,
-                                         hk_ceil_div(query.rows.count, HK_INDEXER_BLOCK_ROWS)};
-    hk_launch(call, &hk_indexer_prologue_kernel, params.key_blocks + query_blocks, &params);
+    hk_indexer_cache_params keys = check_write(call, &write, query->rows.count);
+    HK_REQUIRE(call, query->width == keys.cache.width,
+               "query has a width of %d; expected that of the cache, %d", query->width,
+               keys.cache.width);
+    launch_prologue(call, &keys, query);
 }
 
 hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
@@ -95,9 +118,9 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                args.cache || !(hk_is_given(&args.slots) || hk_is_given(&args.keys) || args.norm ||
                                args.reserved_slot || args.flags & HIPKV_WRITE_SKIP_RESERVED),
                "cache is null; expected one with slots, keys, a norm or a reserved slot");
-    hk_check_width(&call, "query", &args.query, 3, HIPKV_INDEXER_DIM);
+    const int32_t width = hk_check_indexer_width(&call, "query", &args.query, 3);
     const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_UNSCALED_TYPES,
-                                            HK_SHAPE(HK_ANY, HK_AT_LEAST(1), HIPKV_INDEXER_DIM));
+                                            HK_SHAPE(HK_ANY, HK_AT_LEAST(1), width));
     const int64_t rows = query.shape[0], heads = query.shape[1];
     hk_check_size(&call, "rows * heads", rows * heads, 0, INT32_MAX);
     HK_REQUIRE(&call, fabs(args.weight_factor) <= FLT_MAX,
@@ -106,6 +129,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
         .rows = hk_check_rows(&call, rows, args.live_count),
         .query = query.view,
         .heads = hk_divisor_of(heads),
+        .width = width,
         .weight_factor = args.weight_factor == 0 ? 1 : (float)args.weight_factor,
         .has_hadamard = (args.flags & HIPKV_INDEXER_HADAMARD) != 0};
     params.weights = hk_check_tensor(&call, "weights", &args.weights,
@@ -118,11 +142,10 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                          HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))
                              .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
-    params.angles = check_rotation(&call, args.rotation, rows);
-    const int64_t blocks = hk_ceil_div(rows * heads, HK_INDEXER_BLOCK_ROWS);
+    params.angles = check_rotation(&call, args.rotation, rows, width);
     if (args.cache)
-        launch_with_keys(&call, &args, params, blocks);
+        launch_with_keys(&call, &args, &params);
     else
-        hk_launch(&call, &hk_indexer_quantize_kernels[params.angles.pairs > 0], blocks, &params);
+        launch_prologue(&call, NULL, &params);
     return hk_end(&call);
 }

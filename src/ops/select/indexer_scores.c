@@ -3,9 +3,9 @@
 hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                                   const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
                                   const int32_t *live_count, int64_t most_keys) {
-    hk_check_width(call, "query", query, 3, HIPKV_INDEXER_DIM);
-    const hk_tensor checked = hk_check_tensor(call, "query", query, HK_E4M3_TYPES,
-                                              HK_SHAPE(HK_ANY, HK_ANY, HIPKV_INDEXER_DIM));
+    const int32_t width = hk_check_indexer_width(call, "query", query, 3);
+    const hk_tensor checked =
+        hk_check_tensor(call, "query", query, HK_E4M3_TYPES, HK_SHAPE(HK_ANY, HK_ANY, width));
     const int64_t rows = checked.shape[0], heads = checked.shape[1];
     hk_check_size(call, "the number of rows", rows, 0, HIPKV_MAX_INDEXER_ROWS);
     hk_check_size(call, "the number of heads", heads, 1, HIPKV_MAX_INDEXER_HEADS);
@@ -17,6 +17,9 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
         hk_check_tensor(call, "weights", weights, HK_TYPE(HIPKV_FP32), HK_SHAPE(rows, heads)).view;
     params.visible = hk_check_visible_keys(call, keys, rows, most_keys);
     hk_check_dtype(call, "query", query->dtype, HK_SAME_TYPE(params.visible.keys.dtype));
+    HK_REQUIRE(call, width == params.visible.keys.width,
+               "query has a width of %d; expected that of the keys, %d", width,
+               params.visible.keys.width);
     return params;
 }
 
@@ -54,7 +57,8 @@ static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params
 
 /* A second block fills the stalls of the first, and keeps twice the keys on their way. */
 static int blocks_a_unit(uint32_t target, const hk_scores_variant *variant) {
-    const bool fits_twice = 2 * variant->kernel.shared_bytes <= hk_traits_of(target).lds_kib * 1024;
+    const bool fits_twice =
+        2 * variant->kernels->shared_bytes <= hk_traits_of(target).lds_kib * 1024;
     return target & variant->two_block_targets && fits_twice ? 2 : 1;
 }
 
@@ -76,7 +80,9 @@ void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {
         (int64_t)device->compute_units * blocks_a_unit(device->target, variant);
     params.blocks =
         hk_divisor_of(hk_min(hk_min(resident, steps), device->compute_units * ROUNDS / batches));
-    hk_launch(call, &variant->kernel, batches * params.blocks.value, &params);
+    const bool is_usual =
+        params.scores.dtype == HIPKV_FP32 && params.visible.keys.width == HIPKV_INDEXER_DIM;
+    hk_launch(call, &variant->kernels[!is_usual], batches * params.blocks.value, &params);
 }
 
 hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
@@ -85,7 +91,7 @@ hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
     hk_call call =
         HK_BEGIN(args, given, HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_FILL_REST, launch);
     const hk_tensor scores = hk_check_tensor(
-        &call, "scores", &args.scores, HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(HK_ANY, HK_ANY));
+        &call, "scores", &args.scores, HK_UNSCALED_TYPES | HK_OUTPUT, HK_SHAPE(HK_ANY, HK_ANY));
     const int64_t width = scores.shape[1];
     hk_check_size(&call, "the width of scores", width, 0, HIPKV_MAX_SCORES);
     hk_scores_params params =

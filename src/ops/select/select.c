@@ -52,6 +52,8 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
         return;
     HK_SUPPORT(call, !has_tokens,
                "keys.table is one rank's share; expected only top_keys and top_scores with it");
+    HK_SUPPORT(call, !args->first_keys && !args->latest_keys,
+               "keys.table is one rank's share; expected no first_keys or latest_keys with it");
     s->expands_pools = false;
     *expansion = (hk_expand_params){.tokens = s->top.ids,
                                     .table = visible->table,
@@ -118,10 +120,11 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
         hk_fail(&call, HIPKV_ERROR_UNSUPPORTED, "max_keys is %d; expected 0 with keys.starts",
                 args.max_keys);
     check_outputs(&call, &args, &s);
+    s.topk.k = args.k;
+    hk_check_forced_keys(&call, args.first_keys, args.latest_keys, &s.topk);
     if (call.status)
         return hk_end(&call);
     s.topk.rows = s.topk.expansion.rows = s.scoring.rows;
-    s.topk.k = args.k;
     s.topk.is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0;
     s.topk.lists_short_rows = !s.topk.is_by_score && !s.top.scores.dtype;
     s.scoring.unscored = s.topk.lists_short_rows ? args.k : 0;

@@ -2,6 +2,7 @@
 
 #include <hipkv/topk.h>
 
+#include "core/convert.h"
 #include "core/ranges.h"
 
 /* A chunk of rows has this much workspace, unless one row alone needs more. */
@@ -28,15 +29,25 @@ void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *wo
         columns = next_columns(columns, params.k);
         params.next.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, columns);
         params.next.ids = hk_take_rows(&workspace, HIPKV_INT32, rows, columns);
-        hk_launch(call,
-                  has_caller_ids ? &hk_topk_with_ids_kernel
-                  : is_short     ? &hk_topk_short_kernel
-                                 : &hk_topk_kernel,
-                  rows * params.segments.value, &params);
+        hk_kernel *kernels = has_caller_ids ? hk_topk_with_ids_kernels
+                             : is_short     ? hk_topk_short_kernels
+                                            : hk_topk_kernels;
+        const bool is_usual =
+            params.given.scores.dtype == HIPKV_FP32 && !params.first_keys && !params.latest_keys;
+        hk_launch(call, &kernels[!is_usual], rows * params.segments.value, &params);
         if (columns == 0)
             break;
         params.given = params.next;
+        params.first_keys = params.latest_keys = 0;
     }
+}
+
+void hk_check_forced_keys(hk_call *call, int32_t first_keys, int32_t latest_keys,
+                          hk_topk_params *params) {
+    hk_check_range(call, "first_keys", first_keys, 0, params->k);
+    hk_check_range(call, "latest_keys", latest_keys, 0, (int64_t)params->k - first_keys);
+    params->first_keys = first_keys;
+    params->latest_keys = latest_keys;
 }
 
 static hk_candidates skip_rows(hk_candidates candidates, int64_t rows) {
@@ -49,7 +60,7 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     hk_call call = HK_BEGIN(args, given, HIPKV_TOPK_BY_SCORE, launch);
     const uint32_t fp32 = HK_TYPE(HIPKV_FP32);
     const hk_tensor scores =
-        hk_check_tensor(&call, "scores", &args.scores, fp32, HK_SHAPE(HK_ANY, HK_ANY));
+        hk_check_tensor(&call, "scores", &args.scores, HK_UNSCALED_TYPES, HK_SHAPE(HK_ANY, HK_ANY));
     const int64_t rows = scores.shape[0], columns = scores.shape[1];
     const hk_tensor ids = hk_check_tensor(
         &call, "ids", &args.ids, HK_TYPE(HIPKV_INT32) | HK_OPTIONAL, HK_SHAPE(rows, columns));
@@ -64,6 +75,9 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
                                                        "the width of scores", columns),
                              .k = (int32_t)k,
                              .is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0};
+    hk_check_forced_keys(&call, args.first_keys, args.latest_keys, &params);
+    HK_SUPPORT(&call, !ids.view.dtype || !(args.first_keys || args.latest_keys),
+               "ids is set; expected no first_keys or latest_keys with it");
     const int64_t requests = hk_count_requests(&params.ranges, rows);
     params.ranges.starts =
         hk_check_index_vector(&call, "starts", &args.starts, HK_OPTIONAL, requests);

@@ -8,6 +8,10 @@
 /* The workspace that one row needs between levels: a multiple of 16 bytes. */
 int64_t hk_topk_row_bytes(int64_t columns, int64_t k);
 
+/* Into params, whose k must be set. */
+void hk_check_forced_keys(hk_call *call, int32_t first_keys, int32_t latest_keys,
+                          hk_topk_params *params);
+
 /* Queues every level for `rows` rows from params.first_row on. Sets next, level and segments. */
 void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *workspace);
 

@@ -6,7 +6,15 @@ from typing import Literal, TypeAlias
 from . import _native
 from .errors import ArgumentError, DTypeError, UnsupportedError
 
-Format: TypeAlias = Literal["plain", "deepseek_v32", "deepseek_v4", "indexer", "indexer_shuffled"]
+Format: TypeAlias = Literal[
+    "plain",
+    "deepseek_v32",
+    "deepseek_v4",
+    "indexer",
+    "indexer_shuffled",
+    "indexer_64",
+    "indexer_32",
+]
 
 _NUMBERS = {
     name.removeprefix("FORMAT_").lower(): number

@@ -1,4 +1,4 @@
-"""The indexer: fp8 keys and queries of 128 elements, their scores, and the choice of tokens."""
+"""The indexer: fp8 keys and queries of D = 128, 64 or 32 elements, their scores, and top-k."""
 
 from __future__ import annotations
 
@@ -96,6 +96,12 @@ def indexer_get(
     return QuantizedKeys(keys, scales)
 
 
+def _check_output_type(array: Array, name: str, dtype: AnyDType) -> None:
+    given = getattr(array, "dtype", None)
+    if dtype is not None and given is not None and our_name(given) != dtype_name(dtype):
+        raise DTypeError(f"{name} has type {given}; expected dtype, {dtype_name(dtype)}")
+
+
 class QuantizedQuery(NamedTuple):
     query: Array
     weights: Array
@@ -121,7 +127,7 @@ def indexer_quantize(
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> QuantizedQuery:
-    """Quantises each head of [rows, heads, 128], and folds its scale into its weight.
+    """Quantises each head of [rows, heads, D], and folds its scale into its weight.
 
     out_weights = scale * weights * weight_factor.
     dtype: the keys' fp8 encoding; required unless `out` is given, whose type it must be.
@@ -134,9 +140,7 @@ def indexer_quantize(
     if weight_factor == 0:  # which the C library takes for its default, 1
         raise UnsupportedError("weight_factor is 0; expected any other finite number")
     shape = shape_of(query, "query", 3)
-    given = getattr(out, "dtype", None)
-    if dtype is not None and given is not None and our_name(given) != dtype_name(dtype):
-        raise DTypeError(f"out has type {given}; expected dtype, {dtype_name(dtype)}")
+    _check_output_type(out, "out", dtype)
     out = output(out, query, shape, dtype)
     out_weights = output(out_weights, query, shape[:2], "fp32")
     flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
@@ -166,7 +170,7 @@ class IndexerKeys(Descriptor):
     """The keys that each query row sees.
 
     Paged: `cache` and `table`; a row that ends after n tokens sees n // pool_size keys.
-    Ragged: `data` [keys, 128] and `scales` [keys]; a row sees data[start : end].
+    Ragged: `data` [keys, D] and `scales` [keys]; a row sees data[start : end].
     ends: lengths in tokens, this step's included; or `positions`, each one less.
     requests: without it, entry i is request i.
     rows_per_request: so many rows share an entry, and end causally, the last at its end.
@@ -194,16 +198,20 @@ def indexer_scores(
     *,
     fp16_products: bool = False,
     fill_rest: bool = True,
+    dtype: AnyDType = None,
     scores: Array | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> Array:
     """scores[row, n] = scale[n] * sum over h of weights[row, h] * max(0, query[row, h] . key[n]).
 
-    The result is [rows, width], fp32. Outside a row's range it is -inf, or untouched without
+    The result is [rows, width]. Outside a row's range it is -inf, or untouched without
     `fill_rest`. `fp16_products` avoids fp8 matrix instructions, whose sums are shorter on Hopper.
+    dtype: of the result: fp32 by default, bf16 or fp16.
     """
-    scores = sized_output(scores, query, (shape_of(query, "query", 3)[0], width), "fp32")
+    _check_output_type(scores, "scores", dtype)
+    shape = shape_of(query, "query", 3)[0], width
+    scores = sized_output(scores, query, shape, "fp32" if dtype is None else dtype_name(dtype))
     flags = flag("INDEXER_FP16_PRODUCTS", fp16_products) | flag("INDEXER_FILL_REST", fill_rest)
     run(
         "indexer_scores",
@@ -232,6 +240,8 @@ def topk(
     ends: Array | None = None,
     ids: Array | None = None,
     rows_per_request: int = 1,
+    first_keys: int = 0,
+    latest_keys: int = 0,
     by_score: bool = False,
     indices: Array | None = None,
     top_scores: Array | bool = False,
@@ -242,6 +252,7 @@ def topk(
 
     Ties go to the lowest index, and NaN is never chosen. The order is by index, or `by_score`.
     With `ids`, a score's index is its id, which merges the candidates of several ranks.
+    first_keys, latest_keys: so many at the start and at the end of a row count as +inf.
     """
     rows, _ = shape_of(scores, "scores", 2)
     indices = sized_output(indices, scores, (rows, k), "int32")
@@ -258,6 +269,8 @@ def topk(
         indices=indices,
         top_scores=top_scores,
         rows_per_request=rows_per_request,
+        first_keys=first_keys,
+        latest_keys=latest_keys,
         live_count=live_count,
     )
     return TopK(indices, top_scores)
@@ -280,6 +293,8 @@ def select(
     kv_table: BlockTable | None = None,
     *,
     max_keys: int = 0,
+    first_keys: int = 0,
+    latest_keys: int = 0,
     by_score: bool = False,
     fp16_products: bool = False,
     keep_pools: bool = False,
@@ -298,6 +313,7 @@ def select(
     kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
     max_keys: past which a row is cut; one near the real lengths saves time and workspace.
         Keys that have `starts` take none.
+    first_keys, latest_keys: as in `topk`.
     lengths: the columns after which a row holds only -1.
     top_keys, top_scores: [rows, k]; under context parallelism, this rank's candidates.
     """
@@ -330,6 +346,8 @@ def select(
         kv_table=kv_table,
         k=k,
         max_keys=max_keys,
+        first_keys=first_keys,
+        latest_keys=latest_keys,
         slots=slots,
         tokens=tokens,
         lengths=lengths,

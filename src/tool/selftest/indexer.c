@@ -1,41 +1,42 @@
 #include "harness/indexer_samples.h"
 #include "tool/selftest/selftest.h"
 
-enum { DIM = HIPKV_INDEXER_DIM };
-
 /* Between them they reach every kernel of every target. */
 static const struct {
     hipkv_format format;
     hipkv_dtype dtype;
 } caches[] = {{HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3},
-              {HIPKV_FORMAT_INDEXER_SHUFFLED, HIPKV_FP8_E4M3_FNUZ}};
+              {HIPKV_FORMAT_INDEXER_SHUFFLED, HIPKV_FP8_E4M3_FNUZ},
+              {HIPKV_FORMAT_INDEXER_64, HIPKV_FP8_E4M3},
+              {HIPKV_FORMAT_INDEXER_32, HIPKV_FP8_E4M3_FNUZ}};
 
 static const char *selftest_indexer_cache(void) {
     for (int i = 0; i < COUNT_OF(caches); i++) {
         const hipkv_dtype dtype = caches[i].dtype;
         const hipkv_cache cache = new_indexer_cache(caches[i].format, dtype, 32, 2);
-        const hipkv_rotation rotation =
-            HIPKV_MAKE(hipkv_rotation, .pairing = HIPKV_PAIRING_HALVES,
-                       .positions = NEW_INDICES(HIPKV_INT32, 1, 0, 1),
-                       .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 64), 1));
+        const int width = cache.nope_dim;
+        const hipkv_rotation rotation = HIPKV_MAKE(
+            hipkv_rotation, .pairing = HIPKV_PAIRING_HALVES,
+            .positions = NEW_INDICES(HIPKV_INT32, 1, 0, 1),
+            .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, width / 2), 1));
         const hipkv_indexer_set_args set =
             HIPKV_MAKE(hipkv_indexer_set_args, .flags = i ? HIPKV_INDEXER_HADAMARD : 0,
                        .rotation = i ? &rotation : NULL, .cache = &cache,
                        .slots = NEW_INDICES(HIPKV_INT64, 63, -1, 17),
-                       .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, DIM), 1));
+                       .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, width), 1));
         RETURN_PROBLEM(MIRROR_RUN(indexer_set, &set, NULL));
         const hipkv_indexer_get_args get =
             HIPKV_MAKE(hipkv_indexer_get_args, .cache = &cache, .slots = set.slots,
-                       .keys = NEW_TENSOR(dtype, LAYOUT_DENSE, 3, DIM),
+                       .keys = NEW_TENSOR(dtype, LAYOUT_DENSE, 3, width),
                        .scales = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3));
         RETURN_PROBLEM(MIRROR_RUN(indexer_get, &get, NULL));
         const hipkv_indexer_quantize_args quantize =
             HIPKV_MAKE(hipkv_indexer_quantize_args, .flags = set.flags,
-                       .query = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9, DIM), 1),
+                       .query = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9, width), 1),
                        .weights = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 2, 9), 1),
-                       .out = NEW_TENSOR(dtype, LAYOUT_DENSE, 2, 9, DIM),
+                       .out = NEW_TENSOR(dtype, LAYOUT_DENSE, 2, 9, width),
                        .out_weights = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 2, 9),
-                       .scaling.is_power_of_two = i, .rotation = set.rotation);
+                       .scaling.is_power_of_two = i % 2, .rotation = set.rotation);
         RETURN_PROBLEM(MIRROR_RUN(indexer_quantize, &quantize, NULL));
     }
     return NULL;
@@ -44,12 +45,15 @@ static const char *selftest_indexer_cache(void) {
 static const char *selftest_indexer_scores(void) {
     for (int i = 0; i < COUNT_OF(caches); i++) {
         indexer_sample sample;
-        make_queries(&sample, caches[i].dtype, LAYOUT_DENSE, 3, i ? 20 : 64);
+        make_queries_of_width(&sample, caches[i].dtype, LAYOUT_DENSE, 3, i ? 20 : 64,
+                              layout_of(caches[i].format).row);
         make_ragged_keys(&sample, LAYOUT_DENSE, 300);
         sample.keys.starts = NEW_INDICES(HIPKV_INT32, 0, 7, 290);
         sample.keys.ends = NEW_INDICES(HIPKV_INT32, 280, 281, 300);
         hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 300);
         args.flags = HIPKV_INDEXER_FILL_REST;
+        if (i >= 2)
+            args.scores = NEW_TENSOR(i % 2 ? HIPKV_FP16 : HIPKV_BF16, LAYOUT_DENSE, 3, 300);
         RETURN_PROBLEM(MIRROR_RUN(indexer_scores, &args, NULL));
     }
     return NULL;
@@ -60,7 +64,8 @@ static const char *selftest_select(void) {
     enum { K = 16, WIDTH = 4 * K + 3 };
     for (int i = 0; i < COUNT_OF(caches); i++) {
         indexer_sample sample;
-        make_queries(&sample, caches[i].dtype, LAYOUT_DENSE, 4, i ? 64 : 32);
+        make_queries_of_width(&sample, caches[i].dtype, LAYOUT_DENSE, 4, i ? 64 : 32,
+                              layout_of(caches[i].format).row);
         make_paged_keys(&sample, caches[i].format, 16, 2, 300);
         sample.keys.ends = NEW_INDICES(HIPKV_INT32, 1200, 6);
         sample.keys.rows_per_request = 2;
@@ -68,6 +73,7 @@ static const char *selftest_select(void) {
         const hipkv_block_table kv_table = new_shuffled_table(640, 2, 2);
         hipkv_select_args args = select_args_for(&sample, K, WIDTH);
         args.kv_table = &kv_table;
+        args.first_keys = args.latest_keys = i / 2;
         args.slots = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4, WIDTH);
         args.lengths = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 4);
         const hipkv_launch launch = NEW_LAUNCH(select, &args);

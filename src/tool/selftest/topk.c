@@ -4,10 +4,10 @@
 #include "tool/selftest/selftest.h"
 
 /* More rows than the device has compute units. */
-static const char *check_short_rows(void) {
+static const char *check_short_rows(hipkv_dtype dtype) {
     const int rows = current_device().compute_units + 1;
     const hipkv_topk_args args = HIPKV_MAKE(
-        hipkv_topk_args, .scores = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, rows, 300), 1),
+        hipkv_topk_args, .scores = fill_normal(NEW_TENSOR(dtype, LAYOUT_DENSE, rows, 300), 1),
         .indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows, 20), .live_count = new_count(2));
     return MIRROR_RUN(topk, &args, NULL);
 }
@@ -29,7 +29,10 @@ static const char *selftest_topk(void) {
     args.flags = HIPKV_TOPK_BY_SCORE;
     args.ids = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, WIDTH), WIDTH);
     RETURN_PROBLEM(MIRROR_RUN(topk, &args, &launch));
-    return check_short_rows();
+    args.scores = fill_normal(NEW_TENSOR(HIPKV_FP16, LAYOUT_DENSE, ROWS, WIDTH), 1);
+    RETURN_PROBLEM(MIRROR_RUN(topk, &args, &launch));
+    RETURN_PROBLEM(check_short_rows(HIPKV_BF16));
+    return check_short_rows(HIPKV_FP32);
 }
 
 const selftest topk_selftests[] = {SELFTEST(topk), {0}};

@@ -7,27 +7,28 @@ TestSuite(indexer_cache, .fini = mirror_free_all);
 static hipkv_indexer_set_args new_set(const hipkv_cache *cache, hipkv_tensor slots) {
     return HIPKV_MAKE(
         hipkv_indexer_set_args, .cache = cache, .slots = slots,
-        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, slots.shape[0], DIM), 1));
+        .keys =
+            fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, slots.shape[0], cache->nope_dim), 1));
 }
 
 static hipkv_indexer_get_args new_get(const hipkv_cache *cache, hipkv_tensor slots,
                                       tensor_layout layout) {
     return HIPKV_MAKE(hipkv_indexer_get_args, .cache = cache, .slots = slots,
-                      .keys = NEW_TENSOR(cache->dtype, layout, slots.shape[0], DIM),
+                      .keys = NEW_TENSOR(cache->dtype, layout, slots.shape[0], cache->nope_dim),
                       .scales = NEW_TENSOR(HIPKV_FP32, layout, slots.shape[0]));
 }
 
 static hipkv_indexer_quantize_args new_quantize(hipkv_dtype from, hipkv_dtype to, int64_t rows,
-                                                int64_t heads) {
-    const int64_t shape[] = {rows, heads, DIM};
+                                                int64_t heads, int64_t width) {
+    const int64_t shape[] = {rows, heads, width};
     return HIPKV_MAKE(hipkv_indexer_quantize_args, .query = any_tensor(from, 3, shape),
                       .out = any_tensor(to, 3, shape),
                       .out_weights = any_tensor(HIPKV_FP32, 2, shape));
 }
 
 /* Some positions are padding, or past the table. */
-static hipkv_rotation any_rotation(int64_t rows) {
-    const int64_t shape[] = {7, 16 * (1 + random_below(8))};
+static hipkv_rotation any_rotation(int64_t rows, int64_t width) {
+    const int64_t shape[] = {7, 16 * (1 + random_below(width / 16))};
     return HIPKV_MAKE(hipkv_rotation, .pairing = (hipkv_pairing)ONE_OF(1, 2),
                       .positions = fill_drawn(any_vector(rows), shape[0], true),
                       .cos_sin = fill_normal(any_tensor(any_real_type(), 2, shape), 1));
@@ -72,14 +73,14 @@ Test(indexer_cache, scales_and_the_rotation_match_values_on_paper) {
                  {HIPKV_FP8_E4M3, {.divisor = 0}, 0, 1e-4F / 448},
                  {HIPKV_FP8_E4M3, {.is_power_of_two = 1}, 8, 0x1p-5F}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
-        hipkv_indexer_quantize_args args = new_quantize(HIPKV_BF16, cases[i].dtype, 1, 1);
+        hipkv_indexer_quantize_args args = new_quantize(HIPKV_BF16, cases[i].dtype, 1, 1, DIM);
         fill_value(args.query, cases[i].value);
         args.scaling = cases[i].scaling;
         RUN(indexer_quantize, &args);
         cr_assert_eq(get_value(&args.out_weights, 0, 0, 0), cases[i].scale);
     }
     /* Element 37 alone becomes row 37 of the matrix. 128^0.5 is 11.3125 in bf16. */
-    hipkv_indexer_quantize_args args = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 1, 1);
+    hipkv_indexer_quantize_args args = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 1, 1, DIM);
     fill_value(args.query, 0);
     set_value(&args.query, 0, 0, 37, 128);
     args.flags = HIPKV_INDEXER_HADAMARD;
@@ -89,6 +90,24 @@ Test(indexer_cache, scales_and_the_rotation_match_values_on_paper) {
     cr_assert_eq(get_value(&args.out_weights, 0, 0, 0), -8 * (11.3125F / 448));
     for (int d = 0; d < DIM; d++)
         cr_assert_eq(get_value(&args.out, 0, 0, d), __builtin_parity(d & 37) ? -448 : 448);
+}
+
+/* 1.75 is code 0x3E. The last element of key t is 448 times its scale, 2^t. */
+Test(indexer_cache, narrow_keys_lie_side_by_side_before_their_scales) {
+    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_INDEXER_64, HIPKV_FORMAT_INDEXER_32) {
+        const int width = format == HIPKV_FORMAT_INDEXER_64 ? 64 : 32;
+        const hipkv_cache cache = new_indexer_cache(format, HIPKV_FP8_E4M3, 3, 1);
+        const hipkv_indexer_set_args set = new_set(&cache, INTS(0, 1, 2));
+        for (int i = 0; i < 3 * width; i++)
+            set_value(&set.keys, i / width, i % width, 0,
+                      ldexp((i + 1) % width ? 1.75 : 448, i / width));
+        RUN(indexer_set, &set);
+        const uint8_t *page = mirror_host(cache.data);
+        for (int i = 0; i < 3 * width; i++)
+            cr_assert_eq(page[i], (i + 1) % width ? 0x3E : 0x7E);
+        for (int t = 0; t < 3; t++)
+            cr_assert_eq(((const float *)page)[3 * width / 4 + t], ldexp(1, t));
+    }
 }
 
 Test(indexer_cache, pages_past_four_gib_do_not_alias) {
@@ -130,11 +149,11 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
     for (int seed = 0; seed < 100; seed++) {
         random_seed(seed);
         const int64_t rows = any_size(70);
-        const hipkv_cache cache = any_indexer_cache(any_e4m3(), rows);
+        const hipkv_cache cache = any_indexer_cache(any_e4m3(), any_width(), rows);
         hipkv_indexer_set_args set = HIPKV_MAKE(
             hipkv_indexer_set_args, .flags = one_in(2) ? HIPKV_INDEXER_HADAMARD : 0,
             .cache = &cache, .slots = fill_distinct(any_vector(rows), cache_slots(&cache)),
-            .keys = any_tensor(any_real_type(), 2, (int64_t[]){rows + 1, DIM}),
+            .keys = any_tensor(any_real_type(), 2, (int64_t[]){rows + 1, cache.nope_dim}),
             .scaling = any_scaling(), .live_count = any_live_count(rows));
         one_in(4) ? fill_bits(set.keys)
                   : fill_normal(set.keys, exp2((double)random_below(30) - 20));
@@ -144,7 +163,7 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
             set.flags |= HIPKV_WRITE_SKIP_RESERVED;
             set.reserved_slot = get_index(&set.slots, 0, 0);
         }
-        const hipkv_rotation rotation = any_rotation(rows);
+        const hipkv_rotation rotation = any_rotation(rows, cache.nope_dim);
         set.rotation = one_in(2) ? &rotation : NULL;
         RUN(indexer_set, &set);
 
@@ -161,7 +180,7 @@ Test(indexer_cache, any_call_agrees_with_the_reference) {
 
         const int64_t heads = 1 + random_below(9);
         hipkv_indexer_quantize_args query =
-            new_quantize(any_real_type(), any_e4m3(), rows / 4, heads);
+            new_quantize(any_real_type(), any_e4m3(), rows / 4, heads, cache.nope_dim);
         one_in(4) ? fill_bits(query.query) : fill_normal(query.query, 3);
         query.weights = optional(fill_normal(any_tensor(any_real_type(), 2, query.query.shape), 1));
         query.flags = set.flags & HIPKV_INDEXER_HADAMARD;
@@ -195,11 +214,15 @@ Test(indexer_cache, bad_arguments_are_named) {
     ASSERT_REFUSED(
         HIPKV_ERROR_UNSUPPORTED, "cache.format is 3",
         hipkv_mla_get(&HIPKV_MAKE(hipkv_mla_get_args, .cache = &good, .slots = set.slots), NULL));
-    const hipkv_indexer_quantize_args query = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 2, 2);
+    const hipkv_indexer_quantize_args query = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 2, 2, DIM);
     ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.out.dtype = HIPKV_BF16, UNSUPPORTED,
                           "out has");
-    ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.query.shape[2] = 64, UNSUPPORTED,
-                          "query has");
+    ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.query.shape[2] = 96, UNSUPPORTED,
+                          "query has a width of 96; expected 32, 64 or 128");
+    const hipkv_indexer_quantize_args narrow = new_quantize(HIPKV_BF16, HIPKV_FP8_E4M3, 2, 2, 64);
+    ASSERT_CHANGE_REFUSED(indexer_quantize, narrow,
+                          (bad.cache = &good, bad.slots = set.slots, bad.keys = set.keys), ARGUMENT,
+                          "expected that of the cache, 128");
     FOR_EACH (double, factor, NAN, -INFINITY, 1e300)
         ASSERT_CHANGE_REFUSED(indexer_quantize, query, bad.weight_factor = factor, ARGUMENT,
                               "weight_factor is");

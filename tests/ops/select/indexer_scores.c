@@ -16,8 +16,9 @@ static hipkv_launch run(const hipkv_indexer_scores_args *args) {
     for (int64_t row = 0; row < args->scores.shape[0]; row++)
         for (int64_t key = 0; key < args->scores.shape[1]; key++)
             if (isnan(get_value(&args->scores, row, key, 0)))
-                cr_assert(isnan(
-                    *(float *)mirror_download(device_element(&args->scores, row, key, 0), 4)));
+                cr_assert(isnan(read_number(
+                    args->scores.dtype, mirror_download(device_element(&args->scores, row, key, 0),
+                                                        hipkv_dtype_size(args->scores.dtype)))));
     ASSERT_NONE(mirror_difference());
     return launch;
 }
@@ -60,6 +61,27 @@ Test(indexer_scores, every_head_count_in_every_kernel) {
             }
             mirror_free_all();
         }
+}
+
+Test(indexer_scores, every_width_and_type_of_scores_in_every_kernel) {
+    FOR_EACH_E4M3 (dtype)
+        FOR_EACH (hipkv_format, format, HIPKV_FORMAT_INDEXER_SHUFFLED, HIPKV_FORMAT_INDEXER_64,
+                  HIPKV_FORMAT_INDEXER_32)
+            FOR_EACH (int32_t, rows, 1, 5) {
+                indexer_sample sample;
+                make_queries_of_width(&sample, dtype, LAYOUT_DENSE, rows, 40,
+                                      layout_of(format).row);
+                make_paged_keys(&sample, format, 32, 1, 300);
+                sample.keys.ends = INTS(290);
+                sample.keys.rows_per_request = rows;
+                hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 300);
+                args.flags = HIPKV_INDEXER_FILL_REST;
+                FOR_EACH (hipkv_dtype, of_scores, HIPKV_FP32, HIPKV_BF16, HIPKV_FP16) {
+                    args.scores = NEW_TENSOR(of_scores, LAYOUT_DENSE, rows, 300);
+                    run(&args);
+                }
+                mirror_free_all();
+            }
 }
 
 /* Key i is code i in one element, and each head picks one element with either sign. */
@@ -233,6 +255,8 @@ Test(indexer_scores, any_call_agrees_with_the_reference) {
         }
         hipkv_indexer_scores_args args =
             scores_args_for(&sample, any_layout(), ONE_OF(most, most + 70, most / 2));
+        if (one_in(3))
+            args.scores = any_tensor(one_in(2) ? HIPKV_BF16 : HIPKV_FP16, 2, args.scores.shape);
         args.flags = (one_in(4) ? HIPKV_INDEXER_FP16_PRODUCTS : 0) |
                      (one_in(3) ? HIPKV_INDEXER_FILL_REST : 0);
         args.live_count = any_live_count(args.query.shape[0]);
@@ -254,6 +278,7 @@ Test(indexer_scores, bad_arguments_are_named) {
     ASSERT_CHANGE_REFUSED(indexer_scores, good, (sample.keys = keys, change), __VA_ARGS__)
     REFUSED(bad.query.shape[1] = 65, UNSUPPORTED, "heads is 65; expected at most 64");
     REFUSED(bad.query.dtype = HIPKV_FP8_E4M3_FNUZ, DTYPE, "expected fp8_e4m3");
+    REFUSED(bad.query.shape[2] = 64, ARGUMENT, "expected that of the keys, 128");
     REFUSED(bad.scores.shape[0] = 3, ARGUMENT, "rows in scores is 3");
     REFUSED(bad.keys = NULL, ARGUMENT, "keys is null");
     REFUSED(sample.keys.pool_size = 3, UNSUPPORTED, "pool_size is 3; expected a power of two");

@@ -156,7 +156,7 @@ Test(kpool, any_set_agrees_with_the_reference) {
         random_seed(seed);
         const int64_t requests = 1 + random_below(5), pool_size = ONE_OF(1, 2, 4, 4, 8);
         const int64_t rows = any_size(90), pools = 130 / pool_size;
-        const hipkv_cache cache = any_indexer_cache(any_e4m3(), requests * (pools + 100));
+        const hipkv_cache cache = any_indexer_cache(any_e4m3(), DIM, requests * (pools + 100));
         hipkv_block_table table =
             new_shuffled_table(cache.page_size, requests, pools / cache.page_size + 1);
         set_index(&table.pages, random_below(requests), 0, ONE_OF(-1, INT32_MAX, cache.num_pages));
@@ -219,6 +219,8 @@ Test(kpool, bad_arguments_are_named) {
                           "a power of two");
     ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.key_rings.shape[1] = 3, ARGUMENT,
                           "[any, 4 or more, 128]");
+    const hipkv_cache narrow = new_indexer_cache(HIPKV_FORMAT_INDEXER_64, HIPKV_FP8_E4M3, 4, 4);
+    ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.cache = &narrow, UNSUPPORTED, "nope_dim is 64");
     ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.gates.dtype = HIPKV_FP16, DTYPE, "gates has");
     ASSERT_CHANGE_REFUSED(kpool_set, p.args, bad.requests = (hipkv_tensor){0}, ARGUMENT,
                           "5 or more");

@@ -37,6 +37,25 @@ Test(select, pools_expand_and_map_through_the_kv_table) {
     ASSERT_HOLDS(args.lengths, 2);
 }
 
+Test(select, first_and_latest_pools_are_chosen) {
+    indexer_sample sample;
+    make_ramp(&sample, 9);
+    sample.keys.ends = INTS(19);
+    sample.keys.pool_size = 2;
+    hipkv_select_args args = select_args_for(&sample, 3, 7);
+    args.first_keys = 1;
+    RUN(select, &args);
+    ASSERT_HOLDS(args.tokens, 0, 1, 14, 15, 16, 17, 18);
+    fill_value(sample.weights, -1);
+    args.latest_keys = 1;
+    RUN(select, &args);
+    ASSERT_HOLDS(args.tokens, 0, 1, 2, 3, 16, 17, 18);
+    args.top_keys = BLANK_INTS(1, 3);
+    args.tokens = (hipkv_tensor){0};
+    sample.table.world_size = 2;
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "no first_keys", hipkv_select(&args, NULL));
+}
+
 /* Scoring would find the bad page. */
 Test(select, a_short_row_is_not_scored_and_its_tail_follows_at_once) {
     indexer_sample sample;

@@ -71,6 +71,26 @@ Test(topk, every_distribution_width_and_k_is_exact) {
     }
 }
 
+/* The long row's first and latest keys lie in different segments. */
+Test(topk, first_and_latest_keys_are_chosen_whatever_they_score) {
+    FOR_EACH (int64_t, width, 30, 70000) {
+        hipkv_topk_args args = new_topk(EQUAL, LAYOUT_DENSE, 1, width, 6);
+        args.starts = NEW_INDICES(HIPKV_INT32, 4);
+        args.ends = NEW_INDICES(HIPKV_INT32, width - 6);
+        args.first_keys = 2;
+        args.latest_keys = 3;
+        *score_at(&args, 0, 4) = *score_at(&args, 0, width - 7) = NAN;
+        *score_at(&args, 0, 14) = 1;
+        add_top_scores(&args, LAYOUT_DENSE);
+        run(&args);
+        const int64_t expected[] = {0, 1, 10, width - 13, width - 12, width - 11};
+        for (int i = 0; i < 6; i++) {
+            cr_assert_eq(get_index(&args.indices, 0, i), expected[i]);
+            cr_assert_eq(get_value(&args.top_scores, 0, i, 0), i == 2 ? 1 : INFINITY);
+        }
+    }
+}
+
 Test(topk, many_short_rows_with_ranges) {
     enum { ROWS = 140, WIDTH = 8192 };
     hipkv_topk_args args = new_topk(NORMAL, LAYOUT_DENSE, ROWS, WIDTH, 256);
@@ -190,7 +210,9 @@ Test(topk, any_call_agrees_with_the_reference) {
         hipkv_topk_args args =
             HIPKV_MAKE(hipkv_topk_args, .rows_per_request = together > 1 ? together : seed % 2,
                        .flags = one_in(2) ? HIPKV_TOPK_BY_SCORE : 0);
-        args.scores = any_tensor(HIPKV_FP32, 2, (int64_t[]){rows, width});
+        const hipkv_dtype dtype =
+            (hipkv_dtype)ONE_OF(HIPKV_FP32, HIPKV_FP32, HIPKV_BF16, HIPKV_FP16);
+        args.scores = any_tensor(dtype, 2, (int64_t[]){rows, width});
         args.starts = any_bounds(requests, 0, width / 4);
         args.ends = any_bounds(requests, width / 2, width);
         args.indices = any_matrix(rows, k);
@@ -198,10 +220,19 @@ Test(topk, any_call_agrees_with_the_reference) {
         args.live_count = any_live_count(rows);
         if (one_in(3))
             args.ids = any_tensor(HIPKV_INT32, 2, (int64_t[]){rows, width});
+        if (!args.ids.dtype && one_in(3)) {
+            args.first_keys = (int32_t)random_below(k + 1);
+            args.latest_keys = (int32_t)random_below(k + 1 - args.first_keys);
+        }
         for (int64_t row = 0; row < rows; row++) {
             const score_kind kind = (score_kind)random_below(KINDS);
             for (int64_t column = 0; column < width; column++) {
-                *score_at(&args, row, column) = draw_score(kind, column);
+                if (dtype == HIPKV_FP32)
+                    *score_at(&args, row, column) = draw_score(kind, column);
+                else if (kind == ANY_BITS)
+                    random_bytes(host_element(&args.scores, row, column, 0), 2);
+                else
+                    set_value(&args.scores, row, column, 0, draw_score(kind, column));
                 if (args.ids.dtype)
                     set_index(&args.ids, row, column,
                               one_in(8) ? garbage(width) : random_below(width));
@@ -294,7 +325,11 @@ Test(topk, bad_arguments_are_named_and_no_rows_need_no_memory) {
         ASSERT_REFUSED(HIPKV_ERROR_##status, fragment, hipkv_topk(&args, &launch));                \
     } while (0)
     REFUSED(args.indices.shape[1] = 4097, UNSUPPORTED, "is 4097; expected at most 4096");
-    REFUSED(args.scores.dtype = HIPKV_BF16, UNSUPPORTED, "scores has type bf16");
+    REFUSED(args.scores.dtype = HIPKV_FP8_E4M3, UNSUPPORTED, "scores has type fp8_e4m3");
+    REFUSED(args.first_keys = -1, ARGUMENT, "first_keys is -1");
+    REFUSED((args.first_keys = 5, args.latest_keys = 4), ARGUMENT, "latest_keys is 4");
+    REFUSED((args.latest_keys = 1, args.ids = args.scores, args.ids.dtype = HIPKV_INT32),
+            UNSUPPORTED, "expected no first_keys or latest_keys");
     REFUSED(args.scores.shape[1] = HIPKV_MAX_SCORES + 1, UNSUPPORTED, "the width of scores is");
     REFUSED(args.rows_per_request = 3, ARGUMENT, "a divisor of the 2 rows");
     REFUSED(args.ends = NEW_INDICES(HIPKV_INT32, 1), ARGUMENT, "ends has shape [1]");

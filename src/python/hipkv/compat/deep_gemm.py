@@ -34,19 +34,16 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_empty((num_sms + 1, 2))
 
 
-def fp8_mqa_logits(
+def _ragged_logits(
     q: Tensor,
     kv: tuple[Tensor, Tensor],
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
     cu_seq_len_k_end: Tensor,
-    clean_logits: bool = True,
-    max_seqlen_k: int = 0,
+    clean_logits: bool,
+    max_seqlen_k: int,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Scores [queries, keys] of ragged keys; with `clean_logits`, -inf outside each row's range.
-
-    With `max_seqlen_k`, they have that many columns, and each row's range starts in the first.
-    """
     if max_seqlen_k < 0:
         raise ArgumentError(f"max_seqlen_k is {max_seqlen_k}; expected 0 or more")
 
@@ -61,12 +58,13 @@ def fp8_mqa_logits(
             of_bytes=query_encoding(q),
             fill_rest=clean_logits,
             spare_columns=max_seqlen_k,
+            dtype=dtype,
         )
 
     if max_seqlen_k == 0:
         return score(slice(None))
     num_keys = kv[0].shape[0]
-    logits = q.new_empty((q.shape[0], max_seqlen_k), dtype=torch.float32)
+    logits = q.new_empty((q.shape[0], max_seqlen_k), dtype=dtype)
     step = max(1, _MOST_SCORES_AT_ONCE // (num_keys + max_seqlen_k))
     for chunk in range(fixed((q.shape[0] + step - 1) // step)):
         rows = slice(chunk * step, (chunk + 1) * step)
@@ -76,8 +74,49 @@ def fp8_mqa_logits(
     return logits
 
 
+def fp8_mqa_logits(
+    q: Tensor,
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool = True,
+    max_seqlen_k: int = 0,
+) -> Tensor:
+    """Scores [queries, keys] of ragged keys; with `clean_logits`, -inf outside each row's range.
+
+    With `max_seqlen_k`, they have that many columns, and each row's range starts in the first.
+    """
+    ranges = cu_seq_len_k_start, cu_seq_len_k_end
+    return _ragged_logits(q, kv, weights, *ranges, clean_logits, max_seqlen_k, torch.float32)
+
+
 def _first_rows_of_runs(indices: Tensor) -> Tensor:
     return count_up(indices.shape[0], indices).where(indices != indices.roll(1), 0).cummax(0).values
+
+
+def _paged_logits(
+    q: Tensor,
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    max_context_len: int,
+    clean_logits: bool,
+    indices: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    return paged_scores(
+        q,
+        indexer_cache(kv_cache, "deep_gemm", of_bytes=query_encoding(q), width=q.shape[-1]),
+        weights,
+        context_lens,
+        block_table,
+        max_context_len,
+        fill_rest=clean_logits,
+        requests=None if indices is None else _first_rows_of_runs(indices),
+        dtype=dtype,
+    )
 
 
 def fp8_paged_mqa_logits(
@@ -96,16 +135,8 @@ def fp8_paged_mqa_logits(
     context_lens: [batch, next_n], one for each query; or [batch], for queries that end causally.
     indices: [batch]; a run of equal ones is one request, which has its first row's pages.
     """
-    return paged_scores(
-        q,
-        indexer_cache(kv_cache, "deep_gemm", of_bytes=query_encoding(q)),
-        weights,
-        context_lens,
-        block_table,
-        max_context_len,
-        fill_rest=clean_logits,
-        requests=None if indices is None else _first_rows_of_runs(indices),
-    )
+    keys = kv_cache, weights, context_lens, block_table
+    return _paged_logits(q, *keys, max_context_len, clean_logits, indices, torch.float32)
 
 
 def _fp8_query(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
@@ -116,8 +147,6 @@ def _fp8_query(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Te
             f"logits_dtype is a {type(logits_dtype).__name__}; "
             "pass what another release has in its place by keyword"
         )
-    if logits_dtype != torch.float32:
-        raise UnsupportedError(f"logits_dtype is {logits_dtype}; expected float32")
     values, scales = q
     if scales is not None:
         raise UnsupportedError("q has block scales; hipkv has no MXFP4 or MXFP8 indexer")
@@ -141,7 +170,7 @@ def fp8_fp4_mqa_logits(
         raise DTypeError(f"max_seqlen_k is {max_seqlen_k}; pass clean_logits by keyword")
     ranges = cu_seq_len_k_start, cu_seq_len_k_end
     values = _fp8_query(q, logits_dtype)
-    return fp8_mqa_logits(values, kv, weights, *ranges, clean_logits, max_seqlen_k)
+    return _ragged_logits(values, kv, weights, *ranges, clean_logits, max_seqlen_k, logits_dtype)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -158,14 +187,5 @@ def fp8_fp4_paged_mqa_logits(
     clean_logits: bool = False,
 ) -> Tensor:
     """`fp8_paged_mqa_logits` of q[0]. q[1], the scales of fp4, must be None."""
-    return fp8_paged_mqa_logits(
-        _fp8_query(q, logits_dtype),
-        kv_cache,
-        weights,
-        context_lens,
-        block_table,
-        schedule_meta,
-        max_context_len,
-        clean_logits,
-        indices,
-    )
+    values, keys = _fp8_query(q, logits_dtype), (kv_cache, weights, context_lens, block_table)
+    return _paged_logits(values, *keys, max_context_len, clean_logits, indices, logits_dtype)

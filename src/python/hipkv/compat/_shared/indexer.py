@@ -13,7 +13,13 @@ from .rows import copy_where, flat_rows, is_in_sequence, paged
 from .views import as_type
 
 _SHUFFLED = hipkv.format_info("indexer_shuffled")
-KEY_DIM, TILE, _ROW_BYTES = _SHUFFLED.nope_dim, _SHUFFLED.page_size_multiple, _SHUFFLED.row_bytes
+KEY_DIM, TILE = _SHUFFLED.nope_dim, _SHUFFLED.page_size_multiple
+_FLAT_FORMATS: dict[int, hipkv.Format] = {KEY_DIM: "indexer", 64: "indexer_64", 32: "indexer_32"}
+
+
+def check_width(width: int, name: str) -> None:
+    if int(width) not in _FLAT_FORMATS:
+        raise UnsupportedError(f"{name} has a width of {width}; expected 32, 64 or 128")
 
 
 def indexer_cache(
@@ -22,26 +28,32 @@ def indexer_cache(
     is_shuffled: bool = False,
     of_bytes: DType | None = None,
     page_size: int | None = None,
+    width: int = KEY_DIM,
 ) -> Cache:
+    """`width` is that of the call's keys or query: a row of 68 bytes could be fp4 as well."""
+
+    check_width(width, "a key")
+    if is_shuffled and width != KEY_DIM:
+        raise UnsupportedError(f"a key has a width of {width}; shuffled pages need {KEY_DIM}")
+    format: hipkv.Format = "indexer_shuffled" if is_shuffled else _FLAT_FORMATS[int(width)]
     data = paged(data, "kv_cache")
     if page_size is not None and data.shape[1] != page_size:
         raise hipkv.ArgumentError(f"the block size is {page_size}; kv_cache has {data.shape[1]}")
-    if data.ndim == 3 and data.shape[2] != _ROW_BYTES:
+    if data.ndim == 3 and data.shape[2] != width + 4:
         raise UnsupportedError(
-            f"kv_cache has rows of {data.shape[2]} bytes; expected {_ROW_BYTES}, for fp8 keys "
-            f"of {KEY_DIM}"
+            f"kv_cache has rows of {data.shape[2]} bytes; expected {width + 4}, for fp8 keys "
+            f"of {width}"
         )
     if is_shuffled and data.shape[1] % TILE:
         raise UnsupportedError(
             f"kv_cache has pages of {data.shape[1]} rows; shuffled ones need a multiple of {TILE}"
         )
-    format: hipkv.Format = "indexer_shuffled" if is_shuffled else "indexer"
     return Cache(data, format, fp8_encoding(data, module, of_bytes))
 
 
-def check_group_size(size: int, name: str) -> None:
-    if size != KEY_DIM:
-        raise UnsupportedError(f"{name} is {size}; expected {KEY_DIM}")
+def check_group_size(size: int, name: str, width: int = KEY_DIM) -> None:
+    if size != width:
+        raise UnsupportedError(f"{name} is {size}; expected {width}")
 
 
 def write_keys(
@@ -52,16 +64,20 @@ def write_keys(
 
 
 def quantize_rows(
-    rows: Tensor, encoding: DType, is_power_of_two: bool, hadamard: bool = False
+    rows: Tensor,
+    encoding: DType,
+    is_power_of_two: bool,
+    hadamard: bool = False,
+    width: int = KEY_DIM,
 ) -> tuple[Tensor, Tensor]:
-    """Codes of the same shape, and a scale for each 128 elements of the last dimension."""
+    """Codes of the same shape, and a scale for each `width` elements of the last dimension."""
     codes, scales = hipkv.indexer_quantize(
-        rows.reshape(-1, 1, KEY_DIM),
+        rows.reshape(-1, 1, width),
         dtype=encoding,
         hadamard=hadamard,
         scaling=hipkv.Scaling(is_power_of_two=is_power_of_two),
     )
-    return codes.view(rows.shape), scales.view(*rows.shape[:-1], rows.shape[-1] // KEY_DIM)
+    return codes.view(rows.shape), scales.view(*rows.shape[:-1], rows.shape[-1] // width)
 
 
 def gather_keys(
@@ -75,8 +91,10 @@ def gather_keys(
 ) -> None:
     """Copies bytes. `scales` is fp32, or four bytes for each key."""
     rows = keys.shape[0]
-    if keys.dtype.itemsize != 1 or keys.shape[1:] != (KEY_DIM,):
-        raise UnsupportedError(f"the keys are {keys.dtype} {list(keys.shape)}; expected 128 bytes")
+    if keys.dtype.itemsize != 1 or keys.ndim != 2:
+        raise UnsupportedError(
+            f"the keys are {keys.dtype} {list(keys.shape)}; expected rows of bytes"
+        )
     check_byte_copy(cache.data, keys, module)
     scales = flat_rows(scales[:rows], "the output of scales")
     if scales.shape[0] != rows or scales.shape[1] * scales.dtype.itemsize != 4:
@@ -92,8 +110,7 @@ def gather_keys(
 
 
 def query_encoding(q: Tensor) -> DType:
-    if q.shape[-1] != KEY_DIM:
-        raise UnsupportedError(f"q has heads of {q.shape[-1]}; expected {KEY_DIM} fp8 elements")
+    check_width(q.shape[-1], "q")
     encoding = dtype_of(q, "q")
     if encoding not in ("fp8_e4m3", "fp8_e4m3_fnuz"):
         raise UnsupportedTypeError(f"q has type {q.dtype}; expected e4m3")
@@ -121,11 +138,13 @@ def ragged_scores(
     of_bytes: DType | None = None,
     fill_rest: bool = True,
     spare_columns: int = 0,
+    dtype: torch.dtype = torch.float32,
 ) -> Tensor:
     data, scales = kv
-    if scales.dtype != torch.float32 or data.shape[-1] != KEY_DIM:
+    if scales.dtype != torch.float32 or data.shape[-1] != q.shape[-1]:
         raise UnsupportedTypeError(
-            f"keys of {data.shape[-1]} have {scales.dtype} scales; expected {KEY_DIM} and float32"
+            f"keys of {data.shape[-1]} have {scales.dtype} scales; "
+            f"expected {q.shape[-1]}, as q has, and float32"
         )
     encoding = fp8_encoding(data, module, of_bytes)
     if data.dtype.itemsize == 1:
@@ -136,7 +155,11 @@ def ragged_scores(
         data=data, scales=scales.flatten()[: data.shape[0]], starts=starts, ends=ends
     )
     scores: Tensor = hipkv.indexer_scores(
-        *_match_keys(q, weights, encoding), keys, data.shape[0] + spare_columns, fill_rest=fill_rest
+        *_match_keys(q, weights, encoding),
+        keys,
+        data.shape[0] + spare_columns,
+        fill_rest=fill_rest,
+        dtype=dtype,
     )
     return scores
 
@@ -156,9 +179,10 @@ def paged_scores(
     *,
     fill_rest: bool = True,
     requests: Tensor | None = None,
+    dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
-    """q: [batch, next_n, heads, 128].
+    """q: [batch, next_n, heads, width].
 
     context_lens: [batch, next_n], one for each query; or [batch], for queries that end causally.
     """
@@ -170,5 +194,7 @@ def paged_scores(
         rows_per_request=q.shape[1],
     )
     q, weights = _match_keys(q.flatten(0, 1), weights, cache.dtype)
-    scores: Tensor = hipkv.indexer_scores(q, weights, keys, width, fill_rest=fill_rest, scores=out)
+    scores: Tensor = hipkv.indexer_scores(
+        q, weights, keys, width, fill_rest=fill_rest, dtype=dtype, scores=out
+    )
     return scores

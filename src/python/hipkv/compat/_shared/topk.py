@@ -5,15 +5,12 @@ from torch import Tensor
 
 import hipkv
 from hipkv import ArgumentError, UnsupportedError
-from hipkv.errors import UnsupportedTypeError
 
 from .rows import count_up
 
 
 def top_k(scores: Tensor, k: int, lengths: Tensor, starts: Tensor | None = None) -> Tensor:
     """Indices from each row's start. A row of at most k lists them all, even those of NaN."""
-    if scores.dtype != torch.float32:
-        raise UnsupportedTypeError(f"the scores have type {scores.dtype}; expected float32")
     ends = lengths if starts is None else starts + lengths
     chosen: Tensor = hipkv.topk(scores, k, starts=starts, ends=ends).indices
     columns, lengths = count_up(k, scores), lengths[:, None]

@@ -18,8 +18,8 @@ def indexer_k_quant_and_cache(
     preshuffle: bool = False,
 ) -> None:
     """Quantises indexer keys to their encoding's whole range: 240 in FNUZ, where vLLM has 224."""
-    indexer.check_group_size(quant_block_size, "quant_block_size")
-    cache = indexer.indexer_cache(kv_cache, "aiter", preshuffle)
+    indexer.check_group_size(quant_block_size, "quant_block_size", k.shape[-1])
+    cache = indexer.indexer_cache(kv_cache, "aiter", preshuffle, width=k.shape[-1])
     assert cache.dtype is not None
     indexer.write_keys(cache, k, slot_mapping, scale_fmt, torch.finfo(torch_type(cache.dtype)).max)
 
@@ -33,7 +33,7 @@ def cp_gather_indexer_k_quant_cache(
     preshuffle: bool = False,
 ) -> None:
     """Whole sequences of keys and scales, bit for bit."""
-    cache = indexer.indexer_cache(kv_cache, "aiter", preshuffle)
+    cache = indexer.indexer_cache(kv_cache, "aiter", preshuffle, width=dst_k.shape[-1])
     indexer.gather_keys(cache, dst_k, dst_scale, block_table, cu_seq_lens, "aiter")
 
 
@@ -70,7 +70,9 @@ def deepgemm_fp8_paged_mqa_logits(
     PersistentSchedule: Tensor | None = None,
 ) -> None:
     """Writes scores [batch * next_n, max_model_len] of paged keys, and -inf past each row's end."""
-    cache = indexer.indexer_cache(kv_cache, "aiter", Preshuffle, page_size=KVBlockSize)
+    cache = indexer.indexer_cache(
+        kv_cache, "aiter", Preshuffle, page_size=KVBlockSize, width=q_fp8.shape[-1]
+    )
     out = out_logits[: q_fp8.shape[0] * q_fp8.shape[1], :max_model_len]
     lengths = indexer.request_lengths(context_lens, q_fp8)
     indexer.paged_scores(q_fp8, cache, weights, lengths, kv_indices, max_model_len, out=out)

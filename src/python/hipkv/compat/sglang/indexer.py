@@ -14,10 +14,12 @@ from .._shared.topk import shifted, store_rows, top_k
 def act_quant(
     x: Tensor, block_size: int = 128, scale_fmt: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """x in the device's e4m3, and a scale for each 128; any `scale_fmt` makes it a power of two."""
-    indexer.check_group_size(block_size, "block_size")
+    """x in the device's e4m3, and a scale for each block; any `scale_fmt` makes it a power of two."""
+    indexer.check_width(block_size, "a block of block_size")
     assert x.shape[-1] % block_size == 0, "block_size must divide the last dimension"
-    return indexer.quantize_rows(x, device_encoding(), is_power_of_two=scale_fmt is not None)
+    return indexer.quantize_rows(
+        x, device_encoding(), is_power_of_two=scale_fmt is not None, width=block_size
+    )
 
 
 def aiter_paged_mqa_logits(
@@ -36,7 +38,9 @@ def aiter_paged_mqa_logits(
     """Scores [rows, max_seq_len] of paged keys. A request's `next_n` rows end causally."""
     if kv_cache_fp8.ndim == 2:  # the pool's own buffer, of whole pages
         kv_cache_fp8 = kv_cache_fp8.unflatten(1, (kv_block_size, -1))
-    cache = indexer.indexer_cache(kv_cache_fp8, "sglang", preshuffle, page_size=kv_block_size)
+    cache = indexer.indexer_cache(
+        kv_cache_fp8, "sglang", preshuffle, page_size=kv_block_size, width=q_fp8.shape[-1]
+    )
     q = q_fp8.unflatten(0, (q_fp8.shape[0] // next_n, next_n))
     lengths = indexer.request_lengths(seq_lens, q)
     return indexer.paged_scores(q, cache, weights, lengths, block_tables, max_seq_len)

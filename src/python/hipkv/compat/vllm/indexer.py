@@ -15,17 +15,18 @@ def indexer_k_quant_and_cache(
     k: Tensor, kv_cache: Tensor, slot_mapping: Tensor, quant_block_size: int, kv_cache_dtype: str
 ) -> None:
     """Quantises indexer keys into flat pages. "ue8m0" makes the scales powers of two."""
-    indexer.check_group_size(quant_block_size, "quant_block_size")
+    indexer.check_group_size(quant_block_size, "quant_block_size", k.shape[-1])
     if kv_cache_dtype == "mxfp8":
         raise UnsupportedError("kv_cache_dtype is 'mxfp8'; hipkv's indexer has fp32 scales")
-    indexer.write_keys(indexer.indexer_cache(kv_cache, "vllm"), k, slot_mapping, kv_cache_dtype)
+    cache = indexer.indexer_cache(kv_cache, "vllm", width=k.shape[-1])
+    indexer.write_keys(cache, k, slot_mapping, kv_cache_dtype)
 
 
 def cp_gather_indexer_k_quant_cache(
     kv_cache: Tensor, dst_k: Tensor, dst_scale: Tensor, block_table: Tensor, cu_seq_lens: Tensor
 ) -> None:
     """Whole sequences of keys and scales from flat pages, bit for bit."""
-    cache = indexer.indexer_cache(kv_cache, "vllm")
+    cache = indexer.indexer_cache(kv_cache, "vllm", width=dst_k.shape[-1])
     indexer.gather_keys(cache, dst_k, dst_scale, block_table, cu_seq_lens, "vllm")
 
 
@@ -35,14 +36,17 @@ def indexer_k_cache_is_shuffled(block_size: int) -> bool:
 
 
 def _rocm_cache(
-    data: Tensor, layout: str | None, tile: tuple[int, int] = (indexer.TILE, indexer.TILE)
+    data: Tensor,
+    width: int,
+    layout: str | None,
+    tile: tuple[int, int] = (indexer.TILE, indexer.TILE),
 ) -> Cache:
     if layout not in (None, "NORMAL", "SHUFFLE"):
         raise UnsupportedError(f"cache_layout is {layout!r}; expected 'NORMAL' or 'SHUFFLE'")
     is_shuffled = layout == "SHUFFLE" if layout else indexer_k_cache_is_shuffled(data.shape[1])
     if is_shuffled and tile != (indexer.TILE, indexer.TILE):
         raise UnsupportedError(f"the tile sizes are {tile}; expected {indexer.TILE} for both")
-    return indexer.indexer_cache(data, "vllm", is_shuffled)
+    return indexer.indexer_cache(data, "vllm", is_shuffled, width=width)
 
 
 def indexer_k_quant_and_cache_triton(
@@ -56,7 +60,7 @@ def indexer_k_quant_and_cache_triton(
     cache_layout: str | None = None,
 ) -> None:
     """ROCm's writer. As upstream, a key has one scale whatever `quant_block_size` is."""
-    cache = _rocm_cache(kv_cache, cache_layout, (block_tile_size, head_tile_size))
+    cache = _rocm_cache(kv_cache, k.shape[-1], cache_layout, (block_tile_size, head_tile_size))
     indexer.write_keys(cache, k, slot_mapping, scale_fmt)
 
 
@@ -72,7 +76,7 @@ def cp_gather_indexer_k_quant_cache_triton(
     cache_layout: str | None = None,
 ) -> None:
     """ROCm's gather. It writes the rows that lie in the sequence which `token_to_seq` names."""
-    cache = _rocm_cache(k_cache, cache_layout, (block_tile_size, head_tile_size))
+    cache = _rocm_cache(k_cache, k_fp8.shape[-1], cache_layout, (block_tile_size, head_tile_size))
     rows = min(k_fp8.shape[0], token_to_seq.shape[0])
     is_wanted = is_in_sequence(cu_seqlen, rows) & (token_to_seq[:rows] == owners(cu_seqlen, rows))
     indexer.gather_keys(cache, k_fp8[:rows], k_fp8_scale, block_table, cu_seqlen, "vllm", is_wanted)
@@ -103,7 +107,7 @@ def rocm_fp8_paged_mqa_logits(
 ) -> Tensor:
     """Scores [batch * next_n, max_model_len] of paged keys, and -inf past each row's end."""
     is_flat = compress_ratio == _FLAT_RATIO or kv_cache_fp8.shape[1] == 1
-    cache = _rocm_cache(kv_cache_fp8, "NORMAL" if is_flat else cache_layout)
+    cache = _rocm_cache(kv_cache_fp8, q_fp8.shape[-1], "NORMAL" if is_flat else cache_layout)
     if cache.format == "indexer_shuffled" or kv_cache_fp8.shape[1] == 1:  # upstream calls AITER
         context_lens = indexer.request_lengths(context_lens, q_fp8)
     return indexer.paged_scores(q_fp8, cache, weights, context_lens, block_tables, max_model_len)
