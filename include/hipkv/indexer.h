@@ -161,7 +161,8 @@ typedef struct hipkv_select_args {
     hipkv_tensor top_keys;   /* [rows, k] */
     hipkv_tensor top_scores; /* [rows, k], fp32 */
     const int32_t *live_count;
-    int32_t first_keys, latest_keys; /* as in hipkv_topk; not under context parallelism */
+    int32_t first_keys;  /* as in hipkv_topk; not under context parallelism */
+    int32_t latest_keys; /* likewise */
 } hipkv_select_args;
 
 HIPKV_API hipkv_status hipkv_select(const hipkv_select_args *args, const hipkv_launch *launch);

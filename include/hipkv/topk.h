@@ -36,9 +36,11 @@ typedef struct hipkv_topk_args {
      * the next, and the last at `ends`. 0 means 1. */
     int64_t rows_per_request;
     const int32_t *live_count;
-    /* So many of a row's first and last scores count as +inf, whatever they are. Together they are
-     * at most k, and so are chosen unless other scores are +inf too. Not with `ids`. */
-    int32_t first_keys, latest_keys;
+    /* So many of a row's first scores count as +inf, whatever they are. Not with `ids`. */
+    int32_t first_keys;
+    /* Likewise its last. The two are at most k together, so all are chosen unless other scores are
+     * +inf too. */
+    int32_t latest_keys;
 } hipkv_topk_args;
 
 HIPKV_API hipkv_status hipkv_topk(const hipkv_topk_args *args, const hipkv_launch *launch);

@@ -257,7 +257,7 @@ def test_narrow_keys_are_written_gathered_scored_and_chosen(call, width, dtype):
     q, weights = randn(1, 4, width, dtype=FP8), randn(1, 4).float()
     expected = indexer_scores(q, weights, codes, scales)
     ragged = (codes, scales.flatten()), weights, ints([0]), ints([32]), 32
-    paged = cache[:, :, None], weights, ints([32]), table, None, 32
+    paged = cache.view(FP8)[:, :, None], weights, ints([32]), table, None, 32
     for logits in (
         call(deep_gemm.fp8_fp4_mqa_logits, (q, None), *ragged, dtype),
         call(deep_gemm.fp8_fp4_paged_mqa_logits, (q[None], None), *paged, dtype),

@@ -7,7 +7,7 @@ import hipkv
 from hipkv import Cache, KVCache, Pool
 from support import FP8, assert_same_bits, deepseek_cache, ints, pinned, randn, zero_bytes
 
-FORMATS = ["plain", "deepseek_v32", "deepseek_v4", "indexer", "indexer_shuffled"]
+FORMATS = ["plain", "deepseek_v32", "deepseek_v4", "indexer", "indexer_shuffled", "indexer_32"]
 
 
 def new_cache(format, pages, page_size=16):

@@ -46,9 +46,11 @@ static void launch_prologue(hk_call *call, const hk_indexer_cache_params *keys,
         query ? hk_ceil_div(query->rows.count * query->heads.value, HK_INDEXER_BLOCK_ROWS) : 0;
     const bool is_narrow = (keys ? keys->cache.width : query->width) < HIPKV_INDEXER_DIM;
     if (is_narrow || (keys && query)) {
-        hk_indexer_prologue_params both = {keys ? *keys : (hk_indexer_cache_params){0},
-                                           query ? *query : (hk_indexer_quantize_params){0},
-                                           key_blocks};
+        hk_indexer_prologue_params both = {.key_blocks = key_blocks};
+        if (keys)
+            both.keys = *keys;
+        if (query)
+            both.query = *query;
         hk_launch(call, is_narrow ? &hk_indexer_narrow_kernel : &hk_indexer_prologue_kernel,
                   key_blocks + query_blocks, &both);
     } else if (keys) {
@@ -136,7 +138,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                      HK_UNSCALED_TYPES | HK_OPTIONAL, HK_SHAPE(rows, heads))
                          .view;
     params.out = hk_check_tensor(&call, "out", &args.out, HK_E4M3_TYPES | HK_OUTPUT,
-                                 HK_SHAPE(rows, heads, HIPKV_INDEXER_DIM))
+                                 HK_SHAPE(rows, heads, width))
                      .view;
     params.out_weights = hk_check_tensor(&call, "out_weights", &args.out_weights,
                                          HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))

@@ -227,6 +227,8 @@ Test(sparse_mla_accuracy, a_lone_key_keeps_its_scale) {
         attention_sample sample;
         make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 1);
         set_cache_row(&sample.cache, 0, 128);
+        for (int column = VALUE_WIDTH; column < VALUE_WIDTH + 64; column++)
+            set_element(&sample.cache, 0, column, 0);
         uint8_t *scales = mirror_host(cache_row_scales(&sample.cache, 0));
         for (size_t i = 0; i < 4; i++)
             write_number(HIPKV_FP32, scales + 4 * i, scale);
