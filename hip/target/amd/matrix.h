@@ -109,11 +109,11 @@ HK_DEVICE auto as_vector(const Packet &packed) {
 }
 
 // For a kernel that uses both of CDNA's register files, before a rare change to an accumulator.
-// Before clang 22 its MFMAs write only the second file. The copy for the vector instructions would
-// be made in every pass of the loop, and so fill the first.
+// Clang 20's MFMAs write only the second file. It would copy the sums for the vector instructions
+// in every pass of the loop, and so fill the first. With clang 15 or 22 this would cause spills.
 HK_DEVICE void keep_in_accumulator_file([[maybe_unused]] accumulator &total) {
 #if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR) && HK_WAVE_SIZE == 64 &&              \
-    __clang_major__ < 22
+    __clang_major__ == 20
     auto sums = as_vector<float>(total);
     asm volatile("" : "+a"(sums));
     total = bits_as<accumulator>(sums);
