@@ -72,15 +72,15 @@ stage(simulator-triton 20 "kernels that Triton compiled give NumPy's results in 
     RUN stage_triton NEEDS build-simulator)
 stage(amd-hipcc 200 "selftest as gfx90a's machine code from Debian's hipcc"
     RUN stage_hipcc NEEDS build-simulator)
-stage(amd-clang20 450 "selftest as CDNA machine code from clang 20, with ROCm 7's headers"
+stage(amd-clang20 450 "selftest as CDNA code from clang 20 and ROCm 7's headers; no gfx90a scratch"
     RUN stage_clang20 NEEDS build-simulator)
-stage(amd-clang23 450 "selftest as CDNA machine code from clang 23"
+stage(amd-clang23 450 "selftest as CDNA machine code from clang 23; no scratch"
     RUN stage_clang23 NEEDS build-simulator)
 
 # amd.sh
 stage(amd 1 "the AMD library binds a mock runtime; its exports and size"
     RUN stage_amd NEEDS build-amd SERIAL)
-stage(amd-code 20 "no scratch on CDNA; matrix instructions in attention"
+stage(amd-code 20 "no scratch on any target; matrix instructions in attention"
     RUN stage_amd_code NEEDS build-amd SERIAL)
 stage(amd-runtime5 1 "binds Debian's HIP runtime 5" RUN stage_amd_runtime5 NEEDS build-amd SERIAL)
 stage(amd-runtime6 10 "binds conda-forge's HIP runtime 6"

@@ -28,8 +28,8 @@ stage_amd_code() {
     have_rocm || mapfile -t targets < <(list_chips 'DNA.*COMPILE')
     scripts/check-amd-code build/amd/libhipkv.so "${targets[@]}" | tee "$scratch/code.log" |
         sed 's/^/note: /'
-    # Other compilers spill, which costs only speed. The default one must go on without.
-    have_rocm || refuse "spills on CDNA" "$(grep '^gfx9.* use scratch' "$scratch/code.log" || true)"
+    # An untested compiler may spill, which costs only speed.
+    have_rocm || refuse spills "$(grep ' use scratch' "$scratch/code.log" || true)"
 }
 
 fetch_rocm7_headers() {
