@@ -72,7 +72,7 @@ stage(simulator-triton 20 "kernels that Triton compiled give NumPy's results in 
     RUN stage_triton NEEDS build-simulator)
 stage(amd-hipcc 200 "selftest as gfx90a's machine code from Debian's hipcc"
     RUN stage_hipcc NEEDS build-simulator)
-stage(amd-clang20 450 "selftest as CDNA code from clang 20 and ROCm 7's headers; no gfx90a scratch"
+stage(amd-clang20 450 "selftest as CDNA code from clang 20 and ROCm 7's headers; no scratch"
     RUN stage_clang20 NEEDS build-simulator)
 stage(amd-clang23 450 "selftest as CDNA machine code from clang 23; no scratch"
     RUN stage_clang23 NEEDS build-simulator)

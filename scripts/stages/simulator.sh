@@ -104,21 +104,20 @@ fetch_clang() {
             "$2/bin/clang++-$1" >"$2/compiler" && chmod +x "$2/compiler"
 }
 
-# test_clang VERSION HEADERS PATTERN: the targets that match PATTERN must use no scratch.
+# test_clang VERSION HEADERS
 test_clang() {
     need "${debian_amd_compiler[@]}"
     download_from_conda "clang-$1" fetch_clang "$1"
     test_compiler "clang$1" "$downloads/clang-$1/compiler" "$2" "${cdna[@]}"
-    refuse spills "$(grep "^$3.* use scratch" "$scratch/code.log" || true)"
+    refuse spills "$(grep ' use scratch' "$scratch/code.log" || true)"
 }
 
 # ROCm 7's compiler is based on clang 20, so one build stands for both its compiler and its headers.
-# It spills in the loops for gfx942 and gfx950.
 stage_clang20() {
     need_rocm7_headers
-    test_clang 20 "$downloads/rocm7-headers" gfx90a
+    test_clang 20 "$downloads/rocm7-headers"
 }
 
 stage_clang23() {
-    test_clang 23 /usr/include gfx
+    test_clang 23 /usr/include
 }
