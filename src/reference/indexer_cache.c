@@ -62,7 +62,7 @@ REFERENCE(indexer_set) {
     for (int64_t row = 0; row < count_live(args->live_count, args->slots.shape[0]); row++) {
         const int64_t slot = written_slot(&args->slots, args->flags, args->reserved_slot,
                                           cache_slots(args->cache), launch, row);
-        float values[MOST_WIDTH];
+        float values[MOST_WIDTH] = {0};
         if (prepare_row(&args->keys, row, 0, args->flags, args->norm, args->rotation, launch,
                         values) &&
             slot >= 0)
@@ -98,7 +98,7 @@ REFERENCE(indexer_quantize) {
     const float factor = args->weight_factor == 0 ? 1 : (float)args->weight_factor;
     for (int64_t row = 0; row < count_live(args->live_count, args->query.shape[0]); row++)
         for (int64_t head = 0; head < args->query.shape[1]; head++) {
-            float values[MOST_WIDTH];
+            float values[MOST_WIDTH] = {0};
             prepare_row(&args->query, row, head, args->flags, NULL, args->rotation, launch, values);
             const float scale = scale_for_row(values, width, args->out.dtype, args->scaling);
             for (int d = 0; d < width; d++)

@@ -14,7 +14,7 @@ from .._shared.topk import shifted, store_rows, top_k
 def act_quant(
     x: Tensor, block_size: int = 128, scale_fmt: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """x in the device's e4m3, and a scale for each block; any `scale_fmt` makes it a power of two."""
+    """x in the device's e4m3, and a scale a block; any `scale_fmt` makes it a power of two."""
     indexer.check_width(block_size, "a block of block_size")
     assert x.shape[-1] % block_size == 0, "block_size must divide the last dimension"
     return indexer.quantize_rows(
