@@ -15,7 +15,8 @@
  * bytes, and page_stride is num_layers times that.
  *
  * The DeepSeek-V4 and indexer formats keep a row's scales apart from it. Name such a `format`, and
- * hipkv_copy_rows moves both. Its row_bytes counts the scales: 584 or 132. */
+ * hipkv_copy_rows moves both. Its row_bytes counts the scales: 584, or an indexer key's
+ * width plus 4. */
 typedef struct hipkv_pool {
     uint32_t struct_size;
     uint32_t flags;       /* none yet */

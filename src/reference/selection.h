@@ -47,7 +47,7 @@ void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
                const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
                const hipkv_launch *launch, candidate *scored);
 
-/* Both on the 128 values of a row, which are rounded to `dtype` after the rotation. */
+/* Both on the values of a row, which are rounded to `dtype` after the rotation. */
 void rotate_by_hadamard(float *values, int width, hipkv_dtype dtype);
 void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
                        hipkv_scaling scaling);

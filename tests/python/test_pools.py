@@ -15,8 +15,9 @@ def new_cache(format, pages, page_size=16):
         return Cache(randn(pages, page_size, 2, 24)[:, :, 1])
     if format.startswith("deepseek"):
         return Cache(deepseek_cache(format, pages, page_size)[0], format, FP8)
-    cache = Cache(zero_bytes(pages, page_size, 132), format, FP8)
-    hipkv.indexer_set(cache, every_slot(cache), randn(pages * page_size, 128))
+    width = 32 if format == "indexer_32" else 128
+    cache = Cache(zero_bytes(pages, page_size, width + 4), format, FP8)
+    hipkv.indexer_set(cache, every_slot(cache), randn(pages * page_size, width))
     return cache
 
 
@@ -112,6 +113,14 @@ def test_plain_rows_of_an_indexers_size_move_when_they_say_so():
     pool = Pool(data, format="plain")
     hipkv.copy_rows(pool, ints([0]), pool, ints([65]))
     assert_same_bits(data[0, 1, 1], data[0, 0, 0])
+
+
+@pytest.mark.parametrize("words", [9, 17])
+def test_bare_rows_as_long_as_narrow_indexer_keys_move(words):
+    rows = randn(1, 2, 16, words).float()
+    pool, moved = Pool(rows, page_size=16), rows[0, 0, 0].clone()
+    hipkv.copy_rows(pool, ints([0]), pool, ints([17]))
+    assert torch.equal(rows[0, 1, 1], moved)
 
 
 def indexer_keys(dtype):

@@ -11,7 +11,7 @@
 
 namespace hipkv {
 
-// In either format, a key is moved in eight chunks.
+// In every format, a key is moved in chunks.
 constexpr int KEY_CHUNK = HK_SHUFFLED_CHUNK_BYTES, SHUFFLED_ROWS = HK_SHUFFLED_ROWS;
 
 HK_DEVICE char *key_at(const hk_key_view &keys, int32_t slot) {

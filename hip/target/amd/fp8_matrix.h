@@ -25,14 +25,14 @@ HK_DEVICE void multiply_add_mixed(accumulator &total, const mixed_operand &e4m3,
 }
 
 // Rounds to nearest even. The numbers must be in range, or NaN.
-HK_DEVICE uint32_t encode_e5m2(const accumulator &four) {
+HK_DEVICE uint32_t encode_e5m2(const packet<float, 4> &four) {
     // Both halves are replaced, so any word serves to start from.
     const int low =
         __builtin_amdgcn_cvt_pk_bf8_f32(four.at[0], four.at[1], bits_as<int>(four.at[0]), false);
     return (uint32_t)__builtin_amdgcn_cvt_pk_bf8_f32(four.at[2], four.at[3], low, true);
 }
 
-HK_DEVICE accumulator decode_e5m2(uint32_t codes) {
+HK_DEVICE packet<float, 4> decode_e5m2(uint32_t codes) {
     const auto low = __builtin_amdgcn_cvt_pk_f32_bf8(codes, false);
     const auto high = __builtin_amdgcn_cvt_pk_f32_bf8(codes, true);
     return {{low[0], low[1], high[0], high[1]}};
@@ -40,8 +40,8 @@ HK_DEVICE accumulator decode_e5m2(uint32_t codes) {
 #else
 __device__ void multiply_add_mixed(accumulator &total, const mixed_operand &e4m3,
                                    const mixed_operand &e5m2);
-__device__ uint32_t encode_e5m2(const accumulator &four);
-__device__ accumulator decode_e5m2(uint32_t codes);
+__device__ uint32_t encode_e5m2(const packet<float, 4> &four);
+__device__ packet<float, 4> decode_e5m2(uint32_t codes);
 #endif
 
 // As transposed_block, for MIXED_DEPTH rows of codes, which take READS calls of read(i, at).

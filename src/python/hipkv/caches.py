@@ -73,8 +73,8 @@ class Cache(Descriptor):
 
     data: [pages, page_size, width], with or without a dimension of 1 for the head before or after
         page_size. Pages and rows may be strided. In the scaled formats the width counts bytes:
-        656, 584, or 132 for the indexer. Two dimensions are [slots, width] in plain and
-        deepseek_v32, and [pages, bytes of a page] in the others.
+        656, 584, or an indexer key's elements plus 4. Two dimensions are [slots, width] in plain
+        and deepseek_v32, and [pages, bytes of a page] in the others.
     dtype: the fp8 encoding, where `data` holds bytes.
     rope_dim: of a plain cache; by default 64 if the width is 576, else 0.
     scale: of a plain fp8 cache; one fp32 element.

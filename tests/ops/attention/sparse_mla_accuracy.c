@@ -237,6 +237,23 @@ Test(sparse_mla_accuracy, a_lone_key_keeps_its_scale) {
     }
 }
 
+/* The heavy key has no values, and its weight is exact. So nothing cancels an error in the other's,
+ * which lies just under the next bf16 number. */
+Test(sparse_mla_accuracy, a_light_weight_is_not_cut_off) {
+    FOR_EACH (int, exponent, -4, -5, -7) {
+        attention_sample sample;
+        make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 2);
+        set_cache_row(&sample.cache, 0, 0);
+        set_cache_row(&sample.cache, 1, 1);
+        set_element(&sample.cache, 0, VALUE_WIDTH, 2);
+        fill_value(sample.args.q, 0);
+        for (int head = 0; head < sample.args.q.shape[1]; head++)
+            set_value(&sample.args.q, 0, head, VALUE_WIDTH, 1);
+        sample.args.softmax_scale = (float)-log(ldexp(1.0077, exponent));
+        assert_accurate(&sample);
+    }
+}
+
 /* One channel makes the norm, so a second rounding to bf16 would show. Its mean over any long run
  * of keys is just past the midpoint of two bf16 numbers. */
 Test(sparse_mla_accuracy, batch_invariant_partial_results_add_no_rounding_of_their_own) {

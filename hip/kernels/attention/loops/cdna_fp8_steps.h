@@ -2,7 +2,7 @@
 // Each step comes in small turns, which the loop fits between the products of another.
 //
 // One fp8 number has too few bits for a weight, and e4m3 too little range for faint keys. So a
-// weight is the sum of two e5m2 terms, which has the range of fp16 and errs by at most 2^-7.
+// weight is the sum of two e5m2 terms, which errs by at most 2^-7 down to 2^-22 of the heaviest.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_FP8_STEPS_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_FP8_STEPS_H
 

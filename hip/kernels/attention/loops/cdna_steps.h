@@ -108,8 +108,11 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         });
     }
 
-    // Where the sums cancel it, cutting a weight off errs hardly more than rounding it does.
-    static HK_DEVICE uint32_t pack_scaled(float first, float second) {
+    // Two weights times their scales, each within 2^-8 of itself. Raising a weight by so much and
+    // cutting its products off is as good as rounding those, and takes one step for all runs.
+    static HK_DEVICE uint32_t pack_scaled(const float *pair, const float *scales) {
+        constexpr float RAISE = HK_HAS(HK_CONVERTS_BF16) ? 1 : 1 + 0x1p-8F;
+        const float first = pair[0] * RAISE * scales[0], second = pair[1] * RAISE * scales[1];
         if constexpr (HK_HAS(HK_CONVERTS_BF16))
             return pack_operands(DTYPE, first, second);
         return pick_bytes<2, 3, 6, 7>(bits_as<uint32_t>(first), bits_as<uint32_t>(second));
@@ -126,8 +129,8 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
             const scores scales = of_own_keys(tile.from.of_group[run]);
             for_each<KEY_TILES, 4>([&](int k, int i) {
                 const float weight = tile.s.at[k].at[i], exact = weight * scales.at[k].at[i];
-                const float kept =
-                    unpack_16bit(DTYPE, pack_scaled(exact, 0), 0) * fast_reciprocal(exact);
+                const uint32_t pair = pack_scaled(&tile.s.at[k].at[i & 2], &scales.at[k].at[i & 2]);
+                const float kept = unpack_16bit(DTYPE, pair, i % 2) * fast_reciprocal(exact);
                 tiny_sums.at[run] +=
                     either(Codec::is_tiny(scales.at[k].at[i]),
                            weight * either(__builtin_fabsf(exact) < __FLT_MIN__, 1.0F, kept), 0.0F);
@@ -173,11 +176,8 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
     // One of a run's 2 x KEY_TILES pairs of weights.
     HK_DEVICE void scale_pair(tile_state &tile, int run, int pair) {
         const int k = pair / 2, first = pair % 2 * 2;
-        float exact[2];
-        for_each<2>([&](int i) {
-            exact[i] = tile.s.at[k].at[first + i] * tile.scales[run].at[k].at[first + i];
-        });
-        keep_in_place(tile.p[run].at[k].at[pair % 2] = pack_scaled(exact[0], exact[1]));
+        keep_in_place(tile.p[run].at[k].at[pair % 2] =
+                          pack_scaled(&tile.s.at[k].at[first], &tile.scales[run].at[k].at[first]));
     }
 
     // Block number `index` of a run, which starts at first_slab.

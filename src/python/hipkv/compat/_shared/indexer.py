@@ -17,7 +17,7 @@ KEY_DIM, TILE = _SHUFFLED.nope_dim, _SHUFFLED.page_size_multiple
 _FLAT_FORMATS: dict[int, hipkv.Format] = {KEY_DIM: "indexer", 64: "indexer_64", 32: "indexer_32"}
 
 
-def check_width(width: int, name: str) -> None:
+def _check_width(width: int, name: str) -> None:
     if int(width) not in _FLAT_FORMATS:
         raise UnsupportedError(f"{name} has a width of {width}; expected 32, 64 or 128")
 
@@ -32,7 +32,7 @@ def indexer_cache(
 ) -> Cache:
     """`width` is that of the call's keys or query: a row of 68 bytes could be fp4 as well."""
 
-    check_width(width, "a key")
+    _check_width(width, "a key")
     if is_shuffled and width != KEY_DIM:
         raise UnsupportedError(f"a key has a width of {width}; shuffled pages need {KEY_DIM}")
     format: hipkv.Format = "indexer_shuffled" if is_shuffled else _FLAT_FORMATS[int(width)]
@@ -64,20 +64,16 @@ def write_keys(
 
 
 def quantize_rows(
-    rows: Tensor,
-    encoding: DType,
-    is_power_of_two: bool,
-    hadamard: bool = False,
-    width: int = KEY_DIM,
+    rows: Tensor, encoding: DType, is_power_of_two: bool, hadamard: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Codes of the same shape, and a scale for each `width` elements of the last dimension."""
+    """Codes of the same shape, and a scale for each 128 elements of the last dimension."""
     codes, scales = hipkv.indexer_quantize(
-        rows.reshape(-1, 1, width),
+        rows.reshape(-1, 1, KEY_DIM),
         dtype=encoding,
         hadamard=hadamard,
         scaling=hipkv.Scaling(is_power_of_two=is_power_of_two),
     )
-    return codes.view(rows.shape), scales.view(*rows.shape[:-1], rows.shape[-1] // width)
+    return codes.view(rows.shape), scales.view(*rows.shape[:-1], rows.shape[-1] // KEY_DIM)
 
 
 def gather_keys(
@@ -110,7 +106,7 @@ def gather_keys(
 
 
 def query_encoding(q: Tensor) -> DType:
-    check_width(q.shape[-1], "q")
+    _check_width(q.shape[-1], "q")
     encoding = dtype_of(q, "q")
     if encoding not in ("fp8_e4m3", "fp8_e4m3_fnuz"):
         raise UnsupportedTypeError(f"q has type {q.dtype}; expected e4m3")

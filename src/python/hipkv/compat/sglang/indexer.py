@@ -14,12 +14,10 @@ from .._shared.topk import shifted, store_rows, top_k
 def act_quant(
     x: Tensor, block_size: int = 128, scale_fmt: str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """x in the device's e4m3, and a scale a block; any `scale_fmt` makes it a power of two."""
-    indexer.check_width(block_size, "a block of block_size")
+    """x in the device's e4m3, and a scale for each 128; any `scale_fmt` makes it a power of two."""
+    indexer.check_group_size(block_size, "block_size")
     assert x.shape[-1] % block_size == 0, "block_size must divide the last dimension"
-    return indexer.quantize_rows(
-        x, device_encoding(), is_power_of_two=scale_fmt is not None, width=block_size
-    )
+    return indexer.quantize_rows(x, device_encoding(), is_power_of_two=scale_fmt is not None)
 
 
 def aiter_paged_mqa_logits(
