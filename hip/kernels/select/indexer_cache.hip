@@ -127,10 +127,11 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
         quantize_heads<true, IS_NARROW>(p.query, block - p.key_blocks);
 }
 
+template <bool IS_NARROW>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     indexer_get(HK_KERNEL_ARGUMENT hk_indexer_cache_params p, int64_t first_block) {
     const int64_t row = row_of_lanes<THREADS>(begin_block(p, first_block));
-    if (row >= p.rows.count || own_column() >= p.cache.width)
+    if (row >= p.rows.count || (IS_NARROW && own_column() >= p.cache.width))
         return;
     const int32_t slot = slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
     bytes8 codes = {};
@@ -147,7 +148,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
 } // namespace hipkv
 
 #define ROW_KERNEL(name, ...) HK_KERNEL(name, hipkv::THREADS, 0, hipkv::__VA_ARGS__)
-hk_kernel hk_indexer_get_kernel = ROW_KERNEL("indexer_get", indexer_get);
+hk_kernel hk_indexer_get_kernels[] = {ROW_KERNEL("indexer_get", indexer_get<false>),
+                                      ROW_KERNEL("indexer_get_narrow", indexer_get<true>)};
 hk_kernel hk_indexer_prologue_kernel = ROW_KERNEL("indexer_prologue", indexer_prologue<false>);
 hk_kernel hk_indexer_narrow_kernel = ROW_KERNEL("indexer_narrow", indexer_prologue<true>);
 hk_kernel hk_indexer_set_kernels[] = {ROW_KERNEL("indexer_set", indexer_set<false>),

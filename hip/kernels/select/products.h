@@ -54,15 +54,15 @@ using row_share = packet<bytes16, SHARE_CHUNKS>;
 // A row of fewer chunks is repeated.
 HK_DEVICE row_share load_share(const char *row, int chunks, int64_t chunk_stride,
                                int64_t element_stride, bool is_aligned) {
-    row += (matrix::operand_part() % matrix::SHARES & (chunks - 1)) * chunk_stride;
-    const auto chunk_at = [&](int i) {
-        return row + (i * matrix::SHARES & (chunks - 1)) * chunk_stride;
-    };
+    const int first = matrix::operand_part() % matrix::SHARES;
+    row += (chunks < matrix::SHARES ? first & (chunks - 1) : first) * chunk_stride;
+    chunk_stride *= matrix::SHARES;
+    const int last = (chunks - 1) / matrix::SHARES;
     row_share share = {};
     if (is_aligned || (!LOADS_NEED_ALIGNMENT && element_stride == 1)) {
         UNROLL
         for (int i = 0; i < SHARE_CHUNKS; i++)
-            share.at[i] = load_anywhere<bytes16>(chunk_at(i), true);
+            share.at[i] = load_anywhere<bytes16>(row + (i & last) * chunk_stride, true);
         return share;
     }
     // Words are shifted in, so that the loop stays rolled and takes few registers.
@@ -71,7 +71,8 @@ HK_DEVICE row_share load_share(const char *row, int chunks, int64_t chunk_stride
         UNROLL
         for (int i = 0; i < SHARE_CHUNKS; i++) {
             const uint32_t *old = share.at[i].at;
-            const bytes8 next = load_elements<uint8_t>(chunk_at(i), element_stride, false, 4);
+            const bytes8 next =
+                load_elements<uint8_t>(row + (i & last) * chunk_stride, element_stride, false, 4);
             share.at[i] = {{old[1], old[2], old[3], next.at[0]}};
         }
     }

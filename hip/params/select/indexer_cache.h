@@ -41,7 +41,8 @@ typedef struct hk_indexer_prologue_params {
     int64_t key_blocks;
 } hk_indexer_prologue_params;
 
-HK_EXTERN hk_kernel hk_indexer_get_kernel, hk_indexer_prologue_kernel;
+HK_EXTERN hk_kernel hk_indexer_get_kernels[2]; /* for rows of 128 elements, and of fewer */
+HK_EXTERN hk_kernel hk_indexer_prologue_kernel;
 /* The prologue for rows of under 128 elements, which also serves either of its halves alone. */
 HK_EXTERN hk_kernel hk_indexer_narrow_kernel;
 /* Without RoPE or a norm, and with them, which takes more registers. */

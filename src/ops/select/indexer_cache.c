@@ -89,7 +89,8 @@ hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_
     params.scales = hk_check_tensor(&call, "scales", &args.scales, HK_TYPE(HIPKV_FP32) | HK_OUTPUT,
                                     HK_SHAPE(HK_AT_LEAST(rows)))
                         .view;
-    hk_launch(&call, &hk_indexer_get_kernel, hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
+    hk_launch(&call, &hk_indexer_get_kernels[cache.view.width < HIPKV_INDEXER_DIM],
+              hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
 }
 
