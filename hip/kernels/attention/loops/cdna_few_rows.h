@@ -9,8 +9,8 @@
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_FEW_ROWS_H
 
 #include "kernels/attention/loops/cdna_gather.h"
+#include "kernels/attention/loops/cdna_query.h"
 #include "kernels/attention/loops/cdna_steps.h"
-#include "kernels/attention/prologue.h"
 #include "kernels/attention/result_tile.h"
 
 namespace hipkv {
@@ -51,6 +51,13 @@ struct cdna_few_rows {
         : params(all), split(mine) {}
 
     HK_DEVICE void read_q() {
+        using query = packed_query<codec::WIDTH, 2>;
+        if (__builtin_expect(query::is_given(params, codec::OUT_DTYPE), 1)) {
+            const query own(params, split, row);
+            return for_each<gather::SLABS, 2>([&](int slab, int i) {
+                steps.q[2 * slab + i] = own.load(slab, gather::place_of(slab, i));
+            });
+        }
         load_q<THREADS, ROWS, codec::WIDTH>(params, codec::OUT_DTYPE, split, 0, smem.q);
         block_barrier();
         for_each<gather::SLABS, 2>([&](int slab, int i) {

@@ -10,7 +10,7 @@
 #include "kernels/attention/loops/cdna_code_gather.h"
 #include "kernels/attention/loops/cdna_epilogue.h"
 #include "kernels/attention/loops/cdna_fp8_steps.h"
-#include "kernels/attention/prologue.h"
+#include "kernels/attention/loops/cdna_query.h"
 
 namespace hipkv {
 
@@ -28,7 +28,7 @@ struct cdna_fp8 {
         union {
             tile<ROWS, codec::TILE_WIDTH> q;
             k_tile k[STAGES];
-            wave_result<codec> result;
+            wave_results result;
         };
         share_memory<THREADS> share;
     };
@@ -43,6 +43,13 @@ struct cdna_fp8 {
         : params(all), split(mine) {}
 
     HK_DEVICE void read_q() {
+        using query = packed_query<codec::WIDTH, 1>;
+        if (__builtin_expect(query::is_given(params, NATIVE_FP8), 1)) {
+            const query own(params, split, row);
+            return for_each<steps_type::SLABS>([&](int slab) {
+                steps.q[slab / 2].at[slab % 2] = own.load(slab, matrix::operand_part());
+            });
+        }
         load_q_codes<THREADS, ROWS, codec::WIDTH>(params, split, 0, smem.q);
         block_barrier();
         for_each<steps_type::STEPS>([&](int step) {

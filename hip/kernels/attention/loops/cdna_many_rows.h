@@ -15,8 +15,8 @@
 
 #include "kernels/attention/loops/cdna_epilogue.h"
 #include "kernels/attention/loops/cdna_gather.h"
+#include "kernels/attention/loops/cdna_query.h"
 #include "kernels/attention/loops/cdna_steps.h"
-#include "kernels/attention/prologue.h"
 
 namespace hipkv {
 
@@ -40,7 +40,7 @@ struct cdna_many_rows {
     struct shared_storage {
         union {
             k_tile k[STAGES];
-            wave_result<codec> result;
+            wave_results result;
         };
         alignas(4) run_mask masks[STAGES][KEYS];
         typename codec::template scales<KEYS> k_scales[STAGES];
@@ -62,8 +62,15 @@ struct cdna_many_rows {
         });
     }
 
-    // Q passes through the first stage, KEYS rows at a time.
     HK_DEVICE void read_q() {
+        using query = packed_query<codec::WIDTH, 2>;
+        if (__builtin_expect(query::is_given(params, codec::OUT_DTYPE), 1)) {
+            const query own(params, split, row);
+            return for_each<steps_type::STEPS>([&](int step) {
+                steps.q[step] = own.load(step / 2, step % 2 * 4 + matrix::operand_part());
+            });
+        }
+        // Q passes through the first stage, KEYS rows at a time.
         NO_UNROLL
         for (int first = 0; first < ROWS; first += KEYS) {
             load_q<THREADS, KEYS, codec::WIDTH>(params, codec::OUT_DTYPE, split, first, smem.k[0]);
