@@ -47,7 +47,7 @@ Test(unsupported, shapes_and_types_of_attention) {
                        attend(cache_of(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 384, 64), 16));
     ASSERT_UNSUPPORTED("rope_dim is 0",
                        attend(cache_of(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 0), 16));
-    ASSERT_UNSUPPORTED("format is 5", attend(cache_of(5, HIPKV_UINT8, 512, 64), 16));
+    ASSERT_UNSUPPORTED("format is 99", attend(cache_of(99, HIPKV_UINT8, 512, 64), 16));
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP32, LATER_DTYPE)
         ASSERT_UNSUPPORTED("keys.cache has type",
                            attend(cache_of(HIPKV_FORMAT_PLAIN, dtype, 512, 64), 16));
@@ -55,11 +55,13 @@ Test(unsupported, shapes_and_types_of_attention) {
 
 Test(unsupported, shapes_and_types_of_the_indexer) {
     ASSERT_SUCCESS(score(HIPKV_FP8_E4M3, 128, HIPKV_FP32));
-    ASSERT_UNSUPPORTED("a width of 128", score(HIPKV_FP8_E4M3, 64, HIPKV_FP32));
-    FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16, LATER_DTYPE) {
+    ASSERT_SUCCESS(score(HIPKV_FP8_E4M3, 64, HIPKV_BF16));
+    FOR_EACH (int64_t, width, 16, 96, 256)
+        ASSERT_UNSUPPORTED("expected 32, 64 or 128", score(HIPKV_FP8_E4M3, width, HIPKV_FP32));
+    FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, LATER_DTYPE)
         ASSERT_UNSUPPORTED("scores has type", score(HIPKV_FP8_E4M3, 128, dtype));
+    FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16, LATER_DTYPE)
         ASSERT_UNSUPPORTED("query has type", score(dtype, 128, HIPKV_FP32));
-    }
     ASSERT_REFUSED(HIPKV_ERROR_DTYPE, "scores has type", score(HIPKV_FP8_E4M3, 128, HIPKV_INT32));
 }
 

@@ -150,7 +150,7 @@ Test(pool_overlap, bad_arguments_are_named) {
     ASSERT_CHANGE_REFUSED(copy_rows, good, (pool = keys, change), __VA_ARGS__)
     REFUSED((void)0, WORKSPACE, "expected 288");
     REFUSED(pool.format = HIPKV_FORMAT_PLAIN, UNSUPPORTED, "source.format is 0; expected 3");
-    REFUSED(pool.format = 5, UNSUPPORTED, "source.format is 5");
+    REFUSED(pool.format = 99, UNSUPPORTED, "source.format is 99");
     REFUSED(pool.row_bytes = 68, UNSUPPORTED, "source.row_bytes is 68; expected 132");
     REFUSED(pool.row_stride = 144, UNSUPPORTED, "source.row_stride is 144; expected 132");
     REFUSED(pool.row_stride = 128, ARGUMENT, "source.row_stride is 128");
