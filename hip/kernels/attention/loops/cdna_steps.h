@@ -50,7 +50,6 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
 
     matrix::right q[STEPS];
     matrix::accumulator run_sums[RUNS] = {};
-    quad tiny_sums = {};
 
     // What S and O must be multiplied by.
     static HK_DEVICE float code_scale(const hk_attention_params &params) {
@@ -127,14 +126,16 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
             return;
         for_each<RUNS>([&](int run) {
             const scores scales = of_own_keys(tile.from.of_group[run]);
+            float sum = 0;
             for_each<KEY_TILES, 4>([&](int k, int i) {
                 const float weight = tile.s.at[k].at[i], exact = weight * scales.at[k].at[i];
                 const uint32_t pair = pack_scaled(&tile.s.at[k].at[i & 2], &scales.at[k].at[i & 2]);
                 const float kept = unpack_16bit(DTYPE, pair, i % 2) * fast_reciprocal(exact);
-                tiny_sums.at[run] +=
+                sum +=
                     either(Codec::is_tiny(scales.at[k].at[i]),
                            weight * either(__builtin_fabsf(exact) < __FLT_MIN__, 1.0F, kept), 0.0F);
             });
+            run_sums[run].at[0] += sum_of_row(sum);
         });
     }
 
@@ -154,10 +155,7 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         tile.masks.apply(run, s);
         sums::follow(s, [&](float factor) {
             if constexpr (HAS_SCALES)
-                for_each<RUNS>([&](int each) {
-                    matrix::scale(run_sums[each], factor);
-                    tiny_sums.at[each] *= factor;
-                });
+                for_each<RUNS>([&](int each) { matrix::scale(run_sums[each], factor); });
         });
         for_each<KEY_TILES, 2>([&](int k, int i) {
             float *pair = &s.at[k].at[2 * i];
@@ -258,8 +256,7 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
             factors[run] = either(exact_sum == 0, 0.0F, code_scale);
             if constexpr (HAS_SCALES) {
                 const float own = run_sums[run].at[0] + run_sums[run].at[1];
-                const float sum = sum_of_row(tiny_sums.at[run] +
-                                             either(matrix::operand_part() == run, own, 0.0F));
+                const float sum = sum_of_row(either(matrix::operand_part() == run, own, 0.0F));
                 factors[run] = either(sum == 0, 1.0F, exact_sum * fast_reciprocal(sum));
             }
         });
