@@ -69,6 +69,12 @@ def test_every_variant_can_be_forced():
                 forced.add(variant)
             out = hipkv.sparse_mla(q, keys, 0.05, variant=variant).out
             assert_near(out, attention(q, rows.bfloat16(), slots, 0.05)[0])
+    if own := hipkv.device_info().fp8_dtype:  # fp8 products may have a variant of their own
+        dtype = torch.float8_e4m3fn if own == "fp8_e4m3" else torch.float8_e4m3fnuz
+        q, keys = randn(1, 2, 512).to(dtype), Keys(Cache(randn(8, 512).to(dtype)), slots)
+        for variant in variants:
+            plan = hipkv.plan(hipkv.sparse_mla, q, keys, 0.05, variant=variant, fp8_products=True)
+            forced |= {variant} & {plan.kernel}
     assert forced == set(variants)
 
 

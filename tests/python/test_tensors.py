@@ -361,15 +361,17 @@ UNSUPPORTED = {
     "expected one head": lambda: attend(Cache(randn(1, 2, 2, 512)), 512),
     "expected dense rows": lambda: attend(Cache(randn(2, 1024)[:, ::2]), 512),
     "the greatest first": lambda: attend(Cache(randn(2, 3, 512).transpose(0, 1)), 512),
-    "a width of 128": lambda: score(randn(1, 2, 64, dtype=FP8)),
+    "a width of 96": lambda: score(randn(1, 2, 96, dtype=FP8)),
     "rows of 68": lambda: hipkv.indexer_get(Cache(zero_bytes(1, 2, 68), "indexer", FP8), ints([0])),
     "pool_size is 3": lambda: hipkv.kpool_expand(ints([[0]]), 3, ends=ints([3])),
     "layout is 'tiled'": lambda: gather(randn(1, 1, 1, 8), layout="tiled"),
     "expected the keys'": lambda: gather(randn(2, 1, 1, 8), randn(2, 2, 1, 8)[:, :1]),
 }
 UNSUPPORTED_TYPES = {
-    "scores has type bf16": lambda: hipkv.topk(randn(1, 8), 1),
-    "scores has type fp16": lambda: score(randn(1, 2, 128, dtype=FP8), scores=randn(1, 2).half()),
+    "scores has type fp8_e4m3": lambda: hipkv.topk(randn(1, 8, dtype=FP8), 1),
+    "scores has type fp8_e5m2": lambda: score(
+        randn(1, 2, 128, dtype=FP8), scores=randn(1, 2, dtype=torch.float8_e5m2)
+    ),
     "keys.cache has type fp32": lambda: attend(Cache(randn(1, 512).float()), 512),
     "query has type torch.float4": lambda: score(fp4(1, 2, 64)),
     "cache has type torch.float4": lambda: attend(Cache(fp4(1, 576), dtype=FP8), 576),

@@ -6,7 +6,7 @@ namespace hipkv {
 template <uint32_t FOR_TARGET, typename Codec>
 struct mfma_h64 {
     using loop = cdna_many_rows<Codec, FOR_TARGET == HK_GFX950 ? 2 : 1>;
-    static constexpr mfma_key_ns KEY_NS[2] = {{51, 58, 67}, {28, 31, 41}};
+    static constexpr mfma_key_ns KEY_NS[2] = {{51, 56, 65}, {28, 31, 40}};
 };
 } // namespace hipkv
 
