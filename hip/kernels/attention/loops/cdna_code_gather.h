@@ -69,6 +69,7 @@ struct cdna_code_gather : cdna_finder<KEYS, true> {
         // The direct loads then brought only zeros.
         if (HAS_DIRECT_LOADS && __builtin_expect(!is_aligned, 0)) {
             wait_for_direct_loads();
+            wave_barrier();
             for_each<PASSES>([&](int pass) {
                 NO_UNROLL
                 for (unsigned chunk = part(); chunk < CHUNKS; chunk += KEY_LANES)
