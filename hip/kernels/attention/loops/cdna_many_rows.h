@@ -33,7 +33,9 @@ struct cdna_many_rows {
     // The turns of the three steps.
     static constexpr int OPERANDS = steps_type::STEPS * KEY_TILES, PAIRS = 2 * KEY_TILES,
                          PRODUCTS = steps_type::PRODUCTS;
-    static constexpr int RUN_READS = steps_type::RUN_READS, READS_AHEAD = RUN_READS < 8 ? 3 : 6;
+    static constexpr int RUN_READS = steps_type::RUN_READS, READS_AHEAD = RUN_READS < 8 ? 3 : 7;
+    // Decoding gives each read more time, and a shorter first burst lets the products start sooner.
+    static constexpr int KEYS_AHEAD = STAGES == 2 && codec::HAS_GROUP_SCALES ? 6 : 8;
     // By this product the last read of V has had time to end.
     static constexpr int K_FREE = PRODUCTS - READS_AHEAD * steps_type::block::TILES + 4;
 
@@ -90,9 +92,9 @@ struct cdna_many_rows {
                                InSoftmax in_softmax, InPv in_pv) {
         k_tile &k = smem.k[stage];
         block_barrier();
-        auto tile = steps_type::begin_tile(smem.masks[stage], smem.k_scales[stage]);
-        auto keys = start_reading<OPERANDS, 8>(
+        auto keys = start_reading<OPERANDS, KEYS_AHEAD>(
             [&](int i) { return operand_of(k, i % KEY_TILES * 16, i / KEY_TILES); });
+        auto tile = steps_type::begin_tile(smem.masks[stage], smem.k_scales[stage]);
         keep_instruction_order();
         spell_out<OPERANDS>([&](int i) {
             steps.multiply_keys(tile, i / KEY_TILES, i % KEY_TILES, keys[i]);
