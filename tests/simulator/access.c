@@ -253,6 +253,11 @@ static void load_scalars(wave *w, const instruction *in) {
            4 * (size_t)o[0].count);
 }
 
+/* There are no caches to write back or to invalidate. */
+static void control_cache(wave *w, const instruction *in) {
+    (void)w, (void)in;
+}
+
 // clang-format off
 #define ROW(name, space, kind, ...)                                                                \
     {name, access_lanes, (kind) <= LOAD_SIGNED, .queue = (space) == LDS ? LDS_QUEUE : VM_QUEUE,    \
@@ -292,6 +297,9 @@ const operation memory_operations[] = {
     ANY_SPACE("store_dwordx4",       STORE,       16)
     ROW("global_atomic_umax_x2",     GLOBAL, UNSIGNED_MAX, 8)
     ROW("flat_atomic_umax_x2",       GLOBAL, UNSIGNED_MAX, 8)
+    ROW("global_atomic_add",         GLOBAL, ADD,          4)
+    {"global_atomic_add_rtn", access_lanes, 1, .queue = VM_QUEUE, .detail = &(const access){GLOBAL, ADD, 4}},
+    {"buffer_wbl2", control_cache}, {"buffer_inv", control_cache}, {"buffer_wbinvl1_vol", control_cache},
     ROW("global_load_dword_lds",     GLOBAL, LOAD_TO_LDS,  4) /* gfx90a: the lds modifier */
     ROW("global_load_lds_dword",     GLOBAL, LOAD_TO_LDS,  4)
     ROW("global_load_lds_dwordx4",   GLOBAL, LOAD_TO_LDS,  16)

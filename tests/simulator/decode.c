@@ -53,8 +53,12 @@ static const operation *find_operation(char **words, int count) {
     (void)(strip(words, "", "_e32") || strip(words, "", "_e64") || strip(words, "", "_sdwa") ||
            strip(words, "", "_dpp"));
     const char *variant = "";
-    for (int i = 1; i < count; i++)
+    for (int i = 1; i < count; i++) {
         variant = IS_AMONG(words[i], "clamp", "lds") ? words[i] : variant;
+        /* With these, an atomic returns the old value, and so has one more operand. */
+        if (strstr(words[0], "_atomic_") && IS_AMONG(words[i], "glc", "sc0"))
+            variant = "rtn";
+    }
     char name[2 * TEXT_BYTES];
     snprintf(name, sizeof name, "%s%s%s", words[0], *variant ? "_" : "", variant);
     ENTRY *found = NULL;
@@ -192,8 +196,8 @@ static bool read_text(const kernel *k, char *text, instruction *in) {
         return false;
     for (int i = 0; i < MAX_OPERANDS; i++)
         in->operands[i] = (operand){.select_bits = 32, .op_sel_hi = op->flags & IS_PACKED};
-    /* Commas part the operands, and modifiers follow the last. s_waitcnt has only modifiers. */
-    bool is_operand = strcmp(op->name, "s_waitcnt") != 0;
+    /* Commas part the operands, and modifiers follow the last. These have only modifiers. */
+    bool is_operand = !IS_AMONG(op->name, "s_waitcnt", "buffer_wbl2", "buffer_inv");
     for (int i = 1; i < count; i++) {
         const bool has_comma = strip(&words[i], "", ",");
         const int source = in->num_operands - op->results;
@@ -210,8 +214,7 @@ static bool read_text(const kernel *k, char *text, instruction *in) {
             o->constant = f16_bits(f32_value((uint32_t)o->constant));
     add_hidden_sources(in);
     summarize_operands(in);
-    /* An atomic that returns the old value has a result more than its row. */
-    return !strstr(op->name, "_atomic_") || !(strstr(in->text, " glc") || strstr(in->text, " sc0"));
+    return true;
 }
 
 void decode_kernel(kernel *k) {
