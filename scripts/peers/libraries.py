@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .workloads import FP8, Attention, Dense, Entry, Paged, TopK, Workload
+from .selection import SGLANG_TOPK, Select, TopK, deep_gemm, sglang_topk
+from .workloads import FP8, Attention, Copy, Dense, Entry, Paged
 
+Workload = Attention | Dense | TopK | Select | Copy
 LATENT, TILE_HEADS = 512, 64
 
 
@@ -236,4 +238,6 @@ LIBRARIES: dict[str, Callable[[Any, Workload], Iterator[Entry]]] = {
     "vllm.vllm_flash_attn": flash_attention_3,
     "flashinfer": flashinfer,
     "sglang.kernels.ops.attention.sparse_mla_q8kv8_prefill_sm90": sglang_q8kv8,
+    SGLANG_TOPK: sglang_topk,
+    "vllm.third_party.deep_gemm": deep_gemm,
 }

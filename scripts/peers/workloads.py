@@ -1,4 +1,4 @@
-"""The tensors of each kind of case, and its calls in hipkv and in plain PyTorch."""
+"""The tensors of each case of attention or of the cache, and its calls in hipkv and in plain PyTorch."""
 
 import functools
 from collections.abc import Callable
@@ -268,22 +268,6 @@ class Dense:
         ]
 
 
-class TopK:
-    def __init__(self, rows: int, width: int, k: int) -> None:
-        self.scores = normal(shrink(rows, 2), shrink(width, 4096), dtype=torch.float32)
-        self.k, self.calls = shrink(k, 64), choose_calls(self.scores.nbytes)
-
-    def entry(self, name: str, run: Callable[[int], Tensor]) -> Entry:
-        """Orders and ties differ, so the chosen scores are compared."""
-        return Entry(name, run, lambda chosen: self.scores.gather(1, chosen.long()).sort().values)
-
-    def entries(self, launch: hipkv.Launch) -> list[Entry]:
-        return [
-            self.entry("hipkv", lambda _: hipkv.topk(self.scores, self.k, launch=launch).indices),
-            self.entry("PyTorch", lambda _: self.scores.topk(self.k, sorted=False).indices),
-        ]
-
-
 class Copy:
     def __init__(self, direction: str, kind: str, rows: int) -> None:
         rows, self.is_set = shrink(rows, 16), direction == "set"
@@ -322,6 +306,3 @@ class Copy:
                 take_written,
             ),
         ]
-
-
-Workload = Attention | Dense | TopK | Copy

@@ -58,6 +58,7 @@ def test_compare_peers():
     ]
     cases += [f"prefill/bf16-576/h4/k128/{kind}" for kind in ("overlap", "causal")]
     cases += ["decode/fp8-576/h4/b2/qfp8", "prefill/fp8-576/h4/k128/qfp8"]
+    cases += ["select/decode/h4/b2/n99/k8/q2", "select/prefill/h4/t3/n99/k8"]
     lines = map(json.loads, python(ROOT / "scripts/compare-peers", "--json", *cases).splitlines())
     assert [line["case"] for line in lines if line["library"] == "PyTorch"] == cases
 
