@@ -1,5 +1,5 @@
-/* From indexer queries to slots: a query for each of b requests, or the last t of one. Each request
- * has n keys in shuffled pages. Decode calls each have keys of their own. */
+/* From indexer queries to slots: the last q queries of each of b requests, or the last t of one.
+ * Each request has n keys in shuffled pages. Decode calls each have keys of their own. */
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -13,7 +13,9 @@ enum { PAGE_SIZE = 64, SAMPLES = 3 };
 typedef struct workload {
     hipkv_cache cache;
     hipkv_tensor pages, ends, query, weights, slots;
+    int64_t inputs;         /* calls that differ */
     int64_t requests, rows; /* in one call */
+    int64_t length;
     int32_t k;
     uint32_t flags;
 } workload;
@@ -39,22 +41,28 @@ static const hipkv_select_args *describe_call(const workload *w, int64_t index, 
     return &call->args;
 }
 
+/* Returns the row's true scores, with room for `spare` more. */
+static candidate *score_on_host(const hipkv_select_args *args, int64_t row, row_keys seen,
+                                int64_t spare) {
+    const hipkv_cache *cache = args->keys->cache;
+    const size_t page_bytes = cache_bytes(cache) / (size_t)cache->num_pages;
+    bench_download(bench_rows(args->query, row, 1));
+    bench_download(bench_rows(args->weights, row, 1));
+    const hipkv_tensor pages = bench_download(bench_rows(args->kv_table->pages, seen.request, 1));
+    for (int64_t i = 0; i * PAGE_SIZE < seen.range.end; i++)
+        mirror_download(cache_row(cache, get_index(&pages, 0, i) * PAGE_SIZE), page_bytes);
+    candidate *scored = must_calloc((size_t)(seen.range.end + spare), sizeof *scored);
+    score_row(&args->query, &args->weights, args->keys, row, seen, NULL, scored);
+    return scored;
+}
+
 /* Scores within rounding of the k-th may fall on either side of it. So the error is that of the
  * chosen keys' true scores, in descending order, against the k best. */
 static void check_row(bench_case *bench, const hipkv_select_args *args, int64_t row) {
-    const hipkv_cache *cache = args->keys->cache;
-    bench_download(bench_rows(args->query, row, 1));
-    bench_download(bench_rows(args->weights, row, 1));
-    bench_download(bench_rows(args->slots, row, 1));
     const row_keys seen = keys_of_row(args->keys, INT64_MAX, args->query.shape[0], row, NULL);
-    const int64_t length = seen.range.end,
-                  page_bytes = (int64_t)cache_bytes(cache) / cache->num_pages;
-    const hipkv_tensor pages = bench_download(bench_rows(args->kv_table->pages, seen.request, 1));
-    for (int64_t i = 0; i < pages.shape[1]; i++)
-        mirror_download(cache_row(cache, get_index(&pages, 0, i) * PAGE_SIZE), (size_t)page_bytes);
-
-    candidate *all = must_calloc((size_t)(length + args->k), sizeof *all), *chosen = all + length;
-    score_row(&args->query, &args->weights, args->keys, row, seen, NULL, all);
+    const int64_t length = seen.range.end;
+    candidate *all = score_on_host(args, row, seen, args->k), *chosen = all + length;
+    bench_download(bench_rows(args->slots, row, 1));
     int64_t count = 0;
     for (int64_t key = 0; key < length && count < args->k; key++)
         if (table_slot(args->kv_table, seen.request, key, NULL, 0, 0) ==
@@ -71,52 +79,106 @@ static bool is_variant(const bench_case *bench, const char *name) {
     return bench->options->variant && !strcmp(bench->options->variant, name);
 }
 
-static void time_select(bench_case *bench, bool is_prefill, uint32_t flags) {
+typedef struct shape {
+    bool is_prefill;
+    int64_t drafts;     /* the queries of a request, in decode */
+    int64_t table_keys; /* that a row of the table can hold, if that is more than n */
+} shape;
+
+/* The variant "fp16" is the kernel that every target has. */
+static workload make_workload(bench_case *bench, shape s) {
     const int64_t heads = bench->values[0], length = bench_shrink(bench, bench->values[2], 600);
     const int64_t columns = (length + PAGE_SIZE - 1) / PAGE_SIZE;
+    const int64_t count = bench_shrink(bench, bench->values[1], 2);
     const hipkv_dtype dtype = is_variant(bench, "fnuz") ? HIPKV_FP8_E4M3_FNUZ : HIPKV_FP8_E4M3;
     workload w = {.cache = HIPKV_MAKE(hipkv_cache, .format = HIPKV_FORMAT_INDEXER, .dtype = dtype,
                                       .page_size = PAGE_SIZE, .nope_dim = HIPKV_INDEXER_DIM),
-                  .rows = bench_shrink(bench, bench->values[1], 2),
-                  .k = (int32_t)bench_shrink(bench, bench->values[3], 64),
-                  .flags = flags};
-    w.requests = is_prefill ? 1 : w.rows;
+                  .requests = s.is_prefill ? 1 : count,
+                  .rows = s.drafts ? count * s.drafts : count,
+                  .length = length,
+                  .flags = is_variant(bench, "fp16") ? HIPKV_INDEXER_FP16_PRODUCTS : 0};
     w.cache.num_pages = w.requests * columns;
     const int64_t bytes = (int64_t)cache_bytes(&w.cache);
-    bench_choose_calls(bench, is_prefill ? 4 * w.rows * length : bytes);
-    const int64_t inputs = is_prefill ? 1 : bench->calls, requests = inputs * w.requests;
-    w.cache.num_pages *= inputs;
+    bench_choose_calls(bench, s.is_prefill ? 4 * w.rows * length : bytes);
+    w.inputs = s.is_prefill ? 1 : bench->calls;
+    const int64_t requests = w.inputs * w.requests, rows = w.inputs * w.rows;
+    w.cache.num_pages *= w.inputs;
     w.cache.data = bench_alloc(bench, cache_bytes(&w.cache));
     generate_cache(&w.cache);
-    const hipkv_tensor pages = generate_distinct(
-        BENCH_TENSOR(bench, HIPKV_INT32, w.cache.num_pages), w.cache.num_pages, 1);
-    w.pages = hipkv_tensor_2d(pages.data, HIPKV_INT32, requests, columns);
+    /* Past its own pages, a row of the table runs on into those of the next requests. */
+    const int64_t width = s.table_keys > length ? (s.table_keys - 1) / PAGE_SIZE + 1 : columns;
+    const hipkv_tensor pages = BENCH_TENSOR(bench, HIPKV_INT32, w.cache.num_pages + width);
+    generate_distinct(bench_rows(pages, 0, w.cache.num_pages), w.cache.num_pages, 1);
+    w.pages = (hipkv_tensor){pages.data, HIPKV_INT32, 2, {requests, width}, {columns, 1}};
     w.ends = BENCH_TENSOR(bench, HIPKV_INT32, requests);
     for (int64_t request = 0; request < requests; request++)
         set_index(&w.ends, request, 0, length);
     bench_upload(w.ends);
-    w.query = generate_normal(
-        BENCH_TENSOR(bench, w.cache.dtype, inputs * w.rows, heads, HIPKV_INDEXER_DIM), 0, 1);
-    w.weights = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, inputs * w.rows, heads), 0, 1);
-    w.slots = BENCH_TENSOR(bench, HIPKV_INT32, inputs * w.rows, w.k);
+    w.query = generate_normal(BENCH_TENSOR(bench, dtype, rows, heads, HIPKV_INDEXER_DIM), 0, 1);
+    w.weights = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, rows, heads), 0, 1);
+    return w;
+}
 
+static void time_select(bench_case *bench, shape s) {
+    workload w = make_workload(bench, s);
+    w.k = (int32_t)bench_shrink(bench, bench->values[3], 64);
+    w.slots = BENCH_TENSOR(bench, HIPKV_INT32, w.inputs * w.rows, w.k);
     one_call call;
-    BENCH_TIME(bench, hipkv_select(describe_call(&w, bench->call % inputs, &call), &bench->launch));
-    BENCH_FOR_SAMPLES (bench, row, inputs * w.rows, SAMPLES)
+    BENCH_TIME(bench,
+               hipkv_select(describe_call(&w, bench->call % w.inputs, &call), &bench->launch));
+    BENCH_FOR_SAMPLES (bench, row, w.inputs * w.rows, SAMPLES)
         check_row(bench, describe_call(&w, row / w.rows, &call), row % w.rows);
 }
 
-/* The variant "fp16" is the kernel that every target has. */
-static uint32_t flags_of(const bench_case *bench) {
-    return is_variant(bench, "fp16") ? HIPKV_INDEXER_FP16_PRODUCTS : 0;
+static hipkv_status score(const hipkv_select_args *args, hipkv_tensor scores,
+                          const hipkv_launch *launch) {
+    return hipkv_indexer_scores(&HIPKV_MAKE(hipkv_indexer_scores_args, .flags = args->flags,
+                                            .query = args->query, .weights = args->weights,
+                                            .keys = args->keys, .scores = scores),
+                                launch);
+}
+
+/* As in `select`, every call writes its scores to the same place. So only the last is checked. */
+static void time_scores(bench_case *bench, shape s) {
+    const workload w = make_workload(bench, s);
+    const hipkv_tensor scores = BENCH_TENSOR(bench, HIPKV_FP32, w.rows, w.length);
+    one_call call;
+    BENCH_TIME(bench,
+               score(describe_call(&w, bench->call % w.inputs, &call), scores, &bench->launch));
+    BENCH_FOR_SAMPLES (bench, row, w.rows, SAMPLES) {
+        const row_keys seen = keys_of_row(&call.keys, INT64_MAX, w.rows, row, NULL);
+        candidate *expected = score_on_host(&call.args, row, seen, 0);
+        bench_download(bench_rows(scores, row, 1));
+        for (int64_t key = 0; key < seen.range.end; key++)
+            bench_compare_value(bench, get_value(&scores, row, key, 0), expected[key].score);
+        free(expected);
+    }
 }
 
 static void run_decode(bench_case *bench) {
-    time_select(bench, false, flags_of(bench));
+    time_select(bench, (shape){0});
+}
+
+static void run_decode_options(bench_case *bench) {
+    const bool has_drafts = bench->values[4] == 0;
+    time_select(bench, has_drafts ? (shape){.drafts = bench->values[5]}
+                                  : (shape){.table_keys = bench->values[5]});
 }
 
 static void run_prefill(bench_case *bench) {
-    time_select(bench, true, flags_of(bench));
+    time_select(bench, (shape){.is_prefill = true});
+}
+
+static void run_prefill_table(bench_case *bench) {
+    time_select(bench, (shape){.is_prefill = true, .table_keys = bench->values[4]});
+}
+
+static void run_scores_decode(bench_case *bench) {
+    time_scores(bench, (shape){.drafts = bench->values[3]});
+}
+
+static void run_scores_prefill(bench_case *bench) {
+    time_scores(bench, (shape){.is_prefill = true});
 }
 
 const bench_family bench_select_decode = {
@@ -129,3 +191,20 @@ const bench_family bench_select_decode = {
 const bench_family bench_select_prefill = {
     "select/prefill/h#/t#/n#/k#", run_prefill,
     BENCH_LISTED({"select", "select/prefill/h64/t4096/n32768/k2048"})};
+
+const bench_family bench_select_decode_options = {
+    "select/decode/h#/b#/n#/k#/(q|table)#", run_decode_options,
+    BENCH_LISTED({"select", "select/decode/h64/b16/n32768/k2048/q4"},
+                 {"select", "select/decode/h64/b256/n8192/k2048/table1048576"})};
+
+const bench_family bench_select_prefill_table = {
+    "select/prefill/h#/t#/n#/k#/table#", run_prefill_table,
+    BENCH_LISTED({"select", "select/prefill/h64/t4096/n8192/k2048/table1048576"})};
+
+const bench_family bench_scores_decode = {
+    "scores/decode/h#/b#/n#/q#", run_scores_decode,
+    BENCH_LISTED({"select", "scores/decode/h64/b32/n32768/q1"})};
+
+const bench_family bench_scores_prefill = {
+    "scores/prefill/h#/t#/n#", run_scores_prefill,
+    BENCH_LISTED({"select", "scores/prefill/h64/t2048/n8192"})};
