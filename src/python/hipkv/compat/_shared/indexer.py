@@ -7,6 +7,7 @@ import hipkv
 from hipkv import BlockTable, Cache, DType, IndexerKeys, UnsupportedError
 from hipkv._arrays import dtype_of
 from hipkv.errors import UnsupportedTypeError
+from hipkv.formats import FORMATS
 
 from .encoding import check_byte_copy, fp8_encoding, torch_type
 from .rows import copy_where, flat_rows, is_in_sequence, paged
@@ -39,9 +40,10 @@ def indexer_cache(
     data = paged(data, "kv_cache")
     if page_size is not None and data.shape[1] != page_size:
         raise hipkv.ArgumentError(f"the block size is {page_size}; kv_cache has {data.shape[1]}")
-    if data.ndim == 3 and data.shape[2] != width + 4:
+    row_bytes = FORMATS[format].row_bytes
+    if data.ndim == 3 and data.shape[2] != row_bytes:
         raise UnsupportedError(
-            f"kv_cache has rows of {data.shape[2]} bytes; expected {width + 4}, for fp8 keys "
+            f"kv_cache has rows of {data.shape[2]} bytes; expected {row_bytes}, for fp8 keys "
             f"of {width}"
         )
     if is_shuffled and data.shape[1] % TILE:
