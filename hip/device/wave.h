@@ -96,6 +96,18 @@ HK_DEVICE int wave_greatest(int value) {
     return wave_reduce<LANES>(value, [](int a, int b) { return greater(a, b); });
 }
 
+HK_DEVICE uint32_t wave_total(uint32_t value) {
+    if constexpr (REDUCES_WORDS)
+        return reduce_by_sum(value);
+    return wave_sum(value);
+}
+
+HK_DEVICE uint32_t wave_greatest_word(uint32_t value) {
+    if constexpr (REDUCES_WORDS)
+        return reduce_by_max(value);
+    return wave_reduce<WAVE_SIZE>(value, [](uint32_t a, uint32_t b) { return greater(a, b); });
+}
+
 } // namespace hipkv
 
 #endif

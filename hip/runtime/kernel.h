@@ -13,6 +13,8 @@
 #endif
 
 enum { HK_LOG2_MAX_CLUSTER = 3, HK_MAX_CLUSTER = 1 << HK_LOG2_MAX_CLUSTER };
+/* Only some devices have room for a cluster of this size. */
+enum { HK_LOG2_WIDE_CLUSTER = 4, HK_WIDE_CLUSTER = 1 << HK_LOG2_WIDE_CLUSTER };
 
 /* A __global__ function of (parameter struct, int64_t first_block). Blocks are counted in 64 bits:
  * a launch past the grid limit becomes several, each told where it starts. */

@@ -18,7 +18,7 @@ typedef struct hk_device {
     int shared_bytes; /* for one block */
     int max_blocks;   /* in one launch */
     /* By the log2 of a cluster's blocks: the compute units that such clusters can fill. */
-    int clustered_units[HK_LOG2_MAX_CLUSTER + 1];
+    int clustered_units[HK_LOG2_WIDE_CLUSTER + 1];
     char name[256];
     char architecture[32];
 } hk_device;

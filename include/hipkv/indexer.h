@@ -139,14 +139,14 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
  * needed. Keys and tokens count from the row's start.
  *
  * A row of k keys or fewer lists them all without scoring them, unless the order or `top_scores`
- * needs the scores. Rows take turns in the workspace, and a `max_keys` near the real lengths makes
- * for fewer turns. It is refused beside `keys->starts`: shorten `keys->data` instead.
+ * needs the scores. The time follows the real lengths, but the workspace follows the most keys that
+ * a row may have. `max_keys` lowers that. It is refused beside `keys->starts`: shorten `keys->data` instead.
  *
  * Under context parallelism only `top_keys` and `top_scores` can be had. They are this rank's
  * candidates, numbered in the whole sequence, which hipkv_topk merges. */
 typedef struct hipkv_select_args {
     uint32_t struct_size;
-    uint32_t flags;       /* HIPKV_TOPK_BY_SCORE, HIPKV_INDEXER_FP16_PRODUCTS and _KEEP_POOLS */
+    uint32_t flags;       /* HIPKV_TOPK_*, HIPKV_INDEXER_FP16_PRODUCTS and _KEEP_POOLS */
     hipkv_tensor query;   /* [rows, heads, D], of the keys' type */
     hipkv_tensor weights; /* [rows, heads], fp32 */
     const hipkv_indexer_keys *keys;

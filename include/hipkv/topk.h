@@ -11,7 +11,9 @@
 
 enum {
     /* List the chosen by descending score, not by ascending index. */
-    HIPKV_TOPK_BY_SCORE = 1 << 0
+    HIPKV_TOPK_BY_SCORE = 1 << 0,
+    /* List the chosen in whichever order is fastest. The same call still gives the same order. */
+    HIPKV_TOPK_ANY_ORDER = 1 << 1
 };
 
 /* Row r chooses among scores[r, starts[r] : ends[r]], and its indices count from starts[r]. Ties go

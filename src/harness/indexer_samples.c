@@ -1,5 +1,7 @@
 #include "harness/indexer_samples.h"
 
+#include <string.h>
+
 #include "harness/probe.h"
 
 enum { DIM = HIPKV_INDEXER_DIM, MOST = 3 };
@@ -89,6 +91,20 @@ void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t coun
         .scales = NEW_TENSOR(HIPKV_FP32, layout, count));
     for (int64_t i = 0; i < count; i++)
         set_value(&sample->keys.scales, i, 0, 0, draw_scale());
+}
+
+void make_keys_for_chunks(indexer_sample *sample, hipkv_format format, int64_t most) {
+    enum { PAGE_SIZE = 256, KEYS = 1 << 20 };
+    const int64_t rows = sample->query.shape[0];
+    make_paged_keys(sample, format, PAGE_SIZE, 1, PAGE_SIZE);
+    sample->table.pages = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 1, KEYS / PAGE_SIZE);
+    memset(mirror_host(sample->table.pages.data), 0, sizeof(int32_t[KEYS / PAGE_SIZE]));
+    sample->keys.ends = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows);
+    sample->keys.requests = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows);
+    for (int64_t row = 0; row < rows; row++) {
+        set_index(&sample->keys.ends, row, 0, row ? random_below(most + 1) : KEYS);
+        set_index(&sample->keys.requests, row, 0, row ? 0 : -1);
+    }
 }
 
 hipkv_indexer_scores_args scores_args_for(const indexer_sample *sample, tensor_layout layout,

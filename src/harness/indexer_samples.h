@@ -33,6 +33,10 @@ void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_s
                      int64_t requests, int64_t keys_each);
 void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t count);
 
+/* One request's table for a million keys, all in one page. Rows see up to `most` of them. Row 0 is
+ * padding, but so long that only 48 rows fit in a chunk of `select`. */
+void make_keys_for_chunks(indexer_sample *sample, hipkv_format format, int64_t most);
+
 hipkv_indexer_scores_args scores_args_for(const indexer_sample *sample, tensor_layout layout,
                                           int64_t width);
 /* With `tokens` as its one output. */

@@ -140,23 +140,17 @@ Test(limits, each_size_is_taken_at_its_limit_and_unsupported_past_it) {
         }
 }
 
-/* Each size is within its limit, but the rows would take millions of turns in the workspace. */
+/* Each size is within its limit, but attention's rows would take millions of turns in the
+ * workspace. Those of the other two need no launch for each turn. */
 Test(limits, a_call_of_too_many_turns_is_refused) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .plan = &plan);
-    const struct {
-        sized_call *call;
-        int64_t sizes[3];
-    } calls[] = {{topk, {1 << 26, 4096}},
-                 {select_tokens, {64, 1 << 26, 4096}},
-                 {sparse_mla, {128, 1 << 16, 64}}};
-    for (int i = 0; i < COUNT_OF(calls); i++) {
-        cr_expect_eq(calls[i].call(1 << 16, calls[i].sizes, &launch), HIPKV_SUCCESS, "%s",
-                     hipkv_last_error());
-        cr_expect_eq(calls[i].call(1 << 24, calls[i].sizes, &launch), HIPKV_ERROR_UNSUPPORTED);
-        cr_expect_not_null(strstr(hipkv_last_error(), "rows, at these sizes, is 16777216"), "%s",
-                           hipkv_last_error());
-    }
+    ASSERT_SUCCESS(topk(1 << 24, (int64_t[]){1 << 26, 4096}, &launch));
+    ASSERT_SUCCESS(select_tokens(1 << 24, (int64_t[]){64, 1 << 26, 4096}, &launch));
+    const int64_t sizes[] = {128, 1 << 16, 64};
+    ASSERT_SUCCESS(sparse_mla(1 << 16, sizes, &launch));
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "rows, at these sizes, is 16777216",
+                   sparse_mla(1 << 24, sizes, &launch));
 }
 
 static void move_no_rows(const hipkv_launch *launch) {

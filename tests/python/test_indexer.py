@@ -106,6 +106,12 @@ def test_topk(call):
     assert torch.equal(indices, expected.indices.int()) and torch.equal(top, expected.values)
 
 
+def test_topk_in_any_order():
+    scores, ids = randn(1, 300, dtype=torch.float32), distinct(300, 900).view(1, 300).int()
+    chosen = hipkv.topk(scores, 5, ids=ids, any_order=True).indices
+    assert torch.equal(chosen.sort().values, ids.gather(1, scores.topk(5).indices).sort().values)
+
+
 def test_select(call):
     data, keys, scales = indexer_cache(3, 16)
     query, weights = randn(1, 4, 128, dtype=FP8), randn(1, 4).float().abs()

@@ -9,26 +9,71 @@
 
 namespace hipkv {
 
+// In both ways to write, pool_of(rank) is asked only for ranks below k.
 struct row_expansion {
     HK_DEVICE row_expansion(const hk_expand_params &params, int32_t own_row)
         : p(params), row(own_row), given_request(fetch_index(p.slots.data, -1, p.requests, row)),
           length(row < live_rows(p.rows) ? unchecked_range(p.ranges, row).end : 0) {}
 
-    // Writes COLUMNS columns, `step` apart. pool_of(rank) is asked only for ranks below k.
+    // Every row has a count, which goes with column 0 even if the width is 0.
+    template <typename PoolOf>
+    HK_DEVICE void write(int32_t column, PoolOf pool_of) const {
+        if (p.counts.data && column == 0)
+            store_index(p.counts, row, 0, count());
+        if (column >= p.width)
+            return;
+        const int32_t token = token_at(column, [&](int32_t rank) {
+            return checked_index(pool_of(rank), whole_pools, p.rows, HIPKV_FAULT_POSITION, row,
+                                 column);
+        });
+        if (p.slots.data) {
+            const int32_t request =
+                checked_index(read_index(p.requests, given_request), p.table.num_requests, p.rows,
+                              HIPKV_FAULT_REQUEST, row);
+            store_index(p.slots, row, column,
+                        lookup_slot(p.table, request, token, p.rows, row, column));
+        }
+        if (p.tokens.data)
+            store_index(p.tokens, row, column,
+                        p.makes_global && token >= 0 ? global_position(p.table, token) : token);
+    }
+
+    // Only slots are wanted, they and the pages are dense int32, and one rank has all tokens.
+    HK_DEVICE bool is_usual() const {
+        const auto is_dense = [](const hk_view &view) {
+            return view.dtype == HIPKV_INT32 && view.strides[1] == sizeof(int32_t);
+        };
+        return !p.tokens.data && is_dense(p.slots) && is_dense(p.table.pages) &&
+               p.table.round.value == p.table.interleave &&
+               (uint64_t)read_index(p.requests, given_request) < (uint32_t)p.table.num_requests;
+    }
+
+    // The same in a quarter of the instructions, for those of COLUMNS columns, `step` apart, that
+    // lie below `end`. The pools must be whole ones or -1. If it returns false, there may be a
+    // fault, and write() must repeat these columns.
     template <int COLUMNS, typename PoolOf>
-    HK_DEVICE void write(int32_t first, int32_t step, PoolOf pool_of) const {
-        int32_t tokens[COLUMNS];
-        for_each<COLUMNS>([&](int i) { tokens[i] = token_at(first + i * step, pool_of); });
-        if (p.slots.data && first < p.width)
-            write_slots(first, step, tokens);
+    HK_DEVICE bool write_usual(int32_t first, int32_t step, int32_t end, PoolOf pool_of) const {
+        const auto *table = (const int32_t *)element_at(p.table.pages, given_request.low);
+        auto *slots = (int32_t *)element_at(p.slots, row) + first;
+        int32_t pages[COLUMNS], offsets[COLUMNS];
+        bool is_sound = true;
         for_each<COLUMNS>([&](int i) {
-            if (p.tokens.data && first + i * step < p.width)
-                store_index(p.tokens, row, first + i * step,
-                            p.makes_global && tokens[i] >= 0 ? global_position(p.table, tokens[i])
-                                                             : tokens[i]);
+            const int32_t column = first + i * step;
+            const int32_t token = column < end ? token_at(column, pool_of) : -1;
+            const auto [index, offset] = hk_divide(greater(token, 0), p.table.page_size);
+            is_sound &= index < p.table.num_columns;
+            pages[i] = token >= 0 && is_sound ? table[index] : -1;
+            offsets[i] = offset;
+        });
+        for_each<COLUMNS>([&](int i) {
+            is_sound &= pages[i] < p.table.num_pages;
+            const uint32_t slot = (uint32_t)pages[i] * p.table.slots_per_page + offsets[i];
+            if (first + i * step < end)
+                slots[i * step] = pages[i] < 0 ? -1 : (int32_t)slot;
         });
         if (p.counts.data && first == 0)
             store_index(p.counts, row, 0, count());
+        return is_sound;
     }
 
   private:
@@ -44,33 +89,10 @@ struct row_expansion {
 
     template <typename PoolOf>
     HK_DEVICE int32_t token_at(int32_t column, PoolOf pool_of) const {
-        const int32_t pool = column >= count() ? -1
-                             : column >= history
-                                 ? whole_pools
-                                 : checked_index(pool_of(column >> log2_pool), whole_pools, p.rows,
-                                                 HIPKV_FAULT_POSITION, row, column);
+        int32_t pool = either(column < count(), whole_pools, -1);
+        if (column < history)
+            pool = pool_of(column >> log2_pool);
         return pool < 0 ? -1 : pool << log2_pool | (column & in_pool);
-    }
-
-    template <int COLUMNS>
-    HK_DEVICE void write_slots(int32_t first, int32_t step,
-                               const int32_t (&tokens)[COLUMNS]) const {
-        const int32_t request =
-            checked_index(read_index(p.requests, given_request), p.table.num_requests, p.rows,
-                          HIPKV_FAULT_REQUEST, row);
-        table_place places[COLUMNS];
-        pending_index pages[COLUMNS];
-        for_each<COLUMNS>([&](int i) {
-            places[i] = place_of(p.table, request, tokens[i]);
-            pages[i] = fetch_index((uint32_t)places[i].column < (uint32_t)p.table.num_columns, -1,
-                                   p.table.pages, request, places[i].column);
-        });
-        for_each<COLUMNS>([&](int i) {
-            if (const int32_t column = first + i * step; column < p.width)
-                store_index(p.slots, row, column,
-                            slot_in_page(p.table, places[i], read_index(p.table.pages, pages[i]),
-                                         p.rows, row, column));
-        });
     }
 };
 

@@ -115,7 +115,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_EXPAND_COLUMNS, 1)
     const int32_t rank = column >> expansion.ranges.log2_pool_size;
     const pending_index chosen =
         fetch_index(row < live_rows(expansion.rows) && rank < expansion.k, -1, p.pools, row, rank);
-    row_expansion(expansion, row).write<1>(column, 0, [&](int32_t) {
+    row_expansion(expansion, row).write(column, [&](int32_t) {
         return read_index(p.pools, chosen);
     });
 }

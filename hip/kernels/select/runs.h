@@ -12,6 +12,11 @@
 
 namespace hipkv {
 
+HK_DEVICE int32_t keys_of_tokens(const hk_visible_keys &visible, int32_t tokens) {
+    const int32_t pools = tokens >> visible.ranges.log2_pool_size;
+    return visible.is_paged ? owned_length(visible.table, pools) : pools;
+}
+
 HK_DEVICE hk_extent extent_of(const hk_visible_keys &visible, const hk_rows &rows, int32_t row) {
     if (row >= live_rows(rows))
         return {0, 0, 0, -1};
@@ -19,15 +24,14 @@ HK_DEVICE hk_extent extent_of(const hk_visible_keys &visible, const hk_rows &row
     const int32_t entry = hk_divide(row, ranges.rows_per_request).quotient;
     const pending_index given = fetch_index(visible.requests.data, entry, visible.requests, entry);
     const auto [start, tokens] = unchecked_range(ranges, row);
-    const int32_t pools = tokens >> ranges.log2_pool_size;
     const int32_t request = checked_index(read_index(visible.requests, given),
                                           visible.is_paged ? visible.table.num_requests : INT32_MAX,
                                           rows, HIPKV_FAULT_REQUEST, row);
     if (request < 0)
         return {0, 0, 0, -1};
-    const int32_t end = visible.is_paged ? owned_length(visible.table, pools) : pools;
+    const int32_t end = keys_of_tokens(visible, tokens);
     const column_range range = clip_range(ranges, rows, row, {start, end});
-    const int32_t tail = end > ranges.columns ? 0 : tokens - (pools << ranges.log2_pool_size);
+    const int32_t tail = end > ranges.columns ? 0 : tokens & ((1 << ranges.log2_pool_size) - 1);
     return {range.start, range.end, ((range.end - range.start) << ranges.log2_pool_size) + tail,
             request};
 }
@@ -42,7 +46,8 @@ struct batch_plan {
     alignas(8) column_range ranges[HK_SCORES_BATCH];
     int32_t requests[HK_SCORES_BATCH];
     run runs[HK_SCORES_BATCH];
-    scan_memory<HK_SCORES_BATCH> cost_scan, run_scan;
+    scan_memory<HK_SCORES_BATCH> cost_scan;
+    uint32_t run_count;
 };
 
 HK_DEVICE int log2_units_a_row(const hk_scores_params &p) {
@@ -67,9 +72,9 @@ HK_DEVICE run own_run(const hk_scores_params &p, const batch_plan &plan, int32_t
 
 // Fills the plan, and returns how many runs this block has a part of.
 HK_DEVICE int plan_batch(const hk_scores_params &p, batch_plan &plan, int32_t first_row,
-                         int32_t share) {
+                         int32_t end_row, int32_t share, int32_t blocks) {
     hk_extent extent = {0, 0, 0, -1};
-    if (thread_index() < p.end_row - first_row) {
+    if (thread_index() < end_row - first_row) {
         extent = extent_of(p.visible, p.rows, first_row + thread_index());
         if (p.extents && share == 0)
             p.extents[first_row + thread_index()] = extent;
@@ -77,6 +82,8 @@ HK_DEVICE int plan_batch(const hk_scores_params &p, batch_plan &plan, int32_t fi
     const bool is_scored = extent.end - extent.start > p.unscored;
     plan.ranges[thread_index()] = {extent.start, extent.end};
     plan.requests[thread_index()] = !is_scored ? -1 : p.visible.is_paged ? extent.request : 0;
+    if (thread_index() == 0)
+        plan.run_count = 0;
     block_barrier();
 
     // Costs are in the time of one unit's products for a step.
@@ -89,18 +96,19 @@ HK_DEVICE int plan_batch(const hk_scores_params &p, batch_plan &plan, int32_t fi
     const int32_t step_cost = READING + (own.rows << log2_units_a_row(p));
     const prefix_sum costs =
         block_prefix_sum(plan.cost_scan, steps ? STARTING + steps * step_cost : 0);
-    const int32_t each = hk_divide((int32_t)costs.total, p.blocks).quotient + 1;
-    const auto first_key_of = [&, keys = own.keys](int32_t block) {
-        const int32_t cost = greater(block * each - (int32_t)costs.before - STARTING, 0);
-        return lesser(keys.start + lesser(cost / step_cost, steps) * HK_SCORES_STEP, keys.end);
-    };
-    own.keys = {first_key_of(share), first_key_of(share + 1)};
-
-    const bool has_part = own.keys.start < own.keys.end;
-    const prefix_sum parts = block_prefix_sum(plan.run_scan, has_part);
-    if (has_part)
-        plan.runs[parts.before] = own;
-    return (int)parts.total;
+    if (steps) {
+        const int32_t each = (int32_t)(costs.total / blocks) + 1;
+        const auto first_key_of = [&, keys = own.keys](int32_t block) {
+            const uint32_t cost = greater(block * each - (int32_t)costs.before - STARTING, 0);
+            const int32_t step = lesser((int32_t)(cost / step_cost), steps);
+            return lesser(keys.start + step * HK_SCORES_STEP, keys.end);
+        };
+        own.keys = {first_key_of(share), first_key_of(share + 1)};
+        if (own.keys.start < own.keys.end)
+            plan.runs[add_to_shared(&plan.run_count, 1)] = own;
+    }
+    block_barrier();
+    return (int)plan.run_count;
 }
 
 } // namespace hipkv

@@ -2,6 +2,7 @@
 #ifndef HK_PARAMS_SELECT_INDEXER_SCORES_H
 #define HK_PARAMS_SELECT_INDEXER_SCORES_H
 
+#include "params/select/chunk.h"
 #include "params/select/indexer.h"
 
 enum {
@@ -13,19 +14,37 @@ enum {
 
 typedef struct hk_scores_params {
     hk_rows rows;
-    int32_t first_row, end_row; /* row 0 of `scores` is first_row */
+    hk_chunk chunk;           /* row 0 of `scores` is its first */
+    hk_progress *progress;    /* optional out: the kernel then scores only the rows that fit... */
+    uint32_t workspace_bytes; /* ...in so much of `scores` */
     hk_visible_keys visible;
     hk_view query, weights, scores;
     int32_t heads;
     int32_t width;       /* of `scores` */
     hk_divisor blocks;   /* for each batch; in filling, for each row */
+    int32_t resident_blocks, all_blocks; /* the most for one batch, and for a chunk */
     hk_divisor run_rows; /* the most that share a pass over their keys */
     int32_t unscored;    /* a row of no more keys is left out */
     hk_extent *extents;  /* optional out: one for each of `rows` */
 } hk_scores_params;
 
+HIPKV_INLINE int32_t hk_blocks_a_batch(const hk_scores_params *p, int32_t rows) {
+    const int32_t blocks = p->all_blocks / ((rows - 1) / HK_SCORES_BATCH + 1);
+    return blocks < p->resident_blocks ? blocks : p->resident_blocks;
+}
+
+/* Whole batches if one fits, or else whole runs. */
+HIPKV_INLINE int32_t hk_rows_in_chunk(int32_t fitting, int32_t rows) {
+    enum { LONGEST_COMMON_RUN = 16 };
+    const int32_t unit = fitting >= HK_SCORES_BATCH      ? (int)HK_SCORES_BATCH
+                         : fitting >= LONGEST_COMMON_RUN ? (int)LONGEST_COMMON_RUN
+                                                         : 1;
+    return fitting >= rows ? rows : fitting & -unit;
+}
+
 typedef struct hk_scores_variant {
     hk_kernel kernels[2];       /* the first takes only keys of 128 elements, and fp32 scores */
+    hk_kernel *later_chunks;    /* of `select`, with the same products: see later_chunks.h */
     int32_t units;              /* that fit in shared memory */
     uint32_t two_block_targets; /* whose compute unit has the registers for two blocks */
 } hk_scores_variant;

@@ -13,6 +13,7 @@
 #define __builtin_amdgcn_s_barrier hipkv_emulator_block_barrier
 #define __builtin_amdgcn_fence(...) ((void)0)
 #define __builtin_amdgcn_s_waitcnt(counts) ((void)(counts))
+#define __builtin_amdgcn_s_sleep(time) __builtin_trap() // blocks run one at a time
 #define __builtin_amdgcn_sched_barrier(...) ((void)0)
 #define __builtin_amdgcn_exp2f emulator::exp2_flushed
 #define __builtin_amdgcn_logf __builtin_log2f

@@ -14,14 +14,21 @@ static cudaLaunchAttribute cluster_of(int log2_blocks) {
                                  .val.clusterDim = {1U << log2_blocks, 1, 1}};
 }
 
+static hipError_t set_limits(const hk_device *device, const void *function, int shared_bytes) {
+    const hipError_t error =
+        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    if (error || !(hk_traits_of(device->target).features & HK_CLUSTERS))
+        return error;
+    return cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+}
+
 /* A cluster stays within one GPC, and chips differ in how many units each GPC has. With all of a
  * unit's shared memory, each block of the probe needs a unit of its own. */
 static hipError_t count_clustered_units(hk_device *device) {
-    hipError_t error = cudaFuncSetAttribute(
-        hk_target_probe(), cudaFuncAttributeMaxDynamicSharedMemorySize, device->shared_bytes);
-    for (int log2_blocks = 1; log2_blocks <= HK_LOG2_MAX_CLUSTER && !error; log2_blocks++) {
+    hipError_t error = set_limits(device, hk_target_probe(), device->shared_bytes);
+    for (int log2_blocks = 1; log2_blocks <= HK_LOG2_WIDE_CLUSTER && !error; log2_blocks++) {
         cudaLaunchAttribute cluster = cluster_of(log2_blocks);
-        const cudaLaunchConfig_t config = {.gridDim = {HK_MAX_CLUSTER, 1, 1},
+        const cudaLaunchConfig_t config = {.gridDim = {HK_WIDE_CLUSTER, 1, 1},
                                            .blockDim = {1, 1, 1},
                                            .dynamicSmemBytes = (size_t)device->shared_bytes,
                                            .attrs = &cluster,
@@ -29,6 +36,10 @@ static hipError_t count_clustered_units(hk_device *device) {
         int clusters = 0;
         error = cudaOccupancyMaxActiveClusters(&clusters, hk_target_probe(), &config);
         device->clustered_units[log2_blocks] = clusters << log2_blocks;
+        if (error == cudaErrorInvalidClusterSize) {
+            (void)hipGetLastError();
+            return hipSuccess;
+        }
     }
     return error;
 }
@@ -69,14 +80,13 @@ hk_memory hk_platform_locate(const void *pointer) {
     return (hk_memory){.kind = known ? HK_MEMORY_PINNED : HK_MEMORY_PAGEABLE};
 }
 
-/* More than 48 KiB of shared memory must be asked for, once on each device. */
-static hipError_t allow_shared_memory(const hk_device *device, hk_kernel *kernel) {
+/* More than 48 KiB of shared memory, or a wide cluster, must be asked for once on each device. */
+static hipError_t prepare(const hk_device *device, hk_kernel *kernel, hk_grid grid) {
     const uint64_t bit = UINT64_C(1) << device->index;
-    if (kernel->shared_bytes <= 48 * 1024 ||
+    if ((kernel->shared_bytes <= 48 * 1024 && grid.log2_cluster <= HK_LOG2_MAX_CLUSTER) ||
         (__atomic_load_n(&kernel->prepared_devices, __ATOMIC_ACQUIRE) & bit))
         return hipSuccess;
-    const hipError_t error = cudaFuncSetAttribute(
-        kernel->function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel->shared_bytes);
+    const hipError_t error = set_limits(device, kernel->function, kernel->shared_bytes);
     if (error == hipSuccess)
         __atomic_fetch_or(&kernel->prepared_devices, bit, __ATOMIC_RELEASE);
     return error;
@@ -84,7 +94,7 @@ static hipError_t allow_shared_memory(const hk_device *device, hk_kernel *kernel
 
 hipError_t hk_platform_launch(const hk_device *device, hk_kernel *kernel, hk_grid grid,
                               void **arguments, hipStream_t stream, bool pdl) {
-    const hipError_t error = allow_shared_memory(device, kernel);
+    const hipError_t error = prepare(device, kernel, grid);
     if (error != hipSuccess)
         return error;
     cudaLaunchAttribute attributes[2];

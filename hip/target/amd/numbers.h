@@ -50,6 +50,11 @@ HK_DEVICE int lowest_bit(uint32_t bits) {
     return __builtin_ctz(bits);
 }
 
+// Sets a bit that is clear.
+HK_DEVICE uint32_t with_bit_if(uint32_t word, int bit, bool is_set) {
+    return word | (uint32_t)is_set << bit;
+}
+
 // Bytes B0 to B3 of the eight in high:low.
 template <int B0, int B1, int B2, int B3>
 HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {

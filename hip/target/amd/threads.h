@@ -5,12 +5,8 @@
 
 namespace hipkv {
 
-HK_DEVICE int thread_index() {
-    return (int)__builtin_amdgcn_workitem_id_x();
-}
-
-// The same, as if it had not been read before. What follows from it is then worked out where it is
-// used. The compiler would otherwise do that ahead of every loop, and keep a register for each.
+// The thread's index, as if it had not been read before. What follows from it is then worked out
+// where it is used. The compiler would otherwise do that ahead of every loop, and keep a register for each.
 HK_DEVICE int thread_index_anew() {
     uint32_t index = __builtin_amdgcn_workitem_id_x();
 #if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR)
@@ -20,8 +16,17 @@ HK_DEVICE int thread_index_anew() {
     return (int)index;
 }
 
+// A file whose kernels are short of registers defines HK_REREAD_THREAD_INDEX.
+HK_DEVICE int thread_index() {
+#ifdef HK_REREAD_THREAD_INDEX
+    return thread_index_anew();
+#else
+    return (int)__builtin_amdgcn_workitem_id_x();
+#endif
+}
+
 HK_DEVICE int lane_index() {
-    return (int)(__builtin_amdgcn_workitem_id_x() % WAVE_SIZE);
+    return (int)((uint32_t)thread_index() % WAVE_SIZE);
 }
 
 HK_DEVICE uint32_t block_index_in_launch() {
@@ -135,6 +140,11 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
 #endif
 }
 
+// These two are NVIDIA's, and never called.
+constexpr bool REDUCES_WORDS = false;
+__device__ uint32_t reduce_by_sum(uint32_t value);
+__device__ uint32_t reduce_by_max(uint32_t value);
+
 // Tells the compiler that all lanes hold the same value, so that it takes a scalar register.
 HK_DEVICE int wave_uniform(int value) {
     return __builtin_amdgcn_readfirstlane(value);
@@ -180,6 +190,30 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
 #else
     __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 #endif
+}
+
+// Of a counter in global memory. Returns it as it was.
+HK_DEVICE uint32_t atomic_increment(uint32_t *at) {
+#ifdef HK_EMULATOR
+    return __atomic_fetch_add(at, 1, __ATOMIC_RELAXED);
+#else
+    return __hip_atomic_fetch_add(at, 1, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+#endif
+}
+
+// Only blocks that are already running may be waited for.
+HK_DEVICE void wait_for_count(const uint32_t *at, uint32_t count) {
+    while (__atomic_load_n(at, __ATOMIC_RELAXED) < count)
+        __builtin_amdgcn_s_sleep(2);
+}
+
+// Before a counter tells other blocks of this thread's accesses to global memory, and after it has.
+HK_DEVICE void release_to_device() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "agent");
+}
+
+HK_DEVICE void acquire_from_device() {
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "agent");
 }
 
 // The kernel's first argument, as if it had not been read before. Ahead of a loop around most of a
@@ -240,10 +274,13 @@ HK_DEVICE uint32_t swap_if_zero_in_shared(uint32_t *at, uint32_t value) {
     return found;
 }
 
-// These four are NVIDIA's, and never called.
+// These are NVIDIA's, and never called.
 constexpr bool HAS_CLUSTERS = false;
 __device__ void cluster_barrier();
 __device__ void cluster_barrier_for_own_stores();
+__device__ void cluster_arrive();
+__device__ void cluster_wait();
+__device__ uint32_t load_word_from_cluster(const void *shared, int rank);
 __device__ bytes16 load_from_cluster(const void *shared, int rank);
 __device__ void store_to_cluster(const void *shared, int rank, const bytes8 &words);
 

@@ -48,6 +48,14 @@ HK_DEVICE int lowest_bit(uint32_t bits) {
     return __ffs((int)bits) - 1;
 }
 
+// Sets a bit that is clear. As a predicated sum, it spares the integer pipe a selection.
+HK_DEVICE uint32_t with_bit_if(uint32_t word, int bit, bool is_set) {
+    asm("{ .reg .pred set; setp.ne.b32 set, %2, 0; @set add.u32 %0, %0, %1; }"
+        : "+r"(word)
+        : "r"(1U << bit), "r"((int)is_set));
+    return word;
+}
+
 template <int B0, int B1, int B2, int B3>
 HK_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high) {
     return __byte_perm(low, high, B0 | B1 << 4 | B2 << 8 | B3 << 12);

@@ -59,6 +59,17 @@ HK_DEVICE uint64_t wave_ballot(bool vote) {
     return __ballot_sync(ALL_LANES, vote);
 }
 
+// One instruction each. AMD has neither.
+constexpr bool REDUCES_WORDS = true;
+
+HK_DEVICE uint32_t reduce_by_sum(uint32_t value) {
+    return __reduce_add_sync(ALL_LANES, value);
+}
+
+HK_DEVICE uint32_t reduce_by_max(uint32_t value) {
+    return __reduce_max_sync(ALL_LANES, value);
+}
+
 HK_DEVICE int wave_uniform(int value) {
     return value;
 }
@@ -90,6 +101,23 @@ HK_DEVICE bool hidden_false() {
 
 HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
     atomicMax(reinterpret_cast<unsigned long long *>(at), value);
+}
+
+HK_DEVICE uint32_t atomic_increment(uint32_t *at) {
+    return atomicAdd(at, 1);
+}
+
+HK_DEVICE void wait_for_count(const uint32_t *at, uint32_t count) {
+    while (*static_cast<const volatile uint32_t *>(at) < count)
+        __nanosleep(100);
+}
+
+HK_DEVICE void release_to_device() {
+    __threadfence();
+}
+
+HK_DEVICE void acquire_from_device() {
+    __threadfence();
 }
 
 constexpr bool MERGES_SHARED_INCREMENTS = true; // ATOMS.POPC.INC
@@ -130,7 +158,33 @@ HK_DEVICE void cluster_barrier_for_own_stores() {
 #endif
 }
 
+// A barrier in two halves that orders nothing. It keeps a block from ending while others read it.
+HK_DEVICE void cluster_arrive() {
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+HK_DEVICE void cluster_wait() {
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 // From the same place in the shared memory of the cluster's block of this rank.
+HK_DEVICE uint32_t load_word_from_cluster([[maybe_unused]] const void *shared,
+                                          [[maybe_unused]] int rank) {
+    uint32_t word = 0;
+#if HK_HAS(HK_CLUSTERS)
+    asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %1, %2;"
+                 " ld.shared::cluster.u32 %0, [at]; }"
+                 : "=r"(word)
+                 : "r"((uint32_t)__cvta_generic_to_shared(shared)), "r"(rank)
+                 : "memory");
+#endif
+    return word;
+}
+
 HK_DEVICE bytes16 load_from_cluster([[maybe_unused]] const void *shared,
                                     [[maybe_unused]] int rank) {
     bytes16 words = {};

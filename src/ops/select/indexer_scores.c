@@ -10,7 +10,7 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
     hk_check_size(call, "the number of rows", rows, 0, HIPKV_MAX_INDEXER_ROWS);
     hk_check_size(call, "the number of heads", heads, 1, HIPKV_MAX_INDEXER_HEADS);
     hk_scores_params params = {.rows = hk_check_rows(call, rows, live_count),
-                               .end_row = (int32_t)rows,
+                               .chunk = {.end_row = (int32_t)rows},
                                .query = checked.view,
                                .heads = (int32_t)heads};
     params.weights =
@@ -30,7 +30,7 @@ static int32_t units_a_row(const hk_scores_params *params) {
 /* The rows that see the same keys. Where only the device knows, it is the mean over the table. */
 static int64_t usual_run(const hk_scores_params *params) {
     const hk_visible_keys *visible = &params->visible;
-    const int64_t rows = params->end_row - params->first_row;
+    const int64_t rows = params->chunk.end_row - params->chunk.first_row;
     const int64_t mean =
         visible->requests.dtype
             ? hk_ceil_div(params->rows.count, hk_max(visible->table.num_requests, 1))
@@ -62,27 +62,30 @@ static int blocks_a_unit(uint32_t target, const hk_scores_variant *variant) {
     return target & variant->two_block_targets && fits_twice ? 2 : 1;
 }
 
-void hk_launch_scores(hk_call *call, hk_scores_params params, uint32_t flags) {
+const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *params, uint32_t flags) {
     /* Batches differ in their work. With this many blocks for each compute unit, that evens out. */
     enum { ROUNDS = 8 };
     const hk_device *device = hk_current_device(call);
-    const int64_t rows = params.end_row - params.first_row;
+    const int32_t rows = params->chunk.end_row - params->chunk.first_row;
     if (!device || rows == 0)
-        return;
-    hk_scores_variant *variant = choose_variant(device->target, &params, flags);
-    const int32_t fitting = variant->units / units_a_row(&params);
-    const int32_t together = params.visible.ranges.rows_per_request.value;
-    params.run_rows = hk_divisor_of(together < fitting ? fitting / together * together : fitting);
+        return NULL;
+    hk_scores_variant *variant = choose_variant(device->target, params, flags);
+    const int32_t fitting = variant->units / units_a_row(params);
+    const int32_t together = params->visible.ranges.rows_per_request.value;
+    params->run_rows = hk_divisor_of(together < fitting ? fitting / together * together : fitting);
 
     const int64_t batches = hk_ceil_div(rows, HK_SCORES_BATCH);
-    const int64_t steps = rows * hk_ceil_div(params.visible.ranges.columns, HK_SCORES_STEP);
-    const int64_t resident =
-        (int64_t)device->compute_units * blocks_a_unit(device->target, variant);
-    params.blocks =
-        hk_divisor_of(hk_min(hk_min(resident, steps), device->compute_units * ROUNDS / batches));
+    const int64_t steps = rows * hk_ceil_div(params->visible.ranges.columns, HK_SCORES_STEP);
+    const int64_t resident = hk_max(
+        hk_min((int64_t)device->compute_units * blocks_a_unit(device->target, variant), steps), 1);
+    params->resident_blocks = (int32_t)resident;
+    params->all_blocks = (int32_t)hk_max(
+        hk_min(batches * resident, (int64_t)device->compute_units * ROUNDS), batches);
+    params->blocks = hk_divisor_of(hk_blocks_a_batch(params, rows));
     const bool is_usual =
-        params.scores.dtype == HIPKV_FP32 && params.visible.keys.width == HIPKV_INDEXER_DIM;
-    hk_launch(call, &variant->kernels[!is_usual], batches * params.blocks.value, &params);
+        params->scores.dtype == HIPKV_FP32 && params->visible.keys.width == HIPKV_INDEXER_DIM;
+    hk_launch(call, &variant->kernels[!is_usual], params->all_blocks, params);
+    return variant;
 }
 
 hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
@@ -99,8 +102,9 @@ hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
     hk_check_range(&call, "the number of rows in scores", scores.shape[0], params.rows.count,
                    params.rows.count);
     params.scores = scores.view;
+    params.chunk.row_bytes = scores.view.strides[0];
     params.width = (int32_t)width;
-    hk_launch_scores(&call, params, args.flags);
+    hk_launch_scores(&call, &params, args.flags);
     if (args.flags & HIPKV_INDEXER_FILL_REST) {
         const int64_t blocks = hk_ceil_div(width, HK_FILL_COLUMNS);
         params.blocks = hk_divisor_of(blocks);

@@ -1,13 +1,15 @@
 #include "ops/select/indexer_scores.h"
 #include "ops/select/topk.h"
+#include "params/select/later_chunks.h"
 
-/* A chunk of rows has this much workspace, unless one row alone needs more. */
-enum { CHUNK_BYTES = 224 << 20 };
+/* The workspace has this much besides the extents, unless one row alone needs more. */
+enum { WORKSPACE_BYTES = 224 << 20, PROGRESS_BYTES = 128 };
+/* Each block that sizes chunks reads the lengths of so many rows. */
+enum { MOST_FITTED_ROWS = 1 << 15 };
 
 typedef struct selection {
     hk_scores_params scoring;
     hk_topk_params topk;
-    hk_candidates top;
     bool expands_pools;
 } selection;
 
@@ -15,10 +17,10 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     const hk_visible_keys *visible = &s->scoring.visible;
     const int64_t rows = s->scoring.rows.count, k = call->status ? 1 : args->k;
     const uint32_t usage = HK_OUTPUT | HK_OPTIONAL;
-    s->top.ids = hk_check_tensor(call, "top_keys", &args->top_keys, HK_INDEX_TYPES | usage,
+    s->topk.chosen.ids = hk_check_tensor(call, "top_keys", &args->top_keys, HK_INDEX_TYPES | usage,
                                  HK_SHAPE(rows, k))
                      .view;
-    s->top.scores = hk_check_tensor(call, "top_scores", &args->top_scores,
+    s->topk.chosen.scores = hk_check_tensor(call, "top_scores", &args->top_scores,
                                     HK_TYPE(HIPKV_FP32) | usage, HK_SHAPE(rows, k))
                         .view;
 
@@ -45,7 +47,7 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
             visible->requests.dtype ? 0 : hk_count_requests(&visible->ranges, rows));
 
     const bool has_tokens = has_slots || tokens.view.dtype || expansion->counts.dtype;
-    HK_REQUIRE(call, has_tokens || s->top.ids.dtype || s->top.scores.dtype,
+    HK_REQUIRE(call, has_tokens || s->topk.chosen.ids.dtype || s->topk.chosen.scores.dtype,
                "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
     expansion->k = has_tokens ? (int32_t)k : 0;
     if (visible->table.round.value == visible->table.interleave)
@@ -55,12 +57,12 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     HK_SUPPORT(call, !args->first_keys && !args->latest_keys,
                "keys.table is one rank's share; expected no first_keys or latest_keys with it");
     s->expands_pools = false;
-    *expansion = (hk_expand_params){.tokens = s->top.ids,
+    *expansion = (hk_expand_params){.tokens = s->topk.chosen.ids,
                                     .table = visible->table,
-                                    .k = s->top.ids.dtype ? (int32_t)k : 0,
+                                    .k = s->topk.chosen.ids.dtype ? (int32_t)k : 0,
                                     .width = (int32_t)k,
                                     .makes_global = true};
-    s->top.ids = (hk_view){0};
+    s->topk.chosen.ids = (hk_view){0};
 }
 
 static hk_view int32_column(char *records, size_t offset) {
@@ -82,32 +84,53 @@ static void use_extents(selection *s, char *extents) {
     s->topk.expansion.requests = int32_column(extents, offsetof(hk_extent, request));
 }
 
-static void launch_chunk(hk_call *call, selection s, uint32_t flags, int64_t first, int64_t rows,
-                         char *workspace) {
-    s.scoring.first_row = s.topk.first_row = (int32_t)first;
-    s.scoring.end_row = (int32_t)(first + rows);
-    s.scoring.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, s.topk.ranges.columns);
-    hk_launch_scores(call, s.scoring, flags);
-
-    s.topk.given.scores = s.scoring.scores;
-    s.topk.chosen =
-        (hk_candidates){hk_skip_rows(s.top.scores, first), hk_skip_rows(s.top.ids, first)};
-    hk_launch_topk(call, s.topk, rows, workspace);
+/* The rows of `chunk`, at most, then take turns in the workspace for scores. */
+static void launch_rows(hk_call *call, selection s, uint32_t flags, hk_chunk chunk,
+                        char *topk_workspace) {
+    s.scoring.chunk = s.topk.chunk = chunk;
+    const hk_scores_variant *variant = hk_launch_scores(call, &s.scoring, flags);
+    hk_launch_topk(call, s.topk, topk_workspace);
+    if (variant && s.scoring.workspace_bytes) {
+        const hk_later_chunks_params later = {s.scoring, s.topk};
+        hk_launch(call, variant->later_chunks, s.scoring.resident_blocks, &later);
+    }
 }
 
-/* Whole batches if one fits, or else whole runs. */
-static int64_t rows_in_chunk(int64_t fitting, int64_t rows) {
-    enum { LONGEST_COMMON_RUN = 16 };
-    const int64_t unit = fitting >= HK_SCORES_BATCH      ? HK_SCORES_BATCH
-                         : fitting >= LONGEST_COMMON_RUN ? LONGEST_COMMON_RUN
-                                                         : 1;
-    return fitting == rows ? rows : fitting / unit * unit;
+/* A few chunks of many rows lose little even if the rows are far shorter than they may be. */
+static bool suits_fixed_chunks(int64_t rows, int64_t fitting) {
+    enum { MOST_CHUNKS = 4, LEAST_ROWS = 1024 };
+    return rows <= fitting || (fitting >= LEAST_ROWS && rows <= MOST_CHUNKS * fitting);
+}
+
+/* The workspace holds scores, top-k's parts, the progress and the extents. */
+static void launch_select(hk_call *call, selection s, uint32_t flags) {
+    const int64_t rows = s.scoring.rows.count, columns = s.scoring.visible.ranges.columns;
+    const int64_t row_bytes = hk_workspace_row_bytes(hk_max(columns, 1));
+    const int64_t topk_bytes = hk_topk_workspace_bytes(rows, columns, s.topk.k);
+    const int64_t room = hk_max(WORKSPACE_BYTES, row_bytes + topk_bytes + PROGRESS_BYTES);
+    const int64_t bytes = hk_min(rows * row_bytes + topk_bytes, room);
+    char *workspace = hk_claim_workspace(call, (size_t)bytes + rows * sizeof(hk_extent));
+    use_extents(&s, workspace ? workspace + bytes : NULL);
+    s.scoring.scores = s.topk.given.scores = (hk_view){workspace, {0, 4}, HIPKV_FP32, true};
+
+    const int64_t scores_bytes = bytes - topk_bytes;
+    int64_t step = hk_rows_in_chunk((int32_t)(scores_bytes / row_bytes), (int32_t)rows);
+    if (!suits_fixed_chunks(rows, step)) {
+        s.scoring.workspace_bytes = (uint32_t)(scores_bytes - PROGRESS_BYTES);
+        s.topk.progress = s.scoring.progress =
+            workspace ? (hk_progress *)(workspace + s.scoring.workspace_bytes) : NULL;
+        step = MOST_FITTED_ROWS;
+    }
+    for (int64_t first = 0; first < rows && !call->status; first += step)
+        launch_rows(call, s, flags,
+                    (hk_chunk){(int32_t)first, (int32_t)hk_min(first + step, rows), row_bytes},
+                    workspace ? workspace + scores_bytes : NULL);
 }
 
 hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *launch) {
     hipkv_select_args args;
     hk_call call = HK_BEGIN(
-        args, given, HIPKV_TOPK_BY_SCORE | HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_KEEP_POOLS,
+        args, given, HIPKV_TOPK_BY_SCORE | HIPKV_TOPK_ANY_ORDER | HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_KEEP_POOLS,
         launch);
     hk_check_size(&call, "k", args.k, 1, HIPKV_MAX_TOPK);
     hk_check_size(&call, "max_keys", args.max_keys, 0, HIPKV_MAX_SCORES);
@@ -121,23 +144,12 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
                 args.max_keys);
     check_outputs(&call, &args, &s);
     s.topk.k = args.k;
-    hk_check_forced_keys(&call, args.first_keys, args.latest_keys, &s.topk);
+    hk_check_topk_options(&call, args.flags, args.first_keys, args.latest_keys, &s.topk);
     if (call.status)
         return hk_end(&call);
     s.topk.rows = s.topk.expansion.rows = s.scoring.rows;
-    s.topk.is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0;
-    s.topk.lists_short_rows = !s.topk.is_by_score && !s.top.scores.dtype;
+    s.topk.lists_short_rows = !s.topk.is_by_score && !s.topk.chosen.scores.dtype;
     s.scoring.unscored = s.topk.lists_short_rows ? args.k : 0;
-
-    const int64_t rows = s.scoring.rows.count, columns = s.scoring.visible.ranges.columns;
-    const int64_t row_bytes =
-        hk_workspace_row_bytes(hk_max(columns, 1)) + hk_topk_row_bytes(columns, args.k);
-    const int64_t chunk_bytes = hk_min(rows * row_bytes, hk_max(CHUNK_BYTES, row_bytes));
-    char *workspace = hk_claim_workspace(&call, (size_t)chunk_bytes + rows * sizeof(hk_extent));
-    use_extents(&s, workspace ? workspace + chunk_bytes : NULL);
-    const int64_t chunk_rows = rows_in_chunk(chunk_bytes / row_bytes, rows);
-    hk_check_row_chunks(&call, rows, chunk_rows);
-    for (int64_t first = 0; first < rows && !call.status; first += chunk_rows)
-        launch_chunk(&call, s, args.flags, first, hk_min(chunk_rows, rows - first), workspace);
+    launch_select(&call, s, args.flags);
     return hk_end(&call);
 }

@@ -5,59 +5,95 @@
 #include "core/convert.h"
 #include "core/ranges.h"
 
-/* A chunk of rows has this much workspace, unless one row alone needs more. */
-enum { WORKSPACE_BYTES = 64 << 20 };
+/* A part must be worth what joining it costs: a second level, or a cluster's barriers. */
+enum { LOG2_LEAST_PART = 15, LOG2_LEAST_CLUSTERED_PART = 12 };
+/* More blocks than this only share rows that a device would be busy with anyway. */
+enum { MOST_SHARING_BLOCKS = 512 };
+/* A longer row is worth more blocks than a cluster has. */
+enum { MOST_CLUSTERED_COLUMNS = 1 << 22 };
 
-/* The columns of the level after one of `columns`; 0 if that is the last. */
-static int64_t next_columns(int64_t columns, int64_t k) {
-    return columns > HK_TOPK_SEGMENT ? hk_ceil_div(columns, HK_TOPK_SEGMENT) * k : 0;
+static int64_t most_parts(int64_t columns) {
+    return hk_ceil_div(columns, 1 << LOG2_LEAST_PART);
 }
 
-int64_t hk_topk_row_bytes(int64_t columns, int64_t k) {
-    int64_t bytes = 0;
-    while ((columns = next_columns(columns, k)))
-        bytes += 2 * hk_workspace_row_bytes(columns);
-    return bytes;
+int64_t hk_topk_workspace_bytes(int64_t rows, int64_t columns, int64_t k) {
+    const int64_t parts = hk_min(rows * most_parts(columns), MOST_SHARING_BLOCKS);
+    return most_parts(columns) > 1 ? hk_workspace_row_bytes(2 * parts * k) : 0;
 }
 
-void hk_launch_topk(hk_call *call, hk_topk_params params, int64_t rows, char *workspace) {
-    const hk_device *device = hk_current_device(call);
-    const bool has_caller_ids = params.given.ids.dtype != HIPKV_DTYPE_NONE;
-    for (int64_t columns = params.ranges.columns; device; params.level++) {
-        const bool is_short = columns <= HK_TOPK_SHORT_SEGMENT && rows > device->compute_units;
-        params.segments = hk_divisor_of(hk_ceil_div(columns, HK_TOPK_SEGMENT));
-        columns = next_columns(columns, params.k);
-        params.next.scores = hk_take_rows(&workspace, HIPKV_FP32, rows, columns);
-        params.next.ids = hk_take_rows(&workspace, HIPKV_INT32, rows, columns);
-        hk_kernel *kernels = has_caller_ids ? hk_topk_with_ids_kernels
-                             : is_short     ? hk_topk_short_kernels
-                                            : hk_topk_kernels;
-        const bool is_usual =
-            params.given.scores.dtype == HIPKV_FP32 && !params.first_keys && !params.latest_keys;
-        hk_launch(call, &kernels[!is_usual], rows * params.segments.value, &params);
-        if (columns == 0)
+/* A unit holds two blocks. The second is worth having only if it saves the first a segment. */
+static int log2_cluster_for(const hk_device *device, int64_t rows, int64_t columns,
+                            int64_t segment) {
+    int log2 = 0;
+    while (columns > segment && log2 < HK_LOG2_WIDE_CLUSTER) {
+        const int64_t blocks = rows << (log2 + 1), part = hk_ceil_div(columns, 1 << log2);
+        if (part <= 1 << LOG2_LEAST_CLUSTERED_PART || blocks > 2 * device->clustered_units[log2 + 1] ||
+            (blocks > device->compute_units && part <= segment))
             break;
-        params.given = params.next;
-        params.first_keys = params.latest_keys = 0;
+        log2++;
     }
+    return log2;
 }
 
-void hk_check_forced_keys(hk_call *call, int32_t first_keys, int32_t latest_keys,
-                          hk_topk_params *params) {
+/* The second level's one block should have no more to read than each of the first's. */
+static int log2_parts_for(const hk_device *device, int64_t rows, int64_t columns, int64_t k) {
+    const int64_t idle = hk_min(device->compute_units, MOST_SHARING_BLOCKS) / rows;
+    const int64_t most = hk_min(most_parts(columns), idle);
+    int log2 = 0;
+    while (2 << log2 <= most && k << (log2 + 1) <= columns >> (log2 + 1))
+        log2++;
+    return log2;
+}
+
+static void launch_two_levels(hk_call *call, hk_kernel *kernel, hk_topk_params params, int64_t rows,
+                              char *workspace) {
+    const int64_t row_bytes = INT64_C(4) * params.k << params.log2_most_parts;
+    params.parts.scores = (hk_view){workspace, {row_bytes, 4}, HIPKV_FP32, false};
+    params.parts.ids = (hk_view){
+        workspace ? workspace + rows * row_bytes : NULL, {row_bytes, 4}, HIPKV_INT32, false};
+    hk_launch(call, kernel, rows << params.log2_most_parts, &params);
+    params.level = 1;
+    params.given = params.parts;
+    params.first_keys = params.latest_keys = 0;
+    hk_launch(call, kernel, rows, &params);
+}
+
+void hk_launch_topk(hk_call *call, hk_topk_params params, char *workspace) {
+    const int64_t rows = params.chunk.end_row - params.chunk.first_row;
+    const int64_t columns = params.ranges.columns;
+    const hk_device *device = rows ? hk_current_device(call) : NULL;
+    if (!device)
+        return;
+    hk_kernel *kernel = params.given.ids.dtype ? &hk_topk_with_ids_kernel : &hk_topk_kernel;
+    const int64_t segment = (int64_t)kernel->threads * HK_TOPK_THREAD_SCORES;
+    const bool may_cluster = !params.given.ids.dtype && !params.is_sorted && columns <= MOST_CLUSTERED_COLUMNS;
+    const int log2_cluster = may_cluster ? log2_cluster_for(device, rows, columns, segment) : 0;
+    params.is_cluster = log2_cluster > 0;
+    params.log2_most_parts =
+        params.is_cluster ? log2_cluster : log2_parts_for(device, rows, columns, params.k);
+    params.log2_least_part = params.is_cluster ? LOG2_LEAST_CLUSTERED_PART : LOG2_LEAST_PART;
+    if (params.log2_most_parts > log2_cluster)
+        launch_two_levels(call, kernel, params, rows, workspace);
+    else
+        hk_launch_clusters(call, kernel, rows, log2_cluster, &params);
+}
+
+void hk_check_topk_options(hk_call *call, uint32_t flags, int32_t first_keys, int32_t latest_keys,
+                           hk_topk_params *params) {
     hk_check_range(call, "first_keys", first_keys, 0, params->k);
     hk_check_range(call, "latest_keys", latest_keys, 0, (int64_t)params->k - first_keys);
     params->first_keys = first_keys;
     params->latest_keys = latest_keys;
-}
-
-static hk_candidates skip_rows(hk_candidates candidates, int64_t rows) {
-    return (hk_candidates){hk_skip_rows(candidates.scores, rows),
-                           hk_skip_rows(candidates.ids, rows)};
+    const bool has_any_order = flags & HIPKV_TOPK_ANY_ORDER;
+    params->is_by_score = (flags & HIPKV_TOPK_BY_SCORE) != 0;
+    params->is_sorted = params->is_by_score || (params->given.ids.dtype && !has_any_order);
+    HK_REQUIRE(call, !params->is_by_score || !has_any_order,
+               "args.flags asks for the order by score and for any order; expected one of them");
 }
 
 hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch) {
     hipkv_topk_args args;
-    hk_call call = HK_BEGIN(args, given, HIPKV_TOPK_BY_SCORE, launch);
+    hk_call call = HK_BEGIN(args, given, HIPKV_TOPK_BY_SCORE | HIPKV_TOPK_ANY_ORDER, launch);
     const uint32_t fp32 = HK_TYPE(HIPKV_FP32);
     const hk_tensor scores =
         hk_check_tensor(&call, "scores", &args.scores, HK_UNSCALED_TYPES, HK_SHAPE(HK_ANY, HK_ANY));
@@ -73,9 +109,12 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     hk_topk_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
                              .ranges = hk_check_ranges(&call, rows, args.rows_per_request,
                                                        "the width of scores", columns),
-                             .k = (int32_t)k,
-                             .is_by_score = (args.flags & HIPKV_TOPK_BY_SCORE) != 0};
-    hk_check_forced_keys(&call, args.first_keys, args.latest_keys, &params);
+                             .chunk = {0, (int32_t)rows, scores.view.strides[0]},
+                             .given = {scores.view, ids.view},
+                             .chosen = {top_scores.view, indices.view},
+                             .k = (int32_t)k};
+    hk_check_limit(&call, "the number of rows", rows, INT32_MAX);
+    hk_check_topk_options(&call, args.flags, args.first_keys, args.latest_keys, &params);
     HK_SUPPORT(&call, !ids.view.dtype || !(args.first_keys || args.latest_keys),
                "ids is set; expected no first_keys or latest_keys with it");
     const int64_t requests = hk_count_requests(&params.ranges, rows);
@@ -85,16 +124,7 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     if (call.status)
         return hk_end(&call);
 
-    const int64_t row_bytes = hk_topk_row_bytes(columns, k);
-    const int64_t bytes = hk_min(rows * row_bytes, hk_max(WORKSPACE_BYTES, row_bytes));
-    char *workspace = hk_claim_workspace(&call, (size_t)bytes);
-    const int64_t chunk_rows = row_bytes ? bytes / row_bytes : rows;
-    hk_check_row_chunks(&call, rows, chunk_rows);
-    for (int64_t first = 0; first < rows && !call.status; first += chunk_rows) {
-        params.first_row = (int32_t)first;
-        params.given = skip_rows((hk_candidates){scores.view, ids.view}, first);
-        params.chosen = skip_rows((hk_candidates){top_scores.view, indices.view}, first);
-        hk_launch_topk(&call, params, hk_min(chunk_rows, rows - first), workspace);
-    }
+    const size_t bytes = (size_t)hk_topk_workspace_bytes(rows, columns, k);
+    hk_launch_topk(&call, params, hk_claim_workspace(&call, bytes));
     return hk_end(&call);
 }

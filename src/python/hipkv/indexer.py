@@ -243,6 +243,7 @@ def topk(
     first_keys: int = 0,
     latest_keys: int = 0,
     by_score: bool = False,
+    any_order: bool = False,
     indices: Array | None = None,
     top_scores: Array | bool = False,
     live_count: Array | None = None,
@@ -250,14 +251,15 @@ def topk(
 ) -> TopK:
     """The k greatest of scores[row, start:end], exactly, counted from the start; then -1.
 
-    Ties go to the lowest index, and NaN is never chosen. The order is by index, or `by_score`.
+    Ties go to the lowest index, and NaN is never chosen. The order is by index, or `by_score`;
+    with `any_order` it is whichever is fastest.
     With `ids`, a score's index is its id, which merges the candidates of several ranks.
     first_keys, latest_keys: so many at the start and at the end of a row count as +inf.
     """
     rows, _ = shape_of(scores, "scores", 2)
     indices = sized_output(indices, scores, (rows, k), "int32")
     top_scores = optional_output(top_scores, scores, (rows, k), "fp32")
-    flags = flag("TOPK_BY_SCORE", by_score)
+    flags = flag("TOPK_BY_SCORE", by_score) | flag("TOPK_ANY_ORDER", any_order)
     run(
         "topk",
         launch,
@@ -296,6 +298,7 @@ def select(
     first_keys: int = 0,
     latest_keys: int = 0,
     by_score: bool = False,
+    any_order: bool = False,
     fp16_products: bool = False,
     keep_pools: bool = False,
     slots: Array | None = None,
@@ -311,9 +314,9 @@ def select(
     k: the keys, and so pools, that a row chooses. `slots` and `tokens` have k columns, or
         (k + 1) * pool_size - 1 unless `keep_pools`.
     kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
-    max_keys: past which a row is cut; one near the real lengths saves time and workspace.
+    max_keys: past which a row is cut; one near the real lengths saves workspace.
         Keys that have `starts` take none.
-    first_keys, latest_keys: as in `topk`.
+    first_keys, latest_keys, by_score, any_order: as in `topk`.
     lengths: the columns after which a row holds only -1.
     top_keys, top_scores: [rows, k]; under context parallelism, this rank's candidates.
     """
@@ -333,6 +336,7 @@ def select(
     top_scores = optional_output(top_scores, query, (rows, k), "fp32")
     flags = (
         flag("TOPK_BY_SCORE", by_score)
+        | flag("TOPK_ANY_ORDER", any_order)
         | flag("INDEXER_FP16_PRODUCTS", fp16_products)
         | flag("INDEXER_KEEP_POOLS", keep_pools)
     )

@@ -82,6 +82,20 @@ static const char *selftest_select(void) {
     return NULL;
 }
 
+static const char *selftest_select_in_chunks(void) {
+    hipkv_launch launch = {0};
+    for (int i = 0; i < 2; i++) {
+        indexer_sample sample;
+        make_queries(&sample, caches[i].dtype, LAYOUT_DENSE, 60, 4);
+        make_keys_for_chunks(&sample, caches[i].format, 40);
+        const hipkv_select_args args = select_args_for(&sample, 8, 8);
+        if (i == 0)
+            launch = NEW_LAUNCH(select, &args);
+        RETURN_PROBLEM(MIRROR_RUN(select, &args, &launch));
+    }
+    return NULL;
+}
+
 static const char *selftest_kpool(void) {
     const hipkv_cache cache = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 4, 4);
     const hipkv_block_table table = new_shuffled_table(4, 2, 2);
@@ -100,4 +114,4 @@ static const char *selftest_kpool(void) {
 }
 
 const selftest indexer_selftests[] = {
-    SELFTEST(indexer_cache), SELFTEST(indexer_scores), SELFTEST(select), SELFTEST(kpool), {0}};
+    SELFTEST(indexer_cache), SELFTEST(indexer_scores), SELFTEST(select), SELFTEST(select_in_chunks), SELFTEST(kpool), {0}};

@@ -178,6 +178,11 @@ Test(select, scores_and_top_k_are_all_its_kernels) {
     cr_assert_eq(plan_for(32, 16384, 2048).num_kernels, 2);
 }
 
+Test(select, room_for_a_million_keys_takes_a_handful_of_launches) {
+    FOR_EACH (int64_t, rows, 1, 64, 256, 4096, 32768)
+        cr_assert_leq(plan_for(rows, 1 << 20, 2048).num_kernels, rows < 4096 ? 4 : 3);
+}
+
 Test(select, the_workspace_stays_small_and_serves_smaller_shapes) {
     cr_assert_lt(workspace_for(8192, 1 << 20, 2048), 256000000);
     for (int i = 0; i < 300; i++) {
@@ -189,14 +194,11 @@ Test(select, the_workspace_stays_small_and_serves_smaller_shapes) {
     }
 }
 
-/* A table of a million keys that all lie in one page makes turns of 48 rows. */
-Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
-    enum { ROWS = 100, PAGE = 1024 };
+/* Row 0 decides how many chunks there are. */
+Test(select, a_graph_replays_at_other_lengths_and_counts_of_chunks) {
     indexer_sample sample;
-    make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, ROWS, 2);
-    make_paged_keys(&sample, HIPKV_FORMAT_INDEXER, PAGE, 1, PAGE);
-    sample.table.pages = fill_drawn(BLANK_INTS(ROWS, 1024), 1, false);
-    sample.keys.ends = fill_drawn(BLANK_INTS(ROWS), 40, false);
+    make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, 100, 2);
+    make_keys_for_chunks(&sample, HIPKV_FORMAT_INDEXER, 60);
     const hipkv_select_args args = select_args_for(&sample, 37, 37);
     hipkv_launch launch = NEW_LAUNCH(select, &args);
     hipStream_t stream = NULL;
@@ -205,8 +207,11 @@ Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
     begin_capture(stream);
     ASSERT_SUCCESS(hipkv_select(&args, &launch));
     hipGraphExec_t replay = end_capture(stream);
-    FOR_EACH (int64_t, length, has_small_sizes() ? 33000 : 100000, 100) {
-        set_index(&sample.keys.ends, 97, 0, length);
+    const int64_t longer = has_small_sizes() ? 33000 : 100000;
+    const int64_t lengths[][2] = {{1 << 20, longer}, {0, longer}, {700000, 100}, {0, 100}};
+    for (int i = 0; i < COUNT_OF(lengths); i++) {
+        set_index(&sample.keys.ends, 0, 0, lengths[i][0]);
+        set_index(&sample.keys.ends, 97, 0, lengths[i][1]);
         mirror_upload();
         HIP_MUST(hipGraphLaunch(replay, stream));
         reference_select(&args, &launch);
@@ -216,6 +221,56 @@ Test(select, rows_take_turns_and_a_graph_replays_at_other_lengths) {
     HIP_MUST(hipStreamDestroy(stream));
     launch.workspace_bytes--;
     ASSERT_REFUSED(HIPKV_ERROR_WORKSPACE, "launch.workspace", hipkv_select(&args, &launch));
+}
+
+/* The second size has chunks of two batches. */
+Test(select, later_chunks_serve_every_option) {
+    FOR_EACH (int64_t, rows, 130, 2100) {
+        indexer_sample sample;
+        const bool is_narrow = rows > 130;
+        make_queries_of_width(&sample, is_narrow ? HIPKV_FP8_E4M3 : HIPKV_FP8_E4M3_FNUZ,
+                              LAYOUT_PADDED, rows, is_narrow ? 1 : 40, is_narrow ? 32 : DIM);
+        make_keys_for_chunks(&sample, is_narrow ? HIPKV_FORMAT_INDEXER_32 : HIPKV_FORMAT_INDEXER,
+                             is_narrow ? 14 : 600);
+        sample.keys.pool_size = 2;
+        set_index(&sample.keys.ends, 0, 0, is_narrow ? 100000 : INT32_MAX);
+        hipkv_select_args args = select_args_for(&sample, 5, 11);
+        args.kv_table = &sample.table;
+        args.slots = BLANK_INTS(rows, 11);
+        args.lengths = BLANK_INTS(rows);
+        args.live_count = new_count((int32_t)rows - 3);
+        args.tokens = (hipkv_tensor){0};
+        if (!is_narrow) {
+            args.flags = HIPKV_TOPK_BY_SCORE;
+            args.latest_keys = 1;
+            args.top_scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, rows, 5);
+        }
+        RUN(select, &args);
+        mirror_free_all();
+    }
+}
+
+/* Dense int32 slots alone have a shorter path, which must leave each fault to the general one. */
+Test(select, slots_alone_report_a_bad_page_and_a_short_table) {
+    enum { KEYS = 3000, K = 2500, PAGE = 64 };
+    indexer_sample sample;
+    make_ramp(&sample, KEYS);
+    sample.keys.ends = INTS(KEYS);
+    hipkv_block_table kv_table = new_shuffled_table(PAGE, 1, KEYS / PAGE + 1);
+    kv_table.num_pages = KEYS / PAGE + 1;
+    hipkv_select_args args = select_args_for(&sample, K, K);
+    args.tokens = (hipkv_tensor){0};
+    args.kv_table = &kv_table;
+    args.slots = BLANK_INTS(1, K);
+    set_index(&kv_table.pages, 0, 20, -1);
+    hipkv_launch launch = RUN(select, &args);
+    ASSERT_FAULT(&launch, HIPKV_FAULT_NONE, 0, 0);
+    kv_table.pages.shape[1]--;
+    launch = RUN(select, &args);
+    ASSERT_FAULT(&launch, HIPKV_FAULT_POSITION, 0, KEYS / PAGE * PAGE - (KEYS - K));
+    set_index(&kv_table.pages, 0, 30, kv_table.num_pages);
+    launch = RUN(select, &args);
+    ASSERT_FAULT(&launch, HIPKV_FAULT_PAGE, 0, 30 * PAGE - (KEYS - K));
 }
 
 Test(select, any_call_agrees_with_the_reference) {

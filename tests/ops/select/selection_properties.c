@@ -2,11 +2,10 @@
 #include <math.h>
 
 #include "indexer_check.h"
-#include "params/select/topk.h"
 
 TestSuite(selection_properties, .fini = mirror_free_all);
 
-enum { SEGMENT = HK_TOPK_SEGMENT, SHORT_SEGMENT = HK_TOPK_SHORT_SEGMENT };
+enum { SEGMENT = 32768, SHORT_SEGMENT = 16384 };
 
 typedef enum { NOT_A_NUMBER, INFINITE, ZERO, TIED, NEGATIVE, POSITIVE, KINDS } score_kind;
 
@@ -82,7 +81,7 @@ Test(selection_properties, topk_on_both_sides_of_each_segment_boundary) {
         FOR_EACH (int64_t, boundary, SHORT_SEGMENT, SEGMENT, 2 * SEGMENT, 3 * SEGMENT)
             FOR_EACH (int64_t, width, boundary - 1, boundary, boundary + 1)
                 check_topk(width, 4, ONE_OF(1, 4, 512, 2048, HIPKV_MAX_TOPK));
-        /* The winners of so many segments fill one more, or need a third level. */
+        /* The winners of so many parts fill a segment, or more. */
         FOR_EACH (int64_t, past, 0, 1)
             check_topk(SEGMENT / HIPKV_MAX_TOPK * SEGMENT + past, 2, HIPKV_MAX_TOPK);
     }

@@ -1,12 +1,13 @@
 #include <float.h>
 #include <math.h>
+#include <stdlib.h>
 
 #include "check.h"
 #include "harness/draws.h"
 
 TestSuite(topk, .fini = mirror_free_all);
 
-typedef enum { NORMAL, EQUAL, CLUSTERED, FEW_VALUES, ANY_BITS, EXTREMES, RISING, KINDS } score_kind;
+typedef enum { NORMAL, EQUAL, CLUSTERED, FEW_VALUES, ANY_BITS, EXTREMES, RISING, FALLING, ON_EDGES, HEAVY_TAILED, KINDS } score_kind;
 
 static float draw_score(score_kind kind, int64_t column) {
     static const float extremes[] = {NAN,     -NAN,     INFINITY,     -INFINITY,     0.0F, -0.0F,
@@ -19,6 +20,10 @@ static float draw_score(score_kind kind, int64_t column) {
     case FEW_VALUES: return (float)(random_below(7) - 3);
     case ANY_BITS: random_bytes(&any, sizeof any); return any;
     case EXTREMES: return extremes[random_below(COUNT_OF(extremes))];
+    case FALLING: return -(float)column;
+    /* The first round's bins have a width of a power of two. */
+    case ON_EDGES: return (float)(random_below(2049) - 1024) / 1024 * (1 + (float)ONE_OF(-1, 0, 1) * FLT_EPSILON);
+    case HEAVY_TAILED: return (float)exp(20 * random_normal());
     default: return (float)column;
     }
 }
@@ -119,12 +124,61 @@ Test(topk, long_rows_keep_the_right_set) {
             cr_assert_geq(get_index(&order, row, get_index(&args.indices, row, i)), 260096);
 }
 
-Test(topk, rows_of_a_million_finish_at_any_of_three_levels) {
+Test(topk, rows_of_up_to_a_million_have_as_many_parts_as_they_need) {
     hipkv_topk_args args = new_topk(FEW_VALUES, LAYOUT_DENSE, 4, 1 << 20, 4096);
     args.starts = NEW_INDICES(HIPKV_INT32, 0, 7, 1000001, 1);
     args.ends = NEW_INDICES(HIPKV_INT32, 1 << 20, 100000, 1001000, 300000);
     add_top_scores(&args, LAYOUT_DENSE);
     run(&args);
+}
+
+static int count_launches(const hipkv_topk_args *args) {
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    ASSERT_SUCCESS(hipkv_topk(args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
+    return plan.num_kernels;
+}
+
+/* The rows that are not live keep the device busy, so each live one has a single block. */
+Test(topk, one_block_reads_a_long_row_of_any_distribution_in_one_launch) {
+    enum { ROWS = 700, WIDTH = 120000 };
+    FOR_EACH (int64_t, k, 100, 2048, 4096) {
+        hipkv_topk_args args = new_topk(NORMAL, LAYOUT_DENSE, KINDS, WIDTH, k);
+        args.scores.shape[0] = ROWS;
+        args.indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, ROWS, k);
+        args.live_count = new_count(KINDS);
+        cr_assert_eq(count_launches(&args), 1);
+        run(&args);
+        mirror_free_all();
+    }
+}
+
+Test(topk, no_row_takes_more_than_two_launches) {
+    FOR_EACH (int64_t, width, 40000, 1 << 20, HIPKV_MAX_SCORES)
+        cr_assert_leq(count_launches(&HIPKV_MAKE(
+                          hipkv_topk_args, .scores = hipkv_tensor_2d(NULL, HIPKV_FP32, 1, width),
+                          .indices = hipkv_tensor_2d(NULL, HIPKV_INT32, 1, HIPKV_MAX_TOPK))),
+                      2);
+}
+
+static int compare_ints(const void *a, const void *b) {
+    return *(const int32_t *)a - *(const int32_t *)b;
+}
+
+Test(topk, any_order_gives_the_same_set) {
+    enum { K = 280 };
+    FOR_EACH (int64_t, width, 300, 70000) {
+        hipkv_topk_args args = new_topk(FEW_VALUES, LAYOUT_DENSE, 1, width, K);
+        args.flags = HIPKV_TOPK_ANY_ORDER;
+        args.ids = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 1, width), 2 * width);
+        const hipkv_launch launch = NEW_LAUNCH(topk, &args);
+        mirror_upload();
+        ASSERT_SUCCESS(hipkv_topk(&args, &launch));
+        int32_t chosen[K];
+        memcpy(chosen, mirror_download(args.indices.data, sizeof chosen), sizeof chosen);
+        qsort(chosen, K, sizeof *chosen, compare_ints);
+        reference_topk(&args, &launch);
+        cr_assert_arr_eq(chosen, mirror_host(args.indices.data), sizeof chosen);
+    }
 }
 
 Test(topk, cases_worked_out_on_paper) {
@@ -265,7 +319,6 @@ Test(topk, the_top_of_each_ranks_top_is_the_global_top) {
                      K * sizeof(int32_t));
 }
 
-/* The rows also take several turns in the workspace. */
 Test(topk, scores_past_two_gib_are_reached) {
     enum { ROWS = 8193, WIDTH = 65536, K = 1024, LENGTH = 40000 };
     const int step = has_small_sizes() ? 16 : 1;
@@ -282,7 +335,7 @@ Test(topk, scores_past_two_gib_are_reached) {
         set_index(&args.ends, row, 0, LENGTH);
     }
     args.flags = HIPKV_TOPK_BY_SCORE;
-    cr_assert_eq(run(&args).workspace_bytes, 64 << 20);
+    cr_assert_leq(run(&args).workspace_bytes, 16 << 20);
     cr_assert_eq(get_index(&args.indices, rows - 1, 0), 5);
 }
 
@@ -326,6 +379,7 @@ Test(topk, bad_arguments_are_named_and_no_rows_need_no_memory) {
     } while (0)
     REFUSED(args.indices.shape[1] = 4097, UNSUPPORTED, "is 4097; expected at most 4096");
     REFUSED(args.scores.dtype = HIPKV_FP8_E4M3, UNSUPPORTED, "scores has type fp8_e4m3");
+    REFUSED(args.flags = HIPKV_TOPK_BY_SCORE | HIPKV_TOPK_ANY_ORDER, ARGUMENT, "and for any order");
     REFUSED(args.first_keys = -1, ARGUMENT, "first_keys is -1");
     REFUSED((args.first_keys = 5, args.latest_keys = 4), ARGUMENT, "latest_keys is 4");
     REFUSED((args.latest_keys = 1, args.ids = args.scores, args.ids.dtype = HIPKV_INT32),

@@ -1,0 +1,331 @@
+// The indexer's scores. A run's queries stay in shared memory, and keys go from global memory
+// straight to registers, so waves need no barrier while they score.
+#ifndef HK_KERNELS_SELECT_SCORER_H
+#define HK_KERNELS_SELECT_SCORER_H
+
+#include "kernels/select/products.h"
+#include "kernels/select/runs.h"
+
+namespace hipkv {
+
+constexpr int WAVES = HK_SCORES_BATCH / WAVE_SIZE, WAVE_KEYS = LANE_KEYS * TILE;
+static_assert(WAVES * WAVE_KEYS == HK_SCORES_STEP);
+
+// Those of a unit's heads whose sums a lane gets.
+using lane_weights = packet<float, UNIT_TILES * TILE_SUMS>;
+using key_sums = packet<float, LANE_KEYS>;
+
+template <typename Products>
+struct scores_memory {
+    alignas(128) char heads[Products::UNITS * Products::UNIT_BYTES];
+    lane_weights weights[Products::UNITS][matrix::PARTS];
+    batch_plan plan;
+    uint32_t longest[WAVES];
+};
+
+// Of the keys that a lane helps to multiply, it finds and scales one. It stores that key's score
+// for one row of two.
+HK_DEVICE int own_key() {
+    return matrix::operand_part() % LANE_KEYS;
+}
+
+HK_DEVICE int own_row() {
+    return matrix::operand_part() / LANE_KEYS;
+}
+
+// What the lane that owns this one of a lane's keys has.
+template <typename Value>
+HK_DEVICE Value of_key(int key, Value own) {
+    if constexpr (LANE_KEYS == 1)
+        return own;
+    else if constexpr (SWAPS_LANES)
+        return move_each_word(own, [=](uint32_t word) {
+            return wave_swap_bits(word, word, matrix::PART_DISTANCE).at[key];
+        });
+    else
+        return wave_shuffle(own, lane_index() + (key - own_key()) * matrix::PART_DISTANCE);
+}
+
+// Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
+HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
+    if constexpr (SWAPS_LANES) {
+        const bytes8 both = wave_swap_bits(bits_as<uint32_t>(first), bits_as<uint32_t>(second),
+                                           parts_apart * matrix::PART_DISTANCE);
+        return bits_as<float>(both.at[0]) + bits_as<float>(both.at[1]);
+    }
+    const int other = lane_index() ^ parts_apart * matrix::PART_DISTANCE;
+    return (keeps_second ? second : first) + wave_shuffle(keeps_second ? first : second, other);
+}
+
+HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
+    const auto of_own_key = [](const key_sums &sums) {
+        return LANE_KEYS == 1 ? sums.at[0]
+                              : trade_sums(sums.at[0], sums.at[LANE_KEYS - 1], own_key(), 1);
+    };
+    const float first = of_own_key(rows[0]), second = of_own_key(rows[1]);
+    return trade_sums(first, second, own_row(), LANE_KEYS);
+}
+
+HK_DEVICE void store_score(hipkv_dtype dtype, char *to, float score) {
+    if (dtype == HIPKV_FP32)
+        store(to, score);
+    else
+        store(to, (uint16_t)pack_16bit(dtype, score, 0));
+}
+
+template <typename Products, bool IS_USUAL>
+struct run_scorer {
+    using tile = typename Products::tile;
+
+    const hk_scores_params &p;
+    scores_memory<Products> &memory;
+    const hk_chunk &chunk;
+    const run part;
+    const int32_t first_row; // of the run, in the call
+
+    // Of the lane's own key. Where it is missing, slot 0 stands in.
+    struct key_place {
+        int64_t offset;
+        const char *scale;
+        bool is_missing;
+    };
+
+    // What is on its way from memory: nothing touches it before the next step.
+    struct fetched_keys {
+        row_share codes[LANE_KEYS];
+        uint32_t scale;
+        bool is_missing;
+    };
+
+    HK_DEVICE int units() const { return part.rows << log2_units_a_row(p); }
+    HK_DEVICE int chunks() const {
+        return (IS_USUAL ? HIPKV_INDEXER_DIM : p.visible.keys.width) / KEY_CHUNK;
+    }
+    HK_DEVICE tile *tiles() const { return reinterpret_cast<tile *>(memory.heads); }
+
+    struct fetched_tile {
+        packet<float, TILE_SUMS> weights;
+        row_share share;
+    };
+
+    HK_DEVICE fetched_tile fetch_tile(int t) const {
+        const int log2_units = log2_units_a_row(p);
+        const int row = first_row + (t / UNIT_TILES >> log2_units);
+        const int first_head = (t & ((UNIT_TILES << log2_units) - 1)) * TILE;
+        fetched_tile heads = {};
+        UNROLL
+        for (int i = 0; i < TILE_SUMS; i++)
+            if (first_head + head_of(i) < p.heads)
+                heads.weights.at[i] =
+                    load<float>(element_at(p.weights, row, first_head + head_of(i)));
+        if (first_head + matrix::operand_row() < p.heads)
+            heads.share = load_share(element_at(p.query, row, first_head + matrix::operand_row()),
+                                     chunks(), KEY_CHUNK * p.query.strides[2], p.query.strides[2],
+                                     p.query.is_packed);
+        return heads;
+    }
+
+    HK_DEVICE void store_tile(int t, fetched_tile heads) const {
+        if constexpr (!IS_USUAL)
+            clear_repeats(heads.share, chunks());
+        const auto operands = Products::prepare(p.query.dtype, heads.share);
+        UNROLL
+        for (int i = 0; i < Products::OPERANDS; i++)
+            if (lane_index() < SHARING_LANES)
+                tiles()[t].at[i].at[lane_index()] = operands.at[i];
+        UNROLL
+        for (int i = 0; i < TILE_SUMS; i++)
+            if (matrix::operand_row() == 0)
+                memory.weights[t / UNIT_TILES][matrix::operand_part()]
+                    .at[t % UNIT_TILES * TILE_SUMS + i] = heads.weights.at[i];
+    }
+
+    // `meanwhile` runs while the first tiles are on their way.
+    template <typename Meanwhile>
+    HK_DEVICE void stage_queries(Meanwhile meanwhile) const {
+        constexpr int AT_ONCE = Products::STAGED_TILES;
+        const int count = units() * UNIT_TILES;
+        fetched_tile heads[AT_ONCE] = {};
+        const auto fetch = [&](int first) {
+            for_each<AT_ONCE>([&](int i) {
+                if (first + i * WAVES < count)
+                    heads[i] = fetch_tile(first + i * WAVES);
+            });
+        };
+        NO_UNROLL
+        for (int first = wave_index(); first < greater(count, WAVES); first += AT_ONCE * WAVES) {
+            fetch(first);
+            if (first < WAVES)
+                meanwhile();
+            for_each<AT_ONCE>([&](int i) {
+                if (first + i * WAVES < count)
+                    store_tile(first + i * WAVES, heads[i]);
+            });
+        }
+        Products::publish();
+    }
+
+    HK_DEVICE pending_index fetch_page(const hk_view &pages, int32_t column) const {
+        return fetch_index(p.visible.is_paged && column < part.keys.end, -1, pages, 0,
+                           hk_divide(column, p.visible.table.page_size).quotient);
+    }
+
+    HK_DEVICE void report_page(int32_t column) const {
+        NO_UNROLL
+        for (int row = 0; row < part.rows; row++) {
+            const column_range range = memory.plan.ranges[part.first + row];
+            if (column < range.end)
+                report_fault(p.rows, HIPKV_FAULT_PAGE, first_row + row, column);
+        }
+    }
+
+    // Offsets take slow multiplications, so each lane works out only that of its own key.
+    HK_DEVICE key_place place_of_key(int32_t column, pending_index fetched) const {
+        const hk_table_view &table = p.visible.table;
+        const int64_t page = read_index(table.pages, fetched);
+        const bool has_page = (uint64_t)page < (uint32_t)table.num_pages;
+        if (!has_page && page >= 0)
+            report_page(column);
+        const uint32_t paged = (uint32_t)page * (uint32_t)table.slots_per_page +
+                               (uint32_t)hk_divide(column, table.page_size).remainder;
+        const bool is_ragged = !p.visible.is_paged && column < part.keys.end;
+        const int32_t slot = either(has_page, (int32_t)paged, either(is_ragged, column, 0));
+        hk_key_view keys = p.visible.keys;
+        // They are equal already. Told so, the compiler divides the slot only once.
+        keys.scale_rows.page_multiplier = keys.rows.page_multiplier;
+        keys.scale_rows.page_shift = keys.rows.page_shift;
+        return {key_at(keys, slot) - keys.data, key_scale_at(keys, slot), !has_page && !is_ragged};
+    }
+
+    HK_DEVICE void fetch_keys(fetched_keys &to, const key_place &own) const {
+        const hk_key_view &keys = p.visible.keys;
+        const bool is_aligned = Products::NEEDS_ALIGNED_KEYS || keys.is_aligned;
+        const int64_t chunk_stride = key_chunk_stride(keys);
+        to.is_missing = own.is_missing;
+        if (!Products::NEEDS_ALIGNED_KEYS && p.visible.is_paged && p.visible.table.num_pages == 0)
+            return;
+        for_each<LANE_KEYS>([&](int i) {
+            to.codes[i] = load_share(keys.data + of_key(i, own.offset), chunks(), chunk_stride,
+                                     keys.element_stride, is_aligned);
+        });
+        to.scale = load_anywhere<uint32_t>(own.scale, is_aligned);
+    }
+
+    HK_DEVICE typename Products::keys take_keys(const fetched_keys &fetched) const {
+        typename Products::keys keys;
+        UNROLL
+        for (int i = 0; i < LANE_KEYS; i++) {
+            const auto operands = Products::prepare(p.visible.keys.dtype, fetched.codes[i]);
+            UNROLL
+            for (int j = 0; j < Products::OPERANDS; j++)
+                keys.at[j].at[i] = operands.at[j];
+        }
+        return keys;
+    }
+
+    // Adds the products of a panel to the sums of its row, or rows.
+    template <int PANEL_ROWS>
+    HK_DEVICE void add_panel(const typename Products::keys &keys, int unit, key_sums *sums) const {
+        constexpr int UNIT_SUMS = UNIT_TILES * TILE_SUMS;
+        typename Products::sums products;
+        lane_weights weights[Products::PANEL_UNITS];
+        UNROLL
+        for (int i = 0; i < Products::PANEL_UNITS; i++)
+            weights[i] = memory.weights[unit + i][matrix::operand_part()];
+        Products::multiply(products, keys, tiles() + unit * UNIT_TILES);
+        for_each<Products::PANEL_UNITS * UNIT_SUMS, LANE_KEYS>([&](int i, int key) {
+            float &sum = sums[i / UNIT_SUMS % PANEL_ROWS].at[key];
+            const float product = products.at[i / TILE_SUMS].at[key].at[i % TILE_SUMS];
+            sum = fused_multiply_add(weights[i / UNIT_SUMS].at[i % UNIT_SUMS],
+                                     positive_part(product), sum);
+        });
+    }
+
+    // In the first row that the lane stores. AMD's scalar unit can work out the step's part.
+    HK_DEVICE char *score_at(int32_t column, int own) const {
+        const int64_t row_offset = (first_row - chunk.first_row + own_row()) * chunk.row_bytes;
+        if constexpr (TARGET & HK_NVIDIA)
+            return element_at(p.scores, 0, column) + row_offset;
+        return element_at(p.scores, 0, own) + row_offset + (column - own) * p.scores.strides[1];
+    }
+
+    // Two rows at a time, since exchanges between lanes are slow while products are being made.
+    template <int PANEL_ROWS>
+    HK_DEVICE void score_keys(const typename Products::keys &keys, float scale, int32_t column,
+                              int own) const {
+        constexpr int PANEL = Products::PANEL_UNITS;
+        const int row_units = PANEL == 1 ? 1 << log2_units_a_row(p) : PANEL / PANEL_ROWS;
+        char *to = score_at(column, own);
+        const int stored_rows = column < part.keys.end ? part.rows - own_row() : 0;
+        NO_UNROLL
+        for (int row = 0; row < part.rows; row += 2, to += 2 * chunk.row_bytes) {
+            const column_range range = row < stored_rows
+                                           ? memory.plan.ranges[part.first + row + own_row()]
+                                           : column_range{};
+            key_sums sums[2] = {};
+            UNROLL
+            for (int i = 0; i < 2; i += PANEL_ROWS) {
+                if (i > 0 && row + i == part.rows)
+                    break;
+                NO_UNROLL
+                for (int unit = 0; unit < row_units; unit += PANEL)
+                    add_panel<PANEL_ROWS>(keys, (row + i) * row_units + unit, sums + i);
+            }
+            const float score = own_sum(sums) * scale;
+            if (column >= range.start && column < range.end)
+                store_score(IS_USUAL ? HIPKV_FP32 : p.scores.dtype, to, score);
+        }
+    }
+
+    // A wave's next keys are asked for as soon as it has taken the present ones, so their places
+    // are worked out a step before. No branch skips a load: AMD waits for loads by their count, and
+    // a compiler that loses count waits for all of them.
+    HK_DEVICE void score() const {
+        constexpr int STEP = HK_SCORES_STEP;
+        hk_view pages = p.visible.table.pages;
+        pages.data = element_at(pages, memory.plan.requests[part.first]);
+        const int own = wave_index() * WAVE_KEYS + own_key() * TILE + matrix::operand_row();
+        const int32_t start = part.keys.start + own;
+        const pending_index first_page = fetch_page(pages, start);
+        const pending_index second_page = fetch_page(pages, start + STEP);
+        fetched_keys ahead = {};
+        stage_queries([&] { fetch_keys(ahead, place_of_key(start, first_page)); });
+        key_place next = place_of_key(start + STEP, second_page);
+        block_barrier();
+        NO_UNROLL
+        for (int32_t first = part.keys.start; first < part.keys.end; first += STEP) {
+            const int32_t later = first + own + 2 * STEP;
+            const pending_index page = fetch_page(pages, later);
+            const typename Products::keys keys = take_keys(ahead);
+            const float scale =
+                either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
+            fetch_keys(ahead, next);
+            if (Products::PANEL_UNITS == 1 || log2_units_a_row(p))
+                score_keys<1>(keys, scale, first + own, own);
+            else
+                score_keys<Products::PANEL_UNITS>(keys, scale, first + own, own);
+            next = place_of_key(later, page);
+        }
+    }
+};
+
+// One of `blocks` equal shares of a batch of the chunk. A barrier must come before `memory` is used
+// again.
+template <typename Products, bool IS_USUAL>
+HK_DEVICE void score_share(const hk_scores_params &p, scores_memory<Products> &memory,
+                           const hk_chunk &chunk, int32_t batch, int32_t share, int32_t blocks) {
+    const int32_t first_row = chunk.first_row + batch * HK_SCORES_BATCH;
+    const int runs =
+        wave_uniform(plan_batch(p, memory.plan, first_row, chunk.end_row, share, blocks));
+    NO_UNROLL
+    for (int i = 0; i < runs; i++) {
+        if (i > 0)
+            block_barrier();
+        const run part = as_uniform(memory.plan.runs[i]);
+        run_scorer<Products, IS_USUAL>{p, memory, chunk, part, first_row + part.first}.score();
+    }
+}
+
+} // namespace hipkv
+
+#endif

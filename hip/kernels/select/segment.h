@@ -1,0 +1,79 @@
+// The scores that a block holds in registers, and keys that order as scores do.
+#ifndef HK_KERNELS_SELECT_SEGMENT_H
+#define HK_KERNELS_SELECT_SEGMENT_H
+
+#include "device/wave.h"
+#include "params/select/topk.h"
+
+namespace hipkv {
+
+// Both zeros have one key, and every NaN lies below that of -inf.
+constexpr uint32_t KEY_OF_ZERO = 0x807FFFFF, LEAST_KEY = KEY_OF_ZERO - 0x7F800000;
+constexpr uint32_t NAN_BITS = 0x7FFFFFFF, INFINITY_BITS = 0x7F800000;
+
+HK_DEVICE uint32_t key_of(uint32_t score_bits) {
+    const uint32_t sign = (uint32_t)((int32_t)score_bits >> 31);
+    return ((score_bits & 0x7FFFFFFF) ^ sign) - sign + KEY_OF_ZERO;
+}
+
+HK_DEVICE uint32_t score_bits_of(uint32_t key) {
+    return key >= KEY_OF_ZERO ? key - KEY_OF_ZERO : 0x80000000 | (KEY_OF_ZERO - key);
+}
+
+constexpr int THREAD_SCORES = HK_TOPK_THREAD_SCORES, WAVE_SCORES = WAVE_SIZE * THREAD_SCORES;
+static_assert(THREAD_SCORES == 32, "a thread's marks are one word");
+
+// The broadcast tells NVIDIA's compiler that a branch on this keeps waves whole. It can then hold a
+// block's state in uniform registers, and the scores need most of the others.
+HK_DEVICE int uniform_wave_index() {
+    return TARGET & HK_NVIDIA ? (int)wave_broadcast_bits(wave_index(), 0) : wave_index();
+}
+
+// Of a matrix of which each of 32 lanes has a row.
+HK_DEVICE uint32_t transpose_bits(uint32_t row) {
+    UNROLL
+    for (int distance = 16; distance > 0; distance /= 2) {
+        const uint32_t low_halves = UINT32_MAX / ((1U << distance) + 1);
+        const uint32_t other = wave_shuffle(row, lane_index() ^ distance);
+        const bool is_upper = lane_index() & distance;
+        const uint32_t kept = is_upper ? ~low_halves : low_halves;
+        row = (row & kept) | ((is_upper ? other >> distance : other << distance) & ~kept);
+    }
+    return row;
+}
+
+struct segment {
+    // The bits of scores, and later their keys. words[i] is in slot first_slot() + 32 * i.
+    uint32_t words[THREAD_SCORES];
+    bool is_in_use; // by this wave; its slots past the segment's end hold NaN
+
+    static HK_DEVICE int first_slot() {
+        return thread_index() / 32 * (32 * THREAD_SCORES) + thread_index() % 32;
+    }
+
+    template <typename Body>
+    HK_DEVICE void for_each(Body body) const {
+        if (is_in_use)
+            hipkv::for_each<THREAD_SCORES>(body);
+    }
+
+    HK_DEVICE float score(int i) const { return bits_as<float>(words[i]); }
+
+    HK_DEVICE void make_keys() {
+        for_each([&](int i) { words[i] = key_of(words[i]); });
+    }
+
+    // Bit b is for slot 32 * thread + b, so that the threads' marks are in the slots' order.
+    template <typename Test>
+    HK_DEVICE uint32_t mark(Test test) const {
+        if (!is_in_use)
+            return 0;
+        uint32_t marks = 0;
+        for_each([&](int i) { marks = with_bit_if(marks, i, test(i)); });
+        return transpose_bits(marks);
+    }
+};
+
+} // namespace hipkv
+
+#endif
