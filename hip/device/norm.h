@@ -36,8 +36,9 @@ HK_DEVICE void normalize(const hk_norm &norm, piece (&values)[COUNT], const int 
         1 / square_root(mean_of([](float value) { return value * value; }) + norm.epsilon);
     // Adding -0 changes no number, not even the sign of a zero.
     for_each<COUNT, PIECE_WIDTH>([&](int i, int c) {
-        values[i].at[c] = values[i].at[c] * factor * weights[i].at[c] +
-                          either(norm.bias.data, biases[i].at[c], -0.0F);
+        values[i].at[c] =
+            values[i].at[c] * factor * either(norm.weight.data, weights[i].at[c], 1.0F) +
+            either(norm.bias.data, biases[i].at[c], -0.0F);
     });
 }
 

@@ -23,13 +23,19 @@ HK_DEVICE float indexer_value(float normal, int column, int position) {
                   either(column % HIPKV_INDEXER_DIM == 0, first, normal));
 }
 
+HK_DEVICE float projection_value(float normal, int column, int position) {
+    const bool is_planted = position == HK_PLANTED_POSITION && column >= HK_FIRST_KEY_PROJECTION &&
+                            column % HIPKV_INDEXER_DIM == 0;
+    return is_planted ? 64 : normal;
+}
+
 __global__ void HK_LAUNCH_BOUNDS(HK_MODEL_THREADS, 1)
     model(HK_KERNEL_ARGUMENT hk_model_params p, int64_t first_block) {
     const int64_t block = begin_block(p, first_block), row = block / p.row_blocks;
     const int column =
         ((int)(block % p.row_blocks) * HK_MODEL_THREADS + thread_index()) * PIECE_WIDTH;
     const int position = p.positions[row];
-    const uint64_t seed = random_at(random_at(p.is_indexer, p.requests[row]), position);
+    const uint64_t seed = random_at(random_at(p.output, p.requests[row]), position);
     if (column == 0 && p.completed)
         p.completed[row] = (position + 1) % p.compression ? -1 : position / p.compression;
     if (column >= p.columns)
@@ -38,9 +44,16 @@ __global__ void HK_LAUNCH_BOUNDS(HK_MODEL_THREADS, 1)
     UNROLL
     for (int i = 0; i < PIECE_WIDTH; i++) {
         const float normal = normal_of((uint32_t)(random_at(seed, (column + i) / 2) >> i % 2 * 32));
-        values.at[i] = p.is_indexer ? indexer_value(normal, column + i, position) : normal;
+        values.at[i] =
+            either(p.output == HK_FOR_INDEXER, indexer_value(normal, column + i, position),
+                   either(p.output == HK_FOR_COMPRESSORS,
+                          projection_value(normal, column + i, position), normal));
     }
-    store(static_cast<uint16_t *>(p.out) + row * p.columns + column, encode_16bit(p.dtype, values));
+    const int64_t index = row * p.columns + column;
+    if (p.dtype == HIPKV_FP32)
+        store(static_cast<float *>(p.out) + index, values);
+    else
+        store(static_cast<uint16_t *>(p.out) + index, encode_16bit(p.dtype, values));
 }
 
 } // namespace hipkv

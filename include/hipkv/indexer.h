@@ -32,7 +32,7 @@ enum {
 /* cache[slots[i]] = keys[i], quantised with a scale of its own.
  *
  * The norm comes first, then RoPE, and then the Hadamard matrix. RoPE turns as many of a row's
- * first elements as `cos_sin` has columns, which is a multiple of 16. */
+ * first or last elements as `cos_sin` has columns, which is a multiple of 16. */
 typedef struct hipkv_indexer_set_args {
     uint32_t struct_size;
     uint32_t flags;           /* HIPKV_WRITE_SKIP_RESERVED, HIPKV_INDEXER_HADAMARD */

@@ -11,7 +11,9 @@
  *
  * That is rounded to the keys' type, multiplied as HIPKV_INDEXER_HADAMARD says, quantised with a
  * power of two, and written to slot(request, position / pool_size). The softmax uses the chip's
- * exponential, so rounding can differ between GPUs.
+ * exponential, so rounding can differ between GPUs. A norm and RoPE come before the Hadamard
+ * matrix, as in hipkv_indexer_set. The rotation has the tokens' own positions, and a pool is turned
+ * by the angles of its first.
  *
  * A request's rows are consecutive, as are their positions, and may start and end anywhere in a
  * pool. The pool's earlier tokens come from the request's ring, where every call leaves its last
@@ -35,6 +37,8 @@ typedef struct hipkv_kpool_set_args {
     hipkv_tensor gate_rings;        /* likewise */
     hipkv_scaling scaling;          /* divisor 0 is 448, or 240 in FNUZ; least_amax 0 is 1e-4 */
     const int32_t *live_count;
+    const hipkv_rotation *rotation; /* optional */
+    const hipkv_norm *norm;         /* optional */
 } hipkv_kpool_set_args;
 
 HIPKV_API hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *args,

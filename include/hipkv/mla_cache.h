@@ -37,6 +37,10 @@ typedef struct hipkv_mla_set_args {
      * query_nope ++ the rotated query, of that type or fp8, and overlaps no input. */
     hipkv_tensor query_nope;
     const float *query_scale; /* fp8 query_out only: one divisor in device memory; null means 1 */
+    /* Optional, with `query_nope`: each whole head is normalised before RoPE, and is rounded only
+     * after it. That needs a nope_dim that is a multiple of 16, a rope_dim that is one of 32, and
+     * at most 512 in all. query_out may then be the memory of its two inputs. */
+    const hipkv_norm *query_norm;
 } hipkv_mla_set_args;
 
 HIPKV_API hipkv_status hipkv_mla_set(const hipkv_mla_set_args *args, const hipkv_launch *launch);

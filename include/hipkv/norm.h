@@ -16,7 +16,7 @@ enum {
 typedef struct hipkv_norm {
     uint32_t struct_size;
     hipkv_norm_kind kind;
-    hipkv_tensor weight; /* [width] */
+    hipkv_tensor weight; /* optional: [width] */
     hipkv_tensor bias;   /* optional: [width] */
     double epsilon;      /* required: positive and normal in fp32 */
 } hipkv_norm;

@@ -20,6 +20,9 @@ typedef struct hipkv_rotation {
     hipkv_pairing pairing;
     hipkv_tensor positions; /* [rows or more], int32 or int64 */
     hipkv_tensor cos_sin;   /* [any, rope_dim]: a position's cosines, then its sines */
+    /* 1 turns the last rope_dim elements of an indexer key or head, and 0 its first. An MLA row's
+     * are its last either way. */
+    int64_t turns_last;
 } hipkv_rotation;
 
 #endif

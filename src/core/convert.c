@@ -2,6 +2,7 @@
 
 #include <float.h>
 
+#include <hipkv/indexer.h>
 #include <math.h>
 
 hk_conversion hk_plan_conversion(hipkv_dtype from, bool is_from_scaled, hipkv_dtype to,
@@ -43,10 +44,19 @@ hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool
     return given;
 }
 
+hipkv_scaling hk_check_mla_scaling(hk_call *call, hipkv_scaling given, const hk_cache *cache) {
+    hipkv_scaling scaling =
+        hk_check_optional_scaling(call, given, hk_has_own_scales(cache->format), cache->given.dtype,
+                                  cache->format->least_amax);
+    scaling.is_power_of_two |= cache->view.scale_type == HK_SCALE_E8M0;
+    return scaling;
+}
+
 hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
                           int64_t rope_dim) {
     hk_check_supported(call, "rotation", "pairing", rotation->pairing, 1, HIPKV_PAIRING_HALVES,
                        HIPKV_PAIRING_ADJACENT);
+    hk_check_field(call, "rotation", "turns_last", rotation->turns_last, 0, 1);
     const hk_tensor positions = hk_check_tensor(call, "rotation.positions", &rotation->positions,
                                                 HK_INDEX_TYPES, HK_SHAPE(HK_AT_LEAST(rows)));
     const hk_tensor cos_sin = hk_check_tensor(call, "rotation.cos_sin", &rotation->cos_sin,
@@ -58,24 +68,41 @@ hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t
                        .cos_sin = cos_sin.view};
 }
 
-hk_norm hk_check_norm(hk_call *call, const hipkv_norm *norm, int32_t width) {
+hk_angles hk_check_row_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
+                                int32_t row_width) {
+    if (!rotation)
+        return (hk_angles){0};
+    hipkv_rotation given;
+    hk_read_struct(call, "rotation", &given, sizeof given, rotation);
+    hk_angles angles = hk_check_angles(call, &given, rows, HK_ANY);
+    const bool is_mla = row_width > HIPKV_INDEXER_DIM;
+    const int multiple = is_mla ? 32 : 16; /* the columns of two lanes */
+    const int64_t width = given.cos_sin.shape[1];
+    const bool is_meaningful = width > 0 && width <= row_width && width % 2 == 0;
+    if (!is_meaningful || width % multiple)
+        hk_fail(call, is_meaningful ? HIPKV_ERROR_UNSUPPORTED : HIPKV_ERROR_ARGUMENT,
+                "rotation.cos_sin has %lld columns; expected a multiple of %d, from %d to %d",
+                (long long)width, multiple, multiple, row_width);
+    angles.first_column = is_mla || given.turns_last ? row_width - 2 * angles.pairs : 0;
+    return angles;
+}
+
+hk_norm hk_check_norm(hk_call *call, hk_norm_names names, const hipkv_norm *norm, int32_t width) {
     if (!norm)
         return (hk_norm){0};
     hipkv_norm given;
-    hk_read_struct(call, "norm", &given, sizeof given, norm);
-    hk_check_supported(call, "norm", "kind", given.kind, 1, HIPKV_NORM_RMS, HIPKV_NORM_LAYER);
+    hk_read_struct(call, names.norm, &given, sizeof given, norm);
+    hk_check_supported(call, names.norm, "kind", given.kind, 1, HIPKV_NORM_RMS, HIPKV_NORM_LAYER);
     const bool is_normal = given.epsilon >= FLT_MIN && given.epsilon <= FLT_MAX;
-    HK_REQUIRE(call, is_normal, "norm.epsilon is %g; expected a positive, normal fp32 number",
-               given.epsilon);
+    HK_REQUIRE(call, is_normal, "%s.epsilon is %g; expected a positive, normal fp32 number",
+               names.norm, given.epsilon);
     hk_norm checked = {.width = width,
                        .subtracts_mean = given.kind == HIPKV_NORM_LAYER,
                        .epsilon = is_normal ? (float)given.epsilon : 0};
+    const uint32_t allowed = HK_UNSCALED_TYPES | HK_OPTIONAL;
     checked.weight =
-        hk_check_tensor(call, "norm.weight", &given.weight, HK_UNSCALED_TYPES, HK_SHAPE(width))
-            .view;
-    checked.bias = hk_check_tensor(call, "norm.bias", &given.bias, HK_UNSCALED_TYPES | HK_OPTIONAL,
-                                   HK_SHAPE(width))
-                       .view;
+        hk_check_tensor(call, names.weight, &given.weight, allowed, HK_SHAPE(width)).view;
+    checked.bias = hk_check_tensor(call, names.bias, &given.bias, allowed, HK_SHAPE(width)).view;
     return checked;
 }
 

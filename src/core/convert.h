@@ -30,12 +30,25 @@ bool hk_fits_fast_path(const hk_view *view, int32_t width);
 hipkv_scaling hk_check_optional_scaling(hk_call *call, hipkv_scaling given, bool makes_scales,
                                         hipkv_dtype dtype, float default_least_amax);
 
+/* That of a writer to this MLA cache. */
+hipkv_scaling hk_check_mla_scaling(hk_call *call, hipkv_scaling given, const hk_cache *cache);
+
 /* `rope_dim` may be HK_ANY. */
 hk_angles hk_check_angles(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
                           int64_t rope_dim);
 
-/* Null gives a width of 0. */
-hk_norm hk_check_norm(hk_call *call, const hipkv_norm *norm, int32_t width);
+/* For kernels whose lanes hold a whole row: an indexer key, or an MLA row, which is wider. Null
+ * gives no pairs. */
+hk_angles hk_check_row_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
+                                int32_t row_width);
+
+/* Of the field `name` of these arguments. Null gives a width of 0. */
+#define HK_CHECK_NORM(call, args, name, width)                                                     \
+    hk_check_norm(call, (hk_norm_names){#name, #name ".weight", #name ".bias"}, (args)->name, width)
+typedef struct hk_norm_names {
+    const char *norm, *weight, *bias;
+} hk_norm_names;
+hk_norm hk_check_norm(hk_call *call, hk_norm_names names, const hipkv_norm *norm, int32_t width);
 
 /* A call's rows, which are those of its slots or, with sequences, of its output. */
 int64_t hk_count_rows(const hipkv_tensor *slots, const hipkv_sequences *sequences,

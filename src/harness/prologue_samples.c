@@ -57,6 +57,26 @@ void make_mla_prologue_sample(mla_prologue_sample *sample, const hipkv_cache *ca
     args->query_out = NEW_TENSOR(dtype, layout, ROWS, HEADS, nope + rope);
 }
 
+/* With no weight, as DeepSeek V4 has it, and then with one and into fp8. */
+static const char *check_query_norm(hipkv_mla_set_args args, tensor_layout layout,
+                                    const hipkv_launch *launch) {
+    const int64_t width = args.query_out.shape[2];
+    if (width > 512 || width % 32)
+        return NULL;
+    hipkv_norm norm = HIPKV_MAKE(hipkv_norm, .kind = HIPKV_NORM_RMS, .epsilon = 0.01);
+    args.query_norm = &norm;
+    fill_whole(args.query_nope, 9);
+    fill_whole(args.query, 9);
+    const char *problem = MIRROR_RUN(mla_set, &args, launch);
+    norm = new_rms_norm(HIPKV_FP32, layout, width);
+    hipkv_rotation halves = *args.rotation;
+    halves.pairing = HIPKV_PAIRING_HALVES;
+    args.rotation = &halves;
+    args.query_scale = new_scale(0.004F);
+    args.query_out = NEW_TENSOR(HIPKV_FP8_E4M3, layout, ROWS, HEADS, width);
+    return problem ? problem : MIRROR_RUN(mla_set, &args, launch);
+}
+
 const char *check_mla_prologue(const hipkv_cache *cache, hipkv_dtype dtype, tensor_layout layout) {
     const hipkv_launch launch = HIPKV_MAKE(hipkv_launch, .fault = new_fault());
     mla_prologue_sample sample;
@@ -68,6 +88,7 @@ const char *check_mla_prologue(const hipkv_cache *cache, hipkv_dtype dtype, tens
     if (problem || !args->rotation)
         return problem;
 
+    problem = check_query_norm(*args, layout, &launch);
     args->norm = NULL;
     args->query_scale = new_scale(0.004F); /* at which some elements saturate */
     sample.rotation.pairing = HIPKV_PAIRING_HALVES;

@@ -75,54 +75,66 @@ int64_t gathered_slot(const hipkv_tensor *slots, const hipkv_sequences *sequence
     return -1;
 }
 
-int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row) {
-    const int64_t position = get_index(&rotation->positions, row, 0);
+int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row,
+                          int64_t group_size) {
+    const int64_t own = get_index(&rotation->positions, row, 0);
+    const int64_t position = own < 0 ? own : own / group_size * group_size;
     return is_in_range(position, rotation->cos_sin.shape[0], launch, HIPKV_FAULT_POSITION, row, 0)
                ? position
                : -1;
 }
 
-void read_head(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t *numbers) {
+void read_values(const hipkv_tensor *tensor, int64_t row, int64_t head, float *values) {
     for (int64_t i = 0; i < tensor->shape[tensor->rank - 1]; i++)
-        numbers[i] =
-            encode_number(tensor->dtype, tensor->rank == 2 ? get_value(tensor, row, i, 0)
-                                                           : get_value(tensor, row, head, i));
+        values[i] = (float)(tensor->rank == 2 ? get_value(tensor, row, i, 0)
+                                              : get_value(tensor, row, head, i));
 }
 
-void rotate_head(const hipkv_rotation *rotation, int64_t position, hipkv_dtype dtype,
-                 uint32_t *numbers) {
+void round_values(hipkv_dtype dtype, float *values, int64_t width) {
+    for (int64_t i = 0; i < width; i++)
+        values[i] = (float)round_number(dtype, values[i]);
+}
+
+void rotate_values(const hipkv_rotation *rotation, int64_t position, float *values, int64_t width) {
     const int64_t pairs = rotation->cos_sin.shape[1] / 2;
     const bool is_adjacent = rotation->pairing == HIPKV_PAIRING_ADJACENT;
+    if (position < 0) {
+        memset(values, 0, (size_t)width * sizeof *values);
+        return;
+    }
+    if (rotation->turns_last || width > HIPKV_INDEXER_DIM)
+        values += width - 2 * pairs;
     for (int64_t i = 0; i < pairs; i++) {
-        uint32_t *first = &numbers[is_adjacent ? 2 * i : i],
-                 *second = first + (is_adjacent ? 1 : pairs);
-        const float x = (float)decode_number(dtype, *first),
-                    y = (float)decode_number(dtype, *second);
-        *first = *second = 0;
-        if (position < 0)
-            continue;
+        float *first = &values[is_adjacent ? 2 * i : i],
+              *second = first + (is_adjacent ? 1 : pairs);
+        const float x = *first, y = *second;
         const float cosine = (float)get_value(&rotation->cos_sin, position, i, 0);
         const float sine = (float)get_value(&rotation->cos_sin, position, pairs + i, 0);
-        *first = encode_number(dtype, x * cosine - y * sine);
-        *second = encode_number(dtype, y * cosine + x * sine);
+        *first = x * cosine - y * sine;
+        *second = y * cosine + x * sine;
     }
 }
 
-void normalize_row(const hipkv_norm *norm, const hipkv_tensor *tensor, int64_t row,
-                   uint32_t *normalized) {
-    const int64_t width = tensor->shape[1];
+bool rotate_group(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row,
+                  int64_t group_size, float *values, int64_t width) {
+    const int64_t position = rotation_position(rotation, launch, row, group_size);
+    rotate_values(rotation, position, values, width);
+    return position >= 0;
+}
+
+void normalize_values(const hipkv_norm *norm, float *values, int64_t width) {
     double sum = 0, squares = 0;
     for (int64_t i = 0; i < width && norm->kind == HIPKV_NORM_LAYER; i++)
-        sum += get_value(tensor, row, i, 0);
+        sum += values[i];
     const float mean = (float)(sum / (double)width);
     for (int64_t i = 0; i < width; i++)
-        squares += pow(get_value(tensor, row, i, 0) - mean, 2);
+        squares += pow((double)values[i] - mean, 2);
     const float factor = 1 / sqrtf((float)(squares / (double)width) + (float)norm->epsilon);
     for (int64_t i = 0; i < width; i++) {
-        float value = ((float)get_value(tensor, row, i, 0) - mean) * factor *
-                      (float)get_value(&norm->weight, i, 0, 0);
+        values[i] = (values[i] - mean) * factor;
+        if (norm->weight.data)
+            values[i] *= (float)get_value(&norm->weight, i, 0, 0);
         if (norm->bias.data)
-            value += (float)get_value(&norm->bias, i, 0, 0);
-        normalized[i] = encode_number(tensor->dtype, value);
+            values[i] += (float)get_value(&norm->bias, i, 0, 0);
     }
 }

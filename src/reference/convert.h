@@ -28,18 +28,23 @@ int64_t gathered_slot(const hipkv_tensor *slots, const hipkv_sequences *sequence
                       int32_t page_size, int64_t num_pages, const hipkv_launch *launch, int64_t row,
                       int64_t rows);
 
-/* A live row's position, or -1. */
-int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row);
+/* A live row's position, or -1. A group of tokens has that of its first. */
+int64_t rotation_position(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row,
+                          int64_t group_size);
 
-/* Into host memory of four bytes an element. A tensor of two dimensions has one head a row. */
-void read_head(const hipkv_tensor *tensor, int64_t row, int64_t head, uint32_t *numbers);
+/* A tensor of two dimensions has one head a row. */
+void read_values(const hipkv_tensor *tensor, int64_t row, int64_t head, float *values);
 
-/* RoPE of such numbers, in place. Zeros for a negative position. */
-void rotate_head(const hipkv_rotation *rotation, int64_t position, hipkv_dtype dtype,
-                 uint32_t *numbers);
+/* These change a row in place, and only the first rounds to anything but fp32. */
+void round_values(hipkv_dtype dtype, float *values, int64_t width);
+void normalize_values(const hipkv_norm *norm, float *values, int64_t width);
+/* Zeros for a negative position. */
+void rotate_values(const hipkv_rotation *rotation, int64_t position, float *values, int64_t width);
+/* The same at the row's rotation_position. False if that is padding. */
+bool rotate_group(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row,
+                  int64_t group_size, float *values, int64_t width);
 
-/* Into host memory of four bytes an element, as a row of the tensor's type. */
-void normalize_row(const hipkv_norm *norm, const hipkv_tensor *tensor, int64_t row,
-                   uint32_t *normalized);
+void write_mla_row(const hipkv_cache *cache, int64_t slot, const float *values,
+                   hipkv_scaling scaling);
 
 #endif

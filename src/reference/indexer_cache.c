@@ -43,19 +43,15 @@ static bool prepare_row(const hipkv_tensor *tensor, int64_t row, int64_t head, u
                         const hipkv_norm *norm, const hipkv_rotation *rotation,
                         const hipkv_launch *launch, float *values) {
     const int width = (int)tensor->shape[tensor->rank - 1];
-    const int64_t position = rotation ? rotation_position(rotation, launch, row) : 0;
-    uint32_t numbers[MOST_WIDTH];
+    read_values(tensor, row, head, values);
     if (norm)
-        normalize_row(norm, tensor, row, numbers);
-    else
-        read_head(tensor, row, head, numbers);
-    if (rotation)
-        rotate_head(rotation, position, tensor->dtype, numbers);
-    for (int d = 0; d < width; d++)
-        values[d] = position < 0 ? 0 : (float)decode_number(tensor->dtype, numbers[d]);
+        normalize_values(norm, values, width);
+    round_values(tensor->dtype, values, width);
+    const bool is_real = !rotation || rotate_group(rotation, launch, row, 1, values, width);
+    round_values(tensor->dtype, values, width);
     if (flags & HIPKV_INDEXER_HADAMARD)
         rotate_by_hadamard(values, width, tensor->dtype);
-    return position >= 0;
+    return is_real;
 }
 
 REFERENCE(indexer_set) {

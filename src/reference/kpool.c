@@ -1,6 +1,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "reference/convert.h"
 #include "reference/selection.h"
 
 enum { DIM = HIPKV_INDEXER_DIM };
@@ -44,25 +45,30 @@ REFERENCE(kpool_expand) {
     }
 }
 
+double softmax_mean(const double *gates, const double *values, int64_t count) {
+    double greatest = -INFINITY, total = 0, sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        greatest = fmax(greatest, gates[i]);
+    for (int64_t i = 0; i < count; i++) {
+        total += exp(gates[i] - greatest);
+        sum += exp(gates[i] - greatest) * values[i];
+    }
+    return sum / total;
+}
+
 /* The ring holds the whole pool that ends at this position. */
 static void pool_from_ring(const hipkv_kpool_set_args *args, int64_t state, int64_t position,
                            float *pooled) {
     const int64_t size = args->gate_bias.shape[0];
     for (int d = 0; d < DIM; d++) {
         double gates[HIPKV_MAX_KPOOL_SIZE], keys[HIPKV_MAX_KPOOL_SIZE];
-        double greatest = -INFINITY, total = 0, sum = 0;
         for (int64_t i = 0; i < size; i++) {
             const int64_t entry = (position + 1 - size + i) % args->key_rings.shape[1];
             keys[i] = get_value(&args->key_rings, state, entry, d);
             gates[i] = get_value(&args->gate_rings, state, entry, d) +
                        get_value(&args->gate_bias, i, d, 0);
-            greatest = fmax(greatest, gates[i]);
         }
-        for (int64_t i = 0; i < size; i++) {
-            total += exp(gates[i] - greatest);
-            sum += exp(gates[i] - greatest) * keys[i];
-        }
-        pooled[d] = (float)round_number(args->keys.dtype, sum / total);
+        pooled[d] = (float)round_number(args->keys.dtype, softmax_mean(gates, keys, size));
     }
 }
 
@@ -102,14 +108,19 @@ REFERENCE(kpool_set) {
             memcpy(host_element(&args->gate_rings, state, entry, d),
                    host_element(&args->gates, row, d, 0), bytes);
         }
-        const int64_t slot = (position + 1) % size
-                                 ? -1
-                                 : table_slot(&table, request, position / size, launch, row, 0);
-        if (slot < 0)
+        if ((position + 1) % size)
             continue;
+        const int64_t slot = table_slot(&table, request, position / size, launch, row, 0);
         float pooled[DIM];
         pool_from_ring(args, state, position, pooled);
+        if (args->norm)
+            normalize_values(args->norm, pooled, DIM);
+        round_values(args->keys.dtype, pooled, DIM);
+        if (args->rotation && !rotate_group(args->rotation, launch, row, size, pooled, DIM))
+            continue;
+        round_values(args->keys.dtype, pooled, DIM);
         rotate_by_hadamard(pooled, DIM, args->keys.dtype);
-        write_indexer_key(cache, slot, pooled, scaling);
+        if (slot >= 0)
+            write_indexer_key(cache, slot, pooled, scaling);
     }
 }

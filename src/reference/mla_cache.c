@@ -60,6 +60,31 @@ static void write_row(const hipkv_cache *cache, int64_t slot, const stored_numbe
             flags);
 }
 
+void write_mla_row(const hipkv_cache *cache, int64_t slot, const float *values,
+                   hipkv_scaling scaling) {
+    stored_number *numbers = must_calloc((size_t)width_of(cache), sizeof *numbers);
+    for (int column = 0; column < width_of(cache); column++)
+        numbers[column] = (stored_number){.dtype = HIPKV_FP32, .host = (void *)&values[column]};
+    write_row(cache, slot, numbers, false, scaling, 0);
+    free(numbers);
+}
+
+/* A row or a head after its norm, or its rotation at this position. Into host memory of four bytes
+ * an element, as numbers of the tensor's type. */
+static void transform(const hipkv_tensor *tensor, int64_t row, int64_t head, const hipkv_norm *norm,
+                      const hipkv_rotation *rotation, int64_t position, uint32_t *numbers) {
+    const int64_t width = tensor->shape[tensor->rank - 1];
+    float *values = must_calloc((size_t)width, sizeof *values);
+    read_values(tensor, row, head, values);
+    if (norm)
+        normalize_values(norm, values, width);
+    else
+        rotate_values(rotation, position, values, width);
+    for (int64_t i = 0; i < width; i++)
+        numbers[i] = encode_number(tensor->dtype, values[i]);
+    free(values);
+}
+
 static void write_query(const hipkv_mla_set_args *args, stored_number from, int64_t row,
                         int64_t head, int64_t column) {
     stored_number to = tensor_number(&args->query_out, row, head, column);
@@ -68,14 +93,35 @@ static void write_query(const hipkv_mla_set_args *args, stored_number from, int6
     convert_number(from, to, 0);
 }
 
+static void write_normalized_head(const hipkv_mla_set_args *args, int64_t row, int64_t head,
+                                  int64_t position) {
+    const int nope_dim = args->cache->nope_dim, width = width_of(args->cache);
+    float *values = must_calloc((size_t)width, sizeof *values);
+    if (position >= 0) {
+        read_values(&args->query_nope, row, head, values);
+        read_values(&args->query, row, head, values + nope_dim);
+        normalize_values(args->query_norm, values, width);
+        rotate_values(args->rotation, position, values + nope_dim, width - nope_dim);
+    }
+    for (int i = 0; i < width; i++) {
+        uint32_t number = encode_number(args->query.dtype, values[i]);
+        write_query(args, (stored_number){.dtype = args->query.dtype, .host = &number}, row, head,
+                    i);
+    }
+    free(values);
+}
+
 /* Writes the rotation's outputs, and leaves the key in `rotated`. */
 static void rotate_row(const hipkv_mla_set_args *args, int64_t row, int64_t position,
                        uint32_t *rotated) {
     const hipkv_rotation *r = args->rotation;
     const int joined = args->query_nope.data ? args->cache->nope_dim : 0;
     for (int64_t head = 0; head < args->query.shape[1]; head++) {
-        read_head(&args->query, row, head, rotated);
-        rotate_head(r, position, args->query.dtype, rotated);
+        if (args->query_norm) {
+            write_normalized_head(args, row, head, position);
+            continue;
+        }
+        transform(&args->query, row, head, NULL, r, position, rotated);
         for (int i = 0; i < args->cache->rope_dim; i++)
             write_query(args, (stored_number){.dtype = args->query.dtype, .host = &rotated[i]}, row,
                         head, joined + i);
@@ -85,8 +131,7 @@ static void rotate_row(const hipkv_mla_set_args *args, int64_t row, int64_t posi
                                      : tensor_number(&args->query_nope, row, head, i),
                         row, head, i);
     }
-    read_head(&args->rope, row, 0, rotated);
-    rotate_head(r, position, args->rope.dtype, rotated);
+    transform(&args->rope, row, 0, NULL, r, position, rotated);
     for (int i = 0; i < args->cache->rope_dim && args->rope_out.data; i++)
         convert_number((stored_number){.dtype = args->rope.dtype, .host = &rotated[i]},
                        tensor_number(&args->rope_out, row, i, 0), 0);
@@ -104,14 +149,14 @@ REFERENCE(mla_set) {
                                                  cache_slots(cache), launch, row)
                                   : -1;
         if (rotation) {
-            const int64_t position = row < live ? rotation_position(rotation, launch, row) : -1;
+            const int64_t position = row < live ? rotation_position(rotation, launch, row, 1) : -1;
             slot = position < 0 ? -1 : slot;
             rotate_row(args, row, position, rotated);
         }
         if (slot < 0)
             continue;
         if (args->norm)
-            normalize_row(args->norm, &args->nope, row, normalized);
+            transform(&args->nope, row, 0, args->norm, NULL, 0, normalized);
         for (int column = 0; column < width_of(cache); column++) {
             numbers[column] = row_number(&args->nope, &args->rope, row, column);
             if (args->norm && column < cache->nope_dim)

@@ -38,6 +38,7 @@ REFERENCE(indexer_get);
 REFERENCE(indexer_quantize);
 REFERENCE(indexer_scores);
 REFERENCE(select);
+REFERENCE(compress);
 REFERENCE(kpool_set);
 REFERENCE(kpool_expand);
 

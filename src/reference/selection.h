@@ -47,6 +47,9 @@ void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
                const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
                const hipkv_launch *launch, candidate *scored);
 
+/* The sum over i of softmax_i(gates) * values[i]. */
+double softmax_mean(const double *gates, const double *values, int64_t count);
+
 /* Both on the values of a row, which are rounded to `dtype` after the rotation. */
 void rotate_by_hadamard(float *values, int width, hipkv_dtype dtype);
 void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,

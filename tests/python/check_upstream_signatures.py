@@ -22,6 +22,9 @@ SOURCES = {
         "vllm/v1/attention/backends/mla/sparse_swa.py",
         "vllm/models/deepseek_v4/amd/rocm.py",
         "vllm/models/deepseek_v4/sparse_mla.py",
+        "vllm/models/deepseek_v4/common/ops/fused_indexer_q.py",
+        "vllm/models/deepseek_v41/common/ops/fused_compress_quant_cache.py",
+        "vllm/models/deepseek_v41/common/ops/indexer_k_store.py",
         "vllm/models/glm5next/amd/ops/kpool_compress.py",
         "vllm/models/glm5next/nvidia/ops/kpool_compress.py",
         "vllm/_aiter_ops.py",
@@ -51,7 +54,13 @@ SOURCES = {
 
 # These follow an older release, another package or compiled code, as docs/upstream.md says.
 WITHOUT_SOURCE = {
-    "vllm": {"advance_step", "block_tables_transform", "copy_blocks", "kv_cache_update_op"},
+    "vllm": {
+        "advance_step",
+        "block_tables_transform",
+        "copy_blocks",
+        "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert",
+        "kv_cache_update_op",
+    },
     "deep_gemm": {
         "fp8_mqa_logits",
         "fp8_paged_mqa_logits",

@@ -1,4 +1,4 @@
-// A write of MLA rows that also normalises them, or joins the query's two parts.
+// A write of MLA rows that also normalises them, or joins and normalises the query's two parts.
 #include "params/cache/mla_prologue.h"
 
 #include "device/entry.h"
@@ -32,10 +32,10 @@ struct prologue_steps {
 
     HK_DEVICE void move_query_nope(const mla_params &p, int64_t thread) const {
         const auto [row, in_row] =
-            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.pieces_a_row);
+            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.threads_a_row);
         if (row >= p.rows.count)
             return;
-        const hk_division head = hk_divide(in_row, join.pieces_a_head);
+        const hk_division head = hk_divide(in_row, join.threads_a_head);
         const column_run run = {head.remainder * PIECE_WIDTH,
                                 join.width - head.remainder * PIECE_WIDTH};
         const bool is_live = row < live_rows(p.rows);
@@ -46,9 +46,40 @@ struct prologue_steps {
         store_raw<IS_FAST_PATH>(place_in_query(join.out, row, head.quotient, run),
                                 is_padding ? raw_piece{} : finish_query(raw));
     }
+
+    // Every lane of the wave comes here.
+    HK_DEVICE void normalize_query_head(const mla_params &p, int64_t thread) const {
+        const hk_angles &angles = p.rotation.angles;
+        const hk_division rows =
+            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.threads_a_row);
+        const int32_t row = rows.quotient, head = rows.remainder >> HK_MLA_NORM_LOG2_LANES;
+        const int first = thread_index() % (1 << HK_MLA_NORM_LOG2_LANES) * HK_MLA_LANE_COLUMNS;
+        const int columns[2] = {first, first + PIECE_WIDTH};
+        const int count = row < p.rows.count && first < join.norm.width ? PIECE_WIDTH : 0;
+        const bool is_live = row < live_rows(p.rows);
+        raw_piece raws[2];
+        for_each<2>([&](int i) {
+            const int wanted = is_live ? count : 0;
+            raws[i] = load_raw<IS_FAST_PATH>(
+                first < join.width ? place_in_query(join.nope, row, head, {columns[i], wanted})
+                                   : place_in_query(p.rotation.query, row, head,
+                                                    {columns[i] - join.width, wanted}));
+        });
+        const int32_t position = position_of(angles, p.rows, row, is_live);
+        const lane_angles<2> loaded = load_lane_angles<2>(angles, position, first);
+        piece values[2] = {decode_unscaled<IS_FAST_PATH>(join.nope.dtype, raws[0]),
+                           decode_unscaled<IS_FAST_PATH>(join.nope.dtype, raws[1])};
+        normalize<1 << HK_MLA_NORM_LOG2_LANES>(join.norm, values, columns);
+        rotate_across_lanes(angles, loaded, first, values);
+        for_each<2>([&](int i) {
+            const raw_piece raw = encode_unscaled<IS_FAST_PATH>(join.nope.dtype, values[i]);
+            store_raw<IS_FAST_PATH>(place_in_query(join.out, row, head, {columns[i], count}),
+                                    position < 0 ? raw_piece{} : finish_query(raw));
+        });
+    }
 };
 
-template <bool IS_FAST_PATH>
+template <bool IS_FAST_PATH, bool MAY_NORMALIZE_QUERY>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
     mla_params p = given.write;
@@ -58,18 +89,27 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
         assume_16bit(join.nope, 2);
         join.conversion.is_from_scaled = false;
     }
+    if (IS_FAST_PATH && MAY_NORMALIZE_QUERY) { // as DeepSeek V4 has it
+        assume_16bit(p.rotation.query, 2);
+        join.norm.weight = join.norm.bias = {};
+        join.norm.subtracts_mean = false;
+    }
     const prologue_steps<IS_FAST_PATH> steps = {given.norm, join};
     const int64_t block = begin_block(given, first_block);
-    if (block >= given.join.first_block)
-        steps.move_query_nope(p,
-                              (block - given.join.first_block) * HK_COPY_THREADS + thread_index());
-    else
+    const int64_t thread = (block - given.join.first_block) * HK_COPY_THREADS + thread_index();
+    if (block < given.join.first_block)
         convert_or_rotate<IS_FAST_PATH>(p, block, steps);
+    else if (MAY_NORMALIZE_QUERY && (IS_FAST_PATH || join.norm.width))
+        steps.normalize_query_head(p, thread);
+    else
+        steps.move_query_nope(p, thread);
 }
 
 } // namespace hipkv
 
 hk_kernel hk_mla_prologue_kernel =
-    HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true>);
+    HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true, false>);
+hk_kernel hk_mla_query_norm_kernel =
+    HK_KERNEL("mla_query_norm", HK_COPY_THREADS, 0, hipkv::mla_prologue<true, true>);
 hk_kernel hk_mla_prologue_any_kernel =
-    HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false>);
+    HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false, true>);

@@ -2,10 +2,8 @@
 #include "params/select/indexer_cache.h"
 
 #include "device/entry.h"
-#include "device/formats/indexer.h"
-#include "device/norm.h"
-#include "device/rotate.h"
 #include "device/slots.h"
+#include "kernels/select/key_transforms.h"
 
 namespace hipkv {
 namespace {
@@ -18,38 +16,6 @@ HK_DEVICE float load_weight(const hk_view &weights, int64_t row, int64_t head) {
     const char *at = element_at(weights, row, head);
     return weights.dtype == HIPKV_FP32 ? load<float>(at)
                                        : unpack_16bit(weights.dtype, load<uint16_t>(at), 0);
-}
-
-// The lane's piece after RoPE. Its partners are in another lane of the row, so all lanes take part.
-HK_DEVICE piece rotated(const hk_angles &angles, int32_t position, hipkv_dtype dtype,
-                        const piece &own) {
-    const int column = own_column();
-    const bool rotates = column < 2 * angles.pairs;
-    const int distance = angles.is_adjacent ? PIECE_WIDTH : angles.pairs;
-    const bool is_second = angles.is_adjacent ? column & PIECE_WIDTH : column >= angles.pairs;
-    const int first_column = is_second ? column - distance : column;
-    const int first_pair = angles.is_adjacent ? first_column / 2 : first_column;
-    const int first_lane = lane_index() + (rotates ? first_column - column : 0) / PIECE_WIDTH;
-
-    piece both[2], cos_sin[2];
-    UNROLL
-    for (int which = 0; which < 2; which++) {
-        cos_sin[which] = decode_unscaled<false>(
-            angles.cos_sin.dtype, load_angles(angles, rotates ? position : -1, first_pair, which));
-        const int lane = first_lane + (rotates ? which * distance : 0) / PIECE_WIDTH;
-        UNROLL
-        for (int i = 0; i < PIECE_WIDTH; i++)
-            both[which].at[i] = wave_shuffle(own.at[i], lane);
-    }
-    rotate_pieces(angles.is_adjacent, both, cos_sin[0], cos_sin[1]);
-    piece result;
-    UNROLL
-    for (int i = 0; i < PIECE_WIDTH; i++)
-        result.at[i] = position < 0 ? 0
-                       : !rotates   ? own.at[i]
-                       : is_second  ? both[1].at[i]
-                                    : both[0].at[i];
-    return round_to(dtype, result);
 }
 
 template <bool IS_NARROW>
@@ -67,12 +33,8 @@ HK_DEVICE void cache_keys(const hk_indexer_cache_params &p, int64_t block) {
         is_live && has_piece ? load_raw<false>(own_piece(p.keys, row)) : raw_piece{};
     int32_t slot = slot_to_write(p.slots, p.rows, row, is_live);
     piece values = decode_unscaled<false>(p.keys.dtype, raw);
-    if (TRANSFORMS && p.norm.width) {
-        piece pieces[] = {values};
-        const int columns[] = {own_column()};
-        normalize<ROW_LANES>(p.norm, pieces, columns);
-        values = round_to(p.keys.dtype, pieces[0]);
-    }
+    if (TRANSFORMS && p.norm.width)
+        values = normalized(p.norm, p.keys.dtype, values);
     if (TRANSFORMS && p.angles.pairs) {
         const int32_t position = position_of(p.angles, p.rows, row, is_live);
         values = rotated(p.angles, position, p.keys.dtype, values);

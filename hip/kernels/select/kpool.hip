@@ -3,8 +3,9 @@
 
 #include "device/block_table.h"
 #include "device/entry.h"
-#include "device/formats/indexer.h"
 #include "kernels/select/expansion.h"
+#include "kernels/select/key_transforms.h"
+#include "kernels/select/pooling.h"
 
 namespace hipkv {
 namespace {
@@ -42,13 +43,10 @@ HK_DEVICE bool has_neighbour(const hk_kpool_set_params &p, int64_t row, const ne
            position == token.position + distance && position < INT32_MAX;
 }
 
-// Of the pool that ends with this token, by an online softmax.
+// Of the pool that ends with this token.
 HK_DEVICE piece pool_piece(const hk_kpool_set_params &p, int64_t row, const new_token &last) {
-    constexpr float LOG2_E = 1.4426950408889634F;
-    piece greatest, weights = {}, sums = {};
-    UNROLL
-    for (float &gate : greatest.at)
-        gate = -hk_largest_value(HIPKV_FP32);
+    gated_sum totals[PIECE_WIDTH];
+    for_each<PIECE_WIDTH>([&](int d) { totals[d] = no_tokens(); });
     NO_UNROLL
     for (int i = 0; i < p.pool_size; i++) {
         const int distance = i + 1 - p.pool_size;
@@ -62,21 +60,14 @@ HK_DEVICE piece pool_piece(const hk_kpool_set_params &p, int64_t row, const new_
         const piece bias = load_unscaled(own_piece(p.gate_bias, i));
         const piece keys = decode_unscaled<false>(p.keys.dtype, raw_keys);
         const piece gates = decode_unscaled<false>(p.keys.dtype, raw_gates);
-        UNROLL
-        for (int d = 0; d < PIECE_WIDTH; d++) {
-            const float gate = gates.at[d] + bias.at[d], top = float_max(greatest.at[d], gate);
-            const float fading = fast_exp2((greatest.at[d] - top) * LOG2_E);
-            const float weight = fast_exp2((gate - top) * LOG2_E);
-            greatest.at[d] = top;
-            weights.at[d] = fused_multiply_add(weights.at[d], fading, weight);
-            sums.at[d] = fused_multiply_add(sums.at[d], fading, weight * keys.at[d]);
-        }
+        for_each<PIECE_WIDTH>([&](int d) {
+            add_parts<1>(totals[d],
+                         [&](int) { return gated_sum{gates.at[d] + bias.at[d], 1, keys.at[d]}; });
+        });
     }
-
-    UNROLL
-    for (int d = 0; d < PIECE_WIDTH; d++)
-        sums.at[d] /= weights.at[d];
-    return round_to(p.keys.dtype, sums);
+    piece means;
+    for_each<PIECE_WIDTH>([&](int d) { means.at[d] = mean_of(totals[d]); });
+    return round_to(p.keys.dtype, means);
 }
 
 } // namespace
@@ -88,10 +79,17 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const bool completes = token.state >= 0 && ((token.position + 1) & (p.pool_size - 1)) == 0;
     if (!wave_any(completes))
         return;
-    const int32_t slot = lookup_slot(p.table, completes ? token.request : -1,
-                                     token.position >> p.log2_pool_size, p.rows, row);
-    store_key(p.cache, p.scaling, slot,
-              hadamard(p.keys.dtype, completes ? pool_piece(p, row, token) : piece{}));
+    int32_t slot = lookup_slot(p.table, completes ? token.request : -1,
+                               token.position >> p.log2_pool_size, p.rows, row);
+    piece key = completes ? pool_piece(p, row, token) : piece{};
+    if (p.norm.width)
+        key = normalized(p.norm, p.keys.dtype, key);
+    if (p.angles.pairs) {
+        const int32_t position = position_of(p.angles, p.rows, row, completes, p.pool_size);
+        key = rotated(p.angles, position, p.keys.dtype, key);
+        slot = position < 0 ? -1 : slot;
+    }
+    store_key(p.cache, p.scaling, slot, hadamard(p.keys.dtype, key));
 }
 
 __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)

@@ -7,11 +7,13 @@
 /* A normalised row always has so many lanes, so that its sums have one order. */
 enum { HK_MLA_NORM_LOG2_LANES = 5 };
 
-/* Blocks from first_block on move the query's nope part, a piece a thread. */
+/* Blocks from first_block on move the query's nope part, a piece a thread. With a norm they take
+ * whole heads instead, each with the lanes of a normalised row. */
 typedef struct hk_query_join {
     int64_t first_block;
     int32_t width; /* 0 if the query is not joined */
-    hk_divisor pieces_a_row, pieces_a_head;
+    hk_divisor threads_a_row, threads_a_head;
+    hk_norm norm;
     hk_conversion conversion;
     hk_view nope, out;
     const float *scale;
@@ -23,7 +25,7 @@ typedef struct hk_mla_prologue_params {
     hk_query_join join;
 } hk_mla_prologue_params;
 
-/* The first is the fast path, from 16-bit tensors. */
-HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_prologue_any_kernel;
+/* The first two are the fast path, from 16-bit tensors: without the query's norm, and with it. */
+HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_query_norm_kernel, hk_mla_prologue_any_kernel;
 
 #endif

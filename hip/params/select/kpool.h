@@ -13,6 +13,8 @@ typedef struct hk_kpool_set_params {
     int32_t num_states;
     hk_divisor ring_size;
     hipkv_scaling scaling;
+    hk_angles angles;
+    hk_norm norm;
 } hk_kpool_set_params;
 
 /* Pooling reads what earlier calls left in the rings, so it comes before they are written. */

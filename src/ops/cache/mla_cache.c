@@ -4,6 +4,8 @@
 #include "params/cache/mla_copy.h"
 #include "params/cache/mla_prologue.h"
 
+enum { NORM_COLUMNS = HK_MLA_LANE_COLUMNS << HK_MLA_NORM_LOG2_LANES };
+
 static hk_mla_side side_of_cache(const hk_cache *cache, hk_slots slots) {
     const hk_cache_view *view = &cache->view;
     const hipkv_dtype dtype = cache->given.dtype;
@@ -83,6 +85,18 @@ static hk_mla_rotation check_rotation(hk_call *call, const hipkv_mla_set_args *a
                              .query_out = query_out.view};
 }
 
+static hk_norm check_query_norm(hk_call *call, const hipkv_mla_set_args *args, int32_t nope_dim,
+                                int32_t rope_dim) {
+    HK_SUPPORT(call,
+               !args->query_norm || (nope_dim % HK_MLA_LANE_COLUMNS == 0 &&
+                                     rope_dim % (2 * HK_MLA_LANE_COLUMNS) == 0 &&
+                                     nope_dim + rope_dim <= NORM_COLUMNS),
+               "the cache has rows of %d + %d; expected multiples of 16 and 32, and at most %d in "
+               "all, with a query_norm",
+               nope_dim, rope_dim, NORM_COLUMNS);
+    return HK_CHECK_NORM(call, args, query_norm, nope_dim + rope_dim);
+}
+
 /* Points the rotation's output at the RoPE part of the joined query. */
 static hk_query_join check_join(hk_call *call, const hipkv_mla_set_args *args, int32_t nope_dim,
                                 hk_mla_convert_params *p) {
@@ -90,47 +104,53 @@ static hk_query_join check_join(hk_call *call, const hipkv_mla_set_args *args, i
     HK_REQUIRE(call, !args->query_scale || HK_TYPE(out->dtype) & HK_FP8_TYPES,
                "query_scale is set; expected null unless query_out is fp8");
     hk_check_pointer(call, "query_scale", args->query_scale, sizeof(float), false);
+    HK_REQUIRE(call, !args->query_norm || hk_is_given(&args->query_nope),
+               "query_norm is set; expected query_nope with it");
     if (!hk_is_given(&args->query_nope))
         return (hk_query_join){0};
     HK_REQUIRE(call, out->dtype, "query_nope is set; expected a rotation and a query with it");
-    const int64_t heads = args->query.shape[1], pieces = hk_ceil_div(nope_dim, 8);
+    const hk_norm norm = check_query_norm(call, args, nope_dim, 2 * p->rotation.angles.pairs);
+    const int64_t heads = args->query.shape[1];
+    const int64_t threads = norm.width ? 1 << HK_MLA_NORM_LOG2_LANES : hk_ceil_div(nope_dim, 8);
     const hk_tensor nope = hk_check_tensor(call, "query_nope", &args->query_nope,
                                            HK_SAME_TYPE(p->rotation.query.dtype),
                                            HK_SHAPE(HK_AT_LEAST(p->rows.count), heads, nope_dim));
     hk_check_size(call, "the number of heads in query_nope", heads, 0,
-                  INT32_MAX / hk_max(pieces, 1) / hk_max(p->rows.count, 1));
+                  INT32_MAX / hk_max(threads, 1) / hk_max(p->rows.count, 1));
     if (call->status || heads == 0)
         return (hk_query_join){0};
     const hk_query_join join = {
         .width = nope_dim,
-        .pieces_a_row = hk_divisor_of(heads * pieces),
-        .pieces_a_head = hk_divisor_of(pieces),
+        .threads_a_row = hk_divisor_of(heads * threads),
+        .threads_a_head = hk_divisor_of(threads),
+        .norm = norm,
         .conversion = hk_plan_conversion(nope.view.dtype, false, out->dtype, args->query_scale, 0),
         .nope = nope.view,
         .out = *out,
         .scale = args->query_scale};
+    if (norm.width) { /* the join then rotates the query, which leaves the key */
+        p->rotation.threads_a_row = p->rotation.threads_a_head;
+        p->rotation.angles.first_column = nope_dim;
+    }
     out->data = out->data ? out->data + nope_dim * out->strides[2] : NULL;
     out->is_packed &= nope_dim % 16 == 0;
     return join;
 }
 
 static hk_norm check_norm(hk_call *call, const hipkv_mla_set_args *args, const hipkv_cache *cache) {
-    enum { MOST_COLUMNS = HK_MLA_LANE_COLUMNS << HK_MLA_NORM_LOG2_LANES };
     if (args->norm) {
-        HK_SUPPORT(call, cache->nope_dim <= MOST_COLUMNS && cache->rope_dim <= MOST_COLUMNS / 2,
+        HK_SUPPORT(call, cache->nope_dim <= NORM_COLUMNS && cache->rope_dim <= NORM_COLUMNS / 2,
                    "the cache has rows of %d + %d; expected at most %d + %d with a norm",
-                   cache->nope_dim, cache->rope_dim, MOST_COLUMNS, MOST_COLUMNS / 2);
+                   cache->nope_dim, cache->rope_dim, NORM_COLUMNS, NORM_COLUMNS / 2);
         hk_check_dtype(call, "nope", args->nope.dtype, HK_UNSCALED_TYPES);
     }
-    return hk_check_norm(call, args->norm, cache->nope_dim);
+    return HK_CHECK_NORM(call, args, norm, cache->nope_dim);
 }
 
 static void check_scaling(hk_call *call, hipkv_scaling given, const hk_cache *cache,
                           hk_mla_convert_params *p) {
     p->makes_scales = hk_has_own_scales(cache->format);
-    p->scaling = hk_check_optional_scaling(call, given, p->makes_scales, cache->given.dtype,
-                                           cache->format->least_amax);
-    p->scaling.is_power_of_two |= cache->view.scale_type == HK_SCALE_E8M0;
+    p->scaling = hk_check_mla_scaling(call, given, cache);
 }
 
 static bool is_scaled(const hk_mla_side *side, int part) {
@@ -223,13 +243,15 @@ static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
 static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
     hk_query_join *join = &p->join;
     p->write.log2_lanes = p->norm.width ? HK_MLA_NORM_LOG2_LANES : 0;
-    const bool is_fast = deal_rows(&p->write) && has_16bit_tensors(&p->write, &p->write.from) &&
-                         hk_fits_fast_path(&join->nope, join->width) &&
-                         hk_fits_fast_path(&join->out, join->width);
+    const bool is_fast =
+        deal_rows(&p->write) && has_16bit_tensors(&p->write, &p->write.from) &&
+        hk_fits_fast_path(&join->nope, join->width) && hk_fits_fast_path(&join->out, join->width) &&
+        !(join->norm.weight.dtype || join->norm.bias.dtype || join->norm.subtracts_mean);
+    hk_kernel *fast = join->norm.width ? &hk_mla_query_norm_kernel : &hk_mla_prologue_kernel;
     join->first_block = deal_blocks(&p->write);
-    hk_launch(call, is_fast ? &hk_mla_prologue_kernel : &hk_mla_prologue_any_kernel,
-              join->first_block + hk_copy_blocks(p->write.rows.count * join->pieces_a_row.value, 0),
-              p);
+    hk_launch(
+        call, is_fast ? fast : &hk_mla_prologue_any_kernel,
+        join->first_block + hk_copy_blocks(p->write.rows.count * join->threads_a_row.value, 0), p);
 }
 
 static void launch_copy(hk_call *call, hk_kernel *kernel, hk_rows rows, const hk_cache *cache,

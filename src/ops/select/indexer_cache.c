@@ -5,22 +5,6 @@
 
 #include "core/indexer.h"
 
-static hk_angles check_rotation(hk_call *call, const hipkv_rotation *rotation, int64_t rows,
-                                int row_width) {
-    if (!rotation)
-        return (hk_angles){0};
-    hipkv_rotation given;
-    hk_read_struct(call, "rotation", &given, sizeof given, rotation);
-    const hk_angles angles = hk_check_angles(call, &given, rows, HK_ANY);
-    const int64_t width = given.cos_sin.shape[1];
-    const bool is_meaningful = width > 0 && width <= row_width && width % 2 == 0;
-    if (!is_meaningful || width % 16)
-        hk_fail(call, is_meaningful ? HIPKV_ERROR_UNSUPPORTED : HIPKV_ERROR_ARGUMENT,
-                "rotation.cos_sin has %lld columns; expected a multiple of 16, from 16 to %d",
-                (long long)width, row_width);
-    return angles;
-}
-
 static hk_indexer_cache_params check_write(hk_call *call, const hipkv_indexer_set_args *args,
                                            int64_t rows) {
     const hk_cache cache = hk_check_indexer_cache(call, "cache", args->cache, rows > 0);
@@ -33,8 +17,8 @@ static hk_indexer_cache_params check_write(hk_call *call, const hipkv_indexer_se
                                   HK_SHAPE(HK_AT_LEAST(rows), cache.view.width))
                       .view;
     params.scaling = hk_check_indexer_scaling(call, args->scaling, cache.given.dtype);
-    params.angles = check_rotation(call, args->rotation, rows, cache.view.width);
-    params.norm = hk_check_norm(call, args->norm, cache.view.width);
+    params.angles = hk_check_row_rotation(call, args->rotation, rows, cache.view.width);
+    params.norm = HK_CHECK_NORM(call, args, norm, cache.view.width);
     return params;
 }
 
@@ -145,7 +129,7 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
                                          HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))
                              .view;
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, params.out.dtype);
-    params.angles = check_rotation(&call, args.rotation, rows, width);
+    params.angles = hk_check_row_rotation(&call, args.rotation, rows, width);
     if (args.cache)
         launch_with_keys(&call, &args, &params);
     else

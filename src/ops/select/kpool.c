@@ -54,6 +54,8 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
         args.scaling.divisor = hk_largest_value(cache.given.dtype);
     params.scaling = hk_check_indexer_scaling(&call, args.scaling, cache.given.dtype);
     params.scaling.is_power_of_two = true;
+    params.angles = hk_check_row_rotation(&call, args.rotation, rows, HIPKV_INDEXER_DIM);
+    params.norm = HK_CHECK_NORM(&call, &args, norm, HIPKV_INDEXER_DIM);
 
     const int64_t blocks = hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS);
     hk_launch(&call, &hk_kpool_pool_kernel, blocks, &params);

@@ -26,6 +26,7 @@ from .block_table import (
     split_pages,
 )
 from .caches import Cache, Scaling
+from .compressor import compress
 from .device import (
     DeviceInfo,
     architectures,
@@ -119,6 +120,7 @@ __all__ = [
     "block_table_transform",
     "check_deepseek_v4_dims",
     "check_mla_dims",
+    "compress",
     "copy_pages",
     "copy_rows",
     "cost_table_path",

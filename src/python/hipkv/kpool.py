@@ -10,6 +10,7 @@ from ._writes import writes
 from .block_table import BlockTable
 from .caches import Cache, Scaling
 from .launch import Launch
+from .transforms import Norm, Rotation
 
 
 @writes("cache.data", "key_rings", "gate_rings")
@@ -26,6 +27,8 @@ def kpool_set(
     requests: Array | None = None,
     states: Array | None = None,
     scaling: Scaling | None = None,
+    rotation: Rotation | None = None,
+    norm: Norm | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
@@ -36,6 +39,7 @@ def kpool_set(
     key_rings, gate_rings: [states, ring_size, 128], where unfinished pools wait between calls.
         ring_size is at least pool_size plus the speculative tokens of a step.
     states: each request's ring; by default its own number.
+    rotation: with the tokens' own positions. A pool is turned by the angles of its first token.
     """
     run(
         "kpool_set",
@@ -51,6 +55,8 @@ def kpool_set(
         key_rings=key_rings,
         gate_rings=gate_rings,
         scaling=scaling,
+        rotation=rotation,
+        norm=norm,
         live_count=live_count,
     )
 

@@ -34,6 +34,7 @@ def mla_set(
     norm: Norm | None = None,
     query_nope: Array | None = None,
     query_scale: Array | None = None,
+    query_norm: Norm | None = None,
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> None:
@@ -45,6 +46,7 @@ def mla_set(
     With a `rotation`, `rope_out` gets the rotated key, and `query_out` gets the rotated `query`,
     [rows, heads, rope_dim]. Each output may be its input. With `query_nope` too, `query_out` gets
     the whole query, [rows, heads, nope_dim + rope_dim]. That may be fp8, over `query_scale`.
+    A `query_norm` then applies to each whole head, before RoPE.
     """
     flags = write_flags(reserved_slot, sanitize)
     run(
@@ -64,6 +66,7 @@ def mla_set(
         norm=norm,
         query_nope=query_nope,
         query_scale=query_scale,
+        query_norm=query_norm,
         live_count=live_count,
     )
 

@@ -15,11 +15,13 @@ class Rotation(Descriptor):
 
     pairing: "halves" for GPT-NeoX, "adjacent" for GPT-J and DeepSeek.
     cos_sin: [positions, rope_dim], a position's cosines and then its sines.
+    turns_last: the last rope_dim elements of an indexer key or head turn, and not its first.
     """
 
     pairing: Literal["halves", "adjacent"]
     positions: Array
     cos_sin: Array
+    turns_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,6 @@ class Norm(Descriptor):
     """
 
     kind: Literal["rms", "layer"]
-    weight: Array
+    weight: Array | None
     epsilon: float
     bias: Array | None = None

@@ -1,5 +1,5 @@
-/* One attention layer of a model, run as an engine runs it. layer.c and indexer.c are the parts to
- * copy. */
+/* One attention layer of a model, run as an engine runs it. layer.c, indexer.c and compressor.c
+ * are the parts to copy. */
 #ifndef HK_TOOL_DEMO_H
 #define HK_TOOL_DEMO_H
 
@@ -40,6 +40,12 @@ typedef struct paged_cache {
     hipkv_block_table table;
 } paged_cache;
 
+typedef struct demo_compressor {
+    int first_column; /* of its values among the projections; its gates follow them */
+    hipkv_tensor gate_bias, value_rings, gate_rings;
+    hipkv_norm norm;
+} demo_compressor;
+
 typedef struct demo_layer {
     const demo_job *job;
     hipkv_dtype dtype; /* of activations */
@@ -49,14 +55,19 @@ typedef struct demo_layer {
     hipkv_tensor gate_bias, key_rings, gate_rings; /* for kpool */
     hipkv_tensor sinks, seq_lens, sampled, next_tokens;
     hipkv_launch launch;
+    /* For DeepSeek-V4. */
+    demo_compressor row_compressor, key_compressor;
+    hipkv_block_table ring_table;
+    hipkv_tensor cos_sin;
+    hipkv_norm query_norm;
 } demo_layer;
 
 /* The rows of a token's activations. */
-enum { TOKEN_KEY, COMPRESSED_KEY, FIRST_QUERY_HEAD };
+enum { TOKEN_KEY, FIRST_QUERY_HEAD };
 
 typedef struct indexer_pass {
     hipkv_tensor activations; /* [rows, parts, 128]: see probes/model.h */
-    hipkv_tensor slots;       /* [rows, 1], in the indexer's cache */
+    hipkv_tensor slots;       /* [rows], in the indexer's cache */
     hipkv_indexer_keys keys;
     hipkv_select_args select;
 } indexer_pass;
@@ -65,12 +76,17 @@ typedef struct indexer_pass {
 typedef struct demo_pass {
     hipkv_tensor requests, positions, slots; /* [rows] */
     hipkv_tensor activations;                /* [rows, FIRST_QUERY_HEAD + heads, width] */
-    hipkv_tensor completed;                  /* [rows, 1]: the compressed row to write, or -1 */
     hipkv_tensor choices;                    /* [rows, width]: rows of the sequence, or -1 */
     indexer_pass indexer;
     hipkv_keys chosen, window;
     hipkv_sparse_mla_args attention;
     const char *kernel;
+    bool is_decode;
+    /* For DeepSeek-V4. */
+    hipkv_tensor projections; /* [rows, HK_PROJECTIONS] */
+    hipkv_tensor completed;   /* [rows]: the compressed row to write, or -1 */
+    hipkv_tensor state_slots; /* [rows] */
+    hipkv_rotation rotation;
 } demo_pass;
 
 /* layer.c. Each run_ function only queues work, on the layer's stream. */
@@ -87,9 +103,12 @@ void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows);
 void run_prefill(const demo_layer *layer, const demo_pass *pass, hipkv_tensor query_indptr);
 void run_advance(const demo_layer *layer, const demo_pass *pass);
 void run_decode_step(const demo_layer *layer, const demo_pass *pass);
-/* The write of one of the activations' rows. */
-hipkv_mla_set_args write_args(const hipkv_cache *cache, hipkv_tensor slots,
-                              hipkv_tensor activations, int key);
+/* Maps one index of each row through its request's table. */
+void run_index_to_slot(const demo_layer *layer, const demo_pass *pass,
+                       const hipkv_block_table *table, hipkv_tensor indices, hipkv_tensor slots);
+/* The write of the tokens' keys. For DeepSeek-V4 it also prepares their queries, in place. */
+hipkv_mla_set_args write_args(const demo_layer *layer, const demo_pass *pass,
+                              const hipkv_cache *cache);
 hipkv_tensor queries_of(hipkv_tensor activations);
 
 /* indexer.c */
@@ -97,12 +116,22 @@ hipkv_tensor queries_of(hipkv_tensor activations);
 void make_indexer(demo_layer *layer);
 /* After the pass's choices and `chosen`. */
 void make_indexer_pass(demo_pass *pass, const demo_layer *layer);
-/* Writes the pass's indexer keys; then fills its choices, and the slots and lengths of `chosen`. */
+/* Writes the pass's indexer keys, unless a compressor has. Then fills its choices, and the slots
+ * and lengths of `chosen`. */
 void run_indexer(const demo_layer *layer, const demo_pass *pass);
+
+/* compressor.c: DeepSeek-V4's compressors, of its attention's rows and its indexer's keys. */
+
+void make_compressors(demo_layer *layer);
+hipkv_rotation rotation_at(const demo_layer *layer, hipkv_tensor positions);
+hipkv_compress_args compress_args(const demo_compressor *compressor, const demo_pass *pass,
+                                  const hipkv_cache *cache, hipkv_tensor slots);
+void run_compressors(const demo_layer *layer, const demo_pass *pass);
 
 /* model.c: what the rest of a model would compute. */
 
-/* Fills the pass's activations, and the indexer's and `completed` if it has them. */
+/* Fills those that the pass has of its activations, the indexer's, `projections` and `completed`.
+ */
 void run_model(const demo_layer *layer, const demo_pass *pass);
 
 /* check.c: adds the error of a row of a pass that has run, given which token it should be. */

@@ -27,7 +27,7 @@ void make_indexer_pass(demo_pass *pass, const demo_layer *layer) {
     indexer_pass *own = &pass->indexer;
     own->activations = allocate_unwatched(
         hipkv_tensor_3d(NULL, layer->dtype, rows, HK_INDEXER_FIRST_HEAD + heads, DIM));
-    own->slots = allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_INT32, rows, 1));
+    own->slots = allocate_unwatched(hipkv_tensor_1d(NULL, HIPKV_INT32, rows));
     own->keys =
         HIPKV_MAKE(hipkv_indexer_keys, .cache = &layer->indexer.cache,
                    .table = &layer->indexer.table, .positions = pass->positions,
@@ -64,18 +64,10 @@ static void run_pooled_write(const demo_layer *layer, const demo_pass *pass) {
 
 static void run_plain_write(const demo_layer *layer, const demo_pass *pass) {
     const indexer_pass *own = &pass->indexer;
-    const int64_t rows = own->slots.shape[0];
-    const hipkv_tensor written = pass->completed.data
-                                     ? pass->completed
-                                     : hipkv_tensor_2d(pass->positions.data, HIPKV_INT32, rows, 1);
-    must_succeed(hipkv_index_to_slot(&HIPKV_MAKE(hipkv_index_to_slot_args,
-                                                 .table = &layer->indexer.table, .indices = written,
-                                                 .requests = pass->requests, .slots = own->slots),
-                                     &layer->launch));
+    run_index_to_slot(layer, pass, &layer->indexer.table, pass->positions, own->slots);
     must_succeed(
         hipkv_indexer_set(&HIPKV_MAKE(hipkv_indexer_set_args, .flags = HIPKV_INDEXER_HADAMARD,
-                                      .cache = &layer->indexer.cache,
-                                      .slots = hipkv_tensor_1d(own->slots.data, HIPKV_INT32, rows),
+                                      .cache = &layer->indexer.cache, .slots = own->slots,
                                       .keys = part_of(own, HK_INDEXER_KEY, DIM)),
                           &layer->launch));
 }
@@ -85,7 +77,7 @@ void run_indexer(const demo_layer *layer, const demo_pass *pass) {
     const int heads = layer->job->model.indexer_heads;
     if (layer->job->model.pool_size > 1)
         run_pooled_write(layer, pass);
-    else
+    else if (!layer->job->model.window)
         run_plain_write(layer, pass);
     hipkv_tensor query = own->activations;
     query.data = device_element(&query, 0, HK_INDEXER_FIRST_HEAD, 0);
@@ -93,7 +85,8 @@ void run_indexer(const demo_layer *layer, const demo_pass *pass) {
     must_succeed(hipkv_indexer_quantize(
         &HIPKV_MAKE(hipkv_indexer_quantize_args, .flags = HIPKV_INDEXER_HADAMARD, .query = query,
                     .weights = part_of(own, HK_INDEXER_WEIGHTS, heads), .out = own->select.query,
-                    .out_weights = own->select.weights, .weight_factor = 1 / sqrt(DIM * heads)),
+                    .out_weights = own->select.weights, .weight_factor = 1 / sqrt(DIM * heads),
+                    .rotation = layer->job->model.window ? &pass->rotation : NULL),
         &layer->launch));
     must_succeed(hipkv_select(&own->select, &layer->launch));
 }

@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "probes/model.h"
 #include "tool/demo/demo.h"
 
 void must_succeed(hipkv_status status) {
@@ -77,8 +78,10 @@ void make_layer(demo_layer *layer, const demo_job *job) {
     for (int i = 0; i < job->sequences; i++)
         set_index(&layer->seq_lens, i, 0, job->prompt_lengths[i]);
     make_cache(&layer->tokens, job, 1);
-    if (job->model.window)
+    if (job->model.window) {
         make_cache(&layer->compressed, job, job->model.compression);
+        make_compressors(layer);
+    }
     make_indexer(layer);
 }
 
@@ -114,7 +117,11 @@ void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
     for (int64_t row = 0; row < rows; row++) /* as in decode; prefill makes its own */
         set_index(&pass->requests, row, 0, row);
     if (model->window) {
-        pass->completed = new_matrix(rows, 1);
+        pass->projections =
+            allocate_unwatched(hipkv_tensor_2d(NULL, HIPKV_FP32, rows, HK_PROJECTIONS));
+        pass->completed = new_vector(rows);
+        pass->state_slots = new_vector(rows);
+        pass->rotation = rotation_at(layer, pass->positions);
         pass->window = new_keys(&layer->tokens.cache, rows, model->window);
     }
     pass->attention =
@@ -134,34 +141,43 @@ void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
     pass->kernel = plan.kernel;
 }
 
-hipkv_mla_set_args write_args(const hipkv_cache *cache, hipkv_tensor slots,
-                              hipkv_tensor activations, int key) {
-    hipkv_tensor nope = hipkv_tensor_2d(device_element(&activations, 0, key, 0), activations.dtype,
-                                        slots.shape[0], cache->nope_dim);
-    nope.strides[0] = activations.strides[0];
-    hipkv_tensor rope = nope;
-    rope.data = device_element(&activations, 0, key, cache->nope_dim);
-    rope.shape[1] = cache->rope_dim;
-    return HIPKV_MAKE(hipkv_mla_set_args, .cache = cache, .slots = slots, .nope = nope,
-                      .rope = rope);
+/* `width` of the tensor's columns, from `first` on. */
+static hipkv_tensor columns_of(hipkv_tensor tensor, int64_t first, int64_t width) {
+    tensor.data = (char *)tensor.data + first * (int64_t)hipkv_dtype_size(tensor.dtype);
+    tensor.shape[tensor.rank - 1] = width;
+    return tensor;
 }
 
-static void run_write(const demo_layer *layer, const demo_pass *pass, const paged_cache *paged,
-                      hipkv_tensor slots, int key) {
-    const hipkv_mla_set_args args = write_args(&paged->cache, slots, pass->activations, key);
-    must_succeed(hipkv_mla_set(&args, &layer->launch));
+hipkv_mla_set_args write_args(const demo_layer *layer, const demo_pass *pass,
+                              const hipkv_cache *cache) {
+    const hipkv_tensor *all = &pass->activations;
+    hipkv_tensor keys = hipkv_tensor_2d(all->data, all->dtype, all->shape[0], all->shape[2]);
+    keys.strides[0] = all->strides[0];
+    hipkv_mla_set_args args =
+        HIPKV_MAKE(hipkv_mla_set_args, .cache = cache, .slots = pass->slots,
+                   .nope = columns_of(keys, 0, cache->nope_dim),
+                   .rope = columns_of(keys, cache->nope_dim, cache->rope_dim));
+    if (!layer->job->model.window)
+        return args;
+    args.rotation = &pass->rotation;
+    args.query_norm = &layer->query_norm;
+    args.query_out = queries_of(*all);
+    args.query_nope = columns_of(args.query_out, 0, cache->nope_dim);
+    args.query = columns_of(args.query_out, cache->nope_dim, cache->rope_dim);
+    return args;
 }
 
-/* DeepSeek-V4's second write, and its window. */
-static void run_two_caches(const demo_layer *layer, const demo_pass *pass) {
-    must_succeed(
-        hipkv_index_to_slot(&HIPKV_MAKE(hipkv_index_to_slot_args, .table = &layer->compressed.table,
-                                        .indices = pass->completed, .requests = pass->requests,
-                                        .slots = pass->completed),
-                            &layer->launch));
-    run_write(layer, pass, &layer->compressed,
-              hipkv_tensor_1d(pass->completed.data, HIPKV_INT32, pass->completed.shape[0]),
-              COMPRESSED_KEY);
+void run_index_to_slot(const demo_layer *layer, const demo_pass *pass,
+                       const hipkv_block_table *table, hipkv_tensor indices, hipkv_tensor slots) {
+    const int64_t rows = pass->positions.shape[0];
+    must_succeed(hipkv_index_to_slot(
+        &HIPKV_MAKE(hipkv_index_to_slot_args, .table = table, .requests = pass->requests,
+                    .indices = hipkv_tensor_2d(indices.data, HIPKV_INT32, rows, 1),
+                    .slots = hipkv_tensor_2d(slots.data, HIPKV_INT32, rows, 1)),
+        &layer->launch));
+}
+
+static void run_window_slots(const demo_layer *layer, const demo_pass *pass) {
     must_succeed(
         hipkv_window_slots(&HIPKV_MAKE(hipkv_window_slots_args, .table = &layer->tokens.table,
                                        .positions = pass->positions, .requests = pass->requests,
@@ -171,10 +187,13 @@ static void run_two_caches(const demo_layer *layer, const demo_pass *pass) {
 
 static void run_layer(const demo_layer *layer, const demo_pass *pass) {
     run_model(layer, pass);
-    run_write(layer, pass, &layer->tokens, pass->slots, TOKEN_KEY);
+    const hipkv_mla_set_args write = write_args(layer, pass, &layer->tokens.cache);
+    must_succeed(hipkv_mla_set(&write, &layer->launch));
+    if (layer->job->model.window) {
+        run_compressors(layer, pass);
+        run_window_slots(layer, pass);
+    }
     run_indexer(layer, pass);
-    if (layer->job->model.window)
-        run_two_caches(layer, pass);
     must_succeed(hipkv_sparse_mla(&pass->attention, &layer->launch));
 }
 

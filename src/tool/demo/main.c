@@ -195,6 +195,7 @@ int demo_main(int argc, char **argv) {
     demo_pass prompts, step;
     make_pass(&prompts, &layer, get_index(&indptr, job.sequences, 0));
     make_pass(&step, &layer, job.sequences);
+    step.is_decode = true;
     mirror_upload();
 
     attention_error error = {0};

@@ -2,7 +2,10 @@
 
 #include "tool/demo/demo.h"
 
-static void run_stand_in(const demo_layer *layer, const demo_pass *pass, const hipkv_tensor *out) {
+static void run_stand_in(const demo_layer *layer, const demo_pass *pass, const hipkv_tensor *out,
+                         hk_model_output output) {
+    if (!out->data)
+        return;
     const int32_t columns = (int32_t)out->strides[0], most = HK_MODEL_THREADS * HK_MODEL_RUN;
     const hk_model_params params = {.requests = pass->requests.data,
                                     .positions = pass->positions.data,
@@ -10,7 +13,7 @@ static void run_stand_in(const demo_layer *layer, const demo_pass *pass, const h
                                     .dtype = out->dtype,
                                     .columns = columns,
                                     .row_blocks = (columns + most - 1) / most,
-                                    .is_indexer = out == &pass->indexer.activations,
+                                    .output = output,
                                     .compression = layer->job->model.compression,
                                     .completed = pass->completed.data};
     HIP_MUST(
@@ -18,7 +21,7 @@ static void run_stand_in(const demo_layer *layer, const demo_pass *pass, const h
 }
 
 void run_model(const demo_layer *layer, const demo_pass *pass) {
-    run_stand_in(layer, pass, &pass->activations);
-    if (pass->indexer.activations.data)
-        run_stand_in(layer, pass, &pass->indexer.activations);
+    run_stand_in(layer, pass, &pass->activations, HK_FOR_ATTENTION);
+    run_stand_in(layer, pass, &pass->indexer.activations, HK_FOR_INDEXER);
+    run_stand_in(layer, pass, &pass->projections, HK_FOR_COMPRESSORS);
 }

@@ -89,6 +89,8 @@ static const char *selftest_prologues(void) {
     const hipkv_cache cache = new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64);
     RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_BF16, LAYOUT_DENSE));
     RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_FP32, LAYOUT_MISALIGNED));
+    const hipkv_cache v4 = new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64);
+    RETURN_PROBLEM(check_mla_prologue(&v4, HIPKV_BF16, LAYOUT_DENSE));
     return check_indexer_prologue(HIPKV_BF16, LAYOUT_DENSE);
 }
 

@@ -23,6 +23,7 @@ Test(prologue, every_format_type_and_layout) {
             FOR_EACH (hipkv_cache, cache, new_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 64),
                       new_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 512, 0),
                       new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, 37, 6),
+                      new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, 64, 32),
                       new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ, 512, 64),
                       new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64),
                       new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64))
@@ -89,6 +90,16 @@ Test(prologue, bad_arguments_are_named) {
     REFUSED(sample.args.query_out.shape[2] = 64, ARGUMENT, "query_out");
     REFUSED(sample.args.query_scale = new_scale(1), ARGUMENT, "query_scale is set");
     REFUSED(sample.args.rotation = NULL, ARGUMENT, "expected a rotation");
+    REFUSED(sample.args.query_norm = &sample.norm, UNSUPPORTED, "at most 512 in all");
+    REFUSED((sample.args.query_norm = &sample.norm, sample.args.query_out.shape[2] = 64,
+             sample.args.query_nope = (hipkv_tensor){0}),
+            ARGUMENT, "query_norm is set");
+
+    const hipkv_cache narrow = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 448, 64);
+    make_mla_prologue_sample(&sample, &narrow, HIPKV_BF16, LAYOUT_DENSE);
+    sample.args.query_norm = &sample.norm;
+    ASSERT_REFUSED(HIPKV_ERROR_ARGUMENT, "query_norm.weight has shape [448]",
+                   hipkv_mla_set(&sample.args, NULL));
 
     const hipkv_cache wide = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 520, 64);
     make_mla_prologue_sample(&sample, &wide, HIPKV_BF16, LAYOUT_DENSE);

@@ -31,7 +31,8 @@ static hipkv_rotation any_rotation(int64_t rows, int64_t width) {
     const int64_t shape[] = {7, 16 * (1 + random_below(width / 16))};
     return HIPKV_MAKE(hipkv_rotation, .pairing = (hipkv_pairing)ONE_OF(1, 2),
                       .positions = fill_drawn(any_vector(rows), shape[0], true),
-                      .cos_sin = fill_normal(any_tensor(any_real_type(), 2, shape), 1));
+                      .cos_sin = fill_normal(any_tensor(any_real_type(), 2, shape), 1),
+                      .turns_last = one_in(2));
 }
 
 /* Every row holds 448, so its scale is 1 and its codes are known. Tokens and columns step them

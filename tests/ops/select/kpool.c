@@ -184,6 +184,26 @@ Test(kpool, any_set_agrees_with_the_reference) {
     }
 }
 
+/* Pools of two have exact sums of squares. Position 8 is past the angles. */
+Test(kpool, a_norm_and_rope_come_before_the_hadamard_matrix) {
+    for (int i = 0; i < 4; i++) {
+        prompt p;
+        make_prompt(&p, 10, 4);
+        p.args.gate_bias.shape[0] = 2;
+        const hipkv_norm norm =
+            HIPKV_MAKE(hipkv_norm, .kind = HIPKV_NORM_RMS, .epsilon = 0.01,
+                       .weight = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, DIM), 1));
+        const hipkv_rotation rotation =
+            HIPKV_MAKE(hipkv_rotation, .positions = p.args.positions, .turns_last = i / 2,
+                       .pairing = i % 2 ? HIPKV_PAIRING_HALVES : HIPKV_PAIRING_ADJACENT,
+                       .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 7, 64), 1));
+        p.args.norm = i ? &norm : NULL;
+        p.args.rotation = &rotation;
+        const hipkv_launch launch = RUN(kpool_set, &p.args);
+        ASSERT_FAULT(&launch, HIPKV_FAULT_POSITION, 9, 0);
+    }
+}
+
 Test(kpool, the_tail_follows_the_history) {
     hipkv_kpool_expand_args args =
         HIPKV_MAKE(hipkv_kpool_expand_args, .pools = INT_ROWS(4, 0, -1, 9, 2, -1, 3, 1, 7),

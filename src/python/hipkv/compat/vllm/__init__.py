@@ -27,6 +27,13 @@ from .caches import (
     reshape_and_cache,
     reshape_and_cache_flash,
 )
+from .deepseek_v4 import (
+    fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert,
+    fused_indexer_q_rope_quant,
+    fused_save_compress_norm,
+    indexer_k_norm_rope_store,
+    rope_quant_insert,
+)
 from .indexer import (
     cp_gather_indexer_k_quant_cache,
     cp_gather_indexer_k_quant_cache_triton,
@@ -84,11 +91,15 @@ __all__ = [
     "cp_gather_indexer_k_quant_cache_triton",
     "expand_pools_and_append_tail",
     "fit_kpool_indices_to_aiter",
+    "fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert",
+    "fused_indexer_q_rope_quant",
+    "fused_save_compress_norm",
     "fwht128_quant_fp8",
     "gather_and_maybe_dequant_cache",
     "generate_sparse_seqlen_triton",
     "get_compressed_slot_mapping",
     "indexer_k_cache_is_shuffled",
+    "indexer_k_norm_rope_store",
     "indexer_k_quant_and_cache",
     "indexer_k_quant_and_cache_triton",
     "kpool_compress_and_write_cache",
@@ -104,6 +115,7 @@ __all__ = [
     "rocm_sparse_attn_decode_bf16",
     "rocm_sparse_attn_prefill",
     "rocm_sparse_decode_bf16_num_splits",
+    "rope_quant_insert",
     "swap_blocks",
     "top_k_per_row_decode",
     "top_k_per_row_prefill",

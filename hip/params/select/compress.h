@@ -1,0 +1,56 @@
+#ifndef HK_PARAMS_SELECT_COMPRESS_H
+#define HK_PARAMS_SELECT_COMPRESS_H
+
+#include <hipkv/compressor.h>
+
+#include "params/select/indexer_cache.h"
+
+enum {
+    HK_COMPRESS_MLA_WIDTH = 512,
+    HK_COMPRESS_MOST_BLOCK_ROWS = 32,
+    HK_COMPRESS_SHORT_SPAN = 8, /* tokens of a softmax; more take a large block */
+    HK_COMPRESS_UNGATED_ROWS = 4
+};
+
+/* What a launch does. A group is fresh if all the tokens of its softmax are among the rows. */
+enum { HK_SAVE_STATES = 1, HK_POOL_FRESH = 2, HK_POOL_RESUMED = 4 };
+
+/* What becomes of a pooled row. */
+typedef struct hk_row_writer {
+    uint32_t flags;
+    hk_norm norm;
+    hk_angles angles;
+    hk_view out;
+    hk_slots slots;
+    hipkv_scaling scaling;
+    hk_key_view keys;
+    hk_cache_view cache;
+    /* Of an MLA row, the columns from `first_element` on have no scale of the row's own. */
+    hk_view elements;
+    int32_t first_element;
+} hk_row_writer;
+
+typedef struct hk_compress_params {
+    hk_rows rows;
+    uint32_t jobs;
+    int32_t block_rows;
+    int32_t ratio;
+    int32_t span; /* the tokens of a softmax */
+    hk_view values, gates, gate_bias, positions, requests;
+    hk_view value_states, gate_states, state_slots;
+    int32_t num_state_slots;
+    int32_t is_paged;
+    hk_divisor page_size;
+    hk_table_view state_table;
+    hk_row_writer writer;
+} hk_compress_params;
+
+/* Those not named "any" take only the usual call: packed tensors, an aligned cache, RMSNorm with no
+ * bias, adjacent pairs, and fp32 in the angles and in all that is pooled. */
+typedef struct hk_compress_kernels {
+    hk_kernel pairs, short_span, long_span, any, ungated, ungated_any;
+} hk_compress_kernels;
+
+HK_EXTERN hk_compress_kernels hk_compress_mla_kernels, hk_compress_indexer_kernels;
+
+#endif

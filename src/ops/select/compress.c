@@ -1,0 +1,221 @@
+#include "params/select/compress.h"
+
+#include "core/indexer.h"
+
+enum {
+    KNOWN_FLAGS = HIPKV_COMPRESS_OVERLAP | HIPKV_COMPRESS_ROUND_NORMED |
+                  HIPKV_COMPRESS_ROUND_ROTATED | HIPKV_COMPRESS_DECODE | HIPKV_WRITE_SKIP_RESERVED |
+                  HIPKV_INDEXER_HADAMARD,
+    /* Up to so many rows, each has a block of its own, so that decode's groups run side by side. */
+    ENOUGH_BLOCKS = 256
+};
+
+/* D. A tensor of another rank is left to the check of its shape. */
+static int32_t check_width(hk_call *call, const hipkv_tensor *values, int groups) {
+    const int columns = values->rank == 2 ? (int)hk_min(hk_max(values->shape[1], 0), INT32_MAX) : 0;
+    const bool is_key = columns == groups * HIPKV_INDEXER_DIM;
+    HK_SUPPORT(call, !columns || is_key || columns == groups * HK_COMPRESS_MLA_WIDTH,
+               "values has a width of %d; expected %d or %d %s overlap", columns,
+               groups * HIPKV_INDEXER_DIM, groups * HK_COMPRESS_MLA_WIDTH,
+               groups > 1 ? "with" : "without");
+    return is_key ? HIPKV_INDEXER_DIM : HK_COMPRESS_MLA_WIDTH;
+}
+
+static void check_states(hk_call *call, const hipkv_compress_args *args, int64_t columns,
+                         hk_compress_params *p) {
+    const uint32_t allowed = HK_TYPE(HIPKV_FP32) | HK_OUTPUT;
+    p->is_paged = args->state_table != NULL;
+    const hk_tensor states =
+        hk_check_tensor(call, "value_states", &args->value_states, allowed,
+                        HK_SHAPE(HK_ANY, HK_AT_LEAST(p->is_paged ? 1 : p->span), columns));
+    const int64_t pages = states.shape[0], page_size = states.shape[1];
+    p->value_states = states.view;
+    p->gate_states = hk_check_tensor(call, "gate_states", &args->gate_states, allowed,
+                                     HK_SHAPE(pages, page_size, columns))
+                         .view;
+    hk_check_limit(call, "the number of rows in value_states", pages * page_size, HIPKV_MAX_SLOTS);
+    p->num_state_slots = call->status ? 0 : (int32_t)(pages * page_size);
+    p->page_size = hk_divisor_of(page_size);
+    if (!p->is_paged)
+        return;
+    p->requests =
+        hk_check_index_vector(call, "requests", &args->requests, HK_OPTIONAL, p->rows.count);
+    p->state_table =
+        hk_check_cache_table(call, "state_table", args->state_table,
+                             p->requests.dtype ? 0 : p->rows.count, (int32_t)page_size, pages);
+    HK_SUPPORT(call, p->state_table.round.value == p->state_table.interleave,
+               "state_table.world_size is more than 1; expected all of a request's states here");
+}
+
+static void check_tokens(hk_call *call, const hipkv_compress_args *args, int64_t columns,
+                         hk_compress_params *p) {
+    const bool is_gated = hk_is_given(&args->gates);
+    const hk_shape shape = HK_SHAPE(HK_AT_LEAST(p->rows.count), columns);
+    p->values = hk_check_tensor(call, "values", &args->values, HK_UNSCALED_TYPES, shape).view;
+    p->state_slots = hk_check_index_vector(call, "state_slots", &args->state_slots,
+                                           is_gated ? 0 : HK_OPTIONAL, p->rows.count);
+    HK_REQUIRE(call, args->state_table || !hk_is_given(&args->requests),
+               "requests is set; expected a state_table with it");
+    if (!is_gated) {
+        HK_REQUIRE(call,
+                   !(args->flags & HIPKV_COMPRESS_OVERLAP || hk_is_given(&args->gate_bias) ||
+                     hk_is_given(&args->value_states) || hk_is_given(&args->gate_states) ||
+                     args->state_table),
+                   "gates is absent; expected it with overlap, a gate_bias or states");
+        p->span = 1;
+        p->num_state_slots = INT32_MAX;
+        p->page_size = hk_divisor_of(1);
+        return;
+    }
+    p->gates =
+        hk_check_tensor(call, "gates", &args->gates, HK_SAME_TYPE(p->values.dtype), shape).view;
+    p->gate_bias = hk_check_tensor(call, "gate_bias", &args->gate_bias,
+                                   HK_UNSCALED_TYPES | HK_OPTIONAL, HK_SHAPE(p->ratio, columns))
+                       .view;
+    check_states(call, args, columns, p);
+}
+
+/* Each of these two returns the cache's slots. */
+static int32_t check_mla_cache(hk_call *call, const hipkv_compress_args *args, bool has_rows,
+                               hk_row_writer *writer) {
+    const hk_cache cache = hk_check_cache(call, "cache", args->cache, HK_FLOAT_TYPES, has_rows);
+    const hk_cache_view *view = &cache.view;
+    HK_REQUIRE(call, view->width == HK_COMPRESS_MLA_WIDTH,
+               "the cache has rows of %d elements; expected %d, as values has", view->width,
+               HK_COMPRESS_MLA_WIDTH);
+    HK_REQUIRE(call,
+               !args->rotation || writer->angles.pairs * 2 == cache.given.rope_dim ||
+                   !cache.given.rope_dim,
+               "rotation.cos_sin has %d columns; expected the cache's rope_dim, %d",
+               writer->angles.pairs * 2, cache.given.rope_dim);
+    const bool has_scales = hk_has_own_scales(cache.format);
+    const hipkv_dtype dtype = has_scales ? view->dtype_16bit : cache.given.dtype;
+    const int32_t offset = has_scales ? view->offset_16bit : 0;
+    writer->cache = *view;
+    writer->first_element = has_scales ? view->code_width : 0;
+    writer->elements = (hk_view){view->data ? view->data + offset : NULL,
+                                 {0, hk_dtype_bytes(dtype)},
+                                 dtype,
+                                 view->is_aligned && offset % 16 == 0};
+    writer->scaling = hk_check_mla_scaling(call, args->scaling, &cache);
+    return view->num_slots;
+}
+
+static int32_t check_indexer_cache(hk_call *call, const hipkv_compress_args *args, bool has_rows,
+                                   hk_row_writer *writer) {
+    const hk_cache cache = hk_check_indexer_cache(call, "cache", args->cache, has_rows);
+    HK_REQUIRE(call, cache.view.width == HIPKV_INDEXER_DIM,
+               "the cache has keys of %d elements; expected %d, as values has", cache.view.width,
+               HIPKV_INDEXER_DIM);
+    writer->keys = hk_key_view_of(&cache);
+    writer->scaling = hk_check_indexer_scaling(call, args->scaling, cache.given.dtype);
+    return cache.view.num_slots;
+}
+
+static hk_row_writer check_writer(hk_call *call, const hipkv_compress_args *args, int64_t rows,
+                                  int32_t width) {
+    const bool is_key = width == HIPKV_INDEXER_DIM;
+    hk_row_writer writer = {.flags = args->flags, .norm = HK_CHECK_NORM(call, args, norm, width)};
+    writer.out =
+        hk_check_tensor(call, "out", &args->out, HK_UNSCALED_TYPES | HK_OUTPUT | HK_OPTIONAL,
+                        HK_SHAPE(HK_AT_LEAST(rows), width))
+            .view;
+    HK_SUPPORT(call, !(args->flags & HIPKV_INDEXER_HADAMARD) || (is_key && args->cache),
+               "args.flags has HIPKV_INDEXER_HADAMARD; expected an indexer cache with it");
+    const int64_t reserved = hk_check_reserved_slot(call, args->flags, args->reserved_slot);
+    if (!args->cache) {
+        HK_REQUIRE(call,
+                   writer.out.dtype && !hk_is_given(&args->slots) && !args->rotation &&
+                       !(args->flags & HIPKV_WRITE_SKIP_RESERVED),
+                   "cache is null; expected one with slots, a rotation or a reserved slot, and "
+                   "without out");
+        hk_check_optional_scaling(call, args->scaling, false, HIPKV_DTYPE_NONE, 0);
+        return writer;
+    }
+    writer.angles = hk_check_row_rotation(call, args->rotation, rows, width);
+    const int32_t bound =
+        (is_key ? check_indexer_cache : check_mla_cache)(call, args, rows > 0, &writer);
+    writer.slots = hk_check_slots(call, "slots", &args->slots, rows, bound, reserved);
+    return writer;
+}
+
+static bool is_usual(const hk_compress_params *p) {
+    const hk_row_writer *writer = &p->writer;
+    const hk_view *views[] = {&p->values,
+                              &p->gates,
+                              &p->gate_bias,
+                              &p->value_states,
+                              &p->gate_states,
+                              &writer->norm.weight,
+                              &writer->angles.cos_sin,
+                              &writer->out,
+                              &writer->elements};
+    for (size_t i = 0; i < sizeof views / sizeof views[0]; i++)
+        if (views[i]->dtype && !views[i]->is_packed)
+            return false;
+    const hk_angles *angles = &writer->angles;
+    return (!writer->keys.dtype || writer->keys.is_aligned) && !writer->norm.subtracts_mean &&
+           !writer->norm.bias.dtype &&
+           (!angles->pairs || (angles->is_adjacent && angles->cos_sin.dtype == HIPKV_FP32));
+}
+
+static hk_kernel *choose_kernel(hk_compress_kernels *kernels, const hk_compress_params *p) {
+    if (!p->gates.dtype)
+        return is_usual(p) ? &kernels->ungated : &kernels->ungated_any;
+    if (!is_usual(p) || p->values.dtype != HIPKV_FP32 ||
+        (p->gate_bias.dtype && p->gate_bias.dtype != HIPKV_FP32))
+        return &kernels->any;
+    if (p->span <= 2)
+        return &kernels->pairs;
+    return p->span <= HK_COMPRESS_SHORT_SPAN ? &kernels->short_span : &kernels->long_span;
+}
+
+/* A block that pools fresh groups gets about one. The other jobs leave most rows alone. */
+static void launch_jobs(hk_call *call, hk_kernel *kernel, hk_compress_params *p, uint32_t jobs) {
+    const int64_t most =
+        hk_min(jobs & HK_POOL_FRESH ? p->ratio : INT32_MAX, HK_COMPRESS_MOST_BLOCK_ROWS);
+    p->jobs = jobs;
+    p->block_rows = (int32_t)hk_min(hk_max(p->rows.count / ENOUGH_BLOCKS, 1), most);
+    hk_launch(call, kernel, hk_ceil_div(p->rows.count, p->block_rows), p);
+}
+
+static void launch_pooling(hk_call *call, hk_kernel *kernel, hk_compress_params *p,
+                           bool is_decode) {
+    if (is_decode) {
+        launch_jobs(call, kernel, p, HK_SAVE_STATES | HK_POOL_FRESH | HK_POOL_RESUMED);
+    } else if (p->is_paged) {
+        /* After a prefix hit, a request may resume from pages that another one fills now. */
+        launch_jobs(call, kernel, p, HK_SAVE_STATES | HK_POOL_FRESH);
+        launch_jobs(call, kernel, p, HK_POOL_RESUMED);
+    } else {
+        /* A chunk's last tokens overwrite those that its first groups need. */
+        launch_jobs(call, kernel, p, HK_POOL_FRESH | HK_POOL_RESUMED);
+        launch_jobs(call, kernel, p, HK_SAVE_STATES);
+    }
+}
+
+hipkv_status hipkv_compress(const hipkv_compress_args *given, const hipkv_launch *launch) {
+    hipkv_compress_args args;
+    hk_call call = HK_BEGIN(args, given, KNOWN_FLAGS, launch);
+    const hk_tensor positions =
+        hk_check_tensor(&call, "positions", &args.positions, HK_INDEX_TYPES, HK_SHAPE(HK_ANY));
+    const int64_t rows = positions.shape[0];
+    const int groups = args.flags & HIPKV_COMPRESS_OVERLAP ? 2 : 1;
+    const int32_t width = check_width(&call, &args.values, groups);
+    hk_compress_params p = {.rows = hk_check_rows(&call, rows, args.live_count),
+                            .positions = positions.view};
+    p.ratio = 1 << hk_check_pool_size(&call, "ratio", args.ratio);
+    p.span = groups * p.ratio;
+    check_tokens(&call, &args, (int64_t)groups * width, &p);
+    p.writer = check_writer(&call, &args, rows, width);
+
+    hk_kernel *kernel = choose_kernel(
+        width == HIPKV_INDEXER_DIM ? &hk_compress_indexer_kernels : &hk_compress_mla_kernels, &p);
+    if (p.gates.dtype) {
+        launch_pooling(&call, kernel, &p, args.flags & HIPKV_COMPRESS_DECODE);
+    } else {
+        p.jobs = HK_POOL_FRESH;
+        hk_launch(&call, kernel, hk_ceil_div(rows, HK_COMPRESS_UNGATED_ROWS), &p);
+    }
+    return hk_end(&call);
+}
