@@ -57,13 +57,18 @@ struct prologue_steps {
         const int columns[2] = {first, first + PIECE_WIDTH};
         const int count = row < p.rows.count && first < join.norm.width ? PIECE_WIDTH : 0;
         const bool is_live = row < live_rows(p.rows);
+        const bool is_nope = first < join.width;
+        const hk_view nope = join.nope, rope = p.rotation.query;
+        const hk_view part = {either(is_nope, nope.data, rope.data),
+                              {either(is_nope, nope.strides[0], rope.strides[0]),
+                               either(is_nope, nope.strides[1], rope.strides[1]),
+                               either(is_nope, nope.strides[2], rope.strides[2])},
+                              nope.dtype,
+                              nope.is_packed && rope.is_packed};
         raw_piece raws[2];
         for_each<2>([&](int i) {
-            const int wanted = is_live ? count : 0;
-            raws[i] = load_raw<IS_FAST_PATH>(
-                first < join.width ? place_in_query(join.nope, row, head, {columns[i], wanted})
-                                   : place_in_query(p.rotation.query, row, head,
-                                                    {columns[i] - join.width, wanted}));
+            raws[i] = load_raw<IS_FAST_PATH>(place_in_query(
+                part, row, head, {columns[i] - (is_nope ? 0 : join.width), is_live ? count : 0}));
         });
         const int32_t position = position_of(angles, p.rows, row, is_live);
         const lane_angles<2> loaded = load_lane_angles<2>(angles, position, first);
@@ -79,7 +84,7 @@ struct prologue_steps {
     }
 };
 
-template <bool IS_FAST_PATH, bool MAY_NORMALIZE_QUERY>
+template <bool IS_FAST_PATH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
     mla_params p = given.write;
@@ -88,9 +93,6 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
         assume_write_of_16bit_tensors(p);
         assume_16bit(join.nope, 2);
         join.conversion.is_from_scaled = false;
-    }
-    if (IS_FAST_PATH && MAY_NORMALIZE_QUERY) { // as DeepSeek V4 has it
-        assume_16bit(p.rotation.query, 2);
         join.norm.weight = join.norm.bias = {};
         join.norm.subtracts_mean = false;
     }
@@ -99,7 +101,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     const int64_t thread = (block - given.join.first_block) * HK_COPY_THREADS + thread_index();
     if (block < given.join.first_block)
         convert_or_rotate<IS_FAST_PATH>(p, block, steps);
-    else if (MAY_NORMALIZE_QUERY && (IS_FAST_PATH || join.norm.width))
+    else if (join.norm.width)
         steps.normalize_query_head(p, thread);
     else
         steps.move_query_nope(p, thread);
@@ -108,8 +110,6 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
 } // namespace hipkv
 
 hk_kernel hk_mla_prologue_kernel =
-    HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true, false>);
-hk_kernel hk_mla_query_norm_kernel =
-    HK_KERNEL("mla_query_norm", HK_COPY_THREADS, 0, hipkv::mla_prologue<true, true>);
+    HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true>);
 hk_kernel hk_mla_prologue_any_kernel =
-    HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false, true>);
+    HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false>);

@@ -25,7 +25,8 @@ typedef struct hk_mla_prologue_params {
     hk_query_join join;
 } hk_mla_prologue_params;
 
-/* The first two are the fast path, from 16-bit tensors: without the query's norm, and with it. */
-HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_query_norm_kernel, hk_mla_prologue_any_kernel;
+/* The first is the fast path, from 16-bit tensors. Its query norm is RMSNorm alone, with no weight.
+ */
+HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_prologue_any_kernel;
 
 #endif

@@ -247,10 +247,9 @@ static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
         deal_rows(&p->write) && has_16bit_tensors(&p->write, &p->write.from) &&
         hk_fits_fast_path(&join->nope, join->width) && hk_fits_fast_path(&join->out, join->width) &&
         !(join->norm.weight.dtype || join->norm.bias.dtype || join->norm.subtracts_mean);
-    hk_kernel *fast = join->norm.width ? &hk_mla_query_norm_kernel : &hk_mla_prologue_kernel;
     join->first_block = deal_blocks(&p->write);
     hk_launch(
-        call, is_fast ? fast : &hk_mla_prologue_any_kernel,
+        call, is_fast ? &hk_mla_prologue_kernel : &hk_mla_prologue_any_kernel,
         join->first_block + hk_copy_blocks(p->write.rows.count * join->threads_a_row.value, 0), p);
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Literal
 
 from ._arrays import Array
@@ -21,6 +21,7 @@ class Rotation(Descriptor):
     pairing: Literal["halves", "adjacent"]
     positions: Array
     cos_sin: Array
+    _: KW_ONLY
     turns_last: bool = False
 
 
