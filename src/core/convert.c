@@ -1,7 +1,6 @@
 #include "core/convert.h"
 
 #include <float.h>
-
 #include <hipkv/indexer.h>
 #include <math.h>
 

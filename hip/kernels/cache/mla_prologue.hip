@@ -85,26 +85,33 @@ struct prologue_steps {
 };
 
 template <bool IS_FAST_PATH>
+HK_DEVICE hk_mla_prologue_params specialize(hk_mla_prologue_params p) {
+    if (IS_FAST_PATH) {
+        assume_write_of_16bit_tensors(p.write);
+        assume_16bit(p.join.nope, 2);
+        p.join.conversion.is_from_scaled = false;
+        p.join.norm.weight = p.join.norm.bias = {};
+        p.join.norm.subtracts_mean = false;
+    }
+    return p;
+}
+
+template <bool IS_FAST_PATH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
-    mla_params p = given.write;
-    hk_query_join join = given.join;
-    if (IS_FAST_PATH) {
-        assume_write_of_16bit_tensors(p);
-        assume_16bit(join.nope, 2);
-        join.conversion.is_from_scaled = false;
-        join.norm.weight = join.norm.bias = {};
-        join.norm.subtracts_mean = false;
-    }
-    const prologue_steps<IS_FAST_PATH> steps = {given.norm, join};
     const int64_t block = begin_block(given, first_block);
     const int64_t thread = (block - given.join.first_block) * HK_COPY_THREADS + thread_index();
-    if (block < given.join.first_block)
-        convert_or_rotate<IS_FAST_PATH>(p, block, steps);
-    else if (join.norm.width)
-        steps.normalize_query_head(p, thread);
+    if (block >= given.join.first_block && given.join.norm.width) {
+        // Read once for all branches, the parameters would spill with clang 20 on gfx950.
+        const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(read_anew(given));
+        return prologue_steps<IS_FAST_PATH>{p.norm, p.join}.normalize_query_head(p.write, thread);
+    }
+    const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(given);
+    const prologue_steps<IS_FAST_PATH> steps = {p.norm, p.join};
+    if (block >= p.join.first_block)
+        steps.move_query_nope(p.write, thread);
     else
-        steps.move_query_nope(p, thread);
+        convert_or_rotate<IS_FAST_PATH>(p.write, block, steps);
 }
 
 } // namespace hipkv

@@ -175,7 +175,7 @@ HK_DEVICE token_quads load_token(const hk_compress_params &p, const source &from
     return loaded;
 }
 
-// So many threads have 128 KiB of values and gates in flight, a quarter of the longest softmax.
+// So many threads have 128 KiB of values and gates in flight, a quarter of V4's longest softmax.
 constexpr int LARGE_THREADS = 512;
 
 // A slice of the block's threads covers a row with PASSES quads each, BATCH tokens at a time.

@@ -146,8 +146,8 @@ Test(compress, a_missing_page_is_left_out_of_the_softmax) {
 
 /* From 512 rows on, a block has several. */
 Test(compress, a_long_prefill_shares_blocks_among_rows) {
-    FOR_EACH (state_kind, state, STATE_IN_PAGES, STATE_IN_RINGS) {
-        compress_shape shape = v4_shape(4, state, 520);
+    FOR_EACH (compress_shape, shape, v4_shape(4, STATE_IN_PAGES, 520),
+              v4_shape(4, STATE_IN_RINGS, 520), v4_shape(128, STATE_IN_RINGS, 520)) {
         shape.format = HIPKV_FORMAT_INDEXER;
         compress_sample sample;
         make_compress_sample(&sample, shape);
