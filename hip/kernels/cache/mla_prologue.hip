@@ -1,4 +1,4 @@
-// A write of MLA rows that also normalises them, or joins the query's two parts.
+// A write of MLA rows that also normalises them, or joins and normalises the query's two parts.
 #include "params/cache/mla_prologue.h"
 
 #include "device/entry.h"
@@ -32,10 +32,10 @@ struct prologue_steps {
 
     HK_DEVICE void move_query_nope(const mla_params &p, int64_t thread) const {
         const auto [row, in_row] =
-            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.pieces_a_row);
+            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.threads_a_row);
         if (row >= p.rows.count)
             return;
-        const hk_division head = hk_divide(in_row, join.pieces_a_head);
+        const hk_division head = hk_divide(in_row, join.threads_a_head);
         const column_run run = {head.remainder * PIECE_WIDTH,
                                 join.width - head.remainder * PIECE_WIDTH};
         const bool is_live = row < live_rows(p.rows);
@@ -46,25 +46,72 @@ struct prologue_steps {
         store_raw<IS_FAST_PATH>(place_in_query(join.out, row, head.quotient, run),
                                 is_padding ? raw_piece{} : finish_query(raw));
     }
+
+    // Every lane of the wave comes here.
+    HK_DEVICE void normalize_query_head(const mla_params &p, int64_t thread) const {
+        const hk_angles &angles = p.rotation.angles;
+        const hk_division rows =
+            hk_divide((int32_t)lesser<int64_t>(thread, INT32_MAX), join.threads_a_row);
+        const int32_t row = rows.quotient, head = rows.remainder >> HK_MLA_NORM_LOG2_LANES;
+        const int first = thread_index() % (1 << HK_MLA_NORM_LOG2_LANES) * HK_MLA_LANE_COLUMNS;
+        const int columns[2] = {first, first + PIECE_WIDTH};
+        const int count = row < p.rows.count && first < join.norm.width ? PIECE_WIDTH : 0;
+        const bool is_live = row < live_rows(p.rows);
+        const bool is_nope = first < join.width;
+        const hk_view nope = join.nope, rope = p.rotation.query;
+        const hk_view part = {either(is_nope, nope.data, rope.data),
+                              {either(is_nope, nope.strides[0], rope.strides[0]),
+                               either(is_nope, nope.strides[1], rope.strides[1]),
+                               either(is_nope, nope.strides[2], rope.strides[2])},
+                              nope.dtype,
+                              nope.is_packed && rope.is_packed};
+        raw_piece raws[2];
+        for_each<2>([&](int i) {
+            raws[i] = load_raw<IS_FAST_PATH>(place_in_query(
+                part, row, head, {columns[i] - (is_nope ? 0 : join.width), is_live ? count : 0}));
+        });
+        const int32_t position = position_of(angles, p.rows, row, is_live);
+        const lane_angles<2> loaded = load_lane_angles<2>(angles, position, first);
+        piece values[2] = {decode_unscaled<IS_FAST_PATH>(join.nope.dtype, raws[0]),
+                           decode_unscaled<IS_FAST_PATH>(join.nope.dtype, raws[1])};
+        normalize<1 << HK_MLA_NORM_LOG2_LANES>(join.norm, values, columns);
+        rotate_across_lanes(angles, loaded, first, values);
+        for_each<2>([&](int i) {
+            const raw_piece raw = encode_unscaled<IS_FAST_PATH>(join.nope.dtype, values[i]);
+            store_raw<IS_FAST_PATH>(place_in_query(join.out, row, head, {columns[i], count}),
+                                    position < 0 ? raw_piece{} : finish_query(raw));
+        });
+    }
 };
+
+template <bool IS_FAST_PATH>
+HK_DEVICE hk_mla_prologue_params specialize(hk_mla_prologue_params p) {
+    if (IS_FAST_PATH) {
+        assume_write_of_16bit_tensors(p.write);
+        assume_16bit(p.join.nope, 2);
+        p.join.conversion.is_from_scaled = false;
+        p.join.norm.weight = p.join.norm.bias = {};
+        p.join.norm.subtracts_mean = false;
+    }
+    return p;
+}
 
 template <bool IS_FAST_PATH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
-    mla_params p = given.write;
-    hk_query_join join = given.join;
-    if (IS_FAST_PATH) {
-        assume_write_of_16bit_tensors(p);
-        assume_16bit(join.nope, 2);
-        join.conversion.is_from_scaled = false;
-    }
-    const prologue_steps<IS_FAST_PATH> steps = {given.norm, join};
     const int64_t block = begin_block(given, first_block);
-    if (block >= given.join.first_block)
-        steps.move_query_nope(p,
-                              (block - given.join.first_block) * HK_COPY_THREADS + thread_index());
+    const int64_t thread = (block - given.join.first_block) * HK_COPY_THREADS + thread_index();
+    if (block >= given.join.first_block && given.join.norm.width) {
+        // Read once for all branches, the parameters would spill with clang 20 on gfx950.
+        const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(read_anew(given));
+        return prologue_steps<IS_FAST_PATH>{p.norm, p.join}.normalize_query_head(p.write, thread);
+    }
+    const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(given);
+    const prologue_steps<IS_FAST_PATH> steps = {p.norm, p.join};
+    if (block >= p.join.first_block)
+        steps.move_query_nope(p.write, thread);
     else
-        convert_or_rotate<IS_FAST_PATH>(p, block, steps);
+        convert_or_rotate<IS_FAST_PATH>(p.write, block, steps);
 }
 
 } // namespace hipkv
