@@ -140,7 +140,8 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
  *
  * A row of k keys or fewer lists them all without scoring them, unless the order or `top_scores`
  * needs the scores. The time follows the real lengths, but the workspace follows the most keys that
- * a row may have. `max_keys` lowers that. It is refused beside `keys->starts`: shorten `keys->data` instead.
+ * a row may have. `max_keys` lowers that. It is refused beside `keys->starts`: shorten `keys->data`
+ * instead.
  *
  * Under context parallelism only `top_keys` and `top_scores` can be had. They are this rank's
  * candidates, numbered in the whole sequence, which hipkv_topk merges. */

@@ -1,4 +1,4 @@
-"""The tensors of each case of attention or of the cache, and its calls in hipkv and in plain PyTorch."""
+"""The tensors of attention's and the cache's cases, and their calls in hipkv and plain PyTorch."""
 
 import functools
 from collections.abc import Callable

@@ -21,8 +21,8 @@ template <int THREADS>
 struct topk_memory {
     histogram_memory histogram;
     scan_memory<THREADS> scan;
-    uint32_t block_counts; // of the marks and the ties, for the cluster
-    uint32_t kept_again;   // those that the latest search chose of the kept
+    uint32_t block_counts;     // of the marks and the ties, for the cluster
+    uint32_t kept_again;       // those that the latest search chose of the kept
     uint16_t slots[MOST_KEPT]; // of the chosen, in the segment
     candidate kept[MOST_KEPT];
 };
@@ -131,7 +131,8 @@ struct chooser {
         own.is_in_use = has_kept_slots() || wave_first < end;
         if (has_kept_slots())
             for_each<THREAD_SCORES>([&](int i) {
-                own.words[i] = slot + 32 * i < kept ? memory.kept[slot + 32 * i].score_bits : NAN_BITS;
+                own.words[i] =
+                    slot + 32 * i < kept ? memory.kept[slot + 32 * i].score_bits : NAN_BITS;
             });
         else if (own.is_in_use)
             part.load_scores<HAS_CALLER_IDS>(own, position_of_slot_0 + slot, end,
@@ -198,9 +199,10 @@ struct chooser {
                 if (thread_index() == 0)
                     memory.block_counts = sums.total;
                 searching.barrier();
-                const uint32_t theirs = lane_index() < searching.rank
-                                            ? load_word_from_cluster(&memory.block_counts, lane_index())
-                                            : 0;
+                const uint32_t theirs =
+                    lane_index() < searching.rank
+                        ? load_word_from_cluster(&memory.block_counts, lane_index())
+                        : 0;
                 const uint32_t tied = lesser(wave_total(theirs >> 16), open);
                 before = (int)(wave_total(theirs & 0xFFFF) + tied);
                 open -= tied;

@@ -20,7 +20,8 @@ HK_DEVICE hk_chunk fit_chunk(const hk_scores_params &p, uint32_t (&longest)[WAVE
         longest[thread_index() / WAVE_SIZE] = tokens;
     block_barrier();
     tokens = wave_greatest_word(longest[lane_index() % WAVES]);
-    const int32_t columns = lesser(keys_of_tokens(visible, (int32_t)tokens), visible.ranges.columns);
+    const int32_t columns =
+        lesser(keys_of_tokens(visible, (int32_t)tokens), visible.ranges.columns);
     const auto row_bytes = (uint32_t)hk_workspace_row_bytes(greater(columns, 1));
     const auto fitting = (int32_t)(p.workspace_bytes / row_bytes);
     return {p.chunk.first_row,
@@ -45,7 +46,8 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH,
             batch = block / blocks;
         }
         if (batch * HK_SCORES_BATCH < chunk.end_row - chunk.first_row)
-            score_share<Products, IS_USUAL>(p, memory, chunk, batch, block - batch * blocks, blocks);
+            score_share<Products, IS_USUAL>(p, memory, chunk, batch, block - batch * blocks,
+                                            blocks);
     }
 }
 
@@ -66,15 +68,19 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 #define SCORES_KERNEL(name, products, is_usual)                                                    \
     HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),                \
               hipkv::indexer_scores<hipkv::products, is_usual>)
-#define SCORES_VARIANT(name, products, later_chunks)                                                             \
+#define SCORES_VARIANT(name, products, later_chunks)                                               \
     {{SCORES_KERNEL(name, products, true), SCORES_KERNEL(name "_general", products, false)},       \
-     &(later_chunks), \
+     &(later_chunks),                                                                              \
      hipkv::products::UNITS,                                                                       \
      hipkv::products::TWO_BLOCK_TARGETS}
 
-hk_scores_variant hk_scores_fp16 = SCORES_VARIANT("indexer_scores_fp16", wave_products<false>, hk_later_chunks_fp16);
-hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>, hk_later_chunks_fp8);
-hk_scores_variant hk_scores_fp8_short = SCORES_VARIANT("indexer_scores_fp8_short", short_products, hk_later_chunks_fp8);
-hk_scores_variant hk_scores_hopper = SCORES_VARIANT("indexer_scores_hopper", hopper_products, hk_later_chunks_hopper);
+hk_scores_variant hk_scores_fp16 =
+    SCORES_VARIANT("indexer_scores_fp16", wave_products<false>, hk_later_chunks_fp16);
+hk_scores_variant hk_scores_fp8 =
+    SCORES_VARIANT("indexer_scores_fp8", wave_products<true>, hk_later_chunks_fp8);
+hk_scores_variant hk_scores_fp8_short =
+    SCORES_VARIANT("indexer_scores_fp8_short", short_products, hk_later_chunks_fp8);
+hk_scores_variant hk_scores_hopper =
+    SCORES_VARIANT("indexer_scores_hopper", hopper_products, hk_later_chunks_hopper);
 hk_kernel hk_scores_fill_kernel =
     HK_KERNEL("indexer_scores_fill", HK_SCORES_BATCH, 0, hipkv::indexer_scores_fill);

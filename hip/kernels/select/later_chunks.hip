@@ -42,7 +42,8 @@ HK_DEVICE bool run_task(const hk_later_chunks_params &p, later_chunks_memory<Pro
     const uint32_t scoring_tasks = ((rows - 1) / HK_SCORES_BATCH + 1) * blocks;
     const int32_t choosing_tasks = lesser(rows, p.scoring.resident_blocks);
     const uint32_t in_chunk = task % (scoring_tasks + choosing_tasks);
-    const int32_t first_row = first.end_row + (int32_t)(task / (scoring_tasks + choosing_tasks)) * rows;
+    const int32_t first_row =
+        first.end_row + (int32_t)(task / (scoring_tasks + choosing_tasks)) * rows;
     if (first_row >= p.scoring.chunk.end_row)
         return false;
     const hk_chunk chunk = {first_row, lesser(first_row + rows, p.scoring.chunk.end_row),

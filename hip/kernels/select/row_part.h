@@ -10,7 +10,7 @@ namespace hipkv {
 
 struct row_part {
     const hk_topk_params &p;
-    int32_t row;          // of the call
+    int32_t row; // of the call
     int32_t row_in_chunk;
     int32_t start, length; // the row's columns; positions count from its start
     const char *scores;    // at position 0
@@ -45,7 +45,9 @@ struct row_part {
 
     HK_DEVICE hipkv_dtype dtype() const { return p.given.scores.dtype; }
     HK_DEVICE int64_t stride() const { return p.given.scores.strides[1]; }
-    HK_DEVICE const char *at(int32_t position) const { return scores + (uint32_t)position * stride(); }
+    HK_DEVICE const char *at(int32_t position) const {
+        return scores + (uint32_t)position * stride();
+    }
 
     HK_DEVICE uint32_t unused_bits() const {
         return either(dtype() == HIPKV_FP32, 0U, either(dtype() == HIPKV_FP16, 0x1FFFU, 0xFFFFU));
@@ -89,8 +91,9 @@ struct row_part {
             });
         };
         const auto widen_all = [&](hipkv_dtype known) {
-            for_each<THREAD_SCORES>(
-                [&](int i) { to.words[i] = bits_as<uint32_t>(unpack_16bit(known, to.words[i], 0)); });
+            for_each<THREAD_SCORES>([&](int i) {
+                to.words[i] = bits_as<uint32_t>(unpack_16bit(known, to.words[i], 0));
+            });
         };
         if (dtype() != HIPKV_FP32) {
             load_strided(uint16_t{});

@@ -19,7 +19,8 @@ HK_DEVICE void sort_ascending(candidate *entries, int count) {
                     break;
                 if (high >= count)
                     continue;
-                const auto a = bits_as<uint64_t>(entries[low]), b = bits_as<uint64_t>(entries[high]);
+                const auto a = bits_as<uint64_t>(entries[low]),
+                           b = bits_as<uint64_t>(entries[high]);
                 entries[low] = bits_as<candidate>(lesser(a, b));
                 entries[high] = bits_as<candidate>(greater(a, b));
             }
@@ -50,8 +51,8 @@ HK_DEVICE void expand(const hk_expand_params &p, int32_t row, int first_rank, in
     constexpr int AT_ONCE = 2048 / THREADS;
     const row_expansion expansion(p, row);
     const int32_t first = (first_rank << p.ranges.log2_pool_size) + thread_index();
-    const int32_t end = lesser(is_last ? INT32_MAX : end_rank << p.ranges.log2_pool_size,
-                               greater(p.width, 1));
+    const int32_t end =
+        lesser(is_last ? INT32_MAX : end_rank << p.ranges.log2_pool_size, greater(p.width, 1));
     bool is_written = has_usual_ids && expansion.is_usual();
     NO_UNROLL
     for (int32_t column = first; is_written && column < end; column += AT_ONCE * THREADS)
@@ -84,7 +85,8 @@ HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
         NO_UNROLL
         for (int rank = thread_index(); rank < count; rank += THREADS) {
             const auto [score_bits, position] = memory.kept[rank];
-            memory.kept[rank] = sort_entry_of(p.is_by_score, {key_of(score_bits), part.id_at(position)});
+            memory.kept[rank] =
+                sort_entry_of(p.is_by_score, {key_of(score_bits), part.id_at(position)});
         }
         block_barrier();
         sort_ascending<THREADS>(memory.kept, count);
@@ -123,12 +125,12 @@ HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
         NO_UNROLL
         for (int rank = first; rank < end; rank += THREADS)
             store_index(to.ids, row, column + rank, id_at(rank));
-    }
-    NO_UNROLL
+    } NO_UNROLL
     for (int rank = first; to.scores.data && rank < end; rank += THREADS)
         store(element_at(to.scores, row, column + rank), score_bits_at(rank));
     if (!HAS_CALLER_IDS && p.expansion.k && is_final)
-        expand<THREADS>(p.expansion, row, best.before, end, is_last, id_at, has_positions, position_at);
+        expand<THREADS>(p.expansion, row, best.before, end, is_last, id_at, has_positions,
+                        position_at);
     if constexpr (HAS_CLUSTERS)
         if (blocks.is_cluster())
             cluster_wait();

@@ -119,9 +119,9 @@ struct run_scorer {
                 heads.weights.at[i] =
                     load<float>(element_at(p.weights, row, first_head + head_of(i)));
         if (first_head + matrix::operand_row() < p.heads)
-            heads.share = load_share(element_at(p.query, row, first_head + matrix::operand_row()),
-                                     chunks(), KEY_CHUNK * p.query.strides[2], p.query.strides[2],
-                                     p.query.is_packed);
+            heads.share =
+                load_share(element_at(p.query, row, first_head + matrix::operand_row()), chunks(),
+                           KEY_CHUNK * p.query.strides[2], p.query.strides[2], p.query.is_packed);
         return heads;
     }
 

@@ -46,7 +46,8 @@ struct score_bins {
 
     // BINS for NaN, and for a score below the last bin. Bin 0 has all above it.
     HK_DEVICE uint32_t bin_of(uint32_t score_bits) const {
-        const float rounded = fused_multiply_add(bits_as<float>(score_bits), -inverse(), ROUNDER + HALF);
+        const float rounded =
+            fused_multiply_add(bits_as<float>(score_bits), -inverse(), ROUNDER + HALF);
         return bits_as<uint32_t>(float_max(float_min(rounded, ROUNDER + BINS), ROUNDER)) -
                bits_as<uint32_t>(+ROUNDER);
     }
@@ -155,7 +156,8 @@ struct threshold_search {
     template <typename Bins>
     HK_DEVICE void count(const Bins &bins) const {
         if constexpr (MERGES_SHARED_INCREMENTS) {
-            own.for_each([&](int i) { add_to_shared(&memory.counts[bins.bin_of(own.words[i])], 1); });
+            own.for_each(
+                [&](int i) { add_to_shared(&memory.counts[bins.bin_of(own.words[i])], 1); });
         } else {
             // Runs in one bin are added at once, or clustered scores would queue at one counter.
             uint32_t run_bin = 0, run = 0;

@@ -20,12 +20,12 @@ typedef struct hk_scores_params {
     hk_visible_keys visible;
     hk_view query, weights, scores;
     int32_t heads;
-    int32_t width;       /* of `scores` */
-    hk_divisor blocks;   /* for each batch; in filling, for each row */
+    int32_t width;                       /* of `scores` */
+    hk_divisor blocks;                   /* for each batch; in filling, for each row */
     int32_t resident_blocks, all_blocks; /* the most for one batch, and for a chunk */
-    hk_divisor run_rows; /* the most that share a pass over their keys */
-    int32_t unscored;    /* a row of no more keys is left out */
-    hk_extent *extents;  /* optional out: one for each of `rows` */
+    hk_divisor run_rows;                 /* the most that share a pass over their keys */
+    int32_t unscored;                    /* a row of no more keys is left out */
+    hk_extent *extents;                  /* optional out: one for each of `rows` */
 } hk_scores_params;
 
 HIPKV_INLINE int32_t hk_blocks_a_batch(const hk_scores_params *p, int32_t rows) {

@@ -6,7 +6,8 @@
 namespace hipkv {
 
 // The thread's index, as if it had not been read before. What follows from it is then worked out
-// where it is used. The compiler would otherwise do that ahead of every loop, and keep a register for each.
+// where it is used. The compiler would otherwise do that ahead of every loop, and keep a register
+// for each.
 HK_DEVICE int thread_index_anew() {
     uint32_t index = __builtin_amdgcn_workitem_id_x();
 #if defined(__HIP_DEVICE_COMPILE__) && !defined(HK_EMULATOR)

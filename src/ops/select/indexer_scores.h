@@ -10,8 +10,8 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                                   const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
                                   const int32_t *live_count, int64_t most_keys);
 
-/* Chooses the variant, by HIPKV_INDEXER_* flags, and sets the counts of blocks and run_rows. Returns
- * null if it launches nothing. */
+/* Chooses the variant, by HIPKV_INDEXER_* flags, and sets the counts of blocks and run_rows.
+ * Returns null if it launches nothing. */
 const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *params, uint32_t flags);
 
 #endif

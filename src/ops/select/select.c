@@ -18,11 +18,11 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     const int64_t rows = s->scoring.rows.count, k = call->status ? 1 : args->k;
     const uint32_t usage = HK_OUTPUT | HK_OPTIONAL;
     s->topk.chosen.ids = hk_check_tensor(call, "top_keys", &args->top_keys, HK_INDEX_TYPES | usage,
-                                 HK_SHAPE(rows, k))
-                     .view;
+                                         HK_SHAPE(rows, k))
+                             .view;
     s->topk.chosen.scores = hk_check_tensor(call, "top_scores", &args->top_scores,
-                                    HK_TYPE(HIPKV_FP32) | usage, HK_SHAPE(rows, k))
-                        .view;
+                                            HK_TYPE(HIPKV_FP32) | usage, HK_SHAPE(rows, k))
+                                .view;
 
     hk_expand_params *expansion = &s->topk.expansion;
     const int32_t log2_pool_size = s->expands_pools ? visible->ranges.log2_pool_size : 0;
@@ -129,9 +129,10 @@ static void launch_select(hk_call *call, selection s, uint32_t flags) {
 
 hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *launch) {
     hipkv_select_args args;
-    hk_call call = HK_BEGIN(
-        args, given, HIPKV_TOPK_BY_SCORE | HIPKV_TOPK_ANY_ORDER | HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_KEEP_POOLS,
-        launch);
+    hk_call call = HK_BEGIN(args, given,
+                            HIPKV_TOPK_BY_SCORE | HIPKV_TOPK_ANY_ORDER |
+                                HIPKV_INDEXER_FP16_PRODUCTS | HIPKV_INDEXER_KEEP_POOLS,
+                            launch);
     hk_check_size(&call, "k", args.k, 1, HIPKV_MAX_TOPK);
     hk_check_size(&call, "max_keys", args.max_keys, 0, HIPKV_MAX_SCORES);
     selection s = {.scoring =

@@ -27,7 +27,8 @@ static int log2_cluster_for(const hk_device *device, int64_t rows, int64_t colum
     int log2 = 0;
     while (columns > segment && log2 < HK_LOG2_WIDE_CLUSTER) {
         const int64_t blocks = rows << (log2 + 1), part = hk_ceil_div(columns, 1 << log2);
-        if (part <= 1 << LOG2_LEAST_CLUSTERED_PART || blocks > 2 * device->clustered_units[log2 + 1] ||
+        if (part <= 1 << LOG2_LEAST_CLUSTERED_PART ||
+            blocks > 2 * device->clustered_units[log2 + 1] ||
             (blocks > device->compute_units && part <= segment))
             break;
         log2++;
@@ -66,7 +67,8 @@ void hk_launch_topk(hk_call *call, hk_topk_params params, char *workspace) {
         return;
     hk_kernel *kernel = params.given.ids.dtype ? &hk_topk_with_ids_kernel : &hk_topk_kernel;
     const int64_t segment = (int64_t)kernel->threads * HK_TOPK_THREAD_SCORES;
-    const bool may_cluster = !params.given.ids.dtype && !params.is_sorted && columns <= MOST_CLUSTERED_COLUMNS;
+    const bool may_cluster =
+        !params.given.ids.dtype && !params.is_sorted && columns <= MOST_CLUSTERED_COLUMNS;
     const int log2_cluster = may_cluster ? log2_cluster_for(device, rows, columns, segment) : 0;
     params.is_cluster = log2_cluster > 0;
     params.log2_most_parts =

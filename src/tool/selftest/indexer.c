@@ -113,5 +113,6 @@ static const char *selftest_kpool(void) {
     return MIRROR_RUN(kpool_expand, &expand, NULL);
 }
 
-const selftest indexer_selftests[] = {
-    SELFTEST(indexer_cache), SELFTEST(indexer_scores), SELFTEST(select), SELFTEST(select_in_chunks), SELFTEST(kpool), {0}};
+const selftest indexer_selftests[] = {SELFTEST(indexer_cache), SELFTEST(indexer_scores),
+                                      SELFTEST(select),        SELFTEST(select_in_chunks),
+                                      SELFTEST(kpool),         {0}};

@@ -7,7 +7,19 @@
 
 TestSuite(topk, .fini = mirror_free_all);
 
-typedef enum { NORMAL, EQUAL, CLUSTERED, FEW_VALUES, ANY_BITS, EXTREMES, RISING, FALLING, ON_EDGES, HEAVY_TAILED, KINDS } score_kind;
+typedef enum {
+    NORMAL,
+    EQUAL,
+    CLUSTERED,
+    FEW_VALUES,
+    ANY_BITS,
+    EXTREMES,
+    RISING,
+    FALLING,
+    ON_EDGES,
+    HEAVY_TAILED,
+    KINDS
+} score_kind;
 
 static float draw_score(score_kind kind, int64_t column) {
     static const float extremes[] = {NAN,     -NAN,     INFINITY,     -INFINITY,     0.0F, -0.0F,
@@ -22,7 +34,9 @@ static float draw_score(score_kind kind, int64_t column) {
     case EXTREMES: return extremes[random_below(COUNT_OF(extremes))];
     case FALLING: return -(float)column;
     /* The first round's bins have a width of a power of two. */
-    case ON_EDGES: return (float)(random_below(2049) - 1024) / 1024 * (1 + (float)ONE_OF(-1, 0, 1) * FLT_EPSILON);
+    case ON_EDGES:
+        return (float)(random_below(2049) - 1024) / 1024 *
+               (1 + (float)ONE_OF(-1, 0, 1) * FLT_EPSILON);
     case HEAVY_TAILED: return (float)exp(20 * random_normal());
     default: return (float)column;
     }
