@@ -36,6 +36,9 @@ test_trace() {
         products+=("$(grep -c ' v_mfma' "$scratch/trace")")
     done
     ((products[0] > 0 && products[1] == 2 * products[0]))
+    HIPKV_SIMULATOR_TRACE=$scratch/trace HIPKV_SIMULATOR_TRACE_KERNEL=topk \
+        scripts/simulate gfx942 build/amd/hipkv bench topk/r1/n999/k8
+    grep -q ' ds_add_u32' "$scratch/trace"
 }
 
 # judge_changed_library WORD NEW_WORD: checks a copy of the build in which one instruction has become

@@ -147,12 +147,15 @@ static void run_block(block *b, uint32_t threads, const char *arguments) {
     free(b->lds_tickets);
 }
 
-/* Each block that may execute a matrix instruction starts the file anew, until one does. So does
+/* Each block that may be the wanted one starts the file anew, until one is. So does
  * the very first, so that an old trace does not stay. */
 static void run_traced_block(block *b, uint32_t threads, const char *arguments) {
     static bool is_started, is_traced;
     const char *path = getenv("HIPKV_SIMULATOR_TRACE");
-    if (!path || !*path || is_traced || (is_started && !b->kernel->has_matrix_instruction))
+    const char *name = getenv("HIPKV_SIMULATOR_TRACE_KERNEL");
+    const bool is_named = name && strstr(b->kernel->name, name);
+    const bool is_wanted = name ? is_named : b->kernel->has_matrix_instruction;
+    if (!path || !*path || is_traced || (is_started && !is_wanted))
         return run_block(b, threads, arguments);
     is_started = true;
     if (!(b->trace = fopen(path, "w")))
@@ -160,7 +163,7 @@ static void run_traced_block(block *b, uint32_t threads, const char *arguments) 
     fprintf(b->trace, "kernel %s %d %u\n", simulated_chip()->name, b->kernel->used_vector_registers,
             b->lds_bytes);
     run_block(b, threads, arguments);
-    is_traced = b->has_multiplied;
+    is_traced = name ? is_named : b->has_multiplied;
     if (ferror(b->trace) | fclose(b->trace) || (!is_traced && truncate(path, 0) != 0))
         stop(EXIT_CANNOT_JUDGE, NULL, "cannot write the trace %s: %m", path);
 }
