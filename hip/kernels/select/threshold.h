@@ -44,11 +44,11 @@ struct score_bins {
     HK_DEVICE float inverse() const { return bits_as<float>((251 + LOG2_BINS - exponent) << 23); }
     HK_DEVICE float score_at(float bin) const { return (HALF - bin) * width(); }
 
-    // BINS for NaN, and for a score below the last bin. Bin 0 has all above it.
-    HK_DEVICE uint32_t bin_of(uint32_t score_bits) const {
+    // Bin 0 has all scores above it too. NaN, and those below the last, get BINS to `outside`.
+    HK_DEVICE uint32_t bin_of(uint32_t score_bits, int outside = BINS) const {
         const float rounded =
             fused_multiply_add(bits_as<float>(score_bits), -inverse(), ROUNDER + HALF);
-        return bits_as<uint32_t>(float_max(float_min(rounded, ROUNDER + BINS), ROUNDER)) -
+        return bits_as<uint32_t>(float_max(float_min(rounded, ROUNDER + (float)outside), ROUNDER)) -
                bits_as<uint32_t>(+ROUNDER);
     }
 
@@ -105,7 +105,8 @@ struct team {
 };
 
 struct histogram_memory {
-    alignas(16) uint32_t counts[BINS + 1]; // zeros between rounds; nothing reads the last
+    alignas(
+        16) uint32_t counts[BINS + 64]; // zeros between rounds; nothing reads those past the bins
     // Rounds take turns, since other blocks may still read those of the round before.
     struct {
         alignas(8) uint16_t bins[BINS];
@@ -132,7 +133,7 @@ struct threshold_search {
 
     // Turns the scores into keys. `unused_bits` are the low bits that their type lacks.
     HK_DEVICE threshold among_scores(score_bins bins, uint32_t unused_bits) {
-        count(bins);
+        count_scores(bins);
         narrow(bins, threshold::undecided());
         own.make_keys();
         block_barrier();
@@ -153,6 +154,19 @@ struct threshold_search {
     }
 
   private:
+    // Nearly all scores have a bin, and few share one, so a search for runs would seldom pay.
+    HK_DEVICE void count_scores(const score_bins &bins) const {
+        if (MERGES_SHARED_INCREMENTS || !own.is_in_use)
+            return count(bins);
+        const uint32_t first = bins.bin_of(own.words[0]);
+        const bool repeats = first < BINS && first == bins.bin_of(own.words[THREAD_SCORES / 2]);
+        if (count_bits(wave_ballot(repeats)) > WAVE_SIZE / 8)
+            return count(bins);
+        const int outside = BINS + lane_index();
+        own.for_each(
+            [&](int i) { add_to_shared(&memory.counts[bins.bin_of(own.words[i], outside)], 1); });
+    }
+
     template <typename Bins>
     HK_DEVICE void count(const Bins &bins) const {
         if constexpr (MERGES_SHARED_INCREMENTS) {
