@@ -39,6 +39,10 @@ struct chooser {
     int count = 0;  // of the chosen in this block
     int before = 0; // and in the cluster's earlier blocks
 
+    // Of the present segment. The kept take whole waves.
+    int kept_slots = 0;
+    int32_t position_of_slot_0 = 0;
+
     HK_DEVICE void choose() {
         NO_UNROLL
         for (int32_t first = part.first;; first = position_of_slot_0 + SLOTS) {
@@ -74,10 +78,6 @@ struct chooser {
     // Puts the chosen into memory.kept.
     HK_DEVICE void keep() const { keep_new(close_gaps()); }
 
-    // Of the present segment.
-    int kept_slots = 0;
-    int32_t position_of_slot_0 = 0;
-
   private:
     HK_DEVICE bool has_kept_slots() const { return wave_slot < kept_slots; }
 
@@ -85,7 +85,7 @@ struct chooser {
         return slot < kept_slots ? memory.kept[slot].position : position_of_slot_0 + slot;
     }
 
-    // Between the kept that were chosen again. Returns their count.
+    // Moves the kept that were chosen again to the front, and returns their count.
     HK_DEVICE int close_gaps() const {
         const int again = wave_uniform((int)memory.kept_again);
         NO_UNROLL

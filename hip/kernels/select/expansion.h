@@ -9,6 +9,10 @@
 
 namespace hipkv {
 
+HK_DEVICE bool is_dense_int32(const hk_view &matrix) {
+    return matrix.dtype == HIPKV_INT32 && matrix.strides[1] == sizeof(int32_t);
+}
+
 // In both ways to write, pool_of(rank) is asked only for ranks below k.
 struct row_expansion {
     HK_DEVICE row_expansion(const hk_expand_params &params, int32_t own_row)
@@ -40,10 +44,7 @@ struct row_expansion {
 
     // Only slots are wanted, they and the pages are dense int32, and one rank has all tokens.
     HK_DEVICE bool is_usual() const {
-        const auto is_dense = [](const hk_view &view) {
-            return view.dtype == HIPKV_INT32 && view.strides[1] == sizeof(int32_t);
-        };
-        return !p.tokens.data && is_dense(p.slots) && is_dense(p.table.pages) &&
+        return !p.tokens.data && is_dense_int32(p.slots) && is_dense_int32(p.table.pages) &&
                p.table.round.value == p.table.interleave &&
                (uint64_t)read_index(p.requests, given_request) < (uint32_t)p.table.num_requests;
     }
