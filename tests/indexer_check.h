@@ -2,6 +2,8 @@
 #ifndef HK_TESTS_INDEXER_CHECK_H
 #define HK_TESTS_INDEXER_CHECK_H
 
+#include <math.h>
+
 #include "harness/draws.h"
 #include "harness/indexer_samples.h"
 #include "index_check.h"
@@ -17,6 +19,22 @@ enum { DIM = HIPKV_INDEXER_DIM };
         ASSERT_AGREES(operation, args, &made);                                                     \
         made;                                                                                      \
     })
+
+/* NaN has many patterns, so the mirrors take the device's. */
+static inline hipkv_launch run_scores(const hipkv_indexer_scores_args *args) {
+    const hipkv_launch launch = new_launch(0);
+    mirror_upload();
+    ASSERT_SUCCESS(hipkv_indexer_scores(args, &launch));
+    reference_indexer_scores(args, &launch);
+    for (int64_t row = 0; row < args->scores.shape[0]; row++)
+        for (int64_t key = 0; key < args->scores.shape[1]; key++)
+            if (isnan(get_value(&args->scores, row, key, 0)))
+                cr_assert(isnan(read_number(
+                    args->scores.dtype, mirror_download(device_element(&args->scores, row, key, 0),
+                                                        hipkv_dtype_size(args->scores.dtype)))));
+    ASSERT_NONE(mirror_difference());
+    return launch;
+}
 
 static inline hipkv_dtype any_e4m3(void) {
     return one_in(2) ? HIPKV_FP8_E4M3 : HIPKV_FP8_E4M3_FNUZ;

@@ -6,6 +6,7 @@
 #include "attention.h"
 #include "block_table.h"
 #include "cache.h"
+#include "candidates.h"
 #include "compressor.h"
 #include "cost_table.h"
 #include "dense_attention.h"

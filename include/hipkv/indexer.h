@@ -5,6 +5,7 @@
 
 #include "block_table.h"
 #include "cache.h"
+#include "candidates.h"
 #include "norm.h"
 #include "rotation.h"
 #include "topk.h"
@@ -120,7 +121,11 @@ typedef struct hipkv_indexer_keys {
  *
  * for each key n that the row sees. A dot product that is NaN counts as 0. A key whose page is
  * padding scores NaN, which top-k never chooses. A range that passes the width, the table or the
- * keys is cut, with a fault. A score's bits do not depend on the rest of the batch. */
+ * keys is cut, with a fault. A score's bits do not depend on the rest of the batch.
+ *
+ * With `blocks`, column i is for key blocks[row, i / block_size] * block_size + i % block_size,
+ * counted from the row's start, and the width is count * block_size. A negative block is padding.
+ * Its columns, and those of keys that the row does not see, count as outside the range. */
 typedef struct hipkv_indexer_scores_args {
     uint32_t struct_size;
     uint32_t flags;       /* HIPKV_INDEXER_FP16_PRODUCTS, HIPKV_INDEXER_FILL_REST */
@@ -129,6 +134,8 @@ typedef struct hipkv_indexer_scores_args {
     const hipkv_indexer_keys *keys;
     hipkv_tensor scores; /* out: [rows, width], fp32; or rounded to bf16 or fp16 */
     const int32_t *live_count;
+    hipkv_tensor blocks; /* optional: [rows, count], int32 or int64, in any order */
+    int64_t block_size;  /* with `blocks`: the keys in each, up to HIPKV_MAX_BLOCK_SIZE */
 } hipkv_indexer_scores_args;
 
 HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *args,
@@ -144,7 +151,11 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
  * instead.
  *
  * Under context parallelism only `top_keys` and `top_scores` can be had. They are this rank's
- * candidates, numbered in the whole sequence, which hipkv_topk merges. */
+ * candidates, numbered in the whole sequence, which hipkv_topk merges.
+ *
+ * With `blocks`, as in hipkv_indexer_scores, a row chooses only among the keys in those, however
+ * short it is. A key that is listed twice may be chosen twice. `blocks` do not go with
+ * `first_keys`, `latest_keys` or context parallelism. */
 typedef struct hipkv_select_args {
     uint32_t struct_size;
     uint32_t flags;       /* HIPKV_TOPK_*, HIPKV_INDEXER_FP16_PRODUCTS and _KEEP_POOLS */
@@ -164,6 +175,8 @@ typedef struct hipkv_select_args {
     const int32_t *live_count;
     int32_t first_keys;  /* as in hipkv_topk; not under context parallelism */
     int32_t latest_keys; /* likewise */
+    hipkv_tensor blocks; /* optional: [rows, count], int32 or int64, in any order */
+    int64_t block_size;  /* with `blocks`: the keys in each */
 } hipkv_select_args;
 
 HIPKV_API hipkv_status hipkv_select(const hipkv_select_args *args, const hipkv_launch *launch);

@@ -16,6 +16,13 @@ hk_ranges hk_check_ranges(hk_call *call, int64_t rows, int64_t rows_per_request,
                        .columns = (int32_t)columns};
 }
 
+void hk_check_bounds(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *starts,
+                     const hipkv_tensor *ends) {
+    const int64_t requests = hk_count_requests(ranges, rows);
+    ranges->starts = hk_check_index_vector(call, "starts", starts, HK_OPTIONAL, requests);
+    ranges->ends = hk_check_index_vector(call, "ends", ends, HK_OPTIONAL, requests);
+}
+
 void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *ends,
                          const hipkv_tensor *positions, int64_t pool_size) {
     ranges->log2_pool_size = hk_check_pool_size(call, "pool_size", pool_size);

@@ -13,6 +13,10 @@ static inline int64_t hk_count_requests(const hk_ranges *ranges, int64_t rows) {
     return rows / ranges->rows_per_request.value;
 }
 
+/* Adds the optional arguments `starts` and `ends`, which count columns. */
+void hk_check_bounds(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *starts,
+                     const hipkv_tensor *ends);
+
 /* Adds one of the arguments `ends` and `positions`, which count tokens, and the pool size. */
 void hk_check_token_ends(hk_call *call, hk_ranges *ranges, int64_t rows, const hipkv_tensor *ends,
                          const hipkv_tensor *positions, int64_t pool_size);

@@ -33,6 +33,8 @@ REFERENCE(slot_mapping);
 REFERENCE(split_pages);
 REFERENCE(window_slots);
 REFERENCE(topk);
+REFERENCE(top_blocks);
+REFERENCE(mask_blocks);
 REFERENCE(indexer_set);
 REFERENCE(indexer_get);
 REFERENCE(indexer_quantize);

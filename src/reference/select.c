@@ -61,27 +61,41 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
     return cache_element_scale(cache, slot, 0);
 }
 
-void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
-               const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
-               const hipkv_launch *launch, candidate *scored) {
+hipkv_indexer_scores_args scoring_of(const hipkv_select_args *args) {
+    return HIPKV_MAKE(hipkv_indexer_scores_args, .query = args->query, .weights = args->weights,
+                      .keys = args->keys, .blocks = args->blocks, .block_size = args->block_size);
+}
+
+int64_t score_row(const hipkv_indexer_scores_args *args, int64_t row, row_keys seen,
+                  const hipkv_launch *launch, candidate *scored) {
+    const hipkv_tensor *query = &args->query;
     static _Thread_local double heads[HIPKV_MAX_INDEXER_HEADS][MOST_WIDTH],
         head_weights[HIPKV_MAX_INDEXER_HEADS];
     for (int64_t head = 0; head < query->shape[1]; head++) {
-        head_weights[head] = get_value(weights, row, head, 0);
+        head_weights[head] = get_value(&args->weights, row, head, 0);
         for (int d = 0; d < query->shape[2]; d++)
             heads[head][d] = get_value(query, row, head, d);
     }
-    for (int64_t i = 0; i < seen.range.end - seen.range.start; i++) {
+    const int64_t count = args->block_size ? args->blocks.shape[1] * args->block_size
+                                           : seen.range.end - seen.range.start;
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t index =
+            args->block_size ? listed_key(&args->blocks, args->block_size, row, i, seen.range) : i;
+        scored[i] = (candidate){-INFINITY, index};
+        if (index < 0)
+            continue;
         double key[MOST_WIDTH] = {0}, sum = 0;
-        const double scale = read_key(keys, row, seen.request, seen.range.start + i, launch, key);
+        const double scale =
+            read_key(args->keys, row, seen.request, seen.range.start + index, launch, key);
         for (int64_t head = 0; head < query->shape[1]; head++) {
             double dot = 0;
             for (int d = 0; d < query->shape[2]; d++)
                 dot += heads[head][d] * key[d];
             sum += head_weights[head] * (dot > 0 ? dot : 0);
         }
-        scored[i] = (candidate){(float)(sum * scale), i};
+        scored[i].score = (float)(sum * scale);
     }
+    return count;
 }
 
 REFERENCE(indexer_scores) {
@@ -89,15 +103,16 @@ REFERENCE(indexer_scores) {
     candidate *scored = must_calloc((size_t)width + 1, sizeof *scored);
     for (int64_t row = 0; row < rows; row++) {
         row_keys seen = {0};
-        if (row < count_live(args->live_count, rows)) {
-            seen = keys_of_row(args->keys, width, rows, row, launch);
-            score_row(&args->query, &args->weights, args->keys, row, seen, launch, scored);
-        }
-        for (int64_t key = 0; key < width; key++)
-            if (key >= seen.range.start && key < seen.range.end)
-                set_value(&args->scores, row, key, 0, scored[key - seen.range.start].score);
+        if (row < count_live(args->live_count, rows))
+            seen = keys_of_row(args->keys, args->block_size ? HIPKV_MAX_SCORES : width, rows, row,
+                               launch);
+        const int64_t count = score_row(args, row, seen, launch, scored);
+        const int64_t first = args->block_size ? 0 : seen.range.start;
+        for (int64_t column = 0; column < width; column++)
+            if (column >= first && column < first + count && scored[column - first].index >= 0)
+                set_value(&args->scores, row, column, 0, scored[column - first].score);
             else if (args->flags & HIPKV_INDEXER_FILL_REST)
-                set_value(&args->scores, row, key, 0, -INFINITY);
+                set_value(&args->scores, row, column, 0, -INFINITY);
     }
     free(scored);
 }
@@ -106,9 +121,10 @@ REFERENCE(indexer_scores) {
 static void choose_keys(const hipkv_select_args *args, const hipkv_launch *launch, int64_t row,
                         row_keys seen, candidate *chosen) {
     int64_t count = seen.range.end - seen.range.start;
-    if (count > args->k ||
+    if (count > args->k || args->block_size ||
         (count && (args->flags & HIPKV_TOPK_BY_SCORE || args->top_scores.data))) {
-        score_row(&args->query, &args->weights, args->keys, row, seen, launch, chosen);
+        const hipkv_indexer_scores_args scoring = scoring_of(args);
+        count = score_row(&scoring, row, seen, launch, chosen);
         force_keys(chosen, count, args->first_keys, args->latest_keys);
         count = choose_top(chosen, count, args->k, args->flags);
     } else {
@@ -146,7 +162,9 @@ REFERENCE(select) {
         if (row < count_live(args->live_count, rows))
             seen = keys_of_row(args->keys, args->max_keys ? args->max_keys : INT64_MAX, rows, row,
                                launch);
-        candidate *chosen = must_calloc((size_t)(seen.range.end + args->k), sizeof *chosen);
+        candidate *chosen = must_calloc(
+            (size_t)(seen.range.end + args->blocks.shape[1] * args->block_size + args->k),
+            sizeof *chosen);
         choose_keys(args, launch, row, seen, chosen);
         for (int64_t i = 0; i < args->k; i++) {
             if (args->top_keys.data)

@@ -15,6 +15,15 @@ int64_t causal_end(int64_t request_end, int64_t rows_per_request, int64_t row);
 column_range clip_range(int64_t start, int64_t end, int64_t columns, const hipkv_launch *launch,
                         int64_t row);
 
+/* The range of a live row, from optional starts and ends. */
+column_range given_range(const hipkv_tensor *starts, const hipkv_tensor *ends,
+                         int64_t rows_per_request, int64_t columns, const hipkv_launch *launch,
+                         int64_t row);
+
+/* The key in a column of a row's blocks, counted from the start of its range; or -1. */
+int64_t listed_key(const hipkv_tensor *blocks, int64_t block_size, int64_t row, int64_t column,
+                   column_range range);
+
 typedef struct candidate {
     double score;
     int64_t index;
@@ -42,10 +51,13 @@ typedef struct row_keys {
 row_keys keys_of_row(const hipkv_indexer_keys *keys, int64_t most_keys, int64_t rows, int64_t row,
                      const hipkv_launch *launch);
 
-/* scored[i] is for key range.start + i, and is rounded to fp32. */
-void score_row(const hipkv_tensor *query, const hipkv_tensor *weights,
-               const hipkv_indexer_keys *keys, int64_t row, row_keys seen,
-               const hipkv_launch *launch, candidate *scored);
+/* Those of a call of `select`. */
+hipkv_indexer_scores_args scoring_of(const hipkv_select_args *args);
+
+/* scored[i] is for key range.start + i, or with blocks for their column i, and is rounded to fp32.
+ * Its index is -1 where there is no key. Returns their count. */
+int64_t score_row(const hipkv_indexer_scores_args *args, int64_t row, row_keys seen,
+                  const hipkv_launch *launch, candidate *scored);
 
 /* The sum over i of softmax_i(gates) * values[i]. */
 double softmax_mean(const double *gates, const double *values, int64_t count);

@@ -19,10 +19,9 @@ column_range clip_range(int64_t start, int64_t end, int64_t columns, const hipkv
     return start >= 0 && start < end ? (column_range){start, end} : (column_range){0, 0};
 }
 
-/* The range of a live row, from optional starts and ends. */
-static column_range given_range(const hipkv_tensor *starts, const hipkv_tensor *ends,
-                                int64_t rows_per_request, int64_t columns,
-                                const hipkv_launch *launch, int64_t row) {
+column_range given_range(const hipkv_tensor *starts, const hipkv_tensor *ends,
+                         int64_t rows_per_request, int64_t columns, const hipkv_launch *launch,
+                         int64_t row) {
     const int64_t request = rows_per_request ? row / rows_per_request : row;
     const int64_t end = ends->data ? get_index(ends, request, 0) : columns;
     return clip_range(starts->data ? get_index(starts, request, 0) : 0,

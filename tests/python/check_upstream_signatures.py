@@ -27,6 +27,7 @@ SOURCES = {
         "vllm/models/deepseek_v41/common/ops/indexer_k_store.py",
         "vllm/models/glm5next/amd/ops/kpool_compress.py",
         "vllm/models/glm5next/nvidia/ops/kpool_compress.py",
+        "vllm/model_executor/kernels/attention/dsa/candidate_blocks.py",
         "vllm/_aiter_ops.py",
     ],
     "flash_mla": [

@@ -4,6 +4,7 @@
 #include "device/entry.h"
 #include "kernels/select/scorer.h"
 #include "params/select/later_chunks.h"
+#include "params/select/listed_scores.h"
 
 namespace hipkv {
 
@@ -68,19 +69,19 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 #define SCORES_KERNEL(name, products, is_usual)                                                    \
     HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),                \
               hipkv::indexer_scores<hipkv::products, is_usual>)
-#define SCORES_VARIANT(name, products, later_chunks)                                               \
+#define SCORES_VARIANT(name, products, kin)                                                        \
     {{SCORES_KERNEL(name, products, true), SCORES_KERNEL(name "_general", products, false)},       \
-     &(later_chunks),                                                                              \
+     &hk_later_chunks_##kin,                                                                       \
+     &hk_listed_scores_##kin,                                                                      \
      hipkv::products::UNITS,                                                                       \
      hipkv::products::TWO_BLOCK_TARGETS}
 
 hk_scores_variant hk_scores_fp16 =
-    SCORES_VARIANT("indexer_scores_fp16", wave_products<false>, hk_later_chunks_fp16);
-hk_scores_variant hk_scores_fp8 =
-    SCORES_VARIANT("indexer_scores_fp8", wave_products<true>, hk_later_chunks_fp8);
+    SCORES_VARIANT("indexer_scores_fp16", wave_products<false>, fp16);
+hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>, fp8);
 hk_scores_variant hk_scores_fp8_short =
-    SCORES_VARIANT("indexer_scores_fp8_short", short_products, hk_later_chunks_fp8);
+    SCORES_VARIANT("indexer_scores_fp8_short", short_products, fp8);
 hk_scores_variant hk_scores_hopper =
-    SCORES_VARIANT("indexer_scores_hopper", hopper_products, hk_later_chunks_hopper);
+    SCORES_VARIANT("indexer_scores_hopper", hopper_products, hopper);
 hk_kernel hk_scores_fill_kernel =
     HK_KERNEL("indexer_scores_fill", HK_SCORES_BATCH, 0, hipkv::indexer_scores_fill);

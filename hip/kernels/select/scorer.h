@@ -5,6 +5,7 @@
 
 #include "kernels/select/products.h"
 #include "kernels/select/runs.h"
+#include "kernels/select/score_types.h"
 
 namespace hipkv {
 
@@ -64,13 +65,6 @@ HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
     };
     const float first = of_own_key(rows[0]), second = of_own_key(rows[1]);
     return trade_sums(first, second, own_row(), LANE_KEYS);
-}
-
-HK_DEVICE void store_score(hipkv_dtype dtype, char *to, float score) {
-    if (dtype == HIPKV_FP32)
-        store(to, score);
-    else
-        store(to, (uint16_t)pack_16bit(dtype, score, 0));
 }
 
 template <typename Products, bool IS_USUAL>

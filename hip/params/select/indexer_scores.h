@@ -45,6 +45,7 @@ HIPKV_INLINE int32_t hk_rows_in_chunk(int32_t fitting, int32_t rows) {
 typedef struct hk_scores_variant {
     hk_kernel kernels[2];       /* the first takes only keys of 128 elements, and fp32 scores */
     hk_kernel *later_chunks;    /* of `select`, with the same products: see later_chunks.h */
+    hk_kernel *listed;          /* likewise: see listed_scores.h */
     int32_t units;              /* that fit in shared memory */
     uint32_t two_block_targets; /* whose compute unit has the registers for two blocks */
 } hk_scores_variant;

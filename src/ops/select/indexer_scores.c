@@ -1,5 +1,7 @@
 #include "ops/select/indexer_scores.h"
 
+#include "ops/select/candidates.h"
+
 hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                                   const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
                                   const int32_t *live_count, int64_t most_keys) {
@@ -88,6 +90,32 @@ const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *param
     return variant;
 }
 
+hk_block_lists hk_check_scored_blocks(hk_call *call, const hk_scores_params *params,
+                                      const hipkv_tensor *blocks, int64_t block_size) {
+    const hk_table_view *table = &params->visible.table;
+    HK_SUPPORT(call, !hk_is_given(blocks) || table->round.value == table->interleave,
+               "keys.table is one rank's share; expected no blocks with it");
+    return hk_check_block_lists(call, blocks, block_size, HK_OPTIONAL, params->rows.count);
+}
+
+void hk_launch_listed_scores(hk_call *call, hk_listed_scores_params params, uint32_t flags) {
+    /* Each block first stages its row's query, so rows are cut only until the device is full. */
+    enum { BLOCKS_A_UNIT = 2 };
+    hk_scores_params *scoring = &params.scoring;
+    const int64_t rows = scoring->chunk.end_row - scoring->chunk.first_row;
+    const hk_device *device = rows ? hk_current_device(call) : NULL;
+    if (!device)
+        return;
+    scoring->width = hk_listed_columns(&params.lists);
+    const int64_t steps = hk_max(hk_ceil_div(scoring->width, HK_SCORES_STEP), 1);
+    const int64_t most_parts = hk_max((int64_t)device->compute_units * BLOCKS_A_UNIT / rows, 1);
+    const int64_t part_steps = hk_ceil_div(steps, most_parts);
+    params.part_columns = (int32_t)part_steps * HK_SCORES_STEP;
+    scoring->blocks = hk_divisor_of(hk_ceil_div(steps, part_steps));
+    hk_launch(call, choose_variant(device->target, scoring, flags)->listed,
+              rows * scoring->blocks.value, &params);
+}
+
 hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
                                   const hipkv_launch *launch) {
     hipkv_indexer_scores_args args;
@@ -97,15 +125,30 @@ hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
         &call, "scores", &args.scores, HK_UNSCALED_TYPES | HK_OUTPUT, HK_SHAPE(HK_ANY, HK_ANY));
     const int64_t width = scores.shape[1];
     hk_check_size(&call, "the width of scores", width, 0, HIPKV_MAX_SCORES);
+    const bool is_listed = hk_is_given(&args.blocks);
     hk_scores_params params =
-        hk_check_scoring(&call, &args.query, &args.weights, args.keys, args.live_count, width);
+        hk_check_scoring(&call, &args.query, &args.weights, args.keys, args.live_count,
+                         is_listed ? HIPKV_MAX_SCORES : width);
+    const hk_block_lists lists =
+        hk_check_scored_blocks(&call, &params, &args.blocks, args.block_size);
     hk_check_range(&call, "the number of rows in scores", scores.shape[0], params.rows.count,
                    params.rows.count);
     params.scores = scores.view;
     params.chunk.row_bytes = scores.view.strides[0];
     params.width = (int32_t)width;
+    const bool fills_rest = args.flags & HIPKV_INDEXER_FILL_REST;
+    if (is_listed) {
+        HK_REQUIRE(&call, width == hk_listed_columns(&lists),
+                   "scores has a width of %d; expected %d, for the keys of a row's blocks",
+                   params.width, hk_listed_columns(&lists));
+        hk_launch_listed_scores(
+            &call,
+            (hk_listed_scores_params){.scoring = params, .lists = lists, .fills_rest = fills_rest},
+            args.flags);
+        return hk_end(&call);
+    }
     hk_launch_scores(&call, &params, args.flags);
-    if (args.flags & HIPKV_INDEXER_FILL_REST) {
+    if (fills_rest) {
         const int64_t blocks = hk_ceil_div(width, HK_FILL_COLUMNS);
         params.blocks = hk_divisor_of(blocks);
         hk_launch(&call, &hk_scores_fill_kernel, params.rows.count * blocks, &params);

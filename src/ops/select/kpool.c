@@ -1,6 +1,7 @@
 #include <hipkv/kpool.h>
 
 #include "core/indexer.h"
+#include "ops/select/kpool.h"
 #include "params/select/kpool.h"
 
 static void check_rings(hk_call *call, const hipkv_kpool_set_args *args,
@@ -63,6 +64,15 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
     return hk_end(&call);
 }
 
+void hk_launch_expansion(hk_call *call, const hk_expand_params *params, hk_view pools) {
+    /* A row of no columns still has a count. */
+    const int64_t rows = params->rows.count;
+    const int64_t blocks = hk_max(hk_ceil_div(params->width, HK_EXPAND_COLUMNS), 1);
+    const hk_kpool_expand_params all = {*params, pools, hk_divisor_of(blocks)};
+    hk_check_limit(call, "the number of rows of this width", rows, INT32_MAX / blocks);
+    hk_launch(call, &hk_kpool_expand_kernel, rows * blocks, &all);
+}
+
 hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipkv_launch *launch) {
     hipkv_kpool_expand_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
@@ -81,10 +91,7 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
     params.counts =
         hk_check_index_vector(&call, "lengths", &args.lengths, HK_OUTPUT | HK_OPTIONAL, rows);
     params.width = (int32_t)tokens.shape[1];
-    const hk_kpool_expand_params all = {
-        params, pools.view, hk_divisor_of(hk_ceil_div(tokens.shape[1], HK_EXPAND_COLUMNS))};
     hk_check_limit(&call, "the width of a row of tokens", tokens.shape[1], HIPKV_MAX_SCORES);
-    hk_check_limit(&call, "the number of rows of this width", rows, INT32_MAX / all.blocks.value);
-    hk_launch(&call, &hk_kpool_expand_kernel, rows * all.blocks.value, &all);
+    hk_launch_expansion(&call, &params, pools.view);
     return hk_end(&call);
 }

@@ -1,4 +1,6 @@
+#include "ops/select/candidates.h"
 #include "ops/select/indexer_scores.h"
+#include "ops/select/kpool.h"
 #include "ops/select/topk.h"
 #include "params/select/later_chunks.h"
 
@@ -65,8 +67,13 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     s->topk.chosen.ids = (hk_view){0};
 }
 
-static hk_view int32_column(char *records, size_t offset) {
-    return (hk_view){records ? records + offset : NULL, {sizeof(hk_extent)}, HIPKV_INT32, false};
+/* While planning there is no workspace. */
+static char *part_at(char *workspace, int64_t offset) {
+    return workspace ? workspace + offset : NULL;
+}
+
+static hk_view int32_column(char *records, int64_t offset) {
+    return (hk_view){part_at(records, offset), {sizeof(hk_extent)}, HIPKV_INT32, false};
 }
 
 /* The scores kernel checks each row's range once, and later kernels read what it found. */
@@ -110,7 +117,7 @@ static void launch_select(hk_call *call, selection s, uint32_t flags) {
     const int64_t room = hk_max(WORKSPACE_BYTES, row_bytes + topk_bytes + PROGRESS_BYTES);
     const int64_t bytes = hk_min(rows * row_bytes + topk_bytes, room);
     char *workspace = hk_claim_workspace(call, (size_t)bytes + rows * sizeof(hk_extent));
-    use_extents(&s, workspace ? workspace + bytes : NULL);
+    use_extents(&s, part_at(workspace, bytes));
     s.scoring.scores = s.topk.given.scores = (hk_view){workspace, {0, 4}, HIPKV_FP32, true};
 
     const int64_t scores_bytes = bytes - topk_bytes;
@@ -124,7 +131,42 @@ static void launch_select(hk_call *call, selection s, uint32_t flags) {
     for (int64_t first = 0; first < rows && !call->status; first += step)
         launch_rows(call, s, flags,
                     (hk_chunk){(int32_t)first, (int32_t)hk_min(first + step, rows), row_bytes},
-                    workspace ? workspace + scores_bytes : NULL);
+                    part_at(workspace, scores_bytes));
+}
+
+/* Top-k takes each column's key as its id, and then does not expand. The workspace holds a chunk's
+ * scores and ids, top-k's parts, the extents and the chosen keys. */
+static void launch_among_blocks(hk_call *call, selection s, hk_block_lists lists, uint32_t flags) {
+    const int64_t rows = s.scoring.rows.count, columns = hk_listed_columns(&lists), k = s.topk.k;
+    const int64_t ids_offset = hk_workspace_row_bytes(hk_max(columns, 1));
+    const int64_t row_bytes = 2 * ids_offset;
+    const int64_t scores_bytes = hk_min(rows * row_bytes, hk_max(WORKSPACE_BYTES, row_bytes));
+    const int64_t extents_offset = scores_bytes + hk_topk_workspace_bytes(rows, columns, k);
+    const int64_t chosen_offset = extents_offset + rows * (int64_t)sizeof(hk_extent);
+    char *workspace = hk_claim_workspace(call, (size_t)(chosen_offset + rows * k * 4));
+    use_extents(&s, part_at(workspace, extents_offset));
+    s.scoring.scores = s.topk.given.scores = (hk_view){workspace, {0, 4}, HIPKV_FP32, true};
+    char *ids = part_at(workspace, ids_offset);
+    s.topk.given.ids = (hk_view){ids, {row_bytes, 4}, HIPKV_INT32, true};
+    if (!s.topk.chosen.ids.dtype)
+        s.topk.chosen.ids =
+            (hk_view){part_at(workspace, chosen_offset), {4 * k, 4}, HIPKV_INT32, false};
+    s.topk.ranges = (hk_ranges){.rows_per_request = hk_divisor_of(1), .columns = (int32_t)columns};
+    s.topk.is_sorted = !(flags & HIPKV_TOPK_ANY_ORDER);
+
+    const int64_t step = scores_bytes / row_bytes;
+    for (int64_t first = 0; first < rows && !call->status; first += step) {
+        s.scoring.chunk = s.topk.chunk =
+            (hk_chunk){(int32_t)first, (int32_t)hk_min(first + step, rows), row_bytes};
+        hk_launch_listed_scores(
+            call,
+            (hk_listed_scores_params){
+                .scoring = s.scoring, .lists = lists, .fills_rest = true, .ids = (int32_t *)ids},
+            flags);
+        hk_launch_topk(call, s.topk, part_at(workspace, scores_bytes));
+    }
+    if (s.topk.expansion.k)
+        hk_launch_expansion(call, &s.topk.expansion, s.topk.chosen.ids);
 }
 
 hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *launch) {
@@ -146,9 +188,17 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
     check_outputs(&call, &args, &s);
     s.topk.k = args.k;
     hk_check_topk_options(&call, args.flags, args.first_keys, args.latest_keys, &s.topk);
+    const hk_block_lists lists =
+        hk_check_scored_blocks(&call, &s.scoring, &args.blocks, args.block_size);
+    HK_SUPPORT(&call, !lists.blocks.dtype || !(args.first_keys || args.latest_keys),
+               "blocks is set; expected no first_keys or latest_keys with it");
     if (call.status)
         return hk_end(&call);
     s.topk.rows = s.topk.expansion.rows = s.scoring.rows;
+    if (lists.blocks.dtype) {
+        launch_among_blocks(&call, s, lists, args.flags);
+        return hk_end(&call);
+    }
     s.topk.lists_short_rows = !s.topk.is_by_score && !s.topk.chosen.scores.dtype;
     s.scoring.unscored = s.topk.lists_short_rows ? args.k : 0;
     launch_select(&call, s, args.flags);

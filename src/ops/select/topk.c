@@ -119,10 +119,7 @@ hipkv_status hipkv_topk(const hipkv_topk_args *given, const hipkv_launch *launch
     hk_check_topk_options(&call, args.flags, args.first_keys, args.latest_keys, &params);
     HK_SUPPORT(&call, !ids.view.dtype || !(args.first_keys || args.latest_keys),
                "ids is set; expected no first_keys or latest_keys with it");
-    const int64_t requests = hk_count_requests(&params.ranges, rows);
-    params.ranges.starts =
-        hk_check_index_vector(&call, "starts", &args.starts, HK_OPTIONAL, requests);
-    params.ranges.ends = hk_check_index_vector(&call, "ends", &args.ends, HK_OPTIONAL, requests);
+    hk_check_bounds(&call, &params.ranges, rows, &args.starts, &args.ends);
     if (call.status)
         return hk_end(&call);
 

@@ -26,6 +26,7 @@ from .block_table import (
     split_pages,
 )
 from .caches import Cache, Scaling
+from .candidates import mask_blocks, top_blocks
 from .compressor import compress
 from .device import (
     DeviceInfo,
@@ -140,6 +141,7 @@ __all__ = [
     "kv_set",
     "list_pages",
     "load_cost_table",
+    "mask_blocks",
     "merge_attention",
     "mla_convert",
     "mla_get",
@@ -158,6 +160,7 @@ __all__ = [
     "sparse_mla",
     "sparse_mla_variants",
     "split_pages",
+    "top_blocks",
     "topk",
     "unite_keys",
     "unpad_heads",

@@ -196,6 +196,8 @@ def indexer_scores(
     keys: IndexerKeys,
     width: int,
     *,
+    blocks: Array | None = None,
+    block_size: int = 0,
     fp16_products: bool = False,
     fill_rest: bool = True,
     dtype: AnyDType = None,
@@ -208,6 +210,8 @@ def indexer_scores(
     The result is [rows, width]. Outside a row's range it is -inf, or untouched without
     `fill_rest`. `fp16_products` avoids fp8 matrix instructions, whose sums are shorter on Hopper.
     dtype: of the result: fp32 by default, bf16 or fp16.
+    blocks, block_size: [rows, count], as `top_blocks` gives them. The columns are then the keys of
+        these blocks alone, and `width` is count * block_size.
     """
     _check_output_type(scores, "scores", dtype)
     shape = shape_of(query, "query", 3)[0], width
@@ -220,6 +224,8 @@ def indexer_scores(
         query=query,
         weights=weights,
         keys=keys,
+        blocks=blocks,
+        block_size=block_size,
         scores=scores,
         live_count=live_count,
     )
@@ -294,6 +300,8 @@ def select(
     k: int,
     kv_table: BlockTable | None = None,
     *,
+    blocks: Array | None = None,
+    block_size: int = 0,
     max_keys: int = 0,
     first_keys: int = 0,
     latest_keys: int = 0,
@@ -314,6 +322,7 @@ def select(
     k: the keys, and so pools, that a row chooses. `slots` and `tokens` have k columns, or
         (k + 1) * pool_size - 1 unless `keep_pools`.
     kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
+    blocks, block_size: a row chooses only among the keys of these, as `top_blocks` gives them.
     max_keys: past which a row is cut; one near the real lengths saves workspace.
         Keys that have `starts` take none.
     first_keys, latest_keys, by_score, any_order: as in `topk`.
@@ -349,6 +358,8 @@ def select(
         keys=keys,
         kv_table=kv_table,
         k=k,
+        blocks=blocks,
+        block_size=block_size,
         max_keys=max_keys,
         first_keys=first_keys,
         latest_keys=latest_keys,

@@ -7,12 +7,12 @@
 #include "reference/selection.h"
 #include "tool/bench/bench.h"
 
-enum { PAGE_SIZE = 64, SAMPLES = 3 };
+enum { PAGE_SIZE = 64, BLOCK_SIZE = 8, SAMPLES = 3 };
 
 /* The tensors hold the rows, or requests, of all calls. */
 typedef struct workload {
     hipkv_cache cache;
-    hipkv_tensor pages, ends, query, weights, slots;
+    hipkv_tensor pages, ends, query, weights, slots, blocks;
     int64_t inputs;         /* calls that differ */
     int64_t requests, rows; /* in one call */
     int64_t length;
@@ -38,10 +38,14 @@ static const hipkv_select_args *describe_call(const workload *w, int64_t index, 
                             .weights = bench_rows(w->weights, index * w->rows, w->rows),
                             .keys = &call->keys, .kv_table = &call->table, .k = w->k,
                             .slots = bench_rows(w->slots, index * w->rows, w->rows));
+    if (w->blocks.data) {
+        call->args.blocks = bench_rows(w->blocks, index * w->rows, w->rows);
+        call->args.block_size = BLOCK_SIZE;
+    }
     return &call->args;
 }
 
-/* Returns the row's true scores, with room for `spare` more. */
+/* Returns the row's true scores, with room for `spare` more. Keys outside its blocks have NaN. */
 static candidate *score_on_host(const hipkv_select_args *args, int64_t row, row_keys seen,
                                 int64_t spare) {
     const hipkv_cache *cache = args->keys->cache;
@@ -52,7 +56,17 @@ static candidate *score_on_host(const hipkv_select_args *args, int64_t row, row_
     for (int64_t i = 0; i * PAGE_SIZE < seen.range.end; i++)
         mirror_download(cache_row(cache, get_index(&pages, 0, i) * PAGE_SIZE), page_bytes);
     candidate *scored = must_calloc((size_t)(seen.range.end + spare), sizeof *scored);
-    score_row(&args->query, &args->weights, args->keys, row, seen, NULL, scored);
+    const hipkv_indexer_scores_args scoring = scoring_of(args);
+    if (args->block_size)
+        bench_download(bench_rows(args->blocks, row, 1));
+    candidate *listed = must_calloc((size_t)(seen.range.end + BLOCK_SIZE), sizeof *listed);
+    const int64_t count = score_row(&scoring, row, seen, NULL, listed);
+    for (int64_t key = 0; key < seen.range.end; key++)
+        scored[key] = (candidate){NAN, key};
+    for (int64_t i = 0; i < count; i++)
+        if (listed[i].index >= 0)
+            scored[listed[i].index] = listed[i];
+    free(listed);
     return scored;
 }
 
@@ -83,6 +97,7 @@ typedef struct shape {
     bool is_prefill;
     int64_t drafts;     /* the queries of a request, in decode */
     int64_t table_keys; /* that a row of the table can hold, if that is more than n */
+    int64_t blocks;     /* the candidates of a row, if it has any */
 } shape;
 
 /* The variant "fp16" is the kernel that every target has. */
@@ -119,10 +134,23 @@ static workload make_workload(bench_case *bench, shape s) {
     return w;
 }
 
+/* A row has one block from each of `count` equal stretches of its keys. */
+static hipkv_tensor spread_blocks(bench_case *bench, const workload *w, int64_t count) {
+    const int64_t stretch = w->length / BLOCK_SIZE / count;
+    if (stretch == 0)
+        bench_fail(bench, "a row has fewer keys than its blocks");
+    const hipkv_tensor blocks = BENCH_TENSOR(bench, HIPKV_INT32, w->inputs * w->rows, count);
+    for (int64_t i = 0; i < blocks.shape[0] * count; i++)
+        set_index(&blocks, i / count, i % count, i % count * stretch + random_below(stretch));
+    return bench_upload(blocks);
+}
+
 static void time_select(bench_case *bench, shape s) {
     workload w = make_workload(bench, s);
     w.k = (int32_t)bench_shrink(bench, bench->values[3], 64);
     w.slots = BENCH_TENSOR(bench, HIPKV_INT32, w.inputs * w.rows, w.k);
+    if (s.blocks)
+        w.blocks = spread_blocks(bench, &w, bench_shrink(bench, s.blocks, 20));
     one_call call;
     BENCH_TIME(bench,
                hipkv_select(describe_call(&w, bench->call % w.inputs, &call), &bench->launch));
@@ -160,9 +188,9 @@ static void run_decode(bench_case *bench) {
 }
 
 static void run_decode_options(bench_case *bench) {
-    const bool has_drafts = bench->values[4] == 0;
-    time_select(bench, has_drafts ? (shape){.drafts = bench->values[5]}
-                                  : (shape){.table_keys = bench->values[5]});
+    const int64_t value = bench->values[5];
+    const shape options[] = {{.drafts = value}, {.table_keys = value}, {.blocks = value}};
+    time_select(bench, options[bench->values[4]]);
 }
 
 static void run_prefill(bench_case *bench) {
@@ -193,9 +221,11 @@ const bench_family bench_select_prefill = {
     BENCH_LISTED({"select", "select/prefill/h64/t4096/n32768/k2048"})};
 
 const bench_family bench_select_decode_options = {
-    "select/decode/h#/b#/n#/k#/(q|table)#", run_decode_options,
+    "select/decode/h#/b#/n#/k#/(q|table|blocks)#", run_decode_options,
     BENCH_LISTED({"select", "select/decode/h64/b16/n32768/k2048/q4"},
-                 {"select", "select/decode/h64/b256/n8192/k2048/table1048576"})};
+                 {"select", "select/decode/h64/b256/n8192/k2048/table1048576"},
+                 {"select", "select/decode/h32/b32/n32768/k512/blocks2048"},
+                 {"select", "select/decode/h32/b32/n131072/k512/blocks2048"})};
 
 const bench_family bench_select_prefill_table = {
     "select/prefill/h#/t#/n#/k#/table#", run_prefill_table,

@@ -55,6 +55,24 @@ static void time_topk(bench_case *bench, score_kind kind) {
     }
 }
 
+static void run_blocks(bench_case *bench) {
+    const int64_t rows = bench_shrink(bench, bench->values[0], 2), k = bench->values[2];
+    const int64_t columns = bench_shrink(bench, bench->values[1], 40000);
+    const hipkv_top_blocks_args args =
+        HIPKV_MAKE(hipkv_top_blocks_args, .block_size = 8,
+                   .scores = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, rows, columns), 0, 1),
+                   .blocks = BENCH_TENSOR(bench, HIPKV_INT32, rows, k));
+    bench_choose_calls(bench, 4 * rows * (columns + k));
+    BENCH_TIME(bench, hipkv_top_blocks(&args, &bench->launch));
+    BENCH_FOR_SAMPLES (bench, row, rows, SAMPLES) {
+        hipkv_top_blocks_args one = args;
+        one.scores = bench_download(bench_rows(args.scores, row, 1));
+        one.blocks = bench_rows(args.blocks, row, 1);
+        reference_top_blocks(&one, NULL);
+        bench_compare(bench, one.blocks);
+    }
+}
+
 static void run_normal(bench_case *bench) {
     time_topk(bench, NORMAL);
 }
@@ -75,3 +93,6 @@ const bench_family bench_topk_special = {
         {"select", "topk/r32/n131072/k2048/rising"}, {"select", "topk/r4096/n32768/k2048/equal"},
         {"select", "topk/r4096/n32768/k2048/clustered"},
         {"select", "topk/r32/n8192/k512/by-score"})};
+
+const bench_family bench_top_blocks = {"top_blocks/r#/n#/k#", run_blocks,
+                                       BENCH_LISTED({"select", "top_blocks/r32/n131072/k2048"})};

@@ -7,22 +7,6 @@ TestSuite(indexer_scores, .fini = mirror_free_all);
 
 #define FOR_EACH_KERNEL(flags) FOR_EACH (uint32_t, flags, 0, HIPKV_INDEXER_FP16_PRODUCTS)
 
-/* NaN has many patterns, so the mirrors take the device's. */
-static hipkv_launch run(const hipkv_indexer_scores_args *args) {
-    const hipkv_launch launch = new_launch(0);
-    mirror_upload();
-    ASSERT_SUCCESS(hipkv_indexer_scores(args, &launch));
-    reference_indexer_scores(args, &launch);
-    for (int64_t row = 0; row < args->scores.shape[0]; row++)
-        for (int64_t key = 0; key < args->scores.shape[1]; key++)
-            if (isnan(get_value(&args->scores, row, key, 0)))
-                cr_assert(isnan(read_number(
-                    args->scores.dtype, mirror_download(device_element(&args->scores, row, key, 0),
-                                                        hipkv_dtype_size(args->scores.dtype)))));
-    ASSERT_NONE(mirror_difference());
-    return launch;
-}
-
 Test(indexer_scores, a_score_worked_out_on_paper) {
     FOR_EACH_E4M3 (dtype) {
         indexer_sample sample;
@@ -38,7 +22,7 @@ Test(indexer_scores, a_score_worked_out_on_paper) {
         sample.keys.ends = INTS(1);
         hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 2);
         args.flags = HIPKV_INDEXER_FILL_REST;
-        run(&args);
+        run_scores(&args);
         cr_assert_eq(get_value(&args.scores, 0, 0, 0), 0.25 * (3 * 2 + 100 * 0 - 2 * 8));
         cr_assert_eq(get_value(&args.scores, 0, 1, 0), -INFINITY);
     }
@@ -57,7 +41,7 @@ Test(indexer_scores, every_head_count_in_every_kernel) {
             FOR_EACH_KERNEL (flags) {
                 hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 300);
                 args.flags = flags;
-                run(&args);
+                run_scores(&args);
             }
             mirror_free_all();
         }
@@ -78,7 +62,7 @@ Test(indexer_scores, every_width_and_type_of_scores_in_every_kernel) {
                 args.flags = HIPKV_INDEXER_FILL_REST;
                 FOR_EACH (hipkv_dtype, of_scores, HIPKV_FP32, HIPKV_BF16, HIPKV_FP16) {
                     args.scores = NEW_TENSOR(of_scores, LAYOUT_DENSE, rows, 300);
-                    run(&args);
+                    run_scores(&args);
                 }
                 mirror_free_all();
             }
@@ -104,7 +88,7 @@ Test(indexer_scores, every_code_has_its_value) {
         FOR_EACH_KERNEL (flags) {
             hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 256);
             args.flags = flags;
-            run(&args);
+            run_scores(&args);
         }
     }
 }
@@ -166,7 +150,7 @@ Test(indexer_scores, a_mixed_batch_of_prefill_and_decode) {
                                            : -1);
         }
         const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, KEYS);
-        run(&args);
+        run_scores(&args);
     }
 }
 
@@ -187,7 +171,7 @@ Test(indexer_scores, pages_past_two_and_four_gib_score_alike) {
         }
         sample.keys.ends = INTS(48);
         const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 48);
-        run(&args);
+        run_scores(&args);
         const float *scores = mirror_host(args.scores.data);
         cr_assert_neq(scores[0], 0);
         cr_assert_arr_eq(scores, scores + 16, 32 * sizeof(float));
@@ -205,7 +189,7 @@ Test(indexer_scores, tensors_past_four_gib_are_reached) {
         hipkv_tensor *tensors[] = {&args.query, &args.weights, &args.scores, &sample.keys.data,
                                    &sample.keys.scales};
         *tensors[i] = spread(*tensors[i]);
-        run(&args);
+        run_scores(&args);
         mirror_free_all();
     }
 }
@@ -219,7 +203,7 @@ Test(indexer_scores, bad_pages_score_nan_and_the_lowest_is_noted) {
         sample.keys.ends = INTS(10);
         sample.keys.rows_per_request = 4;
         const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 12);
-        const hipkv_launch launch = run(&args);
+        const hipkv_launch launch = run_scores(&args);
         ASSERT_FAULT(&launch, HIPKV_FAULT_PAGE, 2, 8);
         for (int key = 0; key < 10; key++)
             cr_assert_eq(isnan(get_value(&args.scores, 3, key, 0)) != 0, key >= 4);
@@ -237,7 +221,7 @@ Test(indexer_scores, a_cache_of_no_pages_is_never_read) {
         sample.table = TABLE(16, 1, -1, 0);
         sample.keys.ends = INTS(20);
         const hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 32);
-        const hipkv_launch launch = run(&args);
+        const hipkv_launch launch = run_scores(&args);
         ASSERT_FAULT(&launch, HIPKV_FAULT_PAGE, 0, 16);
     }
 }
@@ -260,7 +244,7 @@ Test(indexer_scores, any_call_agrees_with_the_reference) {
         args.flags = (one_in(4) ? HIPKV_INDEXER_FP16_PRODUCTS : 0) |
                      (one_in(3) ? HIPKV_INDEXER_FILL_REST : 0);
         args.live_count = any_live_count(args.query.shape[0]);
-        run(&args);
+        run_scores(&args);
         mirror_free_all();
     }
 }

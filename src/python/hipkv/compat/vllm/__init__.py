@@ -27,6 +27,7 @@ from .caches import (
     reshape_and_cache,
     reshape_and_cache_flash,
 )
+from .candidates import apply_candidate_mask, select_candidate_blocks
 from .deepseek_v4 import (
     fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert,
     fused_indexer_q_rope_quant,
@@ -77,6 +78,7 @@ __all__ = [
     "_validate_dsv4_sparse_dims",
     "_validate_sparse_dims",
     "advance_step",
+    "apply_candidate_mask",
     "block_tables_transform",
     "build_c128a_topk_metadata",
     "build_prefill_topk_ragged_indices",
@@ -116,6 +118,7 @@ __all__ = [
     "rocm_sparse_attn_prefill",
     "rocm_sparse_decode_bf16_num_splits",
     "rope_quant_insert",
+    "select_candidate_blocks",
     "swap_blocks",
     "top_k_per_row_decode",
     "top_k_per_row_prefill",

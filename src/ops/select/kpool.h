@@ -1,0 +1,10 @@
+/* The expansion of chosen pools as a step of other operations. */
+#ifndef HK_OPS_SELECT_KPOOL_H
+#define HK_OPS_SELECT_KPOOL_H
+
+#include "core/call.h"
+#include "params/select/expansion.h"
+
+void hk_launch_expansion(hk_call *call, const hk_expand_params *params, hk_view pools);
+
+#endif
