@@ -64,6 +64,7 @@ typedef struct hipkv_compress_args {
     int64_t ratio; /* required: a power of two, up to HIPKV_MAX_KPOOL_SIZE */
     int64_t reserved_slot;
     const int32_t *live_count;
+    const hipkv_cache *scale_cache; /* with HIPKV_FORMAT_INDEXER_MXFP4_CODES: their scales */
 } hipkv_compress_args;
 
 HIPKV_API hipkv_status hipkv_compress(const hipkv_compress_args *args, const hipkv_launch *launch);

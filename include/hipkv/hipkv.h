@@ -20,6 +20,7 @@
 #include "launch.h"
 #include "merge.h"
 #include "mla_cache.h"
+#include "mxfp4.h"
 #include "norm.h"
 #include "pool.h"
 #include "rotation.h"

@@ -1,11 +1,15 @@
 /* The indexer: fp8 keys and queries, their scores, and the choice of tokens. D, the elements of a
- * key or a head, is 128, 64 or 32. */
+ * key or a head, is 128, 64 or 32.
+ *
+ * Keys and queries may instead both be MXFP4, with a D of 128: see mxfp4.h. A tensor of their codes
+ * is then uint8 and 64 wide, and one of their scales is uint8 with a last dimension of 4. */
 #ifndef HIPKV_INDEXER_H
 #define HIPKV_INDEXER_H
 
 #include "block_table.h"
 #include "cache.h"
 #include "candidates.h"
+#include "mxfp4.h"
 #include "norm.h"
 #include "rotation.h"
 #include "topk.h"
@@ -22,7 +26,8 @@ enum {
      * and rounded to its own type. */
     HIPKV_INDEXER_HADAMARD = 1 << 8,
     /* Multiply in fp16 even where the chip has fp8 matrix instructions. Both are exact in each
-     * product, but Hopper's fp8 instruction keeps only about 14 bits of a sum. */
+     * product, but Hopper's fp8 instruction keeps only about 14 bits of a sum. MXFP4 is not
+     * affected. */
     HIPKV_INDEXER_FP16_PRODUCTS = 1 << 9,
     /* Scores outside a row's range become -inf. Without this they stay untouched. */
     HIPKV_INDEXER_FILL_REST = 1 << 10,
@@ -45,6 +50,7 @@ typedef struct hipkv_indexer_set_args {
     const int32_t *live_count;
     const hipkv_rotation *rotation; /* optional */
     const hipkv_norm *norm;         /* optional */
+    const hipkv_cache *scale_cache; /* with HIPKV_FORMAT_INDEXER_MXFP4_CODES: their scales */
 } hipkv_indexer_set_args;
 
 HIPKV_API hipkv_status hipkv_indexer_set(const hipkv_indexer_set_args *args,
@@ -60,6 +66,7 @@ typedef struct hipkv_indexer_get_args {
     hipkv_tensor scales; /* out: [rows or more], fp32 */
     const int32_t *live_count;
     const hipkv_sequences *sequences; /* in place of `slots`; all of keys' rows are then written */
+    const hipkv_cache *scale_cache;   /* with HIPKV_FORMAT_INDEXER_MXFP4_CODES: their scales */
 } hipkv_indexer_get_args;
 
 HIPKV_API hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *args,
@@ -69,7 +76,8 @@ HIPKV_API hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *args,
  *
  *   out_weights = scale * weights * weight_factor
  *
- * Rows that are not live stay untouched.
+ * In MXFP4 the scales go to `out_scales`, and are not folded. Rows that are not live stay
+ * untouched.
  *
  * With a `cache`, the same launch does hipkv_indexer_set for these rows' keys. Those share the
  * query's flags, scaling and rotation, but `norm` is theirs alone. */
@@ -89,6 +97,8 @@ typedef struct hipkv_indexer_quantize_args {
     hipkv_tensor keys;              /* with `cache`: [rows or more, D] */
     const hipkv_norm *norm;         /* optional */
     int64_t reserved_slot;
+    hipkv_tensor out_scales;        /* optional: [rows, heads, 4], uint8; asks for MXFP4 */
+    const hipkv_cache *scale_cache; /* with HIPKV_FORMAT_INDEXER_MXFP4_CODES: their scales */
 } hipkv_indexer_quantize_args;
 
 HIPKV_API hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *args,
@@ -115,6 +125,7 @@ typedef struct hipkv_indexer_keys {
     hipkv_tensor requests;    /* optional: [entries]; without it, entry i is request i */
     int32_t rows_per_request; /* 0 is 1 */
     int32_t pool_size;        /* paged: tokens that make one key, a power of two; 0 is 1 */
+    const hipkv_cache *scale_cache; /* with HIPKV_FORMAT_INDEXER_MXFP4_CODES: their scales */
 } hipkv_indexer_keys;
 
 /*   scores[row, n] = scale[n] * sum over h of weights[row, h] * max(0, dot(query[row, h], key[n]))
@@ -134,8 +145,9 @@ typedef struct hipkv_indexer_scores_args {
     const hipkv_indexer_keys *keys;
     hipkv_tensor scores; /* out: [rows, width], fp32; or rounded to bf16 or fp16 */
     const int32_t *live_count;
-    hipkv_tensor blocks; /* optional: [rows, count], int32 or int64, in any order */
-    int64_t block_size;  /* with `blocks`: the keys in each, up to HIPKV_MAX_BLOCK_SIZE */
+    hipkv_tensor blocks;       /* optional: [rows, count], int32 or int64, in any order */
+    int64_t block_size;        /* with `blocks`: the keys in each, up to HIPKV_MAX_BLOCK_SIZE */
+    hipkv_tensor query_scales; /* with MXFP4 keys: [rows, heads, 4], uint8 */
 } hipkv_indexer_scores_args;
 
 HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *args,
@@ -173,10 +185,11 @@ typedef struct hipkv_select_args {
     hipkv_tensor top_keys;   /* [rows, k] */
     hipkv_tensor top_scores; /* [rows, k], fp32 */
     const int32_t *live_count;
-    int32_t first_keys;  /* as in hipkv_topk; not under context parallelism */
-    int32_t latest_keys; /* likewise */
-    hipkv_tensor blocks; /* optional: [rows, count], int32 or int64, in any order */
-    int64_t block_size;  /* with `blocks`: the keys in each */
+    int32_t first_keys;        /* as in hipkv_topk; not under context parallelism */
+    int32_t latest_keys;       /* likewise */
+    hipkv_tensor blocks;       /* optional: [rows, count], int32 or int64, in any order */
+    int64_t block_size;        /* with `blocks`: the keys in each */
+    hipkv_tensor query_scales; /* with MXFP4 keys: [rows, heads, 4], uint8 */
 } hipkv_select_args;
 
 HIPKV_API hipkv_status hipkv_select(const hipkv_select_args *args, const hipkv_launch *launch);

@@ -16,7 +16,8 @@
  *
  * The DeepSeek-V4 and indexer formats keep a row's scales apart from it. Name such a `format`, and
  * hipkv_copy_rows moves both. Its row_bytes counts the scales: 584, or an indexer key's
- * width plus 4. */
+ * width plus 4, or 68 in MXFP4. MXFP4's codes and scales in two buffers are two pools, of 64 and 4.
+ */
 typedef struct hipkv_pool {
     uint32_t struct_size;
     uint32_t flags;       /* none yet */
@@ -59,8 +60,8 @@ HIPKV_API hipkv_status hipkv_copy_pages(const hipkv_copy_pages_args *args,
                                         const hipkv_launch *launch);
 
 /* As hipkv_copy_pages, for single rows. The pools have the same row_bytes, and any page sizes.
- * If one has a format that keeps scales apart, the other has it too; but the indexer's two formats
- * can be paired. */
+ * If one has a format that keeps scales apart, the other has it too; but the indexer's flat and
+ * shuffled formats of one type can be paired. */
 typedef struct hipkv_copy_rows_args {
     uint32_t struct_size;
     uint32_t flags; /* HIPKV_COPY_* */

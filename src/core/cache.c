@@ -54,10 +54,10 @@ static void check_strides(hk_call *call, const char *name, hk_cache *cache) {
     const int64_t most = HK_MAX_SPAN_BYTES / size;
     if (!given->row_stride)
         given->row_stride = row;
-    HK_SUPPORT(call, given->row_stride > 0,
+    HK_SUPPORT(call, given->row_stride > 0 || row == 0,
                "%s.row_stride is %" PRId64 "; expected each row to follow the one before", name,
                given->row_stride);
-    if (page_scale_bytes)
+    if (page_scale_bytes || cache->format->shuffled_rows)
         hk_check_supported(call, name, "row_stride", given->row_stride, row, row, row);
     else
         hk_check_field_size(call, name, "row_stride", given->row_stride, row,
@@ -154,7 +154,8 @@ int64_t hk_check_reserved_slot(hk_call *call, uint32_t flags, int64_t reserved_s
 
 hipkv_scaling hk_check_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype,
                                float default_least_amax) {
-    const float largest = hk_largest_value(dtype);
+    /* Bytes hold e2m1. */
+    const float largest = dtype == HIPKV_UINT8 ? 6 : hk_largest_value(dtype);
     HK_REQUIRE(call, given.divisor == 0 || (given.divisor >= 2 && given.divisor <= largest),
                "scaling.divisor is %g; expected 2 to %g", given.divisor, largest);
     HK_REQUIRE(call, given.least_amax >= 0 && given.least_amax <= 1,

@@ -4,12 +4,18 @@
 #include <hipkv/indexer.h>
 #include <inttypes.h>
 
+#include "params/select/indexer.h"
+
 #define E4M3_CODES(width) .code_width = (width), .code_bits = 8, .code_types = HK_E4M3_TYPES
 #define SCALES(type, width, place)                                                                 \
     .scale_type = (type), .group_width = (width), .scale_place = (place)
 #define FP8_INDEXER_KEYS(width)                                                                    \
     .family = HIPKV_FAMILY_INDEXER, .nope_dim = (width), E4M3_CODES(width),                        \
     SCALES(HK_SCALE_FP32, width, HK_SCALES_AFTER_ROWS), .least_amax = HK_VLLM_LEAST_AMAX
+#define MXFP4_KEYS(bits, place, tile_rows)                                                         \
+    .family = HIPKV_FAMILY_INDEXER, .nope_dim = HIPKV_INDEXER_DIM,                                 \
+    .code_width = HIPKV_INDEXER_DIM, .code_bits = (bits), .code_types = HK_TYPE(HIPKV_UINT8),      \
+    SCALES(HK_SCALE_E8M0, 32, place), .shuffled_rows = (tile_rows)
 
 static const hk_format formats[] = {
     [HIPKV_FORMAT_PLAIN] = {.name = "plain", .family = HIPKV_FAMILY_MLA},
@@ -33,6 +39,16 @@ static const hk_format formats[] = {
                                        .shuffled_rows = HK_SHUFFLED_ROWS},
     [HIPKV_FORMAT_INDEXER_64] = {.name = "indexer_64", FP8_INDEXER_KEYS(64)},
     [HIPKV_FORMAT_INDEXER_32] = {.name = "indexer_32", FP8_INDEXER_KEYS(32)},
+    [HIPKV_FORMAT_INDEXER_MXFP4] = {.name = "indexer_mxfp4",
+                                    MXFP4_KEYS(4, HK_SCALES_AFTER_ROWS, 0)},
+    [HIPKV_FORMAT_INDEXER_MXFP4_SHUFFLED] = {.name = "indexer_mxfp4_shuffled",
+                                             MXFP4_KEYS(4, HK_SCALES_AFTER_ROWS,
+                                                        HK_MXFP4_SHUFFLED_ROWS)},
+    [HIPKV_FORMAT_INDEXER_MXFP4_CODES] = {.name = "indexer_mxfp4_codes",
+                                          MXFP4_KEYS(4, HK_SCALES_APART, HK_MXFP4_SPLIT_ROWS)},
+    [HIPKV_FORMAT_INDEXER_MXFP4_SCALES] = {.name = "indexer_mxfp4_scales",
+                                           MXFP4_KEYS(0, HK_SCALES_AFTER_ROWS,
+                                                      HK_MXFP4_SPLIT_ROWS)},
 };
 enum { NUM_FORMATS = sizeof formats / sizeof formats[0] };
 
@@ -68,7 +84,8 @@ hk_row_layout hk_row_layout_of(const hk_format *format) {
     return (hk_row_layout){.code_bytes = code_bytes,
                            .offset_16bit = code_bytes + in_row,
                            .row_bytes = code_bytes + in_row + 2 * width_16bit,
-                           .page_scale_bytes = scale_bytes - in_row,
+                           .page_scale_bytes =
+                               format->scale_place == HK_SCALES_AFTER_ROWS ? scale_bytes : 0,
                            .num_scales = scale_bytes / scale_size};
 }
 

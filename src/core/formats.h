@@ -11,7 +11,8 @@
 
 typedef enum hk_scale_place {
     HK_SCALES_AFTER_CODES, /* in their row */
-    HK_SCALES_AFTER_ROWS   /* at the end of their page */
+    HK_SCALES_AFTER_ROWS,  /* at the end of their page */
+    HK_SCALES_APART        /* in a cache of their own */
 } hk_scale_place;
 
 /* A row is `code_width` codes, and then the rest of its elements in bf16. The plain format has only
@@ -36,6 +37,10 @@ const hk_format *hk_check_format(hk_call *call, const char *name, hipkv_format f
 
 static inline bool hk_has_own_scales(const hk_format *format) {
     return format->scale_type != HK_SCALE_NONE;
+}
+
+static inline bool hk_has_mxfp4(const hk_format *format) {
+    return format->family == HIPKV_FAMILY_INDEXER && format->scale_type == HK_SCALE_E8M0;
 }
 
 /* Where the parts of a row lie, in bytes. For the plain format they are all zeros. */

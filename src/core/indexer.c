@@ -2,6 +2,28 @@
 
 #include <inttypes.h>
 
+hk_cache hk_check_key_cache(hk_call *call, const char *name, const hipkv_cache *cache,
+                            const hipkv_cache *scale_cache, bool has_rows) {
+    hk_cache keys = hk_check_indexer_cache(call, name, cache, has_rows);
+    HK_REQUIRE(call, keys.given.format != HIPKV_FORMAT_INDEXER_MXFP4_SCALES,
+               "%s has only scales; expected their codes, with it as scale_cache", name);
+    if (keys.given.format != HIPKV_FORMAT_INDEXER_MXFP4_CODES) {
+        HK_REQUIRE(call, !scale_cache,
+                   "scale_cache is set; expected null, since %s has its own scales", name);
+        return keys;
+    }
+    const hk_cache scales = hk_check_indexer_cache(call, "scale_cache", scale_cache, has_rows);
+    hk_check_field(call, "scale_cache", "format", scales.given.format,
+                   HIPKV_FORMAT_INDEXER_MXFP4_SCALES, HIPKV_FORMAT_INDEXER_MXFP4_SCALES);
+    hk_check_field(call, "scale_cache", "page_size", scales.given.page_size, keys.given.page_size,
+                   keys.given.page_size);
+    hk_check_field(call, "scale_cache", "num_pages", scales.given.num_pages, keys.given.num_pages,
+                   keys.given.num_pages);
+    keys.view.scales = scales.view.scales;
+    keys.view.scale_rows = scales.view.scale_rows;
+    return keys;
+}
+
 hk_key_view hk_key_view_of(const hk_cache *cache) {
     return (hk_key_view){.data = cache->view.data,
                          .scales = cache->view.scales,
@@ -9,7 +31,7 @@ hk_key_view hk_key_view_of(const hk_cache *cache) {
                          .scale_rows = cache->view.scale_rows,
                          .element_stride = 1,
                          .dtype = cache->given.dtype,
-                         .is_shuffled = cache->format->shuffled_rows > 0,
+                         .tile_rows = cache->format->shuffled_rows,
                          .is_aligned = cache->view.is_aligned,
                          .width = cache->view.width};
 }
@@ -24,7 +46,18 @@ int32_t hk_check_indexer_width(hk_call *call, const char *name, const hipkv_tens
 }
 
 hipkv_scaling hk_check_indexer_scaling(hk_call *call, hipkv_scaling given, hipkv_dtype dtype) {
-    return hk_check_scaling(call, given, dtype, HK_VLLM_LEAST_AMAX);
+    hipkv_scaling scaling =
+        hk_check_scaling(call, given, dtype, hk_is_mxfp4(dtype) ? 0 : HK_VLLM_LEAST_AMAX);
+    scaling.is_power_of_two |= hk_is_mxfp4(dtype);
+    return scaling;
+}
+
+hk_view hk_check_key_scales(hk_call *call, const char *name, const hipkv_tensor *scales,
+                            hipkv_dtype dtype, uint32_t usage, int64_t rows) {
+    const bool is_mxfp4 = hk_is_mxfp4(dtype);
+    return hk_check_tensor(call, name, scales, HK_TYPE(is_mxfp4 ? HIPKV_UINT8 : HIPKV_FP32) | usage,
+                           is_mxfp4 ? HK_SHAPE(rows, HK_MXFP4_GROUPS) : HK_SHAPE(rows))
+        .view;
 }
 
 /* Each of these two returns the most keys that a row can have. */
@@ -33,7 +66,8 @@ static int64_t check_paged(hk_call *call, const hipkv_indexer_keys *keys, int64_
     HK_REQUIRE(call, !hk_is_given(&keys->data) && !hk_is_given(&keys->scales),
                "keys has a cache; expected no data or scales with it");
     HK_SUPPORT(call, !hk_is_given(&keys->starts), "keys has a cache; expected no starts with it");
-    const hk_cache cache = hk_check_indexer_cache(call, "keys.cache", keys->cache, rows > 0);
+    const hk_cache cache =
+        hk_check_key_cache(call, "keys.cache", keys->cache, keys->scale_cache, rows > 0);
     const int64_t requests =
         hk_is_given(&keys->requests) ? 0 : hk_count_requests(&visible->ranges, rows);
     visible->is_paged = true;
@@ -44,15 +78,19 @@ static int64_t check_paged(hk_call *call, const hipkv_indexer_keys *keys, int64_
 }
 
 static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
-                            hk_visible_keys *visible) {
-    HK_REQUIRE(call, !keys->table, "keys has no cache; expected no table without one");
+                            hk_visible_keys *visible, int64_t *scale_stride) {
+    HK_REQUIRE(call, !keys->table && !keys->scale_cache,
+               "keys has no cache; expected no table or scale_cache without one");
     HK_SUPPORT(call, keys->pool_size <= 1, "keys has no cache; expected no pool_size without one");
-    const int32_t width = hk_check_indexer_width(call, "keys.data", &keys->data, 2);
-    const hk_tensor data =
-        hk_check_tensor(call, "keys.data", &keys->data, HK_E4M3_TYPES, HK_SHAPE(HK_ANY, width));
-    const hk_view scales = hk_check_tensor(call, "keys.scales", &keys->scales, HK_TYPE(HIPKV_FP32),
-                                           HK_SHAPE(data.shape[0]))
-                               .view;
+    const bool is_mxfp4 = hk_is_mxfp4(keys->data.dtype) && hk_is_mxfp4(keys->scales.dtype);
+    const int32_t width =
+        is_mxfp4 ? HIPKV_INDEXER_DIM : hk_check_indexer_width(call, "keys.data", &keys->data, 2);
+    const hk_tensor data = hk_check_tensor(
+        call, "keys.data", &keys->data, is_mxfp4 ? HK_TYPE(HIPKV_UINT8) : HK_E4M3_TYPES,
+        HK_SHAPE(HK_ANY, hk_code_columns(keys->data.dtype, width)));
+    const hk_view scales =
+        hk_check_key_scales(call, "keys.scales", &keys->scales, data.view.dtype, 0, data.shape[0]);
+    *scale_stride = scales.strides[1];
     const int64_t stride = data.view.strides[0];
     visible->keys =
         (hk_key_view){.data = data.view.data,
@@ -69,7 +107,8 @@ static int64_t check_ragged(hk_call *call, const hipkv_indexer_keys *keys, int64
 }
 
 hk_visible_keys hk_check_visible_keys(hk_call *call, const hipkv_indexer_keys *keys, int64_t rows,
-                                      int64_t most_keys) {
+                                      int64_t most_keys, int64_t *scale_stride) {
+    *scale_stride = 1;
     hipkv_indexer_keys given;
     hk_read_struct(call, "keys", &given, sizeof given, keys);
     hk_check_flags(call, "keys.flags", given.flags, 0);
@@ -77,7 +116,7 @@ hk_visible_keys hk_check_visible_keys(hk_call *call, const hipkv_indexer_keys *k
                                    hk_check_ranges(call, rows, given.rows_per_request, "", 0)};
     const int64_t columns =
         hk_min(most_keys, given.cache ? check_paged(call, &given, rows, &visible)
-                                      : check_ragged(call, &given, rows, &visible));
+                                      : check_ragged(call, &given, rows, &visible, scale_stride));
     hk_check_size(call, "the most keys in a row", columns, 0, HIPKV_MAX_SCORES);
     visible.ranges.columns = call->status ? 0 : (int32_t)columns;
     hk_check_token_ends(call, &visible.ranges, rows, &given.ends, &given.positions,

@@ -2,6 +2,9 @@
 
 #include "harness/probe.h"
 #include "probes/generate.h"
+#include "reference/mxfp4.h"
+
+enum { E8M0_BIAS = 127 };
 
 static int64_t blocks_for(int64_t threads) {
     return (threads + HK_GENERATE_THREADS - 1) / HK_GENERATE_THREADS;
@@ -48,8 +51,19 @@ static hipkv_tensor cache_part(const hipkv_cache *cache, char *first, hipkv_dtyp
     return part;
 }
 
+void generate_mxfp4(hipkv_tensor codes, hipkv_tensor scales) {
+    generate_normal(codes, 128, 40);
+    generate_normal(scales, E8M0_BIAS - 1, 0.5F);
+}
+
 void generate_cache(const hipkv_cache *cache) {
-    enum { LOG2_CODE_DEVIATION = 5, E8M0_BIAS = 127 };
+    enum { LOG2_CODE_DEVIATION = 5 };
+    if (is_mxfp4(cache->format)) {
+        generate_mxfp4(
+            cache_part(cache, cache->data, HIPKV_UINT8, MXFP4_CODES, MXFP4_CODES),
+            cache_part(cache, cache_row_scales(cache, 0), HIPKV_UINT8, MXFP4_SCALES, MXFP4_SCALES));
+        return;
+    }
     const float code_deviation = 1 << LOG2_CODE_DEVIATION;
     const int64_t stride = cache_row(cache, 1) - cache_row(cache, 0);
     const bool is_plain = cache->format == HIPKV_FORMAT_PLAIN;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "harness/probe.h"
+#include "reference/mxfp4.h"
 
 enum { DIM = HIPKV_INDEXER_DIM, MOST = 3 };
 
@@ -35,11 +36,32 @@ static hipkv_tensor fill_rows(hipkv_tensor rows) {
     return rows;
 }
 
+/* Each group has a scale of 1, 2 or 4. */
+static void draw_mxfp4(const mxfp4_row *row) {
+    double drawn[DIM];
+    float values[DIM];
+    draw_row(drawn);
+    for (int d = 0; d < DIM; d++)
+        values[d] = (float)drawn[d];
+    write_mxfp4(row, values, (hipkv_scaling){.least_scale = 1});
+    for (int i = MXFP4_CODES; i < MXFP4_BYTES; i++)
+        *row->bytes[i] += (uint8_t)random_below(3);
+}
+
+static void fill_mxfp4(const hipkv_tensor *codes, const hipkv_tensor *scales) {
+    for (int64_t i = 0; i < codes->shape[0]; i++)
+        for (int64_t head = 0; head < (codes->rank > 2 ? codes->shape[1] : 1); head++) {
+            const mxfp4_row row = mxfp4_in_tensors(codes, scales, i, head);
+            draw_mxfp4(&row);
+        }
+}
+
 hipkv_cache new_indexer_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
                               int64_t num_pages) {
     hipkv_cache cache =
         HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype, .page_size = page_size,
-                   .num_pages = num_pages, .nope_dim = (int32_t)layout_of(format).row);
+                   .num_pages = num_pages,
+                   .nope_dim = is_mxfp4(format) ? DIM : (int32_t)layout_of(format).row);
     allocate_cache(&cache, 0);
     return cache;
 }
@@ -70,7 +92,14 @@ void make_queries(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layou
 
 void make_queries_of_width(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout,
                            int64_t rows, int64_t heads, int64_t width) {
-    sample->query = fill_rows(NEW_TENSOR(dtype, layout, rows, heads, width));
+    if (dtype == HIPKV_UINT8) {
+        sample->query = NEW_TENSOR(dtype, layout, rows, heads, MXFP4_CODES);
+        sample->query_scales = NEW_TENSOR(dtype, layout, rows, heads, MXFP4_SCALES);
+        fill_mxfp4(&sample->query, &sample->query_scales);
+    } else {
+        sample->query = fill_rows(NEW_TENSOR(dtype, layout, rows, heads, width));
+        sample->query_scales = (hipkv_tensor){0};
+    }
     sample->weights = fill_whole(NEW_TENSOR(HIPKV_FP32, layout, rows, heads), MOST);
 }
 
@@ -78,13 +107,31 @@ void make_paged_keys(indexer_sample *sample, hipkv_format format, int32_t page_s
                      int64_t requests, int64_t keys_each) {
     const int64_t columns = (keys_each + page_size - 1) / page_size;
     sample->cache = new_indexer_cache(format, sample->query.dtype, page_size, requests * columns);
-    for (int64_t slot = 0; slot < cache_slots(&sample->cache); slot++)
-        fill_indexer_key(&sample->cache, slot);
-    sample->table = new_shuffled_table(page_size, requests, columns);
     sample->keys = HIPKV_MAKE(hipkv_indexer_keys, .cache = &sample->cache, .table = &sample->table);
+    if (format == HIPKV_FORMAT_INDEXER_MXFP4_CODES) {
+        sample->scale_cache = new_indexer_cache(HIPKV_FORMAT_INDEXER_MXFP4_SCALES, HIPKV_UINT8,
+                                                page_size, requests * columns);
+        sample->keys.scale_cache = &sample->scale_cache;
+    }
+    for (int64_t slot = 0; slot < cache_slots(&sample->cache); slot++) {
+        if (is_mxfp4(format)) {
+            const mxfp4_row key = mxfp4_in_cache(&sample->cache, sample->keys.scale_cache, slot);
+            draw_mxfp4(&key);
+        } else {
+            fill_indexer_key(&sample->cache, slot);
+        }
+    }
+    sample->table = new_shuffled_table(page_size, requests, columns);
 }
 
 void make_ragged_keys(indexer_sample *sample, tensor_layout layout, int64_t count) {
+    if (sample->query_scales.dtype) {
+        sample->keys = HIPKV_MAKE(hipkv_indexer_keys,
+                                  .data = NEW_TENSOR(HIPKV_UINT8, layout, count, MXFP4_CODES),
+                                  .scales = NEW_TENSOR(HIPKV_UINT8, layout, count, MXFP4_SCALES));
+        fill_mxfp4(&sample->keys.data, &sample->keys.scales);
+        return;
+    }
     sample->keys = HIPKV_MAKE(
         hipkv_indexer_keys,
         .data = fill_rows(NEW_TENSOR(sample->query.dtype, layout, count, sample->query.shape[2])),
@@ -110,13 +157,13 @@ void make_keys_for_chunks(indexer_sample *sample, hipkv_format format, int64_t m
 hipkv_indexer_scores_args scores_args_for(const indexer_sample *sample, tensor_layout layout,
                                           int64_t width) {
     return HIPKV_MAKE(hipkv_indexer_scores_args, .query = sample->query, .weights = sample->weights,
-                      .keys = &sample->keys,
+                      .query_scales = sample->query_scales, .keys = &sample->keys,
                       .scores = NEW_TENSOR(HIPKV_FP32, layout, sample->query.shape[0], width));
 }
 
 hipkv_select_args select_args_for(const indexer_sample *sample, int32_t k, int64_t width) {
     return HIPKV_MAKE(hipkv_select_args, .query = sample->query, .weights = sample->weights,
-                      .keys = &sample->keys, .k = k,
+                      .query_scales = sample->query_scales, .keys = &sample->keys, .k = k,
                       .tokens =
                           NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, sample->query.shape[0], width));
 }

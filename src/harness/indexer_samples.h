@@ -18,12 +18,13 @@ hipkv_block_table new_shuffled_table(int32_t page_size, int64_t requests, int64_
 
 /* The keys point into the sample, which must not move. Their ends are left to the caller. */
 typedef struct indexer_sample {
-    hipkv_cache cache;
+    hipkv_cache cache, scale_cache;
     hipkv_block_table table;
     hipkv_indexer_keys keys;
-    hipkv_tensor query, weights;
+    hipkv_tensor query, query_scales, weights;
 } indexer_sample;
 
+/* A type of uint8 is MXFP4. */
 void make_queries(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout, int64_t rows,
                   int64_t heads);
 void make_queries_of_width(indexer_sample *sample, hipkv_dtype dtype, tensor_layout layout,

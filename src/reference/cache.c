@@ -1,5 +1,6 @@
 #include "reference/cache.h"
 
+#include <hipkv/mxfp4.h>
 #include <math.h>
 
 format_layout layout_of(hipkv_format format) {
@@ -16,7 +17,11 @@ format_layout layout_of(hipkv_format format) {
         [HIPKV_FORMAT_INDEXER] = {.row = 128, .scales = 4, .group_width = 128},
         [HIPKV_FORMAT_INDEXER_SHUFFLED] = {.row = 128, .scales = 4, .group_width = 128},
         [HIPKV_FORMAT_INDEXER_64] = {.row = 64, .scales = 4, .group_width = 64},
-        [HIPKV_FORMAT_INDEXER_32] = {.row = 32, .scales = 4, .group_width = 32}};
+        [HIPKV_FORMAT_INDEXER_32] = {.row = 32, .scales = 4, .group_width = 32},
+        [HIPKV_FORMAT_INDEXER_MXFP4] = {.row = 64, .scales = 4},
+        [HIPKV_FORMAT_INDEXER_MXFP4_SHUFFLED] = {.row = 64, .scales = 4},
+        [HIPKV_FORMAT_INDEXER_MXFP4_CODES] = {.row = 64},
+        [HIPKV_FORMAT_INDEXER_MXFP4_SCALES] = {.scales = 4}};
     return layouts[format];
 }
 

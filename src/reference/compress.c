@@ -86,7 +86,7 @@ static void cache_row_of_group(const hipkv_compress_args *args, const hipkv_laun
     if (args->flags & HIPKV_INDEXER_HADAMARD)
         rotate_by_hadamard(values, width, dtype);
     if (width == HIPKV_INDEXER_DIM)
-        write_indexer_key(args->cache, slot, values, args->scaling);
+        write_indexer_key(args->cache, args->scale_cache, slot, values, args->scaling);
     else
         write_mla_row(args->cache, slot, values, args->scaling);
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "reference/convert.h"
+#include "reference/mxfp4.h"
 #include "reference/selection.h"
 
 enum { MOST_WIDTH = HIPKV_INDEXER_DIM };
@@ -20,7 +21,7 @@ void rotate_by_hadamard(float *values, int width, hipkv_dtype dtype) {
 
 static float scale_for_row(const float *values, int width, hipkv_dtype dtype,
                            hipkv_scaling scaling) {
-    stored_number numbers[MOST_WIDTH];
+    stored_number numbers[MOST_WIDTH] = {0};
     for (int d = 0; d < width; d++)
         numbers[d] = (stored_number){.dtype = HIPKV_FP32, .host = (void *)&values[d]};
     if (scaling.least_amax == 0)
@@ -28,8 +29,13 @@ static float scale_for_row(const float *values, int width, hipkv_dtype dtype,
     return scale_for_numbers(numbers, width, dtype, scaling);
 }
 
-void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
-                       hipkv_scaling scaling) {
+void write_indexer_key(const hipkv_cache *cache, const hipkv_cache *scale_cache, int64_t slot,
+                       const float *values, hipkv_scaling scaling) {
+    if (is_mxfp4(cache->format)) {
+        const mxfp4_row key = mxfp4_in_cache(cache, scale_cache, slot);
+        write_mxfp4(&key, values, scaling);
+        return;
+    }
     const int width = cache->nope_dim;
     const float scale = scale_for_row(values, width, cache->dtype, scaling);
     write_number(HIPKV_FP32, mirror_host(cache_row_scales(cache, slot)), scale);
@@ -62,8 +68,15 @@ REFERENCE(indexer_set) {
         if (prepare_row(&args->keys, row, 0, args->flags, args->norm, args->rotation, launch,
                         values) &&
             slot >= 0)
-            write_indexer_key(args->cache, slot, values, args->scaling);
+            write_indexer_key(args->cache, args->scale_cache, slot, values, args->scaling);
     }
+}
+
+static void get_mxfp4(const hipkv_indexer_get_args *args, int64_t row, int64_t slot) {
+    const mxfp4_row to = mxfp4_in_tensors(&args->keys, &args->scales, row, 0);
+    const mxfp4_row from = slot < 0 ? to : mxfp4_in_cache(args->cache, args->scale_cache, slot);
+    for (int i = 0; i < MXFP4_BYTES; i++)
+        *to.bytes[i] = slot < 0 ? 0 : *from.bytes[i];
 }
 
 REFERENCE(indexer_get) {
@@ -74,6 +87,10 @@ REFERENCE(indexer_get) {
                                  ? gathered_slot(&args->slots, args->sequences, cache->page_size,
                                                  cache->num_pages, launch, row, rows)
                                  : -1;
+        if (is_mxfp4(cache->format)) {
+            get_mxfp4(args, row, slot);
+            continue;
+        }
         for (int d = 0; d < cache->nope_dim; d++)
             memcpy(host_element(&args->keys, row, d, 0),
                    slot < 0 ? &zero : mirror_host(cache_element(cache, slot, d)), 1);
@@ -86,8 +103,8 @@ REFERENCE(indexer_quantize) {
     if (args->cache)
         reference_indexer_set(
             &HIPKV_MAKE(hipkv_indexer_set_args, .flags = args->flags, .cache = args->cache,
-                        .slots = args->slots, .keys = args->keys, .norm = args->norm,
-                        .rotation = args->rotation, .scaling = args->scaling,
+                        .scale_cache = args->scale_cache, .slots = args->slots, .keys = args->keys,
+                        .norm = args->norm, .rotation = args->rotation, .scaling = args->scaling,
                         .reserved_slot = args->reserved_slot, .live_count = args->live_count),
             launch);
     const int width = (int)args->query.shape[2];
@@ -96,9 +113,15 @@ REFERENCE(indexer_quantize) {
         for (int64_t head = 0; head < args->query.shape[1]; head++) {
             float values[MOST_WIDTH] = {0};
             prepare_row(&args->query, row, head, args->flags, NULL, args->rotation, launch, values);
-            const float scale = scale_for_row(values, width, args->out.dtype, args->scaling);
-            for (int d = 0; d < width; d++)
-                set_value(&args->out, row, head, d, values[d] / scale);
+            float scale = 1;
+            if (args->out_scales.dtype) {
+                const mxfp4_row out = mxfp4_in_tensors(&args->out, &args->out_scales, row, head);
+                write_mxfp4(&out, values, args->scaling);
+            } else {
+                scale = scale_for_row(values, width, args->out.dtype, args->scaling);
+                for (int d = 0; d < width; d++)
+                    set_value(&args->out, row, head, d, values[d] / scale);
+            }
             const float weight =
                 args->weights.data ? (float)get_value(&args->weights, row, head, 0) : 1;
             set_value(&args->out_weights, row, head, 0, scale * weight * factor);

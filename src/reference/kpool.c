@@ -121,6 +121,6 @@ REFERENCE(kpool_set) {
         round_values(args->keys.dtype, pooled, DIM);
         rotate_by_hadamard(pooled, DIM, args->keys.dtype);
         if (slot >= 0)
-            write_indexer_key(cache, slot, pooled, scaling);
+            write_indexer_key(cache, NULL, slot, pooled, scaling);
     }
 }

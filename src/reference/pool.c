@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "harness/samples.h"
+#include "reference/mxfp4.h"
 #include "reference/reference.h"
 
 static int32_t layers_of(const hipkv_pool *pool) {
@@ -35,6 +36,8 @@ char *pool_row(const hipkv_pool *pool, int32_t layer, int64_t slot) {
 static char *row_byte(const hipkv_pool *pool, int32_t layer, int64_t slot, int64_t i) {
     const int64_t rows = page_size_of(pool), t = slot % rows;
     char *page = pool_row(pool, layer, slot - t);
+    if (is_mxfp4(pool->format))
+        return page + mxfp4_offset(pool->format, rows, t, i);
     const format_layout layout = layout_of(pool->format);
     if (pool->format == HIPKV_FORMAT_PLAIN || layout.scales_at)
         return page + t * row_stride_of(pool) + i;
@@ -67,7 +70,7 @@ void allocate_pool(hipkv_pool *pool, pool_layout layout, int64_t gap, bool is_pi
 static void transfer(const hipkv_pool *pool, bool is_page, int64_t index, char *held, int64_t bytes,
                      bool is_write) {
     /* No format splits a row inside a run of this many bytes. */
-    const int64_t run = is_page || !pool->format ? bytes : 4;
+    const int64_t run = is_page || !pool->format ? bytes : is_mxfp4(pool->format) ? 1 : 4;
     for (int32_t layer = 0; layer < layers_of(pool); layer++)
         for (int64_t i = 0; i < bytes; i += run, held += run) {
             char *stored = mirror_host(is_page ? pool_row(pool, layer, index * page_size_of(pool))

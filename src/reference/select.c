@@ -1,6 +1,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "reference/mxfp4.h"
 #include "reference/selection.h"
 
 enum { MOST_WIDTH = HIPKV_INDEXER_DIM };
@@ -47,6 +48,11 @@ row_keys keys_of_row(const hipkv_indexer_keys *keys, int64_t most_keys, int64_t 
 static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t request, int64_t key,
                        const hipkv_launch *launch, double *values) {
     const hipkv_cache *cache = keys->cache;
+    if (keys->data.dtype == HIPKV_UINT8) {
+        const mxfp4_row stored = mxfp4_in_tensors(&keys->data, &keys->scales, key, 0);
+        read_mxfp4(&stored, values);
+        return 1;
+    }
     if (!cache) {
         for (int d = 0; d < keys->data.shape[1]; d++)
             values[d] = get_value(&keys->data, key, d, 0);
@@ -56,6 +62,11 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
     const int64_t slot = table_slot(&table, request, global_key(keys, key), launch, row, key);
     if (slot < 0)
         return NAN;
+    if (is_mxfp4(cache->format)) {
+        const mxfp4_row stored = mxfp4_in_cache(cache, keys->scale_cache, slot);
+        read_mxfp4(&stored, values);
+        return 1;
+    }
     for (int d = 0; d < cache->nope_dim; d++)
         values[d] = read_number(cache->dtype, mirror_host(cache_element(cache, slot, d)));
     return cache_element_scale(cache, slot, 0);
@@ -63,17 +74,24 @@ static double read_key(const hipkv_indexer_keys *keys, int64_t row, int64_t requ
 
 hipkv_indexer_scores_args scoring_of(const hipkv_select_args *args) {
     return HIPKV_MAKE(hipkv_indexer_scores_args, .query = args->query, .weights = args->weights,
-                      .keys = args->keys, .blocks = args->blocks, .block_size = args->block_size);
+                      .query_scales = args->query_scales, .keys = args->keys,
+                      .blocks = args->blocks, .block_size = args->block_size);
 }
 
 int64_t score_row(const hipkv_indexer_scores_args *args, int64_t row, row_keys seen,
                   const hipkv_launch *launch, candidate *scored) {
     const hipkv_tensor *query = &args->query;
+    const int64_t width = args->query_scales.dtype ? MXFP4_WIDTH : query->shape[2];
     static _Thread_local double heads[HIPKV_MAX_INDEXER_HEADS][MOST_WIDTH],
         head_weights[HIPKV_MAX_INDEXER_HEADS];
     for (int64_t head = 0; head < query->shape[1]; head++) {
         head_weights[head] = get_value(&args->weights, row, head, 0);
-        for (int d = 0; d < query->shape[2]; d++)
+        if (args->query_scales.dtype) {
+            const mxfp4_row stored = mxfp4_in_tensors(query, &args->query_scales, row, head);
+            read_mxfp4(&stored, heads[head]);
+            continue;
+        }
+        for (int d = 0; d < width; d++)
             heads[head][d] = get_value(query, row, head, d);
     }
     const int64_t count = args->block_size ? args->blocks.shape[1] * args->block_size
@@ -89,7 +107,7 @@ int64_t score_row(const hipkv_indexer_scores_args *args, int64_t row, row_keys s
             read_key(args->keys, row, seen.request, seen.range.start + index, launch, key);
         for (int64_t head = 0; head < query->shape[1]; head++) {
             double dot = 0;
-            for (int d = 0; d < query->shape[2]; d++)
+            for (int d = 0; d < width; d++)
                 dot += heads[head][d] * key[d];
             sum += head_weights[head] * (dot > 0 ? dot : 0);
         }

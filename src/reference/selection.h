@@ -64,7 +64,7 @@ double softmax_mean(const double *gates, const double *values, int64_t count);
 
 /* Both on the values of a row, which are rounded to `dtype` after the rotation. */
 void rotate_by_hadamard(float *values, int width, hipkv_dtype dtype);
-void write_indexer_key(const hipkv_cache *cache, int64_t slot, const float *values,
-                       hipkv_scaling scaling);
+void write_indexer_key(const hipkv_cache *cache, const hipkv_cache *scale_cache, int64_t slot,
+                       const float *values, hipkv_scaling scaling);
 
 #endif

@@ -71,6 +71,18 @@ def multiply_mixed(source, result, DEPTH: tl.constexpr, IS_FNUZ: tl.constexpr):
 
 
 @triton.jit
+def multiply_mxfp4(source, result):
+    """32 rows of 64 bytes of codes, and then four scales for each."""
+    side, depth, groups = tl.arange(0, 16), tl.arange(0, 64), tl.arange(0, 4)
+    codes = source.to(tl.pointer_type(tl.uint8))
+    left = tl.load(codes + side[:, None] * 64 + depth[None, :])
+    right = tl.load(codes + (16 + side[None, :]) * 64 + depth[:, None])
+    scales = codes + 32 * 64 + side[:, None] * 4 + groups[None, :]
+    product = tl.dot_scaled(left, tl.load(scales), "e2m1", right, tl.load(scales + 64), "e2m1")
+    tl.store(result + side[:, None] * 16 + side[None, :], product)
+
+
+@triton.jit
 def round_to_e5m2(source, result):
     places = tl.arange(0, 1024)
     tl.store(result + places, tl.load(source + places).to(tl.float8e5b16).to(tl.float32))
@@ -122,14 +134,14 @@ def allocate(size):
     return pointer
 
 
-def check(function, source, expected, *instructions, is_aligned=False, **constants):
+def check(function, source, expected, *instructions, is_aligned=False, waves=1, **constants):
     signature = {"source": "*fp32", "result": "*fp32"} | dict.fromkeys(constants, "constexpr")
     hints = {(0,): [["tt.divisibility", 16]]} if is_aligned else {}
     kind = GluonASTSource if function.is_gluon() else ASTSource
     kernel = triton.compile(
         kind(function, signature, constants, hints),
         target=GPUTarget("hip", ARCH, LANES),
-        options={"num_warps": 1, "matrix_instr_nonkdim": 16},
+        options={"num_warps": waves, "matrix_instr_nonkdim": 16},
     )
     for instruction in instructions:
         assert instruction in kernel.asm["amdgcn"], f"Triton no longer uses {instruction}"
@@ -141,7 +153,7 @@ def check(function, source, expected, *instructions, is_aligned=False, **constan
     status = hip.hipLaunchKernel(
         register(kernel.metadata.name, kernel.asm["hsaco"].replace(SATURATE, 2 * NOP)),
         Dim3(1, 1, 1),
-        Dim3(LANES, 1, 1),
+        Dim3(waves * LANES, 1, 1),
         (ctypes.c_void_p * len(pointers))(*map(ctypes.addressof, pointers)),
         ctypes.c_size_t(kernel.metadata.shared),
         None,
@@ -189,6 +201,17 @@ def check_mixed_product(depth, *instructions):
     check(multiply_mixed, codes, product, *instructions, DEPTH=depth, IS_FNUZ=IS_FNUZ)
 
 
+def check_mxfp4_product():
+    """For a single wave, Triton would decode to bf16."""
+    codes, scales = random.integers(0, 16, (32, 128)), random.integers(126, 130, (32, 4))
+    magnitudes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes % 8]
+    values = np.where(codes < 8, magnitudes, -magnitudes) * 2.0 ** (scales - 127).repeat(32, 1)
+    packed = np.concatenate([(codes[:, ::2] + 16 * codes[:, 1::2]).ravel(), scales.ravel()])
+    product = (values[:16] @ values[16:].T).ravel()
+    instructions = "v_mfma_scale_f32_16x16x128_f8f6f4", "cbsz:4 blgp:4"
+    check(multiply_mxfp4, packed.astype(np.uint8), product, *instructions, waves=2)
+
+
 def check_rounding_to_e5m2():
     """Every code, every tie and the numbers on either side of it."""
     below = np.repeat(np.arange(128), 4)
@@ -225,6 +248,7 @@ if ARCH == "gfx942":
     check_rounding_to_e5m2()
 if ARCH == "gfx950":
     check_mixed_product(128, "v_mfma_f32_16x16x128_f8f6f4", "blgp:1", "ds_read_b64_tr_b8")
+    check_mxfp4_product()
     check_direct_load()
     check_swap(16)
     check_swap(32)

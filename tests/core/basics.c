@@ -48,7 +48,11 @@ Test(basics, formats_have_their_documented_geometry) {
         {0, HIPKV_FAMILY_INDEXER, "indexer", 128, 0, 132, 4, 1, 1, 8448},
         {0, HIPKV_FAMILY_INDEXER, "indexer_shuffled", 128, 0, 132, 4, 16, 1, 8448},
         {0, HIPKV_FAMILY_INDEXER, "indexer_64", 64, 0, 68, 4, 1, 1, 4352},
-        {0, HIPKV_FAMILY_INDEXER, "indexer_32", 32, 0, 36, 4, 1, 1, 2304}};
+        {0, HIPKV_FAMILY_INDEXER, "indexer_32", 32, 0, 36, 4, 1, 1, 2304},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4", 128, 0, 68, 4, 1, 1, 4352},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_shuffled", 128, 0, 68, 4, 32, 1, 4352},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_codes", 128, 0, 64, 0, 64, 1, 4096},
+        {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_scales", 128, 0, 4, 4, 64, 1, 256}};
     enum { FORMATS = sizeof expected / sizeof expected[0] };
     hipkv_format_info info = HIPKV_INIT(hipkv_format_info);
     for (hipkv_format format = 0; format < FORMATS; format++) {

@@ -113,9 +113,8 @@ def test_what_has_no_kernel_is_refused():
         "prev_rows": lambda: vllm.fused_save_compress_norm(
             rows.float(), one, None, one, None, None, weight, EPSILON, 1, rows, prev_rows=rows
         ),
-        "use_fp4 ": lambda: vllm.fused_indexer_q_rope_quant(one, rows, cos_sin, rows, 1, 1, True),
-        "use_fp4_cache": lambda: vllm.indexer_k_norm_rope_store(
-            rows, one, cos_sin, weight, EPSILON, zero_bytes(1, 16, 68), one, 1, True
+        "expected 68 in indexer_mxfp4": lambda: vllm.indexer_k_norm_rope_store(
+            rows, one, cos_sin, weight, EPSILON, zero_bytes(1, 16, 132), one, 1, True
         ),
     }
     for text, refused in refusals.items():

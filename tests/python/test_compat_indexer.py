@@ -282,7 +282,8 @@ def write_with(function, cache_shape, *arguments):
 
 
 UNSUPPORTED = {
-    "fp4 query": lambda: scores_with(zero_bytes(1, 4, 64).view(torch.int8), full((1, 4), 0)),
+    "fp4 query, fp8 keys": lambda: scores_with(zero_bytes(1, 4, 64), full((1, 4), 0)),
+    "mxfp8 query": lambda: scores_with(q_scales=full((1, 4), 0), scales=full((8,), 0)),
     "block scales of keys": lambda: scores_with(scales=full((8,), 0)),
     "heads of 96": lambda: scores_with(randn(1, 4, 96, dtype=FP8)),
     "fp8 logits": lambda: scores_with(logits_dtype=FP8),

@@ -147,6 +147,10 @@ static bool read_modifier(char *word, instruction *in) {
 #define SELECTION(prefix, of) (strip(&word, prefix, "") && read_selection(word, of))
     if (IS_AMONG(word, "blgp:1")) /* other products permute B's lanes by it */
         return in->is_b_bf8 = strstr(in->operation->name, "f8f6f4");
+    if (IS_AMONG(word, "cbsz:4"))
+        return in->is_a_fp4 = strstr(in->operation->name, "mfma_scale");
+    if (IS_AMONG(word, "blgp:4"))
+        return in->is_b_fp4 = strstr(in->operation->name, "mfma_scale");
     /* There are no caches, and the other four are part of the operation or its default. */
     return IS_AMONG(word, "glc", "slc", "sc0", "sc1", "nt", "clamp", "lds", "offen",
                     "dst_unused:UNUSED_PAD") ||
@@ -212,6 +216,8 @@ static bool read_text(const kernel *k, char *text, instruction *in) {
     for (operand *o = in->operands; o < in->operands + in->num_operands; o++)
         if (op->flags & IS_MIXED && o->is_float && o->op_sel_hi)
             o->constant = f16_bits(f32_value((uint32_t)o->constant));
+    if (strstr(op->name, "mfma_scale") && !(in->is_a_fp4 && in->is_b_fp4))
+        return false;
     add_hidden_sources(in);
     summarize_operands(in);
     return true;

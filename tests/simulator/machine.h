@@ -8,7 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { LANES = 64, MAX_WAVES = 16, MAX_OPERANDS = 5 };
+enum { LANES = 64, MAX_WAVES = 16, MAX_OPERANDS = 6 };
 
 /* The first is NaN as fp32, bf16 and fp16. A maximum would ignore that, so registers and LDS take
  * turns with the second, which is huge. As an index, each is neither padding nor in range. */
@@ -92,7 +92,7 @@ struct instruction {
     unsigned plain_sources; /* a bit for each that is a vector register, read as it is */
     operand operands[MAX_OPERANDS];
     int offsets[2], truth_table, vmcnt, lgkmcnt; /* a count is negative unless it is waited for */
-    bool is_b_bf8;                               /* in a product that takes several formats */
+    bool is_b_bf8, is_a_fp4, is_b_fp4;           /* in a product that takes several formats */
     dpp_control dpp;
 };
 

@@ -8,7 +8,7 @@
 
 enum { SIDE = 16, MAX_DEPTH = 128 };
 
-typedef enum { BF16, FP16, FP8, BF8 } element;
+typedef enum { BF16, FP16, FP8, BF8, FP4 } element;
 
 typedef struct product {
     element a, b;
@@ -39,6 +39,24 @@ static void read_factor(wave *w, const operand *from, element kind, int depth, d
                 to[k][i] *= !(fabs(to[k][i]) < (kind == FP16 ? 0x1p-14 : FLT_MIN));
 }
 
+/* A lane's 32 codes share one byte of its scale operand, which the factor's op_sel bits choose. */
+static void read_scaled_fp4(wave *w, const operand *from, const operand *scales,
+                            double to[][SIDE]) {
+    static const double magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    const int byte = from->op_sel + 2 * from->op_sel_hi;
+    if (!is_vector(scales))
+        stop(EXIT_CANNOT_JUDGE, w, "only scales in vector registers are simulated");
+    for (int lane = 0; lane < LANES; lane++) {
+        const int exponent = (int)(lanes_of(w, scales)[lane] >> 8 * byte & 0xFF);
+        const double scale = exponent == 0xFF ? NAN : ldexp(1, exponent - 127);
+        for (int k = 0; k < 32; k++) {
+            const uint32_t code = lanes_of(w, from)[k / 8 * LANES + lane] >> k % 8 * 4;
+            to[lane / SIDE * 32 + k][lane % SIDE] =
+                magnitudes[code & 7] * (code & 8 ? -scale : scale);
+        }
+    }
+}
+
 /* Adds a row of A, whose elements are SIDE apart, times B. The sums stay in the host's registers.
  */
 static void add_products(double *sums, int depth, const double *a, const double *b) {
@@ -59,8 +77,13 @@ static void multiply_add(wave *w, const instruction *in) {
     const operand *addend = &in->operands[3];
     const bool flushes = simulated_chip()->flushes_matrix_subnormals;
     double a[MAX_DEPTH][SIDE], b[MAX_DEPTH][SIDE];
-    read_factor(w, &in->operands[1], p->a, p->depth, a);
-    read_factor(w, &in->operands[2], in->is_b_bf8 ? BF8 : p->b, p->depth, b);
+    if (p->a == FP4) {
+        read_scaled_fp4(w, &in->operands[1], &in->operands[4], a);
+        read_scaled_fp4(w, &in->operands[2], &in->operands[5], b);
+    } else {
+        read_factor(w, &in->operands[1], p->a, p->depth, a);
+        read_factor(w, &in->operands[2], in->is_b_bf8 ? BF8 : p->b, p->depth, b);
+    }
     uint32_t d[4 * LANES];
     for (int i = 0; i < SIDE; i++) {
         const int first = i % 4 * LANES + SIDE * (i / 4);
@@ -93,5 +116,7 @@ const operation matrix_operations[] = {
     MFMA("32_fp8_fp8", FP8,  FP8,  32)
     MFMA("32_fp8_bf8", FP8,  BF8,  32)
     MFMA("128_f8f6f4", FP8,  FP8,  128)
+    {"v_mfma_scale_f32_16x16x128_f8f6f4", multiply_add, 1, T_f32, {T_u32, T_u32, T_f32}, NO_QUEUE,
+     IS_MATRIX, &(const product){FP4, FP4, 128}},
     {0}};
 // clang-format on

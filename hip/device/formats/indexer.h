@@ -15,13 +15,13 @@ namespace hipkv {
 constexpr int KEY_CHUNK = HK_SHUFFLED_CHUNK_BYTES, SHUFFLED_ROWS = HK_SHUFFLED_ROWS;
 
 HK_DEVICE char *key_at(const hk_key_view &keys, int32_t slot) {
-    const int in_tile = keys.is_shuffled ? slot & (SHUFFLED_ROWS - 1) : 0;
+    const int in_tile = keys.tile_rows ? slot & (SHUFFLED_ROWS - 1) : 0;
     return keys.data +
            (hipkv_row_offset(keys.rows, slot) - in_tile * (HIPKV_INDEXER_DIM - KEY_CHUNK));
 }
 
 HK_DEVICE int64_t key_chunk_stride(const hk_key_view &keys) {
-    return KEY_CHUNK * (keys.is_shuffled ? SHUFFLED_ROWS : keys.element_stride);
+    return KEY_CHUNK * (keys.tile_rows ? SHUFFLED_ROWS : keys.element_stride);
 }
 
 HK_DEVICE char *key_scale_at(const hk_key_view &keys, int32_t slot) {

@@ -3,7 +3,7 @@
 
 #include "device/copy_run.h"
 #include "device/entry.h"
-#include "device/formats/indexer.h"
+#include "device/formats/mxfp4.h"
 #include "device/indices.h"
 
 namespace hipkv {
@@ -54,17 +54,24 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     });
 }
 
-// Byte `offset` of a row, which starts one of its chunks; or its scales. A row of any format lies
-// as an indexer's key does.
-HK_DEVICE char *chunk_at(const hk_pool_side &side, const hk_pool_format &format, int32_t layer,
-                         int32_t unit, int64_t offset, bool is_scales) {
+// Byte `offset` of a row, which starts one of its chunks; its scales come last. A row of any format
+// lies as an indexer's key does.
+HK_DEVICE char *chunk_at(const hk_pool_move_params &p, const hk_pool_side &side,
+                         const hk_pool_format &format, int32_t layer, int32_t unit,
+                         int64_t offset) {
+    const bool is_scales = offset >= p.copy.unit_bytes;
     hk_key_view rows = {};
     rows.data = layer_at(side, layer);
     rows.scales = rows.data + format.scales_offset;
     rows.rows = side.units;
     rows.scale_rows = format.scale_rows;
     rows.element_stride = 1;
-    rows.is_shuffled = format.is_shuffled;
+    rows.tile_rows = format.tile_rows;
+    if (p.is_mxfp4)
+        return either(is_scales,
+                      mxfp4_scales_at(rows, unit) +
+                          mxfp4_scale_offset(rows, (int)(offset - p.copy.unit_bytes)),
+                      mxfp4_codes_at(rows, unit) + offset / KEY_CHUNK * mxfp4_chunk_stride(rows));
     return is_scales ? key_scale_at(rows, unit)
                      : key_at(rows, unit) + offset / KEY_CHUNK * key_chunk_stride(rows);
 }
@@ -74,16 +81,17 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
     const hk_pool_copy_params &copy = p.copy;
     const lane_group group = lane_group_of(begin_block(p, first_block), copy.log2_lanes);
     with_chunk(copy, group, [&](const pool_chunk &chunk) {
-        const int64_t offset = lesser((int64_t)chunk.index * p.chunk_bytes, copy.unit_bytes);
-        const bool is_scales = offset == copy.unit_bytes;
+        const int64_t start = (int64_t)chunk.index * p.chunk_bytes;
+        const bool is_scales = start >= copy.unit_bytes;
+        const int scale = p.is_mxfp4 ? chunk.index % HK_MXFP4_GROUPS : 0;
+        const int64_t offset = is_scales ? copy.unit_bytes + scale : start;
         const int64_t stashed = chunk.unit * p.stash_stride + offset;
         copy_run(group,
                  p.writes_stash ? p.stash + stashed
-                                : chunk_at(copy.to, p.to, chunk.layer, chunk.to, offset, is_scales),
-                 p.reads_stash
-                     ? p.stash + stashed
-                     : chunk_at(copy.from, p.from, chunk.layer, chunk.from, offset, is_scales),
-                 is_scales ? p.scale_bytes
+                                : chunk_at(p, copy.to, p.to, chunk.layer, chunk.to, offset),
+                 p.reads_stash ? p.stash + stashed
+                               : chunk_at(p, copy.from, p.from, chunk.layer, chunk.from, offset),
+                 is_scales ? (p.is_mxfp4 ? 1 : p.scale_bytes)
                            : (int)lesser<int64_t>(copy.unit_bytes - offset, p.chunk_bytes));
     });
 }

@@ -2,7 +2,7 @@
 #ifndef HK_KERNELS_SELECT_COMPRESSED_ROW_H
 #define HK_KERNELS_SELECT_COMPRESSED_ROW_H
 
-#include "device/formats/indexer.h"
+#include "device/formats/mxfp4.h"
 #include "device/formats/row.h"
 #include "device/norm.h"
 #include "device/rotate.h"
@@ -37,8 +37,8 @@ HK_DEVICE void store_row(const hk_row_writer &writer, int32_t slot,
                          const row_share<HIPKV_INDEXER_DIM> &row) {
     const hipkv_dtype dtype = writer.flags & HIPKV_COMPRESS_ROUND_ROTATED ? HIPKV_BF16 : HIPKV_FP32;
     const piece &values = row.pieces[0];
-    store_key(writer.keys, writer.scaling, slot,
-              writer.flags & HIPKV_INDEXER_HADAMARD ? hadamard(dtype, values) : values);
+    store_any_key(writer.keys, writer.scaling, slot,
+                  writer.flags & HIPKV_INDEXER_HADAMARD ? hadamard(dtype, values) : values);
 }
 
 HK_DEVICE void store_row(const hk_row_writer &writer, int32_t slot,

@@ -2,6 +2,7 @@
 #include "params/select/indexer_cache.h"
 
 #include "device/entry.h"
+#include "device/formats/mxfp4.h"
 #include "device/slots.h"
 #include "kernels/select/key_transforms.h"
 
@@ -40,8 +41,9 @@ HK_DEVICE void cache_keys(const hk_indexer_cache_params &p, int64_t block) {
         values = rotated(p.angles, position, p.keys.dtype, values);
         slot = position < 0 ? -1 : slot;
     }
-    store_key(p.cache, p.scaling, has_piece ? slot : -1,
-              p.has_hadamard ? hadamard(p.keys.dtype, values, width) : values);
+    if (p.has_hadamard)
+        values = hadamard(p.keys.dtype, values, width);
+    store_any_key(p.cache, p.scaling, has_piece ? slot : -1, values);
 }
 
 template <bool TRANSFORMS, bool IS_NARROW = false>
@@ -56,13 +58,31 @@ HK_DEVICE void quantize_heads(const hk_indexer_quantize_params &p, int64_t block
     if (TRANSFORMS && p.angles.pairs)
         values =
             rotated(p.angles, position_of(p.angles, p.rows, row, is_live), p.query.dtype, values);
-    const quantized_piece query = quantize_row(
-        p.out.dtype, p.scaling, p.has_hadamard ? hadamard(p.query.dtype, values, width) : values);
-    if (!has_piece)
-        return;
-    store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
-    if (own_column() == 0)
-        store(element_at(p.out_weights, row, head), query.scale * weight * p.weight_factor);
+    if (p.has_hadamard)
+        values = hadamard(p.query.dtype, values, width);
+    float folded_scale = 1;
+    if (!IS_NARROW && hk_is_mxfp4(p.out.dtype)) {
+        const mxfp4_piece query = quantize_mxfp4(p.scaling, values);
+        if (has_piece)
+            store_mxfp4(element_at(p.out, row, head), p.out.strides[2], p.out.is_packed,
+                        element_at(p.out_scales, row, head), p.out_scales.strides[2], query);
+    } else {
+        const quantized_piece query = quantize_row(p.out.dtype, p.scaling, values);
+        folded_scale = query.scale;
+        if (has_piece)
+            store_raw<false>(own_piece(p.out, row, head), resized<raw_piece>(query.codes));
+    }
+    if (has_piece && own_column() == 0)
+        store(element_at(p.out_weights, row, head), folded_scale * weight * p.weight_factor);
+}
+
+HK_DEVICE void get_mxfp4(const hk_indexer_cache_params &p, int64_t row, int32_t slot) {
+    mxfp4_piece own = {};
+    if (slot >= 0)
+        own = {{{load_anywhere<uint32_t>(own_mxfp4_codes(p.cache, slot), p.cache.is_aligned)}},
+               load<uint8_t>(own_mxfp4_scale(p.cache, slot))};
+    store_mxfp4(element_at(p.keys, row), p.keys.strides[1], p.keys.is_packed,
+                element_at(p.scales, row), p.scales.strides[1], own);
 }
 
 } // namespace
@@ -96,6 +116,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     if (row >= p.rows.count || (IS_NARROW && own_column() >= p.cache.width))
         return;
     const int32_t slot = slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
+    if (!IS_NARROW && hk_is_mxfp4(p.cache.dtype))
+        return get_mxfp4(p, row, slot);
     bytes8 codes = {};
     uint32_t scale = 0;
     if (slot >= 0) {

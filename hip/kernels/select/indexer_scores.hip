@@ -83,5 +83,9 @@ hk_scores_variant hk_scores_fp8_short =
     SCORES_VARIANT("indexer_scores_fp8_short", short_products, fp8);
 hk_scores_variant hk_scores_hopper =
     SCORES_VARIANT("indexer_scores_hopper", hopper_products, hopper);
+hk_scores_variant hk_scores_decoded_mxfp4 =
+    SCORES_VARIANT("indexer_scores_decoded_mxfp4", decoded_mxfp4_products, decoded_mxfp4);
+hk_scores_variant hk_scores_native_mxfp4 =
+    SCORES_VARIANT("indexer_scores_native_mxfp4", native_mxfp4_products, native_mxfp4);
 hk_kernel hk_scores_fill_kernel =
     HK_KERNEL("indexer_scores_fill", HK_SCORES_BATCH, 0, hipkv::indexer_scores_fill);

@@ -94,3 +94,7 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(THREADS, 1)
 hk_kernel hk_later_chunks_fp16 = LATER_CHUNKS_KERNEL("later_chunks_fp16", wave_products<false>);
 hk_kernel hk_later_chunks_fp8 = LATER_CHUNKS_KERNEL("later_chunks_fp8", wave_products<true>);
 hk_kernel hk_later_chunks_hopper = LATER_CHUNKS_KERNEL("later_chunks_hopper", hopper_products);
+hk_kernel hk_later_chunks_decoded_mxfp4 =
+    LATER_CHUNKS_KERNEL("later_chunks_decoded_mxfp4", decoded_mxfp4_products);
+hk_kernel hk_later_chunks_native_mxfp4 =
+    LATER_CHUNKS_KERNEL("later_chunks_native_mxfp4", native_mxfp4_products);

@@ -135,3 +135,7 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 hk_kernel hk_listed_scores_fp16 = LISTED_KERNEL("listed_scores_fp16", wave_products<false>);
 hk_kernel hk_listed_scores_fp8 = LISTED_KERNEL("listed_scores_fp8", wave_products<true>);
 hk_kernel hk_listed_scores_hopper = LISTED_KERNEL("listed_scores_hopper", hopper_products);
+hk_kernel hk_listed_scores_decoded_mxfp4 =
+    LISTED_KERNEL("listed_scores_decoded_mxfp4", decoded_mxfp4_products);
+hk_kernel hk_listed_scores_native_mxfp4 =
+    LISTED_KERNEL("listed_scores_native_mxfp4", native_mxfp4_products);

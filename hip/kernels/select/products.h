@@ -99,7 +99,7 @@ struct operands_of {
     static constexpr int ELEMENT_BYTES = IS_FP8 ? 1 : 2;
     static constexpr int OPERANDS = sizeof(row_share) * ELEMENT_BYTES / sizeof(Operand);
     static constexpr int UNIT_BYTES = HK_SCORES_UNIT * HIPKV_INDEXER_DIM * ELEMENT_BYTES;
-    static constexpr bool NEEDS_ALIGNED_KEYS = IS_FP8;
+    static constexpr bool NEEDS_ALIGNED_KEYS = IS_FP8, IS_MXFP4 = false;
     using row = packet<Operand, OPERANDS>;
     using tile = packet<packet<Operand, SHARING_LANES>, OPERANDS>;
     using keys = packet<packet<Operand, LANE_KEYS>, OPERANDS>;
@@ -120,7 +120,7 @@ struct operands_of {
     }
 };
 
-template <bool IS_FP8>
+template <bool IS_FP8, hipkv_dtype WIDENED = HIPKV_FP16>
 struct wave_products : operands_of<operand, IS_FP8> {
     using operands = operands_of<operand, IS_FP8>;
     static constexpr bool IS_AVAILABLE =
@@ -149,7 +149,7 @@ struct wave_products : operands_of<operand, IS_FP8> {
         } else {
             for_each<operands::OPERANDS, UNIT_TILES>([&](int i, int tile) {
                 const operand heads = panel[tile].at[i].at[lane_index() % SHARING_LANES];
-                add_products<IS_FP8 ? NATIVE_FP8 : HIPKV_FP16>(total.at[tile], keys.at[i], heads);
+                add_products<IS_FP8 ? NATIVE_FP8 : WIDENED>(total.at[tile], keys.at[i], heads);
             });
         }
     }

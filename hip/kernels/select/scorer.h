@@ -3,7 +3,7 @@
 #ifndef HK_KERNELS_SELECT_SCORER_H
 #define HK_KERNELS_SELECT_SCORER_H
 
-#include "kernels/select/products.h"
+#include "kernels/select/mxfp4_products.h"
 #include "kernels/select/runs.h"
 #include "kernels/select/score_types.h"
 
@@ -93,6 +93,8 @@ struct run_scorer {
 
     HK_DEVICE int units() const { return part.rows << log2_units_a_row(p); }
     HK_DEVICE int chunks() const {
+        if constexpr (Products::IS_MXFP4)
+            return HK_MXFP4_GROUPS;
         return (IS_USUAL ? HIPKV_INDEXER_DIM : p.visible.keys.width) / KEY_CHUNK;
     }
     HK_DEVICE tile *tiles() const { return reinterpret_cast<tile *>(memory.heads); }
@@ -116,11 +118,15 @@ struct run_scorer {
             heads.share =
                 load_share(element_at(p.query, row, first_head + matrix::operand_row()), chunks(),
                            KEY_CHUNK * p.query.strides[2], p.query.strides[2], p.query.is_packed);
+        if (Products::IS_MXFP4 && first_head + matrix::operand_row() < p.heads)
+            load_share_scales(heads.share, [&](int group) {
+                return element_at(p.query_scales, row, first_head + matrix::operand_row(), group);
+            });
         return heads;
     }
 
     HK_DEVICE void store_tile(int t, fetched_tile heads) const {
-        if constexpr (!IS_USUAL)
+        if constexpr (!IS_USUAL && !Products::IS_MXFP4)
             clear_repeats(heads.share, chunks());
         const auto operands = Products::prepare(p.query.dtype, heads.share);
         UNROLL
@@ -188,21 +194,36 @@ struct run_scorer {
         // They are equal already. Told so, the compiler divides the slot only once.
         keys.scale_rows.page_multiplier = keys.rows.page_multiplier;
         keys.scale_rows.page_shift = keys.rows.page_shift;
+        if constexpr (Products::IS_MXFP4)
+            return {mxfp4_codes_at(keys, slot) - keys.data, mxfp4_scales_at(keys, slot),
+                    !has_page && !is_ragged};
         return {key_at(keys, slot) - keys.data, key_scale_at(keys, slot), !has_page && !is_ragged};
     }
 
     HK_DEVICE void fetch_keys(fetched_keys &to, const key_place &own) const {
         const hk_key_view &keys = p.visible.keys;
-        const bool is_aligned = Products::NEEDS_ALIGNED_KEYS || keys.is_aligned;
-        const int64_t chunk_stride = key_chunk_stride(keys);
+        constexpr bool NEEDS_ALIGNED_KEYS =
+            Products::NEEDS_ALIGNED_KEYS || (Products::IS_MXFP4 && IS_USUAL);
+        const bool is_aligned = NEEDS_ALIGNED_KEYS || keys.is_aligned;
+        const int64_t chunk_stride =
+            Products::IS_MXFP4 ? mxfp4_chunk_stride(keys) : key_chunk_stride(keys);
         to.is_missing = own.is_missing;
-        if (!Products::NEEDS_ALIGNED_KEYS && p.visible.is_paged && p.visible.table.num_pages == 0)
+        if (!NEEDS_ALIGNED_KEYS && p.visible.is_paged && p.visible.table.num_pages == 0)
             return;
         for_each<LANE_KEYS>([&](int i) {
             to.codes[i] = load_share(keys.data + of_key(i, own.offset), chunks(), chunk_stride,
                                      keys.element_stride, is_aligned);
         });
-        to.scale = load_anywhere<uint32_t>(own.scale, is_aligned);
+        if constexpr (Products::IS_MXFP4) {
+            for_each<LANE_KEYS>([&](int i) {
+                const char *scales = keys.scales + of_key(i, own.scale - keys.scales);
+                load_share_scales(to.codes[i], [&](int group) {
+                    return scales + mxfp4_scale_offset(keys, group, p.key_scale_stride);
+                });
+            });
+        }
+        to.scale = Products::IS_MXFP4 ? bits_as<uint32_t>(1.0F)
+                                      : load_anywhere<uint32_t>(own.scale, is_aligned);
     }
 
     HK_DEVICE typename Products::keys take_keys(const fetched_keys &fetched) const {

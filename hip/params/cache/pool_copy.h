@@ -32,7 +32,7 @@ typedef struct hk_pool_copy_params {
 typedef struct hk_pool_format {
     hipkv_addressing scale_rows;
     int64_t scales_offset; /* in a page */
-    int32_t is_shuffled;
+    int32_t tile_rows;
 } hk_pool_format;
 
 /* A copy whose rows are in pieces, or whose pairs overlap. Those go in two passes: all sources to
@@ -41,7 +41,8 @@ typedef struct hk_pool_move_params {
     hk_pool_copy_params copy; /* unit_bytes leaves out the scales, which are the last chunk */
     hk_pool_format to, from;
     int32_t chunk_bytes, scale_bytes;
-    char *stash; /* [pairs, layers, stash_stride] */
+    int32_t is_mxfp4; /* each byte of the scales is then a chunk */
+    char *stash;      /* [pairs, layers, stash_stride] */
     int64_t stash_stride;
     int32_t writes_stash, reads_stash;
 } hk_pool_move_params;

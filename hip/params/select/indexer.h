@@ -5,13 +5,25 @@
 #include "params/block_table.h"
 #include "params/select/ranges.h"
 
+enum {
+    HK_MXFP4_CODE_BYTES = 64,
+    HK_MXFP4_GROUPS = 4, /* of a row, each with a scale */
+    HK_MXFP4_SHUFFLED_ROWS = 32,
+    HK_MXFP4_SPLIT_ROWS = 64 /* of a tile, where codes and scales are two caches */
+};
+
+/* Of the indexer's keys or queries. */
+HIPKV_INLINE int hk_is_mxfp4(hipkv_dtype dtype) {
+    return dtype == HIPKV_UINT8;
+}
+
 /* An indexer cache; or a tensor of keys and one of scales, in which the slot is the row. */
 typedef struct hk_key_view {
     char *data, *scales;
     hipkv_addressing rows, scale_rows; /* of one page size */
     int64_t element_stride;
     hipkv_dtype dtype;
-    int32_t is_shuffled;
+    int32_t tile_rows;  /* 0 unless they are shuffled */
     int32_t is_aligned; /* keys are dense and start on 16 bytes, and scales on 4 */
     int32_t width;
 } hk_key_view;

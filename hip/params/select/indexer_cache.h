@@ -32,6 +32,7 @@ typedef struct hk_indexer_quantize_params {
     float weight_factor;
     int32_t has_hadamard, width;
     hk_angles angles;
+    hk_view out_scales; /* in MXFP4 */
 } hk_indexer_quantize_params;
 
 /* The keys' blocks come first. */

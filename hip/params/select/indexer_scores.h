@@ -26,6 +26,8 @@ typedef struct hk_scores_params {
     hk_divisor run_rows;                 /* the most that share a pass over their keys */
     int32_t unscored;                    /* a row of no more keys is left out */
     hk_extent *extents;                  /* optional out: one for each of `rows` */
+    hk_view query_scales;                /* in MXFP4 */
+    int64_t key_scale_stride;            /* likewise: within a row, unless the keys are shuffled */
 } hk_scores_params;
 
 HIPKV_INLINE int32_t hk_blocks_a_batch(const hk_scores_params *p, int32_t rows) {
@@ -61,6 +63,8 @@ enum { HK_SCORES_SHORT_TARGETS = HK_GFX942 };
 /* The first takes every call. The others need aligned keys in the chip's own encoding, and slot 0.
  */
 HK_EXTERN hk_scores_variant hk_scores_fp16, hk_scores_fp8, hk_scores_fp8_short, hk_scores_hopper;
+/* A target has one of these. Their first kernels also need aligned keys, and slot 0. */
+HK_EXTERN hk_scores_variant hk_scores_decoded_mxfp4, hk_scores_native_mxfp4;
 HK_EXTERN hk_kernel hk_scores_fill_kernel;
 
 #endif

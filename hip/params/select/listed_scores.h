@@ -14,6 +14,7 @@ typedef struct hk_listed_scores_params {
     int32_t *ids;         /* optional out, laid out as the scores are: each column's key, or -1 */
 } hk_listed_scores_params;
 
-HK_EXTERN hk_kernel hk_listed_scores_fp16, hk_listed_scores_fp8, hk_listed_scores_hopper;
+HK_EXTERN hk_kernel hk_listed_scores_fp16, hk_listed_scores_fp8, hk_listed_scores_hopper,
+    hk_listed_scores_decoded_mxfp4, hk_listed_scores_native_mxfp4;
 
 #endif

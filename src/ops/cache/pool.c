@@ -29,6 +29,8 @@ static bool is_shuffled(const hk_pool *pool) {
 static void check_alike(hk_call *call, const hk_pool *source, const hk_pool *destination,
                         bool moves_rows) {
     const hipkv_pool *from = &source->given, *to = &destination->given;
+    if (call->status)
+        return;
     hk_check_field(call, "source", "num_layers", from->num_layers, to->num_layers, to->num_layers);
     if (moves_rows) {
         hk_check_field(call, "source", "row_bytes", from->row_bytes, to->row_bytes, to->row_bytes);
@@ -38,7 +40,9 @@ static void check_alike(hk_call *call, const hk_pool *source, const hk_pool *des
                        bytes);
     }
     /* A pool with no format may hold whole pages of any. */
-    if (moves_rows ? source->scale_bytes != destination->scale_bytes : from->format && to->format)
+    const bool rows_differ = source->scale_bytes != destination->scale_bytes ||
+                             hk_has_mxfp4(source->format) != hk_has_mxfp4(destination->format);
+    if (moves_rows ? rows_differ : from->format && to->format)
         HK_SUPPORT(call, from->format == to->format,
                    "source.format is %" PRId32 "; expected %" PRId32, from->format, to->format);
 }
@@ -59,7 +63,7 @@ static hk_pool_format format_of(const hk_pool *pool) {
     const int32_t page_size = pool->given.page_size;
     return (hk_pool_format){
         hipkv_addressing_of(page_size, pool->given.page_stride, pool->scale_bytes),
-        page_size * pool->row_stride, is_shuffled(pool)};
+        page_size * pool->row_stride, pool->format->shuffled_rows};
 }
 
 /* Cuts a unit into chunks, and returns how many they are. */
@@ -69,14 +73,16 @@ static int64_t plan_chunks(hk_pool_move_params *p, const hk_pool *from, const hk
     p->scale_bytes = moves_rows ? to->scale_bytes : 0;
     p->copy.unit_bytes =
         moves_rows ? to->given.row_bytes - p->scale_bytes : hk_pool_page_bytes(&to->given);
-    if (p->scale_bytes) {
+    p->is_mxfp4 = moves_rows && hk_has_mxfp4(to->format);
+    if (p->scale_bytes || p->is_mxfp4) {
         p->from = format_of(from);
         p->to = format_of(to);
-        if (is_shuffled(from) || is_shuffled(to))
+        if (p->is_mxfp4 || is_shuffled(from) || is_shuffled(to))
             p->chunk_bytes = HK_SHUFFLED_CHUNK_BYTES;
     }
-    p->copy.log2_lanes = hk_copy_log2_lanes(hk_min(p->copy.unit_bytes, p->chunk_bytes));
-    const int64_t chunks = hk_ceil_div(p->copy.unit_bytes, p->chunk_bytes) + (p->scale_bytes > 0);
+    p->copy.log2_lanes = hk_copy_log2_lanes(hk_min(hk_max(p->copy.unit_bytes, 1), p->chunk_bytes));
+    const int64_t scale_chunks = p->is_mxfp4 ? p->scale_bytes : p->scale_bytes > 0;
+    const int64_t chunks = hk_ceil_div(p->copy.unit_bytes, p->chunk_bytes) + scale_chunks;
     p->copy.chunks = hk_divisor_of(chunks);
     return chunks;
 }
@@ -97,7 +103,7 @@ static void launch_layers(hk_call *call, hk_pool_move_params *p, const hk_pool *
         p->stash = stash ? stash + first * copy->pairs.count * p->stash_stride : NULL;
         const int64_t blocks =
             hk_copy_blocks(copy->pairs.count * layers * copy->chunks.value, copy->log2_lanes);
-        if (p->scale_bytes || p->stash_stride)
+        if (p->scale_bytes || p->is_mxfp4 || p->stash_stride)
             hk_launch(call, &hk_pool_move_kernel, blocks, p);
         else
             hk_launch(call, &hk_pool_copy_kernel, blocks, copy);

@@ -103,7 +103,8 @@ static int32_t check_mla_cache(hk_call *call, const hipkv_compress_args *args, b
 
 static int32_t check_indexer_cache(hk_call *call, const hipkv_compress_args *args, bool has_rows,
                                    hk_row_writer *writer) {
-    const hk_cache cache = hk_check_indexer_cache(call, "cache", args->cache, has_rows);
+    const hk_cache cache =
+        hk_check_key_cache(call, "cache", args->cache, args->scale_cache, has_rows);
     HK_REQUIRE(call, cache.view.width == HIPKV_INDEXER_DIM,
                "the cache has keys of %d elements; expected %d, as values has", cache.view.width,
                HIPKV_INDEXER_DIM);
@@ -122,6 +123,8 @@ static hk_row_writer check_writer(hk_call *call, const hipkv_compress_args *args
             .view;
     HK_SUPPORT(call, !(args->flags & HIPKV_INDEXER_HADAMARD) || (is_key && args->cache),
                "args.flags has HIPKV_INDEXER_HADAMARD; expected an indexer cache with it");
+    HK_REQUIRE(call, !args->scale_cache || (is_key && args->cache),
+               "scale_cache is set; expected an indexer cache with it");
     const int64_t reserved = hk_check_reserved_slot(call, args->flags, args->reserved_slot);
     if (!args->cache) {
         HK_REQUIRE(call,

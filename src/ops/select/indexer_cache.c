@@ -7,7 +7,8 @@
 
 static hk_indexer_cache_params check_write(hk_call *call, const hipkv_indexer_set_args *args,
                                            int64_t rows) {
-    const hk_cache cache = hk_check_indexer_cache(call, "cache", args->cache, rows > 0);
+    const hk_cache cache =
+        hk_check_key_cache(call, "cache", args->cache, args->scale_cache, rows > 0);
     hk_indexer_cache_params params = {.rows = hk_check_rows(call, rows, args->live_count),
                                       .cache = hk_key_view_of(&cache),
                                       .has_hadamard = (args->flags & HIPKV_INDEXER_HADAMARD) != 0};
@@ -60,19 +61,20 @@ hipkv_status hipkv_indexer_get(const hipkv_indexer_get_args *given, const hipkv_
     hipkv_indexer_get_args args;
     hk_call call = HK_BEGIN(args, given, 0, launch);
     const int64_t rows = hk_count_rows(&args.slots, args.sequences, &args.keys);
-    const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
+    const hk_cache cache =
+        hk_check_key_cache(&call, "cache", args.cache, args.scale_cache, rows > 0);
     hk_indexer_cache_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
                                       .cache = hk_key_view_of(&cache)};
     params.slots =
         hk_check_gathered_slots(&call, &args.slots, args.sequences, cache.given.page_size,
                                 cache.given.num_pages, &params.sequences);
     params.keys =
-        hk_check_tensor(&call, "keys", &args.keys, HK_SAME_TYPE(cache.given.dtype) | HK_OUTPUT,
-                        HK_SHAPE(HK_AT_LEAST(rows), cache.view.width))
+        hk_check_tensor(
+            &call, "keys", &args.keys, HK_SAME_TYPE(cache.given.dtype) | HK_OUTPUT,
+            HK_SHAPE(HK_AT_LEAST(rows), hk_code_columns(cache.given.dtype, cache.view.width)))
             .view;
-    params.scales = hk_check_tensor(&call, "scales", &args.scales, HK_TYPE(HIPKV_FP32) | HK_OUTPUT,
-                                    HK_SHAPE(HK_AT_LEAST(rows)))
-                        .view;
+    params.scales = hk_check_key_scales(&call, "scales", &args.scales, cache.given.dtype, HK_OUTPUT,
+                                        HK_AT_LEAST(rows));
     hk_launch(&call, &hk_indexer_get_kernels[cache.view.width < HIPKV_INDEXER_DIM],
               hk_ceil_div(rows, HK_INDEXER_BLOCK_ROWS), &params);
     return hk_end(&call);
@@ -88,7 +90,8 @@ static void launch_with_keys(hk_call *call, const hipkv_indexer_quantize_args *a
                                           .reserved_slot = args->reserved_slot,
                                           .live_count = args->live_count,
                                           .rotation = args->rotation,
-                                          .norm = args->norm};
+                                          .norm = args->norm,
+                                          .scale_cache = args->scale_cache};
     hk_indexer_cache_params keys = check_write(call, &write, query->rows.count);
     HK_REQUIRE(call, query->width == keys.cache.width,
                "query has a width of %d; expected that of the cache, %d", query->width,
@@ -101,10 +104,12 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
     hipkv_indexer_quantize_args args;
     hk_call call =
         HK_BEGIN(args, given, HIPKV_INDEXER_HADAMARD | HIPKV_WRITE_SKIP_RESERVED, launch);
-    HK_REQUIRE(&call,
-               args.cache || !(hk_is_given(&args.slots) || hk_is_given(&args.keys) || args.norm ||
-                               args.reserved_slot || args.flags & HIPKV_WRITE_SKIP_RESERVED),
-               "cache is null; expected one with slots, keys, a norm or a reserved slot");
+    HK_REQUIRE(
+        &call,
+        args.cache ||
+            !(hk_is_given(&args.slots) || hk_is_given(&args.keys) || args.norm ||
+              args.scale_cache || args.reserved_slot || args.flags & HIPKV_WRITE_SKIP_RESERVED),
+        "cache is null; expected one with slots, keys, a norm, a scale_cache or a reserved slot");
     const int32_t width = hk_check_indexer_width(&call, "query", &args.query, 3);
     const hk_tensor query = hk_check_tensor(&call, "query", &args.query, HK_UNSCALED_TYPES,
                                             HK_SHAPE(HK_ANY, HK_AT_LEAST(1), width));
@@ -122,9 +127,17 @@ hipkv_status hipkv_indexer_quantize(const hipkv_indexer_quantize_args *given,
     params.weights = hk_check_tensor(&call, "weights", &args.weights,
                                      HK_UNSCALED_TYPES | HK_OPTIONAL, HK_SHAPE(rows, heads))
                          .view;
-    params.out = hk_check_tensor(&call, "out", &args.out, HK_E4M3_TYPES | HK_OUTPUT,
-                                 HK_SHAPE(rows, heads, width))
+    const bool is_mxfp4 = hk_is_given(&args.out_scales);
+    HK_SUPPORT(&call, !is_mxfp4 || width == HIPKV_INDEXER_DIM,
+               "query has a width of %d; expected %d for MXFP4", width, HIPKV_INDEXER_DIM);
+    params.out = hk_check_tensor(&call, "out", &args.out,
+                                 (is_mxfp4 ? HK_TYPE(HIPKV_UINT8) : HK_E4M3_TYPES) | HK_OUTPUT,
+                                 HK_SHAPE(rows, heads, hk_code_columns(args.out.dtype, width)))
                      .view;
+    params.out_scales = hk_check_tensor(&call, "out_scales", &args.out_scales,
+                                        HK_TYPE(HIPKV_UINT8) | HK_OUTPUT | HK_OPTIONAL,
+                                        HK_SHAPE(rows, heads, HK_MXFP4_GROUPS))
+                            .view;
     params.out_weights = hk_check_tensor(&call, "out_weights", &args.out_weights,
                                          HK_TYPE(HIPKV_FP32) | HK_OUTPUT, HK_SHAPE(rows, heads))
                              .view;

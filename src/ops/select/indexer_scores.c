@@ -3,11 +3,17 @@
 #include "ops/select/candidates.h"
 
 hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
-                                  const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
-                                  const int32_t *live_count, int64_t most_keys) {
-    const int32_t width = hk_check_indexer_width(call, "query", query, 3);
+                                  const hipkv_tensor *query_scales, const hipkv_tensor *weights,
+                                  const hipkv_indexer_keys *keys, const int32_t *live_count,
+                                  int64_t most_keys) {
+    const bool is_mxfp4 = hk_is_given(query_scales);
+    HK_SUPPORT(call, is_mxfp4 || !hk_is_mxfp4(query->dtype),
+               "query has type uint8; expected e4m3, or query_scales with it for MXFP4");
+    const int32_t width =
+        is_mxfp4 ? HIPKV_INDEXER_DIM : hk_check_indexer_width(call, "query", query, 3);
     const hk_tensor checked =
-        hk_check_tensor(call, "query", query, HK_E4M3_TYPES, HK_SHAPE(HK_ANY, HK_ANY, width));
+        hk_check_tensor(call, "query", query, is_mxfp4 ? HK_TYPE(HIPKV_UINT8) : HK_E4M3_TYPES,
+                        HK_SHAPE(HK_ANY, HK_ANY, hk_code_columns(query->dtype, width)));
     const int64_t rows = checked.shape[0], heads = checked.shape[1];
     hk_check_size(call, "the number of rows", rows, 0, HIPKV_MAX_INDEXER_ROWS);
     hk_check_size(call, "the number of heads", heads, 1, HIPKV_MAX_INDEXER_HEADS);
@@ -17,7 +23,13 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                                .heads = (int32_t)heads};
     params.weights =
         hk_check_tensor(call, "weights", weights, HK_TYPE(HIPKV_FP32), HK_SHAPE(rows, heads)).view;
-    params.visible = hk_check_visible_keys(call, keys, rows, most_keys);
+    params.query_scales =
+        hk_check_tensor(call, "query_scales", query_scales, HK_TYPE(HIPKV_UINT8) | HK_OPTIONAL,
+                        HK_SHAPE(rows, heads, HK_MXFP4_GROUPS))
+            .view;
+    params.visible = hk_check_visible_keys(call, keys, rows, most_keys, &params.key_scale_stride);
+    HK_REQUIRE(call, !is_mxfp4 || hk_is_mxfp4(params.visible.keys.dtype),
+               "query_scales is set; expected MXFP4 keys with it");
     hk_check_dtype(call, "query", query->dtype, HK_SAME_TYPE(params.visible.keys.dtype));
     HK_REQUIRE(call, width == params.visible.keys.width,
                "query has a width of %d; expected that of the keys, %d", width,
@@ -41,12 +53,18 @@ static int64_t usual_run(const hk_scores_params *params) {
                              : rows;
 }
 
+/* The faster kernels load whole chunks, and slot 0 in place of a missing key. */
+static bool has_usual_keys(const hk_visible_keys *visible) {
+    return visible->keys.is_aligned && (!visible->is_paged || visible->table.num_pages > 0);
+}
+
 static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params *params,
                                          uint32_t flags) {
     const hk_traits traits = hk_traits_of(target);
     const hk_key_view *keys = &params->visible.keys;
-    const bool has_slots = !params->visible.is_paged || params->visible.table.num_pages > 0;
-    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !keys->is_aligned || !has_slots ||
+    if (hk_is_mxfp4(keys->dtype))
+        return traits.matrix == HK_MFMA_K32 ? &hk_scores_native_mxfp4 : &hk_scores_decoded_mxfp4;
+    if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !has_usual_keys(&params->visible) ||
         keys->dtype != traits.native_fp8)
         return &hk_scores_fp16;
     if (traits.features & HK_WGMMA)
@@ -84,8 +102,9 @@ const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *param
     params->all_blocks = (int32_t)hk_max(
         hk_min(batches * resident, (int64_t)device->compute_units * ROUNDS), batches);
     params->blocks = hk_divisor_of(hk_blocks_a_batch(params, rows));
-    const bool is_usual =
-        params->scores.dtype == HIPKV_FP32 && params->visible.keys.width == HIPKV_INDEXER_DIM;
+    const bool is_usual = params->scores.dtype == HIPKV_FP32 &&
+                          params->visible.keys.width == HIPKV_INDEXER_DIM &&
+                          (!hk_is_mxfp4(params->query.dtype) || has_usual_keys(&params->visible));
     hk_launch(call, &variant->kernels[!is_usual], params->all_blocks, params);
     return variant;
 }
@@ -127,8 +146,8 @@ hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
     hk_check_size(&call, "the width of scores", width, 0, HIPKV_MAX_SCORES);
     const bool is_listed = hk_is_given(&args.blocks);
     hk_scores_params params =
-        hk_check_scoring(&call, &args.query, &args.weights, args.keys, args.live_count,
-                         is_listed ? HIPKV_MAX_SCORES : width);
+        hk_check_scoring(&call, &args.query, &args.query_scales, &args.weights, args.keys,
+                         args.live_count, is_listed ? HIPKV_MAX_SCORES : width);
     const hk_block_lists lists =
         hk_check_scored_blocks(&call, &params, &args.blocks, args.block_size);
     hk_check_range(&call, "the number of rows in scores", scores.shape[0], params.rows.count,

@@ -7,8 +7,9 @@
 
 /* Everything but the scores, for all rows. */
 hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
-                                  const hipkv_tensor *weights, const hipkv_indexer_keys *keys,
-                                  const int32_t *live_count, int64_t most_keys);
+                                  const hipkv_tensor *query_scales, const hipkv_tensor *weights,
+                                  const hipkv_indexer_keys *keys, const int32_t *live_count,
+                                  int64_t most_keys);
 
 /* Chooses the variant, by HIPKV_INDEXER_* flags, and sets the counts of blocks and run_rows.
  * Returns null if it launches nothing. */

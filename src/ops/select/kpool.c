@@ -33,6 +33,7 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
     const hk_cache cache = hk_check_indexer_cache(&call, "cache", args.cache, rows > 0);
     hk_check_supported(&call, "cache", "nope_dim", cache.view.width, 0, HIPKV_INDEXER_DIM,
                        HIPKV_INDEXER_DIM);
+    HK_SUPPORT(&call, !hk_has_mxfp4(cache.format), "cache has MXFP4 keys; expected fp8");
     hk_kpool_set_params params = {.rows = hk_check_rows(&call, rows, args.live_count),
                                   .cache = hk_key_view_of(&cache),
                                   .positions = positions.view};

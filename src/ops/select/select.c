@@ -155,6 +155,7 @@ static void launch_among_blocks(hk_call *call, selection s, hk_block_lists lists
     s.topk.is_sorted = !(flags & HIPKV_TOPK_ANY_ORDER);
 
     const int64_t step = scores_bytes / row_bytes;
+    hk_check_row_chunks(call, rows, step);
     for (int64_t first = 0; first < rows && !call->status; first += step) {
         s.scoring.chunk = s.topk.chunk =
             (hk_chunk){(int32_t)first, (int32_t)hk_min(first + step, rows), row_bytes};
@@ -177,9 +178,9 @@ hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *la
                             launch);
     hk_check_size(&call, "k", args.k, 1, HIPKV_MAX_TOPK);
     hk_check_size(&call, "max_keys", args.max_keys, 0, HIPKV_MAX_SCORES);
-    selection s = {.scoring =
-                       hk_check_scoring(&call, &args.query, &args.weights, args.keys,
-                                        args.live_count, args.max_keys ? args.max_keys : INT64_MAX),
+    selection s = {.scoring = hk_check_scoring(&call, &args.query, &args.query_scales,
+                                               &args.weights, args.keys, args.live_count,
+                                               args.max_keys ? args.max_keys : INT64_MAX),
                    .expands_pools = !(args.flags & HIPKV_INDEXER_KEEP_POOLS)};
     /* Scores lie at their keys' own columns, so the cut could not count from a row's start. */
     if (args.max_keys && s.scoring.visible.ranges.starts.dtype)

@@ -73,9 +73,9 @@ class Cache(Descriptor):
 
     data: [pages, page_size, width], with or without a dimension of 1 for the head before or after
         page_size. Pages and rows may be strided. In the scaled formats the width counts bytes:
-        656, 584, or an indexer key's elements plus 4. Two dimensions are [slots, width] in plain
-        and deepseek_v32, and [pages, bytes of a page] in the others.
-    dtype: the fp8 encoding, where `data` holds bytes.
+        as in `format_info`. Two dimensions are [slots, width] in plain and deepseek_v32,
+        and [pages, bytes of a page] in the others.
+    dtype: the fp8 encoding, where `data` holds bytes. MXFP4 is uint8, and takes none.
     rope_dim: of a plain cache; by default 64 if the width is 576, else 0.
     scale: of a plain fp8 cache; one fp32 element.
     """
@@ -133,7 +133,7 @@ def _in_pages(
     if len(shape) == 3:
         return shape, strides
     info = FORMATS[format]
-    if not info.scale_bytes_apart:
+    if not info.scale_bytes_apart and info.page_size_multiple == 1:
         return (shape[0], 1, shape[1]), (strides[0], 0, strides[1])
     width = info.row_bytes
     page_size, padding = divmod(shape[1], width)

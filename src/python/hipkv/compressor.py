@@ -11,7 +11,7 @@ from .launch import Launch
 from .transforms import Norm, Rotation
 
 
-@writes("cache.data", "value_states", "gate_states", "out")
+@writes("cache.data", "scale_cache.data", "value_states", "gate_states", "out")
 def compress(
     values: Array,
     positions: Array,
@@ -32,6 +32,7 @@ def compress(
     round_normed: bool = False,
     round_rotated: bool = False,
     cache: Cache | None = None,
+    scale_cache: Cache | None = None,
     slots: Array | None = None,
     out: Array | None = None,
     scaling: Scaling | None = None,
@@ -51,6 +52,7 @@ def compress(
         reads an earlier step's token, or another request's.
     rotation: with the tokens' own positions. A row is turned by the angles of its first token.
     round_normed, round_rotated: round the row to bf16 after that step.
+    scale_cache: as in `indexer_set`.
     out: [rows, D], which gets each group's row before RoPE, at the row of its last token.
     """
     run(
@@ -74,6 +76,7 @@ def compress(
         norm=norm,
         rotation=rotation,
         cache=cache,
+        scale_cache=scale_cache,
         slots=slots,
         out=out,
         scaling=scaling,

@@ -14,6 +14,10 @@ Format: TypeAlias = Literal[
     "indexer_shuffled",
     "indexer_64",
     "indexer_32",
+    "indexer_mxfp4",
+    "indexer_mxfp4_shuffled",
+    "indexer_mxfp4_codes",
+    "indexer_mxfp4_scales",
 ]
 
 _NUMBERS = {

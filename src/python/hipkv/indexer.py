@@ -1,4 +1,7 @@
-"""The indexer: fp8 keys and queries of D = 128, 64 or 32 elements, their scores, and top-k."""
+"""The indexer: fp8 keys and queries of D = 128, 64 or 32 elements, their scores, and top-k.
+
+In MXFP4, D is 128. Codes are then uint8 [..., 64], and their scales uint8 [..., 4].
+"""
 
 from __future__ import annotations
 
@@ -26,12 +29,13 @@ from .launch import Launch
 from .transforms import Norm, Rotation
 
 
-@writes("cache.data")
+@writes("cache.data", "scale_cache.data")
 def indexer_set(
     cache: Cache,
     slots: Array,
     keys: Array,
     *,
+    scale_cache: Cache | None = None,
     norm: Norm | None = None,
     rotation: Rotation | None = None,
     hadamard: bool = False,
@@ -43,6 +47,7 @@ def indexer_set(
     """cache[slots[i]] = keys[i], quantised with a scale of its own.
 
     First comes the `norm`. Then `rotation` turns a key's first elements, and `hadamard` mixes all.
+    scale_cache: the "indexer_mxfp4_scales" of a cache of "indexer_mxfp4_codes".
     """
     flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
     run(
@@ -50,6 +55,7 @@ def indexer_set(
         launch,
         flags=flags,
         cache=cache,
+        scale_cache=scale_cache,
         slots=slots,
         keys=keys,
         norm=norm,
@@ -70,6 +76,7 @@ def indexer_get(
     cache: Cache,
     slots: Array | None = None,
     *,
+    scale_cache: Cache | None = None,
     sequences: Sequences | None = None,
     rows: int | None = None,
     keys: Array | None = None,
@@ -77,12 +84,15 @@ def indexer_get(
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> QuantizedKeys:
-    """The fp8 keys and fp32 scales at `slots`, bit for bit. Options are as in `mla_get`."""
+    """The codes and scales at `slots`, bit for bit. Options are as in `mla_get`."""
     check_descriptor(cache, "cache", Cache)
     rows = gathered_rows(slots, rows, keys)
+    is_mxfp4 = cache.format.startswith("indexer_mxfp4")
     if keys is None:
-        keys = empty(cache.data, (rows, cache.widths[0]), cache.dtype)
-    scales = output(scales, keys, shape_of(keys, "keys", 2)[:1], "fp32")
+        keys = empty(cache.data, (rows, cache.widths[0] // (2 if is_mxfp4 else 1)), cache.dtype)
+    rows = shape_of(keys, "keys", 2)[0]
+    if scales is None:
+        scales = empty(keys, (rows, 4), "uint8") if is_mxfp4 else empty(keys, (rows,), "fp32")
     run(
         "indexer_get",
         launch,
@@ -90,6 +100,7 @@ def indexer_get(
         slots=slots,
         keys=keys,
         scales=scales,
+        scale_cache=scale_cache,
         sequences=sequences,
         live_count=live_count,
     )
@@ -107,7 +118,7 @@ class QuantizedQuery(NamedTuple):
     weights: Array
 
 
-@writes("out", "out_weights", "cache.data")
+@writes("out", "out_weights", "out_scales", "cache.data", "scale_cache.data")
 def indexer_quantize(
     query: Array,
     weights: Array | None = None,
@@ -119,7 +130,9 @@ def indexer_quantize(
     weight_factor: float = 1,
     out: Array | None = None,
     out_weights: Array | None = None,
+    out_scales: Array | None = None,
     cache: Cache | None = None,
+    scale_cache: Cache | None = None,
     slots: Array | None = None,
     keys: Array | None = None,
     norm: Norm | None = None,
@@ -132,16 +145,20 @@ def indexer_quantize(
     out_weights = scale * weights * weight_factor.
     dtype: the keys' fp8 encoding; required unless `out` is given, whose type it must be.
     rotation, hadamard: as in `indexer_set`. Keys from `kpool_set` need `hadamard`.
-    cache, slots, keys, norm, reserved_slot: the same launch does `indexer_set` for these rows'
-        keys, with the query's `rotation`, `hadamard` and `scaling`.
+    out_scales: uint8 [rows, heads, 4]. It asks for MXFP4, whose scales it gets in place of the
+        weights. `dtype` is then not needed.
+    cache, scale_cache, slots, keys, norm, reserved_slot: the same launch does `indexer_set` for
+        these rows' keys, with the query's `rotation`, `hadamard` and `scaling`.
     """
+    if dtype is None and out_scales is not None:
+        dtype = "uint8"
     if dtype is None and out is None:
         raise ArgumentError("dtype is missing; expected the keys' fp8 encoding, or out")
     if weight_factor == 0:  # which the C library takes for its default, 1
         raise UnsupportedError("weight_factor is 0; expected any other finite number")
     shape = shape_of(query, "query", 3)
     _check_output_type(out, "out", dtype)
-    out = output(out, query, shape, dtype)
+    out = output(out, query, shape if out_scales is None else (*shape[:2], shape[2] // 2), dtype)
     out_weights = output(out_weights, query, shape[:2], "fp32")
     flags = write_flags(reserved_slot) | flag("INDEXER_HADAMARD", hadamard)
     run(
@@ -152,6 +169,8 @@ def indexer_quantize(
         weights=weights,
         out=out,
         out_weights=out_weights,
+        out_scales=out_scales,
+        scale_cache=scale_cache,
         rotation=rotation,
         scaling=scaling,
         weight_factor=weight_factor,
@@ -174,6 +193,7 @@ class IndexerKeys(Descriptor):
     ends: lengths in tokens, this step's included; or `positions`, each one less.
     requests: without it, entry i is request i.
     rows_per_request: so many rows share an entry, and end causally, the last at its end.
+    scale_cache: as in `indexer_set`.
     """
 
     cache: Cache | None = None
@@ -187,6 +207,7 @@ class IndexerKeys(Descriptor):
     requests: Array | None = None
     rows_per_request: int = 1
     pool_size: int = 1
+    scale_cache: Cache | None = None
 
 
 @writes("scores")
@@ -196,6 +217,7 @@ def indexer_scores(
     keys: IndexerKeys,
     width: int,
     *,
+    query_scales: Array | None = None,
     blocks: Array | None = None,
     block_size: int = 0,
     fp16_products: bool = False,
@@ -210,6 +232,7 @@ def indexer_scores(
     The result is [rows, width]. Outside a row's range it is -inf, or untouched without
     `fill_rest`. `fp16_products` avoids fp8 matrix instructions, whose sums are shorter on Hopper.
     dtype: of the result: fp32 by default, bf16 or fp16.
+    query_scales: of an MXFP4 query, which MXFP4 keys need.
     blocks, block_size: [rows, count], as `top_blocks` gives them. The columns are then the keys of
         these blocks alone, and `width` is count * block_size.
     """
@@ -223,6 +246,7 @@ def indexer_scores(
         flags=flags,
         query=query,
         weights=weights,
+        query_scales=query_scales,
         keys=keys,
         blocks=blocks,
         block_size=block_size,
@@ -300,6 +324,7 @@ def select(
     k: int,
     kv_table: BlockTable | None = None,
     *,
+    query_scales: Array | None = None,
     blocks: Array | None = None,
     block_size: int = 0,
     max_keys: int = 0,
@@ -322,6 +347,7 @@ def select(
     k: the keys, and so pools, that a row chooses. `slots` and `tokens` have k columns, or
         (k + 1) * pool_size - 1 unless `keep_pools`.
     kv_table: from tokens to the KV cache's slots. Without it there are no `slots`.
+    query_scales: as in `indexer_scores`.
     blocks, block_size: a row chooses only among the keys of these, as `top_blocks` gives them.
     max_keys: past which a row is cut; one near the real lengths saves workspace.
         Keys that have `starts` take none.
@@ -355,6 +381,7 @@ def select(
         flags=flags,
         query=query,
         weights=weights,
+        query_scales=query_scales,
         keys=keys,
         kv_table=kv_table,
         k=k,

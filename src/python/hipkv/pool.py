@@ -155,8 +155,8 @@ def _width_with_scales_apart(page: tuple[int, ...], rows: int) -> int | None:
         width, alignment = info.row_bytes, info.page_alignment
         padded = -(rows * width // -alignment) * alignment
         fits = math.prod(page) == rows * width or page[-1:] == (width,) or page == (padded,)
-        # Narrow indexer keys are left out, since ordinary rows have their sizes too.
-        if info.scale_bytes_apart and fits and info.nope_dim >= 128:
+        # Narrow and MXFP4 keys are left out, since ordinary rows have their sizes too.
+        if info.scale_bytes_apart and fits and width > 128:
             return width
     return None
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "reference/mxfp4.h"
 #include "reference/selection.h"
 #include "tool/bench/bench.h"
 
@@ -12,7 +13,7 @@ enum { PAGE_SIZE = 64, BLOCK_SIZE = 8, SAMPLES = 3 };
 /* The tensors hold the rows, or requests, of all calls. */
 typedef struct workload {
     hipkv_cache cache;
-    hipkv_tensor pages, ends, query, weights, slots, blocks;
+    hipkv_tensor pages, ends, query, query_scales, weights, slots, blocks;
     int64_t inputs;         /* calls that differ */
     int64_t requests, rows; /* in one call */
     int64_t length;
@@ -38,6 +39,8 @@ static const hipkv_select_args *describe_call(const workload *w, int64_t index, 
                             .weights = bench_rows(w->weights, index * w->rows, w->rows),
                             .keys = &call->keys, .kv_table = &call->table, .k = w->k,
                             .slots = bench_rows(w->slots, index * w->rows, w->rows));
+    if (w->query_scales.data)
+        call->args.query_scales = bench_rows(w->query_scales, index * w->rows, w->rows);
     if (w->blocks.data) {
         call->args.blocks = bench_rows(w->blocks, index * w->rows, w->rows);
         call->args.block_size = BLOCK_SIZE;
@@ -52,6 +55,8 @@ static candidate *score_on_host(const hipkv_select_args *args, int64_t row, row_
     const size_t page_bytes = cache_bytes(cache) / (size_t)cache->num_pages;
     bench_download(bench_rows(args->query, row, 1));
     bench_download(bench_rows(args->weights, row, 1));
+    if (args->query_scales.data)
+        bench_download(bench_rows(args->query_scales, row, 1));
     const hipkv_tensor pages = bench_download(bench_rows(args->kv_table->pages, seen.request, 1));
     for (int64_t i = 0; i * PAGE_SIZE < seen.range.end; i++)
         mirror_download(cache_row(cache, get_index(&pages, 0, i) * PAGE_SIZE), page_bytes);
@@ -94,7 +99,7 @@ static bool is_variant(const bench_case *bench, const char *name) {
 }
 
 typedef struct shape {
-    bool is_prefill;
+    bool is_prefill, is_mxfp4;
     int64_t drafts;     /* the queries of a request, in decode */
     int64_t table_keys; /* that a row of the table can hold, if that is more than n */
     int64_t blocks;     /* the candidates of a row, if it has any */
@@ -112,6 +117,10 @@ static workload make_workload(bench_case *bench, shape s) {
                   .rows = s.drafts ? count * s.drafts : count,
                   .length = length,
                   .flags = is_variant(bench, "fp16") ? HIPKV_INDEXER_FP16_PRODUCTS : 0};
+    if (s.is_mxfp4) {
+        w.cache.format = HIPKV_FORMAT_INDEXER_MXFP4;
+        w.cache.dtype = HIPKV_UINT8;
+    }
     w.cache.num_pages = w.requests * columns;
     const int64_t bytes = (int64_t)cache_bytes(&w.cache);
     bench_choose_calls(bench, s.is_prefill ? 4 * w.rows * length : bytes);
@@ -129,7 +138,13 @@ static workload make_workload(bench_case *bench, shape s) {
     for (int64_t request = 0; request < requests; request++)
         set_index(&w.ends, request, 0, length);
     bench_upload(w.ends);
-    w.query = generate_normal(BENCH_TENSOR(bench, dtype, rows, heads, HIPKV_INDEXER_DIM), 0, 1);
+    if (s.is_mxfp4) {
+        w.query = BENCH_TENSOR(bench, HIPKV_UINT8, rows, heads, MXFP4_CODES);
+        w.query_scales = BENCH_TENSOR(bench, HIPKV_UINT8, rows, heads, MXFP4_SCALES);
+        generate_mxfp4(w.query, w.query_scales);
+    } else {
+        w.query = generate_normal(BENCH_TENSOR(bench, dtype, rows, heads, HIPKV_INDEXER_DIM), 0, 1);
+    }
     w.weights = generate_normal(BENCH_TENSOR(bench, HIPKV_FP32, rows, heads), 0, 1);
     return w;
 }
@@ -160,10 +175,10 @@ static void time_select(bench_case *bench, shape s) {
 
 static hipkv_status score(const hipkv_select_args *args, hipkv_tensor scores,
                           const hipkv_launch *launch) {
-    return hipkv_indexer_scores(&HIPKV_MAKE(hipkv_indexer_scores_args, .flags = args->flags,
-                                            .query = args->query, .weights = args->weights,
-                                            .keys = args->keys, .scores = scores),
-                                launch);
+    hipkv_indexer_scores_args scoring = scoring_of(args);
+    scoring.flags = args->flags;
+    scoring.scores = scores;
+    return hipkv_indexer_scores(&scoring, launch);
 }
 
 /* As in `select`, every call writes its scores to the same place. So only the last is checked. */
@@ -202,11 +217,11 @@ static void run_prefill_table(bench_case *bench) {
 }
 
 static void run_scores_decode(bench_case *bench) {
-    time_scores(bench, (shape){.drafts = bench->values[3]});
+    time_scores(bench, (shape){.drafts = bench->values[3], .is_mxfp4 = bench->values[4]});
 }
 
 static void run_scores_prefill(bench_case *bench) {
-    time_scores(bench, (shape){.is_prefill = true});
+    time_scores(bench, (shape){.is_prefill = true, .is_mxfp4 = bench->values[3]});
 }
 
 const bench_family bench_select_decode = {
@@ -232,9 +247,13 @@ const bench_family bench_select_prefill_table = {
     BENCH_LISTED({"select", "select/prefill/h64/t4096/n8192/k2048/table1048576"})};
 
 const bench_family bench_scores_decode = {
-    "scores/decode/h#/b#/n#/q#", run_scores_decode,
-    BENCH_LISTED({"select", "scores/decode/h64/b32/n32768/q1"})};
+    "scores/decode/h#/b#/n#/q#(|/mxfp4)", run_scores_decode,
+    BENCH_LISTED({"select", "scores/decode/h64/b32/n32768/q1"},
+                 {"select", "scores/decode/h64/b32/n32768/q1/mxfp4"},
+                 {"select", "scores/decode/h32/b32/n32768/q1"},
+                 {"select", "scores/decode/h32/b32/n32768/q1/mxfp4"})};
 
 const bench_family bench_scores_prefill = {
-    "scores/prefill/h#/t#/n#", run_scores_prefill,
-    BENCH_LISTED({"select", "scores/prefill/h64/t2048/n8192"})};
+    "scores/prefill/h#/t#/n#(|/mxfp4)", run_scores_prefill,
+    BENCH_LISTED({"select", "scores/prefill/h64/t2048/n8192"},
+                 {"select", "scores/prefill/h64/t2048/n8192/mxfp4"})};

@@ -17,7 +17,7 @@ typedef struct selftest {
 /* Each file's checks end with an entry of zeros. */
 extern const selftest primitives_selftests[], mla_copy_selftests[], sparse_mla_selftests[],
     formats_selftests[], steps_selftests[], topk_selftests[], indexer_selftests[],
-    candidates_selftests[], compress_selftests[], moves_selftests[];
+    candidates_selftests[], mxfp4_selftests[], compress_selftests[], moves_selftests[];
 
 /* The index-th of all checks, in the order in which they run, or null past the last. */
 const selftest *selftest_at(int index);

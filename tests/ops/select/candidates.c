@@ -105,6 +105,24 @@ Test(candidates, a_long_list_passes_through_the_whole_pipeline) {
     }
 }
 
+/* Top-k takes two levels for such lists. At full size, 30 of them need two chunks of workspace. */
+Test(candidates, wide_lists_are_chosen_from_in_parts) {
+    const int64_t rows = has_small_sizes() ? 1 : 30, count = has_small_sizes() ? 33 : 1024;
+    indexer_sample sample;
+    make_queries(&sample, HIPKV_FP8_E4M3, LAYOUT_DENSE, rows, 1);
+    make_ragged_keys(&sample, LAYOUT_DENSE, 2000);
+    sample.keys.ends = BLANK_INTS(rows);
+    hipkv_select_args args = select_args_for(&sample, 50, 50);
+    args.blocks = BLANK_INTS(rows, count);
+    args.block_size = 1024;
+    for (int64_t row = 0; row < rows; row++) {
+        set_index(&sample.keys.ends, row, 0, row == rows - 1 ? 2000 : 0);
+        for (int64_t i = 0; i < count; i++)
+            set_index(&args.blocks, row, i, i == 0 ? 1 : i == count - 1 ? 0 : -1);
+    }
+    RUN(select, &args);
+}
+
 static hipkv_plan plan_among_blocks(int64_t rows, int64_t keys) {
     hipkv_plan plan = HIPKV_INIT(hipkv_plan);
     const hipkv_indexer_keys ragged =

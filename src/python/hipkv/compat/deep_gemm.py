@@ -3,11 +3,14 @@
 The paged cache is flat. For ROCm's shuffled one, see `hipkv.compat.vllm` and `hipkv.compat.aiter`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from .. import ArgumentError, DTypeError, UnsupportedError, device_info
+from .. import ArgumentError, BlockTable, DTypeError, IndexerKeys, device_info, indexer_scores
 from ._shared.indexer import indexer_cache, paged_scores, query_encoding, ragged_scores
+from ._shared.mxfp4 import as_bytes, mxfp4_cache
 from ._shared.rows import count_up
 from ._shared.tracing import fixed
 
@@ -34,8 +37,23 @@ def get_paged_mqa_logits_metadata(
     return context_lens.new_empty((num_sms + 1, 2))
 
 
+def _mxfp4_logits(
+    q: tuple[Tensor, Tensor], weights: Tensor, keys: IndexerKeys, width: int, **options: Any
+) -> Tensor:
+    codes, scales = (part.flatten(0, -3) for part in as_bytes(q, "q"))
+    weights = weights[: codes.shape[0]].float()
+    logits: Tensor = indexer_scores(codes, weights, keys, width, query_scales=scales, **options)
+    return logits
+
+
+def _ragged_mxfp4(kv: tuple[Tensor, Tensor], starts: Tensor, ends: Tensor) -> IndexerKeys:
+    codes, scales = as_bytes(kv, "kv")
+    return IndexerKeys(data=codes, scales=scales, starts=starts.clamp(min=0), ends=ends)
+
+
 def _ragged_logits(
     q: Tensor,
+    q_scales: Tensor | None,
     kv: tuple[Tensor, Tensor],
     weights: Tensor,
     cu_seq_len_k_start: Tensor,
@@ -48,6 +66,16 @@ def _ragged_logits(
         raise ArgumentError(f"max_seqlen_k is {max_seqlen_k}; expected 0 or more")
 
     def score(rows: slice) -> Tensor:
+        if q_scales is not None:
+            starts, ends = cu_seq_len_k_start[: q.shape[0]], cu_seq_len_k_end[: q.shape[0]]
+            return _mxfp4_logits(
+                (q[rows], q_scales[rows]),
+                weights[rows],
+                _ragged_mxfp4(kv, starts[rows], ends[rows]),
+                kv[0].shape[0] + max_seqlen_k,
+                fill_rest=clean_logits,
+                dtype=dtype,
+            )
         return ragged_scores(
             q[rows],
             kv,
@@ -88,7 +116,7 @@ def fp8_mqa_logits(
     With `max_seqlen_k`, they have that many columns, and each row's range starts in the first.
     """
     ranges = cu_seq_len_k_start, cu_seq_len_k_end
-    return _ragged_logits(q, kv, weights, *ranges, clean_logits, max_seqlen_k, torch.float32)
+    return _ragged_logits(q, None, kv, weights, *ranges, clean_logits, max_seqlen_k, torch.float32)
 
 
 def _first_rows_of_runs(indices: Tensor) -> Tensor:
@@ -97,6 +125,7 @@ def _first_rows_of_runs(indices: Tensor) -> Tensor:
 
 def _paged_logits(
     q: Tensor,
+    q_scales: Tensor | None,
     kv_cache: Tensor,
     weights: Tensor,
     context_lens: Tensor,
@@ -106,6 +135,18 @@ def _paged_logits(
     indices: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
+    requests = None if indices is None else _first_rows_of_runs(indices)
+    if q_scales is not None:
+        keys = IndexerKeys(
+            mxfp4_cache(kv_cache),
+            BlockTable(block_table),
+            ends=context_lens.flatten(),
+            requests=requests,
+            rows_per_request=q.shape[1],
+        )
+        return _mxfp4_logits(
+            (q, q_scales), weights, keys, max_context_len, fill_rest=clean_logits, dtype=dtype
+        )
     return paged_scores(
         q,
         indexer_cache(kv_cache, "deep_gemm", of_bytes=query_encoding(q), width=q.shape[-1]),
@@ -114,7 +155,7 @@ def _paged_logits(
         block_table,
         max_context_len,
         fill_rest=clean_logits,
-        requests=None if indices is None else _first_rows_of_runs(indices),
+        requests=requests,
         dtype=dtype,
     )
 
@@ -136,10 +177,10 @@ def fp8_paged_mqa_logits(
     indices: [batch]; a run of equal ones is one request, which has its first row's pages.
     """
     keys = kv_cache, weights, context_lens, block_table
-    return _paged_logits(q, *keys, max_context_len, clean_logits, indices, torch.float32)
+    return _paged_logits(q, None, *keys, max_context_len, clean_logits, indices, torch.float32)
 
 
-def _fp8_query(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+def _check_types(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> None:
     if isinstance(q, Tensor):
         raise DTypeError("q is a tensor; expected a pair (values, None)")
     if not isinstance(logits_dtype, torch.dtype):
@@ -147,10 +188,6 @@ def _fp8_query(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Te
             f"logits_dtype is a {type(logits_dtype).__name__}; "
             "pass what another release has in its place by keyword"
         )
-    values, scales = q
-    if scales is not None:
-        raise UnsupportedError("q has block scales; hipkv has no MXFP4 or MXFP8 indexer")
-    return values
 
 
 def fp8_fp4_mqa_logits(
@@ -165,12 +202,12 @@ def fp8_fp4_mqa_logits(
     *,
     clean_logits: bool = True,
 ) -> Tensor:
-    """`fp8_mqa_logits` of q[0]. q[1], the scales of fp4, must be None."""
+    """`fp8_mqa_logits` of q[0]. q[1] is None for fp8, or the scales of MXFP4."""
     if isinstance(max_seqlen_k, bool):  # 54e2261 has clean_logits in this place
         raise DTypeError(f"max_seqlen_k is {max_seqlen_k}; pass clean_logits by keyword")
     ranges = cu_seq_len_k_start, cu_seq_len_k_end
-    values = _fp8_query(q, logits_dtype)
-    return _ragged_logits(values, kv, weights, *ranges, clean_logits, max_seqlen_k, logits_dtype)
+    _check_types(q, logits_dtype)
+    return _ragged_logits(*q, kv, weights, *ranges, clean_logits, max_seqlen_k, logits_dtype)
 
 
 def fp8_fp4_paged_mqa_logits(
@@ -186,6 +223,72 @@ def fp8_fp4_paged_mqa_logits(
     *,
     clean_logits: bool = False,
 ) -> Tensor:
-    """`fp8_paged_mqa_logits` of q[0]. q[1], the scales of fp4, must be None."""
-    values, keys = _fp8_query(q, logits_dtype), (kv_cache, weights, context_lens, block_table)
-    return _paged_logits(values, *keys, max_context_len, clean_logits, indices, logits_dtype)
+    """`fp8_paged_mqa_logits` of q[0]. q[1] is None for fp8, or the scales of MXFP4."""
+    _check_types(q, logits_dtype)
+    keys = kv_cache, weights, context_lens, block_table
+    return _paged_logits(*q, *keys, max_context_len, clean_logits, indices, logits_dtype)
+
+
+def get_sparse_mqa_logits_metadata(
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    num_kv_tokens: int,
+    sparse_kv_block_indices: Tensor,
+    qk_dtype: torch.dtype,
+    sparse_block_kv: int,
+    use_unaligned_ks: bool = False,
+) -> Tensor:
+    """Each row's start and end, and then its blocks, counted from that start."""
+    first_blocks = cu_seq_len_k_start // sparse_block_kv
+    starts = cu_seq_len_k_start if use_unaligned_ks else first_blocks * sparse_block_kv
+    blocks = sparse_kv_block_indices - first_blocks[:, None]
+    return torch.cat([starts[:, None], cu_seq_len_k_end[:, None], blocks], 1)
+
+
+def get_paged_sparse_mqa_logits_metadata(
+    context_lens: Tensor,
+    block_table: Tensor,
+    indices: Tensor,
+    page_kv: int,
+    sparse_kv_block_indices: Tensor,
+    qk_dtype: torch.dtype,
+    sparse_block_kv: int,
+) -> Tensor:
+    """Each row's length, its blocks and its pages."""
+    return torch.cat([context_lens.reshape(-1, 1), sparse_kv_block_indices, block_table], 1)
+
+
+def _sparse_logits(
+    q: tuple[Tensor, Tensor], weights: Tensor, keys: IndexerKeys, blocks: Tensor, size: int
+) -> Tensor:
+    width = blocks.shape[1] * size
+    return _mxfp4_logits(q, weights, keys, width, blocks=blocks, block_size=size, dtype="bf16")
+
+
+def fp8_fp4_sparse_mqa_logits(
+    q: tuple[Tensor, Tensor],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    metadata: Tensor,
+    num_max_sparse_blocks: int,
+    sparse_block_kv: int,
+    use_unaligned_ks: bool = False,
+) -> Tensor:
+    """bf16 scores of the ragged MXFP4 keys in each row's blocks; -inf for those it cannot see."""
+    keys = _ragged_mxfp4(kv, metadata[:, 0], metadata[:, 1])
+    blocks = metadata[:, 2 : 2 + num_max_sparse_blocks]
+    return _sparse_logits(q, weights, keys, blocks, sparse_block_kv)
+
+
+def fp8_fp4_paged_sparse_mqa_logits(
+    q: tuple[Tensor, Tensor],
+    kv_cache: Tensor,
+    weights: Tensor,
+    metadata: Tensor,
+    num_max_sparse_blocks: int,
+    sparse_block_kv: int,
+) -> Tensor:
+    """`fp8_fp4_sparse_mqa_logits` of paged keys."""
+    end = 1 + num_max_sparse_blocks
+    keys = IndexerKeys(mxfp4_cache(kv_cache), BlockTable(metadata[:, end:]), ends=metadata[:, 0])
+    return _sparse_logits(q, weights, keys, metadata[:, 1:end], sparse_block_kv)

@@ -11,7 +11,9 @@ from hipkv.errors import UnsupportedTypeError
 
 from .._shared import indexer
 from .._shared.encoding import device_encoding, fp8_encoding
+from .._shared.mxfp4 import mxfp4_cache
 from .._shared.tracing import fixed
+from .._shared.views import as_type
 from .indexer import indexer_k_cache_is_shuffled
 
 _V4 = hipkv.format_info("deepseek_v4")
@@ -47,9 +49,13 @@ def _has_e8m0_key_scales() -> bool:
     return hipkv.device_info().architecture.startswith("sm_10")
 
 
-def _refuse_fp4(is_set: bool, name: str) -> None:
-    if is_set:
-        raise UnsupportedError(f"{name} is true; the indexer has no fp4 format")
+def _key_cache(data: Tensor, is_mxfp4: bool) -> Cache:
+    if is_mxfp4:
+        return mxfp4_cache(data)
+    if _has_e8m0_key_scales():
+        raise UnsupportedError("vLLM keeps e8m0 scales on this GPU; hipkv's indexer has fp32 ones")
+    is_shuffled = hipkv.platform != "nvidia" and indexer_k_cache_is_shuffled(data.shape[1])
+    return indexer.indexer_cache(data, "vllm", fixed(is_shuffled), "fp8_e4m3")
 
 
 def fused_save_compress_norm(
@@ -138,12 +144,8 @@ def indexer_k_norm_rope_store(
     compress_ratio: int,
     use_fp4_cache: bool,
 ) -> None:
-    """V4.1's indexer keys. As upstream, the codes are OCP, and pages are shuffled only on ROCm."""
+    """V4.1's indexer keys. As upstream, fp8 is OCP, and its pages are shuffled only on ROCm."""
     assert compress_ratio in (1, 2), "compress_ratio is not 1 or 2"
-    _refuse_fp4(use_fp4_cache, "use_fp4_cache")
-    if _has_e8m0_key_scales():
-        raise UnsupportedError("vLLM keeps e8m0 scales on this GPU; hipkv's indexer has fp32 ones")
-    is_shuffled = hipkv.platform != "nvidia" and indexer_k_cache_is_shuffled(k_cache.shape[1])
     hipkv.compress(
         k_pre,
         positions[: kv_slot_mapping.shape[0]],
@@ -152,7 +154,7 @@ def indexer_k_norm_rope_store(
         rotation=_rotation(positions, cos_sin_cache),
         round_normed=True,
         round_rotated=True,
-        cache=indexer.indexer_cache(k_cache, "vllm", fixed(is_shuffled), "fp8_e4m3"),
+        cache=_key_cache(k_cache, use_fp4_cache),
         slots=kv_slot_mapping,
         scaling=_POWER_OF_TWO,
     )
@@ -167,22 +169,25 @@ def fused_indexer_q_rope_quant(
     index_weights_head_scale: float,
     use_fp4: bool = False,
     weights_out_dtype: torch.dtype = torch.float32,
-) -> tuple[Tensor, Tensor]:
-    """The fp8 query, and weights that hold its scales and both factors."""
-    _refuse_fp4(use_fp4, "use_fp4")
-    assert weights_out_dtype == torch.float32, "the weights of an fp8 query are fp32"
+) -> tuple[Tensor | tuple[Tensor, Tensor], Tensor]:
+    """The query, and weights that hold both factors and fp8's scales. fp4 comes with its own."""
+    assert use_fp4 or weights_out_dtype == torch.float32, "the weights of an fp8 query are fp32"
     if index_q.dtype != torch.bfloat16:  # upstream rounds to bf16 whatever the type
         raise UnsupportedTypeError(f"index_q has type {index_q.dtype}; expected bf16")
     factor = index_weights_softmax_scale * index_weights_head_scale
+    scales = index_q.new_empty((*index_q.shape[:2], 4), dtype=torch.uint8) if use_fp4 else None
     query, weights = hipkv.indexer_quantize(
         index_q,
         index_weights if factor else index_weights * 0,
-        dtype=device_encoding(),
+        dtype=None if use_fp4 else device_encoding(),
+        out_scales=scales,
         weight_factor=factor or 1,
         scaling=_POWER_OF_TWO,
         rotation=_rotation(positions, index_q_cos_sin_cache),
     )
-    return query, weights
+    if scales is None:
+        return query, weights
+    return (query, as_type(scales, torch.int32).squeeze(-1)), weights.to(weights_out_dtype)
 
 
 def fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert(

@@ -1,0 +1,89 @@
+// Products of MXFP4 keys and heads, in the shapes of those in products.h.
+#ifndef HK_KERNELS_SELECT_MXFP4_PRODUCTS_H
+#define HK_KERNELS_SELECT_MXFP4_PRODUCTS_H
+
+#include "device/formats/mxfp4.h"
+#include "kernels/select/products.h"
+#include "target/fp4.h"
+
+namespace hipkv {
+
+// A lane's groups fill the first half of its share. Each chunk of the second starts with a scale.
+constexpr int SHARE_GROUPS = SHARE_CHUNKS / 2;
+
+template <typename ScaleAt>
+HK_DEVICE void load_share_scales(row_share &share, ScaleAt scale_at) {
+    for_each<SHARE_GROUPS>([&](int i) {
+        const int group = i * matrix::SHARES + matrix::operand_part() % matrix::SHARES;
+        share.at[SHARE_GROUPS + i] = {{load<uint8_t>(scale_at(group))}};
+    });
+}
+
+// The low and the high bytes of a group's eight magnitudes in bf16, which holds them exactly.
+struct magnitude_tables {
+    bytes8 low, high;
+};
+
+HK_DEVICE magnitude_tables scale_magnitudes(float scale) {
+    const auto pair = [=](float first, float second) {
+        return pick_bytes<2, 6, 3, 7>(bits_as<uint32_t>(first * scale),
+                                      bits_as<uint32_t>(second * scale));
+    };
+    const uint32_t pairs[] = {pair(0, 0.5F), pair(1, 1.5F), pair(2, 3), pair(4, 6)};
+    magnitude_tables tables;
+    for_each<2>([&](int i) {
+        tables.low.at[i] = pick_bytes<0, 1, 4, 5>(pairs[2 * i], pairs[2 * i + 1]);
+        tables.high.at[i] = pick_bytes<2, 3, 6, 7>(pairs[2 * i], pairs[2 * i + 1]);
+    });
+    return tables;
+}
+
+// In an order of its own, which keys and heads share.
+HK_DEVICE bytes16 decode_e2m1(const magnitude_tables &tables, uint32_t codes) {
+    bytes16 values;
+    for_each<2>([&](int half) {
+        const uint32_t low = look_up_magnitudes(tables.low, codes, half);
+        const uint32_t high =
+            look_up_magnitudes(tables.high, codes, half) | (sign_bytes(codes, half) & 0x80808080);
+        values.at[2 * half] = pick_bytes<0, 4, 1, 5>(low, high);
+        values.at[2 * half + 1] = pick_bytes<2, 6, 3, 7>(low, high);
+    });
+    return values;
+}
+
+struct decoded_mxfp4_products : wave_products<false, HIPKV_BF16> {
+    static constexpr bool IS_AVAILABLE = TARGET != 0 && !matrix::HAS_MXFP4, IS_MXFP4 = true;
+
+    static HK_DEVICE row prepare(hipkv_dtype /* always bytes */, const row_share &share) {
+        packet<packet<bytes16, 4>, SHARE_GROUPS> values;
+        for_each<SHARE_GROUPS>([&](int i) {
+            const magnitude_tables tables =
+                scale_magnitudes(decode_e8m0(share.at[SHARE_GROUPS + i].at[0], 0));
+            for_each<4>([&](int word) {
+                values.at[i].at[word] = decode_e2m1(tables, share.at[i].at[word]);
+            });
+        });
+        return bits_as<row>(values);
+    }
+};
+
+// A share's two operands are its codes and its scale.
+struct native_mxfp4_products : wave_products<true> {
+    static constexpr bool IS_AVAILABLE = matrix::HAS_MXFP4, IS_MXFP4 = true;
+    static constexpr bool NEEDS_ALIGNED_KEYS = false;
+
+    template <typename Sums, typename Keys, typename Tile>
+    static HK_DEVICE void multiply(Sums &total, const Keys &own, const Tile *panel) {
+        total = {};
+        for_each<UNIT_TILES, LANE_KEYS>([&](int index, int key) {
+            const Tile &heads = panel[index];
+            matrix::multiply_add_mxfp4(total.at[index].at[key], heads.at[0].at[lane_index()],
+                                       heads.at[1].at[lane_index()].at[0], own.at[0].at[key],
+                                       own.at[1].at[key].at[0]);
+        });
+    }
+};
+
+} // namespace hipkv
+
+#endif
