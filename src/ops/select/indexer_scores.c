@@ -118,8 +118,6 @@ hk_block_lists hk_check_scored_blocks(hk_call *call, const hk_scores_params *par
 }
 
 void hk_launch_listed_scores(hk_call *call, hk_listed_scores_params params, uint32_t flags) {
-    /* Each block first stages its row's query, so rows are cut only until the device is full. */
-    enum { BLOCKS_A_UNIT = 2 };
     hk_scores_params *scoring = &params.scoring;
     const int64_t rows = scoring->chunk.end_row - scoring->chunk.first_row;
     const hk_device *device = rows ? hk_current_device(call) : NULL;
@@ -127,12 +125,14 @@ void hk_launch_listed_scores(hk_call *call, hk_listed_scores_params params, uint
         return;
     scoring->width = hk_listed_columns(&params.lists);
     const int64_t steps = hk_max(hk_ceil_div(scoring->width, HK_SCORES_STEP), 1);
-    const int64_t most_parts = hk_max((int64_t)device->compute_units * BLOCKS_A_UNIT / rows, 1);
+    /* Each block first stages its row's query, so rows are cut only until the device is full. */
+    const hk_scores_variant *variant = choose_variant(device->target, scoring, flags);
+    const int64_t blocks_each = device->target & variant->two_block_targets ? 2 : 1;
+    const int64_t most_parts = hk_max(device->compute_units * blocks_each / rows, 1);
     const int64_t part_steps = hk_ceil_div(steps, most_parts);
     params.part_columns = (int32_t)part_steps * HK_SCORES_STEP;
     scoring->blocks = hk_divisor_of(hk_ceil_div(steps, part_steps));
-    hk_launch(call, choose_variant(device->target, scoring, flags)->listed,
-              rows * scoring->blocks.value, &params);
+    hk_launch(call, variant->listed, rows * scoring->blocks.value, &params);
 }
 
 hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *given,
