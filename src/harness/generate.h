@@ -16,6 +16,7 @@ hipkv_tensor generate_distinct(hipkv_tensor indices, int64_t bound, int64_t runs
 /* Fills a cache of any format with rows of about unit deviation, before any per-tensor scale. */
 void generate_cache(const hipkv_cache *cache);
 
+/* Any codes, and scales near 1. */
 void generate_mxfp4(hipkv_tensor codes, hipkv_tensor scales);
 
 #endif

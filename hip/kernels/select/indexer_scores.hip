@@ -69,23 +69,26 @@ __global__ void HK_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
 #define SCORES_KERNEL(name, products, is_usual)                                                    \
     HK_KERNEL(name, HK_SCORES_BATCH, sizeof(hipkv::scores_memory<hipkv::products>),                \
               hipkv::indexer_scores<hipkv::products, is_usual>)
-#define SCORES_VARIANT(name, products, kin)                                                        \
+#define SCORES_VARIANT(name, products, later_chunks, listed)                                       \
     {{SCORES_KERNEL(name, products, true), SCORES_KERNEL(name "_general", products, false)},       \
-     &hk_later_chunks_##kin,                                                                       \
-     &hk_listed_scores_##kin,                                                                      \
+     &(later_chunks),                                                                              \
+     &(listed),                                                                                    \
      hipkv::products::UNITS,                                                                       \
      hipkv::products::TWO_BLOCK_TARGETS}
 
-hk_scores_variant hk_scores_fp16 =
-    SCORES_VARIANT("indexer_scores_fp16", wave_products<false>, fp16);
-hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>, fp8);
-hk_scores_variant hk_scores_fp8_short =
-    SCORES_VARIANT("indexer_scores_fp8_short", short_products, fp8);
-hk_scores_variant hk_scores_hopper =
-    SCORES_VARIANT("indexer_scores_hopper", hopper_products, hopper);
+hk_scores_variant hk_scores_fp16 = SCORES_VARIANT("indexer_scores_fp16", wave_products<false>,
+                                                  hk_later_chunks_fp16, hk_listed_scores_fp16);
+hk_scores_variant hk_scores_fp8 = SCORES_VARIANT("indexer_scores_fp8", wave_products<true>,
+                                                 hk_later_chunks_fp8, hk_listed_scores_fp8);
+hk_scores_variant hk_scores_fp8_short = SCORES_VARIANT("indexer_scores_fp8_short", short_products,
+                                                       hk_later_chunks_fp8, hk_listed_scores_fp8);
+hk_scores_variant hk_scores_hopper = SCORES_VARIANT(
+    "indexer_scores_hopper", hopper_products, hk_later_chunks_hopper, hk_listed_scores_hopper);
 hk_scores_variant hk_scores_decoded_mxfp4 =
-    SCORES_VARIANT("indexer_scores_decoded_mxfp4", decoded_mxfp4_products, decoded_mxfp4);
+    SCORES_VARIANT("indexer_scores_decoded_mxfp4", decoded_mxfp4_products, hk_later_chunks_fp16,
+                   hk_listed_scores_decoded_mxfp4);
 hk_scores_variant hk_scores_native_mxfp4 =
-    SCORES_VARIANT("indexer_scores_native_mxfp4", native_mxfp4_products, native_mxfp4);
+    SCORES_VARIANT("indexer_scores_native_mxfp4", native_mxfp4_products, hk_later_chunks_fp16,
+                   hk_listed_scores_native_mxfp4);
 hk_kernel hk_scores_fill_kernel =
     HK_KERNEL("indexer_scores_fill", HK_SCORES_BATCH, 0, hipkv::indexer_scores_fill);

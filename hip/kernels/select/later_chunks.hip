@@ -17,6 +17,8 @@ template <typename Products>
 struct later_chunks_memory {
     union {
         scores_memory<Products> scoring;
+        scores_memory<decoded_mxfp4_products> decoded_mxfp4;
+        scores_memory<native_mxfp4_products> native_mxfp4;
         topk_memory<THREADS> topk;
     };
     uint32_t task;
@@ -30,6 +32,24 @@ HK_DEVICE void choose_from_rows(const hk_topk_params &p, topk_memory<THREADS> &m
         block_barrier();
         run_topk<THREADS, false>(p, memory, chunk, row, 0);
     }
+}
+
+template <typename Products>
+HK_DEVICE void score_general(const hk_scores_params &p, scores_memory<Products> &memory,
+                             const hk_chunk &chunk, int32_t task, int32_t blocks) {
+    score_share<Products, false>(p, memory, chunk, task / blocks, task % blocks, blocks);
+}
+
+// The kernel that takes any keys also takes MXFP4, which spares the library another top-k.
+template <typename Products>
+HK_DEVICE void score_task(const hk_scores_params &p, later_chunks_memory<Products> &memory,
+                          const hk_chunk &chunk, int32_t task, int32_t blocks) {
+    if (Products::NEEDS_ALIGNED_KEYS || !hk_is_mxfp4(p.query.dtype))
+        score_general(p, memory.scoring, chunk, task, blocks);
+    else if constexpr (matrix::HAS_MXFP4)
+        score_general(p, memory.native_mxfp4, chunk, task, blocks);
+    else
+        score_general(p, memory.decoded_mxfp4, chunk, task, blocks);
 }
 
 // Returns false if there is no such task.
@@ -55,8 +75,7 @@ HK_DEVICE bool run_task(const hk_later_chunks_params &p, later_chunks_memory<Pro
     block_barrier();
     acquire_from_device();
     if (is_scoring)
-        score_share<Products, false>(p.scoring, memory.scoring, chunk, in_phase / blocks,
-                                     in_phase % blocks, blocks);
+        score_task(p.scoring, memory, chunk, in_phase, blocks);
     else
         choose_from_rows(p.topk, memory.topk, chunk, in_phase, choosing_tasks);
     release_to_device();
@@ -94,7 +113,3 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(THREADS, 1)
 hk_kernel hk_later_chunks_fp16 = LATER_CHUNKS_KERNEL("later_chunks_fp16", wave_products<false>);
 hk_kernel hk_later_chunks_fp8 = LATER_CHUNKS_KERNEL("later_chunks_fp8", wave_products<true>);
 hk_kernel hk_later_chunks_hopper = LATER_CHUNKS_KERNEL("later_chunks_hopper", hopper_products);
-hk_kernel hk_later_chunks_decoded_mxfp4 =
-    LATER_CHUNKS_KERNEL("later_chunks_decoded_mxfp4", decoded_mxfp4_products);
-hk_kernel hk_later_chunks_native_mxfp4 =
-    LATER_CHUNKS_KERNEL("later_chunks_native_mxfp4", native_mxfp4_products);
