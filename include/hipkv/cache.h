@@ -20,7 +20,20 @@ enum {
     HIPKV_FORMAT_INDEXER_SHUFFLED = 4,
     /* As HIPKV_FORMAT_INDEXER, with a nope_dim of 64 and of 32. kpool does not take them. */
     HIPKV_FORMAT_INDEXER_64 = 5,
-    HIPKV_FORMAT_INDEXER_32 = 6
+    HIPKV_FORMAT_INDEXER_32 = 6,
+    /* Indexer keys in MXFP4: nope_dim is 128, and dtype HIPKV_UINT8. Row t of a page of P has 64
+     * bytes b of e2m1 codes, each even element in a low half, and an e8m0 scale s for each 32
+     * elements. Codes are at 64 * t + b, and scales at 64 * P + 4 * t + s. */
+    HIPKV_FORMAT_INDEXER_MXFP4 = 7,
+    /* The same for pages of a multiple of 32 rows: codes at t / 32 * 2048 + b / 16 * 512 + t % 32 *
+     * 16 + b % 16, and scales at 64 * P + t / 32 * 128 + s % 2 * 64 + t % 32 * 2 + s / 2. */
+    HIPKV_FORMAT_INDEXER_MXFP4_SHUFFLED = 8,
+    /* Only those codes, for pages of a multiple of 64 rows: at t / 64 * 4096 + b / 16 * 1024 +
+     * t % 64 * 16 + b % 16. An operation takes their scales as its `scale_cache`. */
+    HIPKV_FORMAT_INDEXER_MXFP4_CODES = 9,
+    /* Those scales, in as many pages of the same size: at t / 64 * 256 + 64 * s + t % 16 * 4 +
+     * t % 64 / 16. */
+    HIPKV_FORMAT_INDEXER_MXFP4_SCALES = 10
 };
 
 /* Which operations take a format. Pools take both families. */

@@ -20,7 +20,6 @@
 #include "launch.h"
 #include "merge.h"
 #include "mla_cache.h"
-#include "mxfp4.h"
 #include "norm.h"
 #include "pool.h"
 #include "rotation.h"

@@ -1,15 +1,16 @@
 /* The indexer: fp8 keys and queries, their scores, and the choice of tokens. D, the elements of a
  * key or a head, is 128, 64 or 32.
  *
- * Keys and queries may instead both be MXFP4, with a D of 128: see mxfp4.h. A tensor of their codes
- * is then uint8 and 64 wide, and one of their scales is uint8 with a last dimension of 4. */
+ * Keys and queries may instead both be MXFP4, with a D of 128: see cache.h. A tensor of their codes
+ * is then uint8 and 64 wide, and one of their scales is uint8 with a last dimension of 4. A
+ * writer's scales are powers of two; in hipkv_scaling, divisor 0 is 6 and least_amax 0 is none.
+ * Codes round to nearest even and saturate, and NaN becomes 6. */
 #ifndef HIPKV_INDEXER_H
 #define HIPKV_INDEXER_H
 
 #include "block_table.h"
 #include "cache.h"
 #include "candidates.h"
-#include "mxfp4.h"
 #include "norm.h"
 #include "rotation.h"
 #include "topk.h"

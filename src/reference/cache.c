@@ -1,6 +1,5 @@
 #include "reference/cache.h"
 
-#include <hipkv/mxfp4.h>
 #include <math.h>
 
 format_layout layout_of(hipkv_format format) {

@@ -2,7 +2,7 @@
 #ifndef HK_REFERENCE_MXFP4_H
 #define HK_REFERENCE_MXFP4_H
 
-#include <hipkv/mxfp4.h>
+#include <hipkv/cache.h>
 
 #include "reference/cache.h"
 

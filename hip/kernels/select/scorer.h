@@ -129,10 +129,11 @@ struct run_scorer {
         if constexpr (!IS_USUAL && !Products::IS_MXFP4)
             clear_repeats(heads.share, chunks());
         const auto operands = Products::prepare(p.query.dtype, heads.share);
+        const int lane = thread_index_anew() % WAVE_SIZE;
         UNROLL
         for (int i = 0; i < Products::OPERANDS; i++)
-            if (lane_index() < SHARING_LANES)
-                tiles()[t].at[i].at[lane_index()] = operands.at[i];
+            if (lane < SHARING_LANES)
+                tiles()[t].at[i].at[lane] = operands.at[i];
         UNROLL
         for (int i = 0; i < TILE_SUMS; i++)
             if (matrix::operand_row() == 0)
@@ -298,7 +299,7 @@ struct run_scorer {
     HK_DEVICE void score() const {
         constexpr int STEP = HK_SCORES_STEP;
         hk_view pages = p.visible.table.pages;
-        pages.data = element_at(pages, memory.plan.requests[part.first]);
+        pages.data = element_at(pages, wave_uniform(memory.plan.requests[part.first]));
         const int own = wave_index() * WAVE_KEYS + own_key() * TILE + matrix::operand_row();
         const int32_t start = part.keys.start + own;
         const pending_index first_page = fetch_page(pages, start);

@@ -30,7 +30,7 @@ constexpr int LOG2_BINS = 11, BINS = 1 << LOG2_BINS, GROUPS = 32, GROUP_BINS = B
 // The first round's bins are of one width in scores. Bins of keys would mostly go to exponents that
 // never occur, and a third round would be the rule.
 struct score_bins {
-    static constexpr float ROUNDER = 0x1.8p23F, HALF = BINS / 2;
+    static constexpr float ROUNDER = 0x1.8p23F, HALF = BINS / 2.0F;
 
     uint32_t exponent; // the bins reach to 2 to 4 times a magnitude that has it
 

@@ -34,14 +34,10 @@ class Tables:
         for struct, alias in re.findall(r"typedef (hipkv_\w+_args) (\w+);", headers):
             self.structs[alias] = self.structs[struct]
         self.enums = dict(re.findall(r"typedef int32_t (\w+);\s*enum \{(.*?)\}", headers, re.S))
-        self.constants = constants_in(headers)
         self.definitions: dict[str, str] = {}
 
     def choices(self, enum: str) -> str:
         names = constants_in(self.enums[enum])
-        # Another header may go on with the constants that are named after this type.
-        own = enum.removeprefix("hipkv_").upper() + "_"
-        names += [name for name in self.constants if name.startswith(own) and name not in names]
         prefix = names[0].split("_")[0] + "_"
         rows = "".join(
             f'{{"{name.removeprefix(prefix).lower()}", HIPKV_{name}}}, ' for name in names
@@ -95,7 +91,7 @@ def main(output: str, *paths: str) -> None:
         *operations,
         "};",
         "const std::vector<constant> constants = {",
-        *(f'    {{"{name}", HIPKV_{name}}},' for name in tables.constants),
+        *(f'    {{"{name}", HIPKV_{name}}},' for name in constants_in(headers)),
         "};",
         "}",
     ]
