@@ -4,6 +4,7 @@
 
 #include "cache.h"
 #include "launch.h"
+#include "rotation.h"
 
 enum {
     /* Consecutive rows list much the same slots, as drafts and the queries of a prefill do. Where
@@ -90,6 +91,9 @@ typedef struct hipkv_sparse_mla_args {
     int32_t splits;         /* the most blocks that share a row's keys, up to 512; 0 chooses */
     const char *variant;    /* a name from hipkv_sparse_mla_variant; null chooses */
     const int32_t *live_count;
+    /* Optional: as in hipkv_merge_attention. It may take one more launch, and round the elements
+     * that turn twice, which adds up to 2^-8 to a bf16 head's error. */
+    const hipkv_rotation *inverse_rotation;
 } hipkv_sparse_mla_args;
 
 HIPKV_API hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *args,

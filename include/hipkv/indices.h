@@ -44,6 +44,11 @@ typedef struct hipkv_window_slots_args {
     hipkv_tensor counts;    /* optional out: [rows], each row's valid slots */
     int64_t compression;    /* tokens that make one cache row; 0 is 1 */
     const int32_t *live_count;
+    /* Optional: [rows]. The window holds no cache row before start / compression. */
+    hipkv_tensor starts;
+    /* Optional: [rows], the tokens that a query sees, in place of position + 1. A negative position
+     * is still padding. */
+    hipkv_tensor ends;
 } hipkv_window_slots_args;
 
 HIPKV_API hipkv_status hipkv_window_slots(const hipkv_window_slots_args *args,

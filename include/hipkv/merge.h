@@ -3,6 +3,7 @@
 #define HIPKV_MERGE_H
 
 #include "launch.h"
+#include "rotation.h"
 #include "tensor.h"
 
 /* For more, merge in rounds and give the sinks to the last. */
@@ -27,6 +28,10 @@ typedef struct hipkv_merge_attention_args {
     hipkv_tensor out;              /* [rows, heads, dim]; bf16, fp16 or fp32 */
     hipkv_tensor lse;              /* optional out: [rows, heads], fp32; without the sink */
     const int32_t *live_count;
+    /* Optional: undoes this RoPE on the last rope_dim elements of each head of `out`, so that a
+     * pair (x, y) becomes (x cos + y sin, y cos - x sin). Pairs are adjacent, and both widths are
+     * multiples of 8. Where a position is padding, those elements become zeros. */
+    const hipkv_rotation *inverse_rotation;
 } hipkv_merge_attention_args;
 
 HIPKV_API hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *args,

@@ -228,3 +228,20 @@ hipkv_sparse_mla_args *slice_attention(attention_slice *slice, const hipkv_spars
     args->extra_keys = slice_keys(&slice->extra_keys, whole->extra_keys, first, rows);
     return args;
 }
+
+hipkv_rotation new_inverse_rotation(hipkv_dtype dtype, tensor_layout layout, int64_t rows,
+                                    int64_t width) {
+    enum { POSITIONS = 5 };
+    const hipkv_tensor positions = NEW_TENSOR(HIPKV_INT64, layout, rows);
+    for (int64_t row = 0; row < rows; row++)
+        set_index(&positions, row, 0, (3 * row + 2) % (POSITIONS + 2) - 1);
+    const hipkv_tensor cos_sin = NEW_TENSOR(dtype, layout, POSITIONS, width);
+    for (int position = 0; position < POSITIONS; position++)
+        for (int64_t pair = 0; pair < width / 2; pair++) {
+            const double angle = (double)random_below(1 << 20);
+            set_value(&cos_sin, position, pair, 0, cos(angle));
+            set_value(&cos_sin, position, width / 2 + pair, 0, sin(angle));
+        }
+    return HIPKV_MAKE(hipkv_rotation, .pairing = HIPKV_PAIRING_ADJACENT, .positions = positions,
+                      .cos_sin = cos_sin);
+}

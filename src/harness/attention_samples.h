@@ -46,6 +46,10 @@ void make_attention_sample(attention_sample *sample, attention_shape shape);
  * lengths or indptr are watched, and they start at full rows. */
 void generate_attention_sample(attention_sample *sample, attention_shape shape);
 
+/* True rotations of `width` elements. Some positions are padding, and some past the table. */
+hipkv_rotation new_inverse_rotation(hipkv_dtype dtype, tensor_layout layout, int64_t rows,
+                                    int64_t width);
+
 /* In a ragged sample, rows must be set in rising order. */
 void set_key_count(const hipkv_keys *keys, int64_t row, int64_t count);
 

@@ -177,7 +177,10 @@ const char *sample_window_slots(void) {
                    .table = &d.table, .requests = any_requests(&d, rows),
                    .slots = any_matrix(rows, any_size(3000)), .counts = optional(any_vector(rows)),
                    .compression = compression, .live_count = any_live_count(rows));
-    args.positions = filled(&d, any_vector(rows), d.positions * (compression ? compression : 1));
+    const int64_t tokens = d.positions * (compression ? compression : 1);
+    args.positions = filled(&d, any_vector(rows), tokens);
+    args.starts = optional(filled(&d, any_vector(rows), tokens));
+    args.ends = optional(filled(&d, any_vector(rows), tokens));
     return MIRROR_RUN(window_slots, &args, &d.launch);
 }
 

@@ -115,6 +115,14 @@ void rotate_values(const hipkv_rotation *rotation, int64_t position, float *valu
     }
 }
 
+pair_weights inverse_weights(const hipkv_rotation *rotation, int64_t position, int64_t column,
+                             int64_t width) {
+    const int64_t turned = rotation->cos_sin.shape[1], pair = (column - (width - turned)) / 2;
+    const double sine = get_value(&rotation->cos_sin, position, turned / 2 + pair, 0);
+    return (pair_weights){get_value(&rotation->cos_sin, position, pair, 0),
+                          column % 2 ? -sine : sine};
+}
+
 bool rotate_group(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row,
                   int64_t group_size, float *values, int64_t width) {
     const int64_t position = rotation_position(rotation, launch, row, group_size);

@@ -44,6 +44,14 @@ void rotate_values(const hipkv_rotation *rotation, int64_t position, float *valu
 bool rotate_group(const hipkv_rotation *rotation, const hipkv_launch *launch, int64_t row,
                   int64_t group_size, float *values, int64_t width);
 
+/* What the rotation's inverse makes of a column that turns, at a position that is not padding:
+ * own * head[column] + partner * head[column ^ 1]. */
+typedef struct pair_weights {
+    double own, partner;
+} pair_weights;
+pair_weights inverse_weights(const hipkv_rotation *rotation, int64_t position, int64_t column,
+                             int64_t width);
+
 void write_mla_row(const hipkv_cache *cache, int64_t slot, const float *values,
                    hipkv_scaling scaling);
 

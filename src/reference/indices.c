@@ -54,9 +54,16 @@ REFERENCE(window_slots) {
         const int64_t position =
             row < count_live(args->live_count, rows) ? get_index(&args->positions, row, 0) : -1;
         const bool is_real = is_in_range(position, INT32_MAX, launch, HIPKV_FAULT_POSITION, row, 0);
-        const int64_t seen =
-            is_real ? (position + 1) / (args->compression ? args->compression : 1) : 0;
-        const int64_t length = seen < width ? seen : width;
+        int64_t tokens = is_real ? position + 1 : 0;
+        if (is_real && args->ends.rank) {
+            const int64_t end = get_index(&args->ends, row, 0);
+            tokens = is_in_range(end, INT32_MAX, launch, HIPKV_FAULT_POSITION, row, 0) ? end : 0;
+        }
+        const int64_t compression = args->compression ? args->compression : 1;
+        const int64_t start = args->starts.rank ? get_index(&args->starts, row, 0) : 0;
+        const int64_t seen = tokens / compression;
+        const int64_t offered = seen - (start > 0 ? start / compression : 0);
+        const int64_t length = offered < width ? offered : width;
         for (int64_t column = 0; column < width; column++)
             entries[column] = column < length ? seen - length + column : -1;
         map_positions(&mapping, launch, row, entries, is_real ? width : 0);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "reference/convert.h"
 #include "reference/reference.h"
 
 typedef struct merged {
@@ -37,18 +38,44 @@ static merged merge_element(const hipkv_merge_attention_args *args, int64_t row,
     return (merged){sum / denominator, top + log(total), magnitude / denominator};
 }
 
+static merged output_element(const hipkv_merge_attention_args *args, const hipkv_launch *launch,
+                             int64_t row, int64_t head, int64_t column) {
+    const merged own = merge_element(args, row, head, column);
+    const hipkv_rotation *rotation = args->inverse_rotation;
+    const int64_t dim = args->out.shape[2];
+    if (!rotation || column < dim - rotation->cos_sin.shape[1] ||
+        row >= count_live(args->live_count, args->out.shape[0]))
+        return own;
+    const int64_t position = rotation_position(rotation, launch, row, 1);
+    if (position < 0)
+        return (merged){0, own.lse, 0};
+    const merged partner = merge_element(args, row, head, column ^ 1);
+    const pair_weights weights = inverse_weights(rotation, position, column, dim);
+    return (merged){weights.own * own.value + weights.partner * partner.value, own.lse,
+                    fabs(weights.own) * own.magnitude + fabs(weights.partner) * partner.magnitude};
+}
+
+/* All of a row's heads, before any is written: `out` may be a part. The caller frees them. */
+static merged *merge_row(const hipkv_merge_attention_args *args, const hipkv_launch *launch,
+                         int64_t row) {
+    const int64_t dim = args->out.shape[2], count = args->out.shape[1] * dim;
+    merged *results = must_calloc((size_t)count, sizeof *results);
+    for (int64_t i = 0; i < count; i++)
+        results[i] = output_element(args, launch, row, i / dim, i % dim);
+    return results;
+}
+
 REFERENCE(merge_attention) {
-    (void)launch;
-    for (int64_t row = 0; row < args->out.shape[0]; row++)
-        for (int64_t head = 0; head < args->out.shape[1]; head++) {
-            merged result = {0};
-            for (int64_t column = 0; column < args->out.shape[2]; column++) {
-                result = merge_element(args, row, head, column);
-                set_value(&args->out, row, head, column, result.value);
-            }
+    const int64_t dim = args->out.shape[2];
+    for (int64_t row = 0; row < args->out.shape[0]; row++) {
+        merged *results = merge_row(args, launch, row);
+        for (int64_t i = 0; i < args->out.shape[1] * dim; i++) {
+            set_value(&args->out, row, i / dim, i % dim, results[i].value);
             if (args->lse.data)
-                set_value(&args->lse, row, head, 0, result.lse);
+                set_value(&args->lse, row, i / dim, 0, results[i].lse);
         }
+        free(results);
+    }
 }
 
 static bool is_near(const hipkv_tensor *tensor, double found, double expected, double magnitude) {
@@ -61,9 +88,7 @@ static bool is_near(const hipkv_tensor *tensor, double found, double expected, d
 static const char *row_difference(const hipkv_merge_attention_args *args, int64_t row) {
     static _Thread_local char text[160];
     const int64_t dim = args->out.shape[2], count = args->out.shape[1] * dim;
-    merged *expected = must_calloc((size_t)count, sizeof *expected);
-    for (int64_t i = 0; i < count; i++)
-        expected[i] = merge_element(args, row, i / dim, i % dim);
+    merged *expected = merge_row(args, NULL, row);
     accept_row(&args->out, row);
     accept_row(&args->lse, row);
     const char *problem = NULL;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "harness/samples.h"
+#include "reference/convert.h"
 
 enum { MAX_WIDTH = 576 };
 
@@ -120,6 +121,23 @@ static void read_key(key k, double *values) {
     }
 }
 
+static void undo_rotation(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
+                          int64_t row, head_result *results) {
+    const hipkv_rotation *rotation = args->inverse_rotation;
+    const int64_t position = rotation_position(rotation, launch, row, 1), dim = args->out.shape[2];
+    for (int head = 0; head < args->out.shape[1]; head++) {
+        const head_result turned = results[head];
+        for (int64_t d = dim - rotation->cos_sin.shape[1]; d < dim; d++) {
+            results[head].out[d] = 0;
+            if (position < 0)
+                continue;
+            const pair_weights weights = inverse_weights(rotation, position, d, dim);
+            results[head].out[d] =
+                weights.own * turned.out[d] + weights.partner * turned.out[d ^ 1];
+        }
+    }
+}
+
 void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_launch *launch,
                               int64_t row, head_result *results) {
     key *keys = NULL;
@@ -129,6 +147,8 @@ void reference_sparse_mla_row(const hipkv_sparse_mla_args *args, const hipkv_lau
         read_key(keys[j], rows[j]);
     for (int head = 0; head < args->out.shape[1]; head++)
         attend_head(args, row, head, (const double (*)[MAX_WIDTH])rows, count, &results[head]);
+    if (args->inverse_rotation && row < count_live(args->live_count, args->out.shape[0]))
+        undo_rotation(args, launch, row, results);
     free(rows);
     free(keys);
 }

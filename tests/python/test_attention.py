@@ -16,6 +16,7 @@ from support import (
     randn,
     up_to,
 )
+from v4_support import angles, rotate
 
 MORE_TRACERS = ["dynamic", "symbolic_fx", "jit"]
 
@@ -39,6 +40,16 @@ def test_dense_keys_with_every_output(call):
     assert_near(result.out, out)
     assert_close(result.lse, lse)
     assert_close(result.max_logit, max_logit)
+
+
+def test_inverse_rope_undoes_the_rope_of_a_lone_key(call):
+    rows, positions, cos_sin = randn(3, 512), ints([4, 0, 2]), angles(5)
+    keys = Keys(Cache(rotate(rows, cos_sin[positions])[None], rope_dim=64), ints([[0], [1], [2]]))
+    q, rotation = randn(3, 1, 512), hipkv.Rotation("adjacent", positions, cos_sin)
+    assert_near(call(hipkv.sparse_mla, q, keys, 0.05, inverse_rotation=rotation).out[:, 0], rows)
+    part = hipkv.sparse_mla(q, keys, 0.05, lse=True)
+    merged = call(hipkv.merge_attention, [part.out], [part.lse], inverse_rotation=rotation)
+    assert_near(merged.out[:, 0], rows)
 
 
 def test_two_caches_and_ragged_keys(call):

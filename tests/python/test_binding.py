@@ -60,6 +60,7 @@ def plausible(parameter):
     return {
         "Array": slots.view([1] * ranks.get(parameter.name, 1)),
         "Array | None": slots if parameter.name == "slots" and is_gather else None,
+        "Sequence[Array]": [slots.view(1, 1, 1)],
         "AnyDType": "fp8_e4m3",
         "Cache": cache,
         "KVCache": KVCache(randn(1, 1, 8), randn(1, 1, 8)),

@@ -121,3 +121,13 @@ def test_what_has_no_kernel_is_refused():
     for text, refused in refusals.items():
         with pytest.raises(hipkv.UnsupportedError, match=text):
             refused()
+
+
+def test_rocm_inverse_rope_rows():
+    o, positions, cos_sin = randn(3, 4, 512), ints([6, 0, 2], torch.int64), angles(7)
+    cos, sin = cos_sin[positions].chunk(2, 1)
+    expected = rotate(o, torch.cat([cos, -sin], 1))
+    vllm.rocm_inverse_rope_rows_(o, positions, cos_sin, 64)
+    assert_same_bits(o, expected)
+    with pytest.raises(AssertionError, match="cos_sin_cache has the wrong width"):
+        vllm.rocm_inverse_rope_rows_(o, positions, cos_sin, 32)

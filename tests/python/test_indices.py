@@ -64,6 +64,12 @@ def test_window_slots(call):
     assert (slots.tolist(), counts.tolist()) == ([[126, 127, 48], [80, 81, -1]], [3, 2])
 
 
+def test_window_slots_with_starts_and_ends(call):
+    bounds = {"starts": ints([32, 0]), "ends": ints([34, 6]), "compression": 2}
+    slots = call(hipkv.window_slots, table(), ints([0, 3]), 3, **bounds).slots
+    assert slots.tolist() == [[48, -1, -1], [80, 81, 82]]
+
+
 def test_pack_indices(call):
     packed, indptr = call(
         hipkv.pack_indices, ints([[4, 9, 6], [1, 2, 3]]), ints([2, 1]), num_slots=8

@@ -118,8 +118,15 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1)
     const int32_t position =
         checked_index(row < live_rows(p.rows) ? load_index(p.indices, row) : -1, INT32_MAX, p.rows,
                       HIPKV_FAULT_POSITION, row);
-    const int32_t end = hk_divide(position + 1, p.compression).quotient;
-    const uint32_t length = lesser(end, p.width);
+    int32_t seen = position + 1, skipped = 0;
+    if (p.ends.data && position >= 0)
+        seen = greater(
+            checked_index(load_index(p.ends, row), INT32_MAX, p.rows, HIPKV_FAULT_POSITION, row),
+            0);
+    if (p.starts.data)
+        skipped = (int32_t)lesser<int64_t>(greater<int64_t>(load_index(p.starts, row), 0), seen);
+    const int32_t end = hk_divide(seen, p.compression).quotient;
+    const uint32_t length = lesser(end - hk_divide(skipped, p.compression).quotient, p.width);
     map_row(p, row, position >= 0, [&](uint32_t first, int32_t) {
         packet<int64_t, DEPTH> positions;
         UNROLL

@@ -12,7 +12,8 @@ typedef struct hk_index_to_slot_params {
     int32_t width;
     int32_t total; /* of ragged slots */
     int32_t compacts;
-    hk_divisor compression; /* for a window */
+    hk_divisor compression; /* from here on, for a window */
+    hk_view starts, ends;
 } hk_index_to_slot_params;
 
 HK_EXTERN hk_kernel hk_index_to_slot_kernel, hk_window_slots_kernel;

@@ -3,8 +3,9 @@
 #include <stdio.h>
 
 #include "core/tensor.h"
+#include "ops/attention/inverse_rope.h"
 
-enum { MAX_DIM = 1 << 20, LANE_COLUMNS = 8 };
+enum { MAX_DIM = 1 << 20 };
 
 /* `out` is checked first, so the call never keeps this name as its witness's. */
 static hk_view check_part(hk_call *call, const char *array, const hipkv_tensor *tensors, int index,
@@ -15,10 +16,11 @@ static hk_view check_part(hk_call *call, const char *array, const hipkv_tensor *
 }
 
 static hk_kernel *choose_kernel(const hk_merge_params *params) {
-    bool is_packed = params->dim % LANE_COLUMNS == 0 && params->out.is_packed;
+    bool is_packed = params->dim % HK_MERGE_LANE_COLUMNS == 0 && params->out.is_packed;
     for (int i = 0; i < params->num_parts; i++)
         is_packed &= params->parts[i].out.is_packed;
-    if (!is_packed || params->out.dtype == HIPKV_FP32 || params->parts[0].out.dtype == HIPKV_FP32)
+    if (!is_packed || params->angles.pairs || params->out.dtype == HIPKV_FP32 ||
+        params->parts[0].out.dtype == HIPKV_FP32)
         return &hk_merge_general_kernel;
     return params->num_parts <= 2 ? &hk_merge_pair_kernel : &hk_merge_many_kernel;
 }
@@ -54,11 +56,11 @@ hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
         params.parts[i].lse =
             check_part(&call, "part_lses", args.part_lses, i, fp32, HK_SHAPE(rows, heads));
     }
+    params.angles = hk_check_inverse_rotation(&call, args.inverse_rotation, rows, dim);
     if (call.status)
         return hk_end(&call);
 
-    while (1 << params.log2_lanes < hk_min(HK_COPY_THREADS, hk_ceil_div(dim, LANE_COLUMNS)))
-        params.log2_lanes++;
+    params.log2_lanes = hk_merge_log2_lanes(params.dim);
     hk_launch(&call, choose_kernel(&params), hk_copy_blocks(rows * heads, params.log2_lanes),
               &params);
     return hk_end(&call);

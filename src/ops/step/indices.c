@@ -56,6 +56,8 @@ hipkv_status hipkv_window_slots(const hipkv_window_slots_args *given, const hipk
     hk_index_to_slot_params params = check_mapping(&call, &common, rows);
     hk_check_size(&call, "compression", args.compression, 0, INT32_MAX);
     params.indices = hk_check_index_vector(&call, "positions", &args.positions, 0, rows);
+    params.starts = hk_check_index_vector(&call, "starts", &args.starts, HK_OPTIONAL, rows);
+    params.ends = hk_check_index_vector(&call, "ends", &args.ends, HK_OPTIONAL, rows);
     params.slots = slots.view;
     params.width = (int32_t)slots.shape[1];
     params.compression = hk_divisor_of(call.status ? 0 : args.compression);

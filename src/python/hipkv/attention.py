@@ -14,6 +14,7 @@ from .block_table import BlockTable
 from .caches import Cache
 from .errors import ArgumentError
 from .launch import Launch
+from .transforms import Rotation
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,7 @@ def sparse_mla(
     q_scale: Array | None = None,
     extra_keys: Keys | None = None,
     sinks: Array | None = None,
+    inverse_rotation: Rotation | None = None,
     out: Array | None = None,
     lse: Array | bool = False,
     max_logit: Array | bool = False,
@@ -110,6 +112,7 @@ def sparse_mla(
     q: [rows, heads, nope_dim + rope_dim], or with `q_rope`, its two parts. fp8 has `q_scale`.
     extra_keys: more keys under the same softmax, from a cache of the same format.
     sinks: [heads], fp32, not scaled.
+    inverse_rotation: the RoPE, of adjacent pairs, to undo on the last elements of `out`.
     out: [rows, heads, D], with D = 512, or 256 if that is nope_dim. A new one has q's type, or
         bf16 if that is fp8.
     lse, max_logit: [rows, heads], fp32, of the keys alone; -inf for a row with none.
@@ -132,6 +135,7 @@ def sparse_mla(
         q_scale=q_scale,
         keys=keys,
         extra_keys=extra_keys,
+        inverse_rotation=inverse_rotation,
         sinks=sinks,
         out=out,
         lse=lse,
@@ -228,6 +232,7 @@ def merge_attention(
     part_lses: Sequence[Array],
     *,
     sinks: Array | None = None,
+    inverse_rotation: Rotation | None = None,
     out: Array | None = None,
     lse: Array | bool = False,
     live_count: Array | None = None,
@@ -236,7 +241,7 @@ def merge_attention(
     """Joins attention over separate sets of keys into attention over all of them.
 
     Each part is [rows, heads, dim] with an LSE of [rows, heads], computed without sinks. An
-    infinite LSE marks a part that had no keys.
+    infinite LSE marks a part that had no keys. `inverse_rotation` is as in `sparse_mla`.
     """
     num_parts = len(part_outs)
     if num_parts == 0 or len(part_lses) != num_parts:
@@ -251,6 +256,7 @@ def merge_attention(
         part_outs=part_outs,
         part_lses=part_lses,
         num_parts=num_parts,
+        inverse_rotation=inverse_rotation,
         sinks=sinks,
         out=out,
         lse=lse,

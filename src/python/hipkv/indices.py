@@ -62,6 +62,8 @@ def window_slots(
     width: int,
     *,
     requests: Array | None = None,
+    starts: Array | None = None,
+    ends: Array | None = None,
     compression: int = 1,
     compact: bool = False,
     slots: Array | None = None,
@@ -69,7 +71,11 @@ def window_slots(
     live_count: Array | None = None,
     launch: Launch | None = None,
 ) -> Slots:
-    """The slots of the last `width` of the (position + 1) // compression rows that a query sees."""
+    """The slots of the last `width` of the (position + 1) // compression rows that a query sees.
+
+    starts: [rows]. A window holds no cache row before start // compression.
+    ends: [rows], the tokens that a query sees, in place of position + 1.
+    """
     (rows,) = shape_of(positions, "positions", 1)
     slots = sized_output(slots, positions, (rows, width), "int32")
     counts = optional_output(counts, positions, (rows,), "int32")
@@ -83,6 +89,8 @@ def window_slots(
         requests=requests,
         slots=slots,
         counts=counts,
+        starts=starts,
+        ends=ends,
         compression=compression,
         live_count=live_count,
     )

@@ -1,3 +1,4 @@
+#include "harness/attention_samples.h"
 #include "reference/merge_attention.h"
 #include "reference/pool.h"
 #include "tool/selftest/selftest.h"
@@ -92,11 +93,16 @@ static const char *selftest_merge_attention(void) {
             outs[i] = fill_normal(NEW_TENSOR(dtype, layout, ROWS, HEADS, DIM), 1);
             lses[i] = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, ROWS, HEADS), 2);
         }
-        for (int parts = 2; parts <= PARTS; parts++)
-            RETURN_PROBLEM(mirror_run_merge_attention(
-                &HIPKV_MAKE(hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses,
-                            .num_parts = parts, .out = outs[0], .lse = lses[0],
-                            .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, HEADS), 2))));
+        hipkv_merge_attention_args args =
+            HIPKV_MAKE(hipkv_merge_attention_args, .part_outs = outs, .part_lses = lses,
+                       .num_parts = 2, .out = outs[0], .lse = lses[0],
+                       .sinks = fill_normal(NEW_TENSOR(HIPKV_FP32, layout, HEADS), 2));
+        RETURN_PROBLEM(mirror_run_merge_attention(&args));
+        args.num_parts = PARTS;
+        RETURN_PROBLEM(mirror_run_merge_attention(&args));
+        const hipkv_rotation rotation = new_inverse_rotation(dtype, layout, ROWS, 64);
+        args.inverse_rotation = &rotation;
+        RETURN_PROBLEM(mirror_run_merge_attention(&args));
     }
     return NULL;
 }

@@ -126,6 +126,8 @@ static const char *selftest_sparse_mla_two_caches(void) {
     shape.form = KEYS_WITH_LENGTHS;
     make_attention_sample(&compressed, shape);
     window.args.extra_keys = &compressed.keys;
+    const hipkv_rotation rotation = new_inverse_rotation(HIPKV_FP32, LAYOUT_DENSE, shape.rows, 64);
+    window.args.inverse_rotation = &rotation;
     return check_variants(&window);
 }
 

@@ -83,6 +83,26 @@ Test(indices, a_window_ends_at_its_query) {
                           "expected [4 or more, any]");
 }
 
+Test(indices, a_window_may_have_its_own_start_and_end) {
+    const hipkv_block_table table = TABLE(4, 1, 9, 4);
+    hipkv_window_slots_args args =
+        HIPKV_MAKE(hipkv_window_slots_args, .table = &table, .positions = INTS(5, 1, -1, 2),
+                   .starts = INTS(4, -7, 0, 9), .requests = INTS(0, 0, 0, 0),
+                   .slots = BLANK_INTS(4, 3), .counts = BLANK_INTS(4));
+    ASSERT_AGREES(window_slots, &args, NULL);
+    ASSERT_HOLDS(args.slots, 16, 17, -1, 36, 37, -1, -1, -1, -1, -1, -1, -1);
+    args.ends = INTS(5, 6, 8, 8);
+    ASSERT_AGREES(window_slots, &args, NULL);
+    ASSERT_HOLDS(args.slots, 16, -1, -1, 39, 16, 17, -1, -1, -1, -1, -1, -1);
+    ASSERT_HOLDS(args.counts, 1, 3, 0, 0);
+    args.compression = 2;
+    args.starts = INTS(3, 4, 0, 7);
+    ASSERT_AGREES(window_slots, &args, NULL);
+    ASSERT_HOLDS(args.slots, 37, -1, -1, 38, -1, -1, -1, -1, -1, 39, -1, -1);
+    ASSERT_CHANGE_REFUSED(window_slots, args, bad.ends.shape[0] = 3, ARGUMENT,
+                          "ends has shape [3]");
+}
+
 Test(indices, packing_clamps_lengths_and_keeps_holes) {
     const hipkv_launch launch = new_launch(0);
     const hipkv_pack_indices_args args =

@@ -32,6 +32,7 @@ from .deepseek_v4 import (
     fused_indexer_q_rope_quant,
     fused_save_compress_norm,
     indexer_k_norm_rope_store,
+    rocm_inverse_rope_rows_,
     rope_quant_insert,
 )
 from .indexer import (
@@ -111,6 +112,7 @@ __all__ = [
     "reshape_and_cache_flash",
     "rocm_fp8_mqa_logits",
     "rocm_fp8_paged_mqa_logits",
+    "rocm_inverse_rope_rows_",
     "rocm_sparse_attn_decode",
     "rocm_sparse_attn_decode_bf16",
     "rocm_sparse_attn_prefill",

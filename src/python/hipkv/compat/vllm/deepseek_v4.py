@@ -1,4 +1,4 @@
-"""The fused writers of DeepSeek-V4 and V4.1. All turn adjacent pairs of a row's last elements."""
+"""The writers and inverse RoPE of DeepSeek-V4 and V4.1, on a row's last adjacent pairs."""
 
 from typing import Any
 
@@ -223,3 +223,16 @@ def fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert(
         query_norm=Norm("rms", None, eps) if apply_q_norm else None,
     )
     return query
+
+
+def rocm_inverse_rope_rows_(
+    o: Tensor, positions: Tensor, cos_sin_cache: Tensor, rope_head_dim: int
+) -> None:
+    """Undoes RoPE in place, as a merge of one part."""
+    if fixed(o.shape[0] == 0):
+        return
+    assert fixed(cos_sin_cache.shape[-1] == rope_head_dim), "cos_sin_cache has the wrong width"
+    assert o.dtype == torch.bfloat16, "o is not bf16"
+    turned, lse = o[..., -rope_head_dim:], o.new_zeros(o.shape[:2], dtype=torch.float32)
+    rotation = _rotation(positions, cos_sin_cache)
+    hipkv.merge_attention([turned], [lse], out=turned, inverse_rotation=rotation)
