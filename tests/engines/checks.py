@@ -7,11 +7,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+from forked import run_forked
+
+import hipkv
+
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/engines"
 TAKES_OVER = "takes over the cache writes"
 DISAGREES = "the engine disagrees with transformers"
 SHORT = "--k", "16", "--new-tokens", "4"
 PREFILL_ROWS = 4096  # on a GPU the prompts have more, and decode far fewer
+TIMEOUT = 900
+
+
+def _checked(status, expected_status, output):
+    print(output)
+    assert status == expected_status, output[-20000:]
+    return output
 
 
 def run_python(*arguments, status=0, **environment):
@@ -21,16 +32,19 @@ def run_python(*arguments, status=0, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        timeout=900,
+        timeout=TIMEOUT,
     )
-    print(result.stdout)
-    assert result.returncode == status, result.stdout[-20000:]
-    return result.stdout
+    return _checked(result.returncode, status, result.stdout)
 
 
-def generate(engine, model, *flags, options=None, **keywords):
+def generate(engine, model, *flags, options=None, status=0, fresh=False, **environment):
+    """`fresh` starts every process anew, which a variable that is read on import needs."""
     flags += "--engine", engine, "--model", model, "--options", json.dumps(options or {})
-    return run_python(EXAMPLES / "generate.py", *flags, **keywords)
+    script = EXAMPLES / "generate.py"
+    if fresh or hipkv.platform != "emulator":
+        return run_python(script, *flags, status=status, **environment)
+    found, output = run_forked(engine, script, flags, environment, TIMEOUT)
+    return _checked(found, status, output)
 
 
 def figure(output, name):

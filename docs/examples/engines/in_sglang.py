@@ -16,6 +16,11 @@ from sglang.srt.model_executor.runner_utils.forward_batch import get_forward_bat
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from small_model import DEVICE, IS_GPU, TOP_LOGPROBS, Answer
 
+# SGLang gives every draft layer experts, and these small models have none.
+for layer in ("deepseek_v2.DeepseekV2DecoderLayer", "glm5_next.Glm5NextDecoderLayer"):
+    question = f"sglang.srt.models.{layer}._is_layer_sparse"
+    HookRegistry.register(question, lambda *_, **__: False, HookType.REPLACE)
+
 
 def note_rows(layer: int, batch: Any, positions: Any, x: Any, slots: Any, **options: bool) -> None:
     step = get_attn_backend().get_indexer_metadata(layer, batch)
@@ -57,10 +62,6 @@ def answer_call(worker: Any, call: Any) -> RpcReqOutput:
 def run_scheduler(*arguments: Any, **options: Any) -> None:
     recorder.watch(note)
     scheduler.Scheduler.handle_rpc_request = answer_call
-    # SGLang gives every draft layer experts, and these small models have none.
-    for layer in ("deepseek_v2.DeepseekV2DecoderLayer", "glm5_next.Glm5NextDecoderLayer"):
-        question = f"sglang.srt.models.{layer}._is_layer_sparse"
-        HookRegistry.register(question, lambda *_, **__: False, HookType.REPLACE)
     scheduler.run_scheduler_process(*arguments, **options)
 
 
