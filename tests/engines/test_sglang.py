@@ -36,7 +36,7 @@ def test_656_bytes():
 
 
 def test_plain_fp8_with_preemption_and_the_fused_projections_of_gfx950():
-    output = generate("deepseek_v32", *FP8, SGLANG_TEST_RETRACT="1", AS_GFX950="1")
+    output = generate("deepseek_v32", *FP8, fresh=True, SGLANG_TEST_RETRACT="1", AS_GFX950="1")
     assert figure(output, "num_retractions") > 0
     assert "in decode, it writes the MLA cache" in output
     assert "stand-in: absorb and write" in output and "stand-in: project twice" in output
@@ -83,6 +83,10 @@ def test_dense_data_parallelism_with_pages_of_one_token():
 def test_dense_context_parallelism_stops_at_start_up():
     output = generate("deepseek_v3", options={"tp_size": 2, "dcp_size": 2}, status=1)
     assert "cannot serve --dcp-size 2" in output
+
+
+def test_deepseek_v4_stops_at_start_up():
+    assert "cannot serve the model DeepseekV4ForCausalLM" in generate("deepseek_v4", status=1)
 
 
 def test_an_idle_plug_in_imports_nothing():

@@ -23,6 +23,7 @@ generate = partial(checks.generate, "vllm")
 FP8 = "--kv-cache-dtype", "fp8"
 DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 ABSORBED = {"attention_config": {"mla_prefill_backend": "CUSTOM"}}
+MXFP4 = {"indexer_kv_dtype": "mxfp4"}
 UNABSORBED = "Long prompts keep vLLM's unabsorbed prefill"
 
 
@@ -66,11 +67,30 @@ def test_the_check_notices(fault):
     checks.assert_faults_are_noticed(generate("deepseek_v32", status=1, PLANTED_FAULT=fault), fault)
 
 
+def test_deepseek_v4_with_chunked_prefill_and_prefix_caching():
+    output = generate("deepseek_v4")
+    assert output.count(TAKES_OVER) == 1
+    assert figure(output, "prefix_cache_hits") == 256
+
+
+def test_deepseek_v4_with_drafts_and_tensor_parallelism():
+    output = generate("deepseek_v4", "--k", "64", options=DRAFTS | {"tensor_parallel_size": 2})
+    assert figure(output, "spec_decode_num_accepted_tokens") > 0
+
+
+def test_the_check_notices_one_misplaced_row_of_128_tokens():
+    flags = "--k", "64", "--new-tokens", "4"
+    output = generate("deepseek_v4", *flags, status=1, PLANTED_FAULT="compressed-slot")
+    checks.assert_faults_are_noticed(output, "compressed-slot")
+
+
 def test_dense_compiled_with_long_chunks_and_prefix_caching():
     k, chunk = 176, 184  # the first prompt starts with two chunks that are too long to absorb
     options = {"max_num_batched_tokens": chunk, "enforce_eager": False}
     flags = "--k", str(k), "--new-tokens", "4"
-    output = generate("deepseek_v3", *flags, options=options, VLLM_DISABLE_COMPILE_CACHE="1")
+    output = generate(
+        "deepseek_v3", *flags, options=options, fresh=True, VLLM_DISABLE_COMPILE_CACHE="1"
+    )
     assert output.count(TAKES_OVER) == 1 and UNABSORBED in output
     assert "Compiling a graph" in output
     assert figure(output, "prefix_cache_hits") > 0
@@ -129,6 +149,7 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
 
     saved_model(tmp_path / "v32")
     saved_model(tmp_path / "v3", "deepseek_v3")
+    saved_model(tmp_path / "v4", "deepseek_v4")
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama")
     for folder, options, cause in [
         ("llama", {}, "the model LlamaForCausalLM"),
@@ -138,6 +159,10 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
         ("v32", {"enable_lora": True}, "LoRA"),
         ("v3", {"kv_cache_dtype": "fp8_ds_mla"}, "--kv-cache-dtype fp8_ds_mla"),
         ("v3", {"hf_overrides": {"index_topk": 64}}, "DeepseekV3ForCausalLM with an indexer"),
+        ("v4", {"kv_cache_dtype": "bfloat16"}, "DeepSeek-V4 with --kv-cache-dtype bfloat16"),
+        ("v4", {"block_size": 64}, "DeepSeek-V4 with --block-size 64"),
+        ("v4", {"dtype": "float16"}, "DeepSeek-V4 with fp16"),
+        ("v4", {"attention_config": MXFP4}, "DeepSeek-V4 with an indexer in mxfp4"),
     ]:
         arguments = EngineArgs(str(tmp_path / folder), skip_tokenizer_init=True, **options)
         with pytest.raises(ValueError, match=f"hipkv cannot serve {cause}"):

@@ -25,6 +25,14 @@ def test_graphs(model, mode):
         assert figure(output, "rows through graphs") > PREFILL_ROWS
 
 
+# Its full graphs are for decode alone, as vLLM's own are.
+@pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", "PIECEWISE"])
+def test_deepseek_v4(mode):
+    output = in_graphs("deepseek_v4", mode=mode)
+    assert figure(output, "prefix_cache_hits") > 0
+    assert figure(output, "rows through graphs") > PREFILL_ROWS
+
+
 # Their attention is in the full graphs of decode, and between the pieces of the others.
 @pytest.mark.parametrize("prefill", [{}, ABSORBED], ids=["unabsorbed", "absorbed"])
 @pytest.mark.parametrize("model", DENSE_MODELS)
@@ -54,7 +62,7 @@ def test_preemption():
     assert figure(in_graphs("deepseek_v32", *FP8, "--k", "64", **sizes), "num_preemptions") > 0
 
 
-@pytest.mark.parametrize("model", MODELS + DENSE_MODELS)
+@pytest.mark.parametrize("model", [*MODELS, "deepseek_v4", *DENSE_MODELS])
 def test_speculative_drafts(model):
     assert figure(in_graphs(model, **DRAFTS), "spec_decode_num_accepted_tokens") > 0
 

@@ -76,18 +76,23 @@ def main() -> None:
     parser.add_argument("--engine", choices=["vllm", "sglang"], required=True)
     parser.add_argument("--model", choices=OWN_OPTIONS, required=True, help="transformers' type")
     parser.add_argument("--kv-cache-dtype", default="auto", help="as the engine names it")
-    about_k = "the keys of a sparse model's query; prompts are up to twice as long"
-    parser.add_argument("--k", type=int, default=2048 if IS_GPU else 64, help=about_k)
+    about_k = "the tokens that a sparse model's query chooses; prompts are up to twice as long"
+    parser.add_argument("--k", type=int, help=about_k)
     parser.add_argument("--new-tokens", type=int, default=32 if IS_GPU else 8)
     parser.add_argument("--options", type=json.loads, default={}, help="the engine's, as JSON")
     arguments = parser.parse_args()
+
+    # V4's caches are always fp8, and its shortest prefix hit has 256 tokens.
+    is_v4 = arguments.model == "deepseek_v4"
+    is_fp8 = is_v4 or arguments.kv_cache_dtype.startswith("fp8")
+    k = arguments.k or (2048 if IS_GPU else 128 if is_v4 else 64)
 
     os.environ.setdefault("HIPKV_ENABLE", "1")
     is_dense = arguments.model in DENSE_OPTIONS
     os.environ[recorder.IS_DENSE] = "1" if is_dense else ""
     engine = importlib.import_module(f"in_{arguments.engine}")
     torch.manual_seed(0)
-    model, batches = build_model(arguments.model, arguments.k), make_prompts(arguments.k)
+    model, batches = build_model(arguments.model, k), make_prompts(k)
     with tempfile.TemporaryDirectory() as name:
         save_model(model, Path(name))
         options = {"kv_cache_dtype": arguments.kv_cache_dtype, **arguments.options}
@@ -103,7 +108,7 @@ def main() -> None:
     if drafts := choices.get(recorder.LATER_DRAFTS):  # transformers has none
         is_ahead = (drafts.tokens > drafts.positions[:, None]).any(1)
         print(f"draft rows with keys past their position: {is_ahead.sum()}")
-    if not check(model, prompts, answers, choices, arguments.kv_cache_dtype.startswith("fp8")):
+    if not check(model, prompts, answers, choices, is_fp8):
         sys.exit("the engine disagrees with transformers")
 
 

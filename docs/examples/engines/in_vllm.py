@@ -9,13 +9,21 @@ from small_model import IS_GPU, TOP_LOGPROBS, Answer
 from vllm import LLM, SamplingParams
 
 
+def layer_of(name: str) -> int:
+    return int(re.findall(r"layers\.(\d+)", name)[0])
+
+
 def note(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], result: Any) -> None:
-    if type(module).__module__.startswith("hipkv.engines") and hasattr(module, "sparse"):
-        positions, inputs = (*arguments, *keywords.values())[:2]
-        layer = int(re.findall(r"layers\.(\d+)", module.sparse.attention.layer_name)[0])
+    if not type(module).__module__.startswith("hipkv.engines"):
+        return
+    positions, inputs = (*arguments, *keywords.values())[:2]
+    if hasattr(module, "sparse"):
+        layer = layer_of(module.sparse.attention.layer_name)
         if module.skip_topk and module.indexer is not None:
             layer = recorder.LATER_DRAFTS
         recorder.note(layer, positions, inputs, module.sparse.chosen)
+    elif hasattr(module, "compressor") and module.indexer is not None:
+        recorder.note(layer_of(module.prefix), positions, inputs, module.topk_indices_buffer)
 
 
 recorder.watch(note)

@@ -1,5 +1,6 @@
 """Small random models with the real widths of rows, and what transformers makes of them."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -35,6 +36,22 @@ SPARSE_OPTIONS: dict[str, dict[str, Any]] = {
         "mla_use_nope": True,
         "indexer_rope_interleave": True,
     },
+    "deepseek_v4": {
+        "layer_types": [
+            "compressed_sparse_attention",
+            "heavily_compressed_attention",
+            "sliding_attention",
+        ],
+        "num_hidden_layers": 3,
+        "num_key_value_heads": 1,
+        "o_groups": 2,
+        "o_lora_rank": 256,
+        "mlp_layer_types": ["moe"] * 3,
+        "n_routed_experts": 8,
+        "topk_method": "noaux_tc",
+        "rope_parameters": {**YARN, "factor": 4.0},
+        "max_position_embeddings": 4 * 4096,
+    },
 }
 DENSE_OPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"rope_parameters": YARN, "max_position_embeddings": 40 * 4096},
@@ -50,6 +67,30 @@ DENSE_OPTIONS: dict[str, dict[str, Any]] = {
 OWN_OPTIONS = SPARSE_OPTIONS | DENSE_OPTIONS
 # Checkpoints name these differently from transformers' modules.
 CHECKPOINT_NAMES = {"attn_hc.": "hc_attn_", "ffn_hc.": "hc_ffn_", "forget_gate.": ""}
+V4_NAMES = {  # in this order
+    "model.": "",
+    "embed_tokens": "embed",
+    "lm_head": "head",
+    "hc_head.hc_": "hc_head_",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "ffn_norm",
+    "self_attn": "attn",
+    "compressor.indexer": "indexer.compressor",
+    "compressor.q_b_proj": "wq_b",
+    "compressor.scorer.": "",
+    "compressor.kv_norm": "compressor.norm",
+    "compressor.gate_proj": "compressor.wgate",
+    "position_bias": "ape",
+    "sinks": "attn_sink",
+    "q_a_norm": "q_norm",
+    "kv_proj": "wkv",
+    **{f"{part}_proj": f"w{part}" for part in ("q_a", "q_b", "o_a", "o_b")},
+    "mlp": "ffn",
+    "e_score_correction_bias": "bias",
+    "gate_proj": "w1",
+    "down_proj": "w2",
+    "up_proj": "w3",
+}
 
 
 class Glm5NextForCausalLM(torch.nn.Module):
@@ -59,6 +100,11 @@ class Glm5NextForCausalLM(torch.nn.Module):
         super().__init__()
         self.config, self.model = config, transformers.Glm5NextTextModel(config)
         self.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+
+
+def tokens_of_a_key(model_type: str) -> int:
+    """Where transformers counts keys, and not their tokens."""
+    return 4 if model_type == "deepseek_v4" else 1
 
 
 def build_model(model_type: str, k: int, **sizes: int) -> Any:
@@ -76,7 +122,8 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
         "dtype": "bfloat16",
     }
     if model_type in SPARSE_OPTIONS:
-        options |= {"index_n_heads": 32, "index_topk": k, "index_share_for_mtp_iteration": True}
+        options |= {"index_n_heads": 32, "index_share_for_mtp_iteration": True}
+        options["index_topk"] = k // tokens_of_a_key(model_type)
     options |= OWN_OPTIONS[model_type] | sizes
     if model_type == "glm5_next":
         model = Glm5NextForCausalLM(transformers.Glm5NextTextConfig(**options))
@@ -93,6 +140,10 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
             weight.zero_()
         if "q_b_proj" in name and model_type == "glm4_moe_lite":
             weight *= 2.5  # almost even attention would hide errors. V3 has YaRN's factor.
+        if "position_bias" in name:
+            weight.normal_()
+        if name.endswith("compressor.kv_norm.weight"):
+            weight *= 3  # or one wrong row among a window's would not show
         weight.copy_(weight.bfloat16())
     # Linear attention is not hipkv's business. It is here because its state sets the page size.
     for layer in model.model.layers:
@@ -101,9 +152,8 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
     return model
 
 
-def save_model(model: Any, folder: Path) -> None:
-    """With a layer for drafts, which transformers lacks. It copies the first layer's weights."""
-    config, weights = model.config, dict(model.state_dict())
+def _add_draft_layer(config: Any, weights: dict[str, Tensor]) -> str:
+    """transformers has none, so this one copies the first layer's weights. Returns its prefix."""
     first, draft = "model.layers.0.", f"model.layers.{config.num_hidden_layers}."
     copied = [name for name in weights if name.startswith(first) and "_hc." not in name]
     weights |= {name.replace(first, draft): weights[name] for name in copied}
@@ -112,8 +162,31 @@ def save_model(model: Any, folder: Path) -> None:
     weights[f"{draft}eh_proj.weight"] = torch.eye(config.hidden_size, 2 * config.hidden_size)
     weights[f"{draft}embed_tokens.weight"] = weights["model.embed_tokens.weight"]
     weights[f"{draft}shared_head.head.weight"] = weights["lm_head.weight"]
-    for ours, theirs in CHECKPOINT_NAMES.items():
+    return draft
+
+
+def _v4_draft_layer(config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Likewise from the last layer, since a draft layer has only a window."""
+    last, width = f"layers.{config.num_hidden_layers - 1}.", config.hidden_size
+    draft = {n.removeprefix(last): w for n, w in weights.items() if n.startswith(last)}
+    draft |= {n: w for n, w in weights.items() if n.startswith(("hc_head", "head.", "norm."))}
+    draft |= {f"{norm}.weight": torch.ones(width) for norm in ("enorm", "hnorm")}
+    draft |= {"e_proj.weight": torch.eye(width), "h_proj.weight": torch.zeros(width, width)}
+    draft["emb.tok_emb.weight"] = weights["embed.weight"]
+    return {f"mtp.0.{name}": weight for name, weight in draft.items()}
+
+
+def _renamed(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
+    for ours, theirs in names.items():
         weights = {name.replace(ours, theirs): weight for name, weight in weights.items()}
+    return weights
+
+
+def save_model(model: Any, folder: Path) -> None:
+    config, weights = model.config, dict(model.state_dict())
+    if config.model_type != "deepseek_v4":
+        draft = _add_draft_layer(config, weights)
+    weights = _renamed(weights, CHECKPOINT_NAMES)
     for name in [name for name in weights if ".conv1d." in name]:
         for part, weight in zip("qkv", weights.pop(name).chunk(3), strict=True):
             weights[name.replace("conv1d", f"{part}_conv1d")] = weight
@@ -122,6 +195,9 @@ def save_model(model: Any, folder: Path) -> None:
         parts = *weights.pop(f"{experts}gate_up_proj").chunk(2, 1), weights.pop(name)
         for part, stack in zip(("gate", "up", "down"), parts, strict=True):
             weights |= {f"{experts}{i}.{part}_proj.weight": each for i, each in enumerate(stack)}
+    if config.model_type == "deepseek_v4":
+        weights = _renamed(weights, V4_NAMES)
+        weights |= _v4_draft_layer(config, weights)
     if isinstance(model, Glm5NextForCausalLM):  # as it is published, but for the vision tower
         del weights[f"{draft}shared_head.head.weight"]
         weights = {n.replace("model.", "model.language_model."): w for n, w in weights.items()}
@@ -183,18 +259,23 @@ def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices])
     would change the result far more than rounding does. The choice is therefore checked apart.
     """
     length, agreement = len(tokens), []
+    k = getattr(model.config, "index_topk", 0) * tokens_of_a_key(model.config.model_type)
 
-    def substitute(indexer: Any, arguments: Any, keywords: Any, own: Tensor) -> Tensor:
+    def substitute(layer: int, indexer: Any, arguments: Any, keywords: Any, own: Tensor) -> Tensor:
         inputs = arguments[0] if arguments else keywords["hidden_states"]
         positions = torch.arange(length, device=own.device)[:, None]
         wanted = _as_mask(own[0].where(own[0] <= positions, -1), length)
-        theirs = _engines_rows(choices[indexer.layer_idx], inputs[0], wanted)
+        theirs = _engines_rows(choices[layer], inputs[0], wanted)
         both = wanted & _as_mask(theirs, length)
-        agreement.append((both.sum(1) / wanted.sum(1))[model.config.index_topk :])
+        agreement.append((both.sum(1) / wanted.sum(1))[k:])
         return theirs.where(theirs >= 0, theirs[:, :1])[None]  # a key twice is the same mask
 
-    indexers = [getattr(layer.self_attn, "indexer", None) for layer in model.model.layers]
-    hooks = [each.register_forward_hook(substitute, with_kwargs=True) for each in indexers if each]
+    hooks = [
+        module.register_forward_hook(partial(substitute, index), with_kwargs=True)
+        for index, layer in enumerate(model.model.layers)
+        for name, module in layer.named_modules()
+        if name.endswith(".indexer")
+    ]
     ids = torch.tensor([tokens], device=model.lm_head.weight.device)
     logits = model.lm_head(model.model(ids, use_cache=False).last_hidden_state[0])
     for hook in hooks:

@@ -1,4 +1,4 @@
-"""The small GLM-4.7-Flash's experts add nothing, so the engines' kernels for them are left out."""
+"""The small models' experts add nothing, so the engines' kernels for them are left out."""
 
 import torch
 

@@ -20,9 +20,17 @@ def write_next_slot(mla_set):
     return lambda cache, slots, *rest, **options: mla_set(cache, slots + 1, *rest, **options)
 
 
+def write_next_long_group(compress):
+    def wrong(values, positions, ratio, *, slots, **options):
+        compress(values, positions, ratio, slots=slots + (ratio == 128), **options)
+
+    return wrong
+
+
 FAULTS = {
     "indexer-layout": ("indexer_quantize", write_other_indexer_layout),
     "slot": ("mla_set", write_next_slot),
+    "compressed-slot": ("compress", write_next_long_group),
 }
 
 

@@ -1,12 +1,18 @@
 """vLLM's CPU platform, less its limits for MLA and the C++ that its CUDA wheel lacks."""
 
 import os
+from types import SimpleNamespace
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform, PlatformEnum
 
 import hipkv
+
+# DeepSeek-V4's AMD model asks for this as it is imported.
+torch.cuda.get_device_properties = lambda device: SimpleNamespace(
+    gcnArchName=hipkv.device_info().architecture
+)
 
 
 class EmulatorPlatform(CpuPlatform):
@@ -34,7 +40,7 @@ class EmulatorPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, config):
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         os.environ["VLLM_DISABLE_SHARED_EXPERTS_STREAM"] = "1"
         config.parallel_config.worker_cls = "hipkv_engine_host.vllm_worker.Worker"
         config.scheduler_config.async_scheduling = False

@@ -12,6 +12,8 @@ import torch
 from vllm.platforms import current_platform
 from vllm.platforms.interface import PlatformEnum
 
+from .vllm_deepseek_v4 import pretend_streams
+
 
 def pretend_rocm(architecture):
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(gcnArchName=architecture)
@@ -30,6 +32,7 @@ def build(folder):
     options = {"skip_tokenizer_init": True, "language_model_only": True, "enforce_eager": True}
     arguments = EngineArgs(folder, max_model_len=256, **options)
     config = arguments.create_engine_config()
+    pretend_streams()
     with set_current_vllm_config(config), tempfile.TemporaryDirectory() as scratch:
         if not torch.distributed.is_initialized():
             distributed.init_distributed_environment(1, 0, f"file://{scratch}/store", 0, "gloo")
@@ -38,6 +41,9 @@ def build(folder):
     attentions = {module for module in model.modules() if isinstance(module, MLAAttention)}
     served = {module.sparse.attention for module in model.modules() if hasattr(module, "sparse")}
     served |= {each for each in attentions if type(each).__name__ == "DenseAttention"}
+    windowed = {module for module in model.modules() if hasattr(module, "swa_cache_layer")}
+    attentions |= windowed
+    served |= {each for each in windowed if type(each).__module__.startswith("hipkv")}
     assert served == attentions != set()
     print(f"{type(model).__module__} has hipkv's layers")
 

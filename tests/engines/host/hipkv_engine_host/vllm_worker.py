@@ -17,6 +17,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from .experts import silent_experts
 from .faults import plant_fault
 from .linear_attention import silent_linear_attention
+from .vllm_deepseek_v4 import adapt_deepseek_v4
 
 
 def fused_eh_norm(positions, embeddings, hidden, embedding_weight, hidden_weight, epsilon):
@@ -65,6 +66,8 @@ class Worker(cpu_worker.CPUWorker):
             adapt_glm4_moe_lite()
         if self.model_config.architecture.startswith("Glm5Next"):
             adapt_glm5_next()
+        if self.model_config.architecture.startswith("DeepseekV4"):
+            adapt_deepseek_v4()
         plant_fault()
 
     def _maybe_get_memory_pool_context(self, tag):

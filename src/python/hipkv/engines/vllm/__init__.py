@@ -12,6 +12,8 @@ SPARSE_MODELS = {
     "DeepseekV32ForCausalLM": "deepseek_v32:ForCausalLM",
     "GlmMoeDsaForCausalLM": "deepseek_v32:ForCausalLM",
     "DeepseekV32MTPModel": "deepseek_v32:MTP",
+    "DeepseekV4ForCausalLM": "deepseek_v4:ForCausalLM",
+    "DeepSeekV4MTPModel": "deepseek_v4:MTP",
     "Glm5NextForCausalLM": "glm5_next:ForCausalLM",
     "Glm5NextForConditionalGeneration": "glm5_next:ForConditionalGeneration",
     "Glm5NextMTPModel": "glm5_next:MTP",

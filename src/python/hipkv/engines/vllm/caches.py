@@ -1,6 +1,7 @@
 """vLLM's MLA cache and its share of the tokens, as hipkv describes them."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from vllm.config import VllmConfig
@@ -24,11 +25,11 @@ def _describe(attention: Any) -> Cache:
     return Cache(data, rope_dim=rope_dim)
 
 
-def mla_cache(attention: Any) -> Cache:
+def mla_cache(attention: Any, describe: Callable[[Any], Cache] = _describe) -> Cache:
     """vLLM binds a small cache to measure its graphs, and then the real one."""
     cache: Cache | None = getattr(attention, "hipkv_cache", None)
     if cache is None or cache.data is not attention.kv_cache:
-        cache = attention.hipkv_cache = _describe(attention)
+        cache = attention.hipkv_cache = describe(attention)
     return cache
 
 

@@ -18,6 +18,8 @@ from . import DENSE_MODELS, SPARSE_MODELS
 # vLLM's own prefill reads a dense model's cache too, so that has only the types of its backends.
 DENSE_CACHE_DTYPES = ["auto", "bfloat16", "float16", "fp8", "fp8_e4m3"]
 CACHE_DTYPES = [*DENSE_CACHE_DTYPES, "fp8_e5m2", "fp8_ds_mla"]
+V4_CACHE_DTYPES = ["auto", "fp8", "fp8_ds_mla"]  # all three mean rows of 584 bytes
+V4_BLOCK_SIZE = 256
 
 # Only loggers under "vllm" have its handlers.
 _logger = init_logger("vllm.hipkv")
@@ -29,6 +31,24 @@ def is_dense(config: VllmConfig) -> bool:
 
 def _has_kpool(config: VllmConfig) -> bool:
     return SPARSE_MODELS.get(config.model_config.architecture, "").startswith("glm5_next")
+
+
+def _is_v4(config: VllmConfig) -> bool:
+    return SPARSE_MODELS.get(config.model_config.architecture, "").startswith("deepseek_v4")
+
+
+def _v4_options(config: VllmConfig) -> dict[str, bool]:
+    cache, keys = config.cache_config, config.attention_config.indexer_kv_dtype
+    options = {
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in V4_CACHE_DTYPES,
+        f"--block-size {cache.block_size}": cache.user_specified_block_size
+        and cache.block_size != V4_BLOCK_SIZE,
+        f"an indexer in {keys}": keys not in ("auto", "fp8"),
+        "fp16": str(config.model_config.dtype) == "torch.float16",
+        "context parallelism": config.parallel_config.decode_context_parallel_size > 1,
+        "--monokernel": config.kernel_config.monokernel,
+    }
+    return {f"DeepSeek-V4 with {name}": is_set for name, is_set in options.items()}
 
 
 def _obstacles(config: VllmConfig) -> Iterator[str]:
@@ -77,6 +97,8 @@ def _obstacles(config: VllmConfig) -> Iterator[str]:
                 config.additional_config.get("decode_backend") == "latency_specialized"
             ),
         }
+    if _is_v4(config):
+        options |= _v4_options(config)
     yield from (name for name, is_set in options.items() if is_set)
 
 
@@ -112,6 +134,8 @@ def adopt_config(config: VllmConfig) -> None:
         os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     if _has_kpool(config):  # any other would attend with vLLM's own kernels
         config.additional_config["decode_backend"] = "stock"
+    if _is_v4(config):  # on gfx950 vLLM would choose MXFP4
+        config.attention_config.indexer_kv_dtype = "fp8"
     config.attention_config.backend = AttentionBackendEnum.CUSTOM
     # vLLM checks copies of the configuration too, for parts of the model and in other processes.
     if config.additional_config.get("hipkv") is None:

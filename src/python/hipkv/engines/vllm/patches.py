@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from vllm.config import VllmConfig
 
@@ -25,3 +26,8 @@ def replace_class(module: ModuleType, name: str, replacement: Callable[..., obje
     """The models name the classes of their attention in their own code."""
     getattr(module, name)  # if it has moved, this fails
     setattr(module, name, replacement)
+
+
+def use_backend(cache_layer: Any, backend: type) -> None:
+    """DeepSeek-V4's caches name their backends in their own code too."""
+    cache_layer.get_attn_backend = lambda: backend
