@@ -198,6 +198,8 @@ def save_model(model: Any, folder: Path) -> None:
     if config.model_type == "deepseek_v4":
         weights = _renamed(weights, V4_NAMES)
         weights |= _v4_draft_layer(config, weights)
+        # As it is published, which SGLang needs. The last is the draft layer's.
+        config.compress_ratios = [*(config.compress_rates.get(t, 0) for t in config.layer_types), 0]
     if isinstance(model, Glm5NextForCausalLM):  # as it is published, but for the vision tower
         del weights[f"{draft}shared_head.head.weight"]
         weights = {n.replace("model.", "model.language_model."): w for n, w in weights.items()}
