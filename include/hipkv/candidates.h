@@ -12,7 +12,7 @@
  * as in hipkv_topk, and ties go to the lowest block. As in DeepSeek-V4.1, a row's last block counts
  * as +inf, and so does any that holds NaN. A block that holds only -inf is never chosen.
  *
- * It needs a workspace. */
+ * It needs a workspace, with 4 bytes for each block of `scores`. */
 typedef struct hipkv_top_blocks_args {
     uint32_t struct_size;
     uint32_t flags;           /* none yet */

@@ -167,8 +167,8 @@ HIPKV_API hipkv_status hipkv_indexer_scores(const hipkv_indexer_scores_args *arg
  * candidates, numbered in the whole sequence, which hipkv_topk merges.
  *
  * With `blocks`, as in hipkv_indexer_scores, a row chooses only among the keys in those, however
- * short it is. A key that is listed twice may be chosen twice. `blocks` do not go with
- * `first_keys`, `latest_keys` or context parallelism. */
+ * short it is. A row lists a block at most once, or its keys may be chosen twice and displace
+ * others. `blocks` do not go with `first_keys`, `latest_keys` or context parallelism. */
 typedef struct hipkv_select_args {
     uint32_t struct_size;
     uint32_t flags;       /* HIPKV_TOPK_*, HIPKV_INDEXER_FP16_PRODUCTS and _KEEP_POOLS */

@@ -23,7 +23,9 @@ HK_DEVICE float greatest_score(const hk_view &scores, const char *from, int32_t 
             const auto four = load<packet<float, 4>>(from);
             for_each<4>([&](int i) { include(four.at[i]); });
         }
-    } UNROLL_BY(4)
+    }
+
+    UNROLL_BY(4)
     for (; count > 0; count--, from += scores.strides[1])
         include(load_score(scores.dtype, from));
     return greatest;

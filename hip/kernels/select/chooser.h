@@ -161,7 +161,8 @@ struct chooser {
     HK_DEVICE bool list_better(const segment &own, int kept) {
         if (kept < k || kept + (k - (int)memory.kept_again) * 5 / 4 >= MOST_KEPT)
             return false;
-        const auto least = bits_as<float>(score_bits_of(memory.histogram.narrowed.least));
+        const auto least =
+            bits_as<float>(score_bits_of(memory.histogram.narrowed.least | part.unused_bits()));
         const uint32_t marks =
             has_kept_slots() ? 0 : own.mark([&](int i) { return own.score(i) > least; });
         const prefix_sum sums = block_prefix_sum(memory.scan, count_bits(marks));
@@ -206,7 +207,6 @@ struct chooser {
                 const uint32_t tied = lesser(wave_total(theirs >> 16), open);
                 before = (int)(wave_total(theirs & 0xFFFF) + tied);
                 open -= tied;
-                cluster_arrive();
             }
         count = (int)((sums.total & 0xFFFF) + lesser(sums.total >> 16, open));
         uint32_t tied = lesser(sums.before >> 16, open);
@@ -216,6 +216,9 @@ struct chooser {
         if (THREAD_SCORES * thread_index() == kept_slots)
             memory.kept_again = first_rank;
         list_slots(marks, first_rank);
+        if constexpr (HAS_CLUSTERS)
+            if (searching.is_cluster())
+                cluster_arrive();
     }
 };
 

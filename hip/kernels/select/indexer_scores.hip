@@ -25,9 +25,11 @@ HK_DEVICE hk_chunk fit_chunk(const hk_scores_params &p, uint32_t (&longest)[WAVE
         lesser(keys_of_tokens(visible, (int32_t)tokens), visible.ranges.columns);
     const auto row_bytes = (uint32_t)hk_workspace_row_bytes(greater(columns, 1));
     const auto fitting = (int32_t)(p.workspace_bytes / row_bytes);
+    // Rows that are not live need no room.
+    const int32_t rows = p.chunk.end_row - p.chunk.first_row;
+    const bool do_all_fit = end_row - p.chunk.first_row <= fitting;
     return {p.chunk.first_row,
-            p.chunk.first_row + hk_rows_in_chunk(fitting, p.chunk.end_row - p.chunk.first_row),
-            row_bytes};
+            p.chunk.first_row + (do_all_fit ? rows : hk_rows_in_chunk(fitting, rows)), row_bytes};
 }
 
 template <typename Products, bool IS_USUAL>

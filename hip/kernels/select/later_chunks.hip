@@ -70,8 +70,10 @@ HK_DEVICE bool run_task(const hk_later_chunks_params &p, later_chunks_memory<Pro
                             first.row_bytes};
     const bool is_scoring = in_chunk < scoring_tasks;
     const auto in_phase = (int32_t)(is_scoring ? in_chunk : in_chunk - scoring_tasks);
-    if (thread_index() == 0)
+    if (thread_index() == 0) {
         wait_for_count(&p.scoring.progress->finished, task - in_phase);
+        acquire_from_device();
+    }
     block_barrier();
     acquire_from_device();
     if (is_scoring)

@@ -8,7 +8,7 @@
 
 namespace hipkv {
 
-// An NVIDIA unit runs two blocks, so that one searches while the other loads. Most of AMD's have
+// An H100's unit runs two blocks, so that one searches while the other loads. Most of AMD's have
 // the shared memory for only one. Target 0 stands for the vendor, also in the host pass.
 constexpr int THREADS = hk_traits_of(0).matrix == HK_MMA_SYNC ? 512 : 1024;
 

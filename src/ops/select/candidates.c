@@ -65,6 +65,7 @@ hipkv_status hipkv_top_blocks(const hipkv_top_blocks_args *given, const hipkv_la
                                          .live_count = args.live_count};
     hk_candidates_params params = check_candidates(&call, &same, 0);
     const int64_t rows = params.rows.count, k = params.lists.count;
+    hk_check_limit(&call, "the number of rows", rows, INT32_MAX);
     hk_check_size(&call, "k, the width of blocks,", k, 1, HIPKV_MAX_TOPK);
     if (call.status)
         return hk_end(&call);

@@ -245,7 +245,9 @@ Test(select, later_chunks_serve_every_option) {
             args.latest_keys = 1;
             args.top_scores = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, rows, 5);
         }
-        RUN(select, &args);
+        const hipkv_launch launch = RUN(select, &args);
+        args.live_count = new_count(5);
+        ASSERT_AGREES(select, &args, &launch);
         mirror_free_all();
     }
 }

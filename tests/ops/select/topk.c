@@ -162,6 +162,11 @@ Test(topk, one_block_reads_a_long_row_of_any_distribution_in_one_launch) {
         args.live_count = new_count(KINDS);
         cr_assert_eq(count_launches(&args), 1);
         run(&args);
+        if (k == 100) { /* each half of a score is one in a 16-bit type */
+            args.scores = (hipkv_tensor){
+                args.scores.data, HIPKV_BF16, 2, {ROWS, WIDTH}, {INT64_C(2) * WIDTH, 1}};
+            run(&args);
+        }
         mirror_free_all();
     }
 }
