@@ -55,8 +55,6 @@ struct chooser {
             const uint32_t sample = fetch_sample(searching.is_cluster() ? 0 : first,
                                                  searching.is_cluster() ? part.length : end);
             segment own = load_segment(kept, end);
-            if (const int32_t ahead = end + THREAD_SCORES * thread_index(); ahead < part.end)
-                prefetch_line(part.at(ahead));
             // A later score with a lower id would win a tie.
             const bool is_appended = !HAS_CALLER_IDS && !is_last && list_better(own, kept);
             if (!is_appended)

@@ -9,7 +9,7 @@ namespace hipkv {
 
 template <typename Products>
 struct for_one_row : Products {
-    static constexpr int UNITS = HIPKV_MAX_INDEXER_HEADS / HK_SCORES_UNIT, STAGED_TILES = 1;
+    static constexpr int UNITS = HIPKV_MAX_INDEXER_HEADS / HK_SCORES_UNIT;
 };
 
 template <typename Products>
@@ -73,7 +73,8 @@ struct listed_scorer {
         const pending_index first_page = row.fetch_page(pages, coming[0]);
         const pending_index second_page = row.fetch_page(pages, coming[1]);
         typename run_scorer<Products, false>::fetched_keys ahead = {};
-        row.stage_queries([&] { row.fetch_keys(ahead, row.place_of_key(coming[0], first_page)); });
+        row.stage_queries();
+        row.fetch_keys(ahead, row.place_of_key(coming[0], first_page));
         auto next = row.place_of_key(coming[1], second_page);
         block_barrier();
         NO_UNROLL

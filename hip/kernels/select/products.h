@@ -126,7 +126,6 @@ struct wave_products : operands_of<operand, IS_FP8> {
     static constexpr bool IS_AVAILABLE =
         IS_FP8 ? matrix::HAS_FP8 && (TARGET & HK_SCORES_FP8_TARGETS) : TARGET != 0;
     static constexpr int PANEL_UNITS = 1, UNITS = 48 * 1024 / operands::UNIT_BYTES;
-    static constexpr int STAGED_TILES = 1; // that a wave has on their way at once
     static constexpr uint32_t TWO_BLOCK_TARGETS = IS_FP8 ? HK_CDNA : 0; // see hk_scores_variant
     using sums = packet<tile_sums, UNIT_TILES>;
 
@@ -163,7 +162,7 @@ struct short_products : wave_products<true> {
 
 struct hopper_products : operands_of<uint32_t, true> {
     static constexpr bool IS_AVAILABLE = HK_HAS(HK_WGMMA);
-    static constexpr int PANEL_UNITS = 2, UNITS = 32, STAGED_TILES = 4;
+    static constexpr int PANEL_UNITS = 2, UNITS = 32;
     static constexpr uint32_t TWO_BLOCK_TARGETS = 0;
     using sums = packet<tile_sums, PANEL_UNITS * UNIT_TILES>;
 

@@ -141,28 +141,10 @@ struct run_scorer {
                     .at[t % UNIT_TILES * TILE_SUMS + i] = heads.weights.at[i];
     }
 
-    // `meanwhile` runs while the first tiles are on their way.
-    template <typename Meanwhile>
-    HK_DEVICE void stage_queries(Meanwhile meanwhile) const {
-        constexpr int AT_ONCE = Products::STAGED_TILES;
-        const int count = units() * UNIT_TILES;
-        fetched_tile heads[AT_ONCE] = {};
-        const auto fetch = [&](int first) {
-            for_each<AT_ONCE>([&](int i) {
-                if (first + i * WAVES < count)
-                    heads[i] = fetch_tile(first + i * WAVES);
-            });
-        };
+    HK_DEVICE void stage_queries() const {
         NO_UNROLL
-        for (int first = wave_index(); first < greater(count, WAVES); first += AT_ONCE * WAVES) {
-            fetch(first);
-            if (first < WAVES)
-                meanwhile();
-            for_each<AT_ONCE>([&](int i) {
-                if (first + i * WAVES < count)
-                    store_tile(first + i * WAVES, heads[i]);
-            });
-        }
+        for (int t = wave_index(); t < units() * UNIT_TILES; t += WAVES)
+            store_tile(t, fetch_tile(t));
         Products::publish();
     }
 
@@ -304,8 +286,9 @@ struct run_scorer {
         const int32_t start = part.keys.start + own;
         const pending_index first_page = fetch_page(pages, start);
         const pending_index second_page = fetch_page(pages, start + STEP);
+        stage_queries();
         fetched_keys ahead = {};
-        stage_queries([&] { fetch_keys(ahead, place_of_key(start, first_page)); });
+        fetch_keys(ahead, place_of_key(start, first_page));
         key_place next = place_of_key(start + STEP, second_page);
         block_barrier();
         NO_UNROLL

@@ -18,9 +18,10 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, 1024 / THREADS)
     auto &memory = shared_memory<topk_memory<THREADS>>();
     threshold_search<THREADS>::prepare(memory.histogram);
     block_barrier();
-    const auto block = (int32_t)begin_block(p, first_block);
+    const int64_t block = begin_block(p, first_block);
     const int log2_blocks = p.level ? 0 : p.log2_most_parts;
-    const int32_t row = block >> log2_blocks, index = block - (row << log2_blocks);
+    const auto row = (int32_t)(block >> log2_blocks);
+    const int32_t index = (int32_t)block & ((1 << log2_blocks) - 1);
     const hk_chunk chunk = p.progress ? p.progress->first : p.chunk;
     if (row < chunk.end_row - chunk.first_row)
         run_topk<THREADS, HAS_CALLER_IDS>(p, memory, chunk, row, index);

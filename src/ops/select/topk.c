@@ -6,7 +6,9 @@
 #include "core/ranges.h"
 
 /* A part must be worth what joining it costs: a second level, or a cluster's barriers. */
-enum { LOG2_LEAST_PART = 15, LOG2_LEAST_CLUSTERED_PART = 12 };
+enum { LOG2_LEAST_PART = 15, LOG2_LEAST_CLUSTERED_PART = 14 };
+/* So few blocks have a unit each, and gain from parts of half that. */
+enum { FEW_BLOCKS = 64 };
 /* More blocks than this only share rows that a device would be busy with anyway. */
 enum { MOST_SHARING_BLOCKS = 512 };
 /* A longer row is worth more blocks than a cluster has. */
@@ -21,18 +23,27 @@ int64_t hk_topk_workspace_bytes(int64_t rows, int64_t columns, int64_t k) {
     return most_parts(columns) > 1 ? hk_workspace_row_bytes(2 * parts * k) : 0;
 }
 
-/* A unit holds two blocks. The second is worth having only if it saves the first a segment. */
+/* A unit holds two blocks. */
+static bool clusters_fit(const hk_device *device, int64_t rows, int log2, int rounds) {
+    return rows << log2 <= INT64_C(2) * device->clustered_units[log2] * rounds;
+}
+
+/* A block's second segment costs as much as a block of its own, so a cluster that holds the whole
+ * row is best, unless many large ones would queue. */
 static int log2_cluster_for(const hk_device *device, int64_t rows, int64_t columns,
                             int64_t segment) {
-    int log2 = 0;
-    while (columns > segment && log2 < HK_LOG2_WIDE_CLUSTER) {
-        const int64_t blocks = rows << (log2 + 1), part = hk_ceil_div(columns, 1 << log2);
-        if (part <= 1 << LOG2_LEAST_CLUSTERED_PART ||
-            blocks > 2 * device->clustered_units[log2 + 1] ||
-            (blocks > device->compute_units && part <= segment))
-            break;
-        log2++;
-    }
+    int whole = 0;
+    while (segment << whole < columns)
+        whole++;
+    if (whole == 0 || device->clustered_units[1] == 0)
+        return 0;
+    if (whole < HK_LOG2_MAX_CLUSTER && rows << (whole + 1) <= FEW_BLOCKS)
+        return whole + 1;
+    if (whole == 1 || (whole <= HK_LOG2_WIDE_CLUSTER && clusters_fit(device, rows, whole, 2)))
+        return whole;
+    int log2 = (int)hk_min(whole, HK_LOG2_WIDE_CLUSTER);
+    while (log2 > 0 && !clusters_fit(device, rows, log2, 1))
+        log2--;
     return log2;
 }
 
@@ -73,7 +84,9 @@ void hk_launch_topk(hk_call *call, hk_topk_params params, char *workspace) {
     params.is_cluster = log2_cluster > 0;
     params.log2_most_parts =
         params.is_cluster ? log2_cluster : log2_parts_for(device, rows, columns, params.k);
-    params.log2_least_part = params.is_cluster ? LOG2_LEAST_CLUSTERED_PART : LOG2_LEAST_PART;
+    const bool has_few = log2_cluster <= HK_LOG2_MAX_CLUSTER && rows << log2_cluster <= FEW_BLOCKS;
+    params.log2_least_part =
+        params.is_cluster ? LOG2_LEAST_CLUSTERED_PART - has_few : LOG2_LEAST_PART;
     if (params.log2_most_parts > log2_cluster)
         launch_two_levels(call, kernel, params, rows, workspace);
     else

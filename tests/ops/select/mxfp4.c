@@ -188,9 +188,11 @@ Test(mxfp4, every_code_decodes_exactly_under_far_scales) {
     memset(mirror_host(sample.query_scales.data), 127 - 100, 8);
     set_value(&sample.weights, 0, 0, 0, 1);
     set_value(&sample.weights, 0, 1, 0, -1);
-    memset(codes, 0, (size_t)DIM * 64);
     for (int n = 0; n < DIM; n++) {
-        codes[n * 64 + n / 2] = (uint8_t)((n + n / 16) % 16 << n % 2 * 4);
+        const int code = (n + n / 16) % 16;
+        /* Its zeros have its sign, since RDNA 3 sums products of mixed signs inexactly. */
+        memset(&codes[(size_t)n * 64], code < 8 ? 0 : 0x88, 64);
+        codes[n * 64 + n / 2] |= (uint8_t)(code << n % 2 * 4);
         scales[n * 4 + n / 32] = (uint8_t)(127 + exponents[n / 32]);
     }
     scales[DIM * 4 + 2] = 255;
