@@ -138,12 +138,13 @@ struct block_result {
 // After threshold_search::prepare and a barrier. Another must come before `memory` is used again.
 template <int THREADS, bool HAS_CALLER_IDS>
 HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
-                        const hk_chunk &chunk, int32_t row_in_chunk, int32_t index) {
+                        const hk_chunk &chunk, int32_t row_in_chunk, int32_t index,
+                        bool is_cluster) {
     const auto part = row_part::of<THREADS * THREAD_SCORES>(p, chunk, row_in_chunk, index);
     if (index >= part.parts)
         return;
-    const team blocks = p.is_cluster ? team{index, part.parts} : team{0, 1};
-    const bool is_final = p.is_cluster || part.parts == 1;
+    const team blocks = is_cluster ? team{index, part.parts} : team{0, 1};
+    const bool is_final = is_cluster || part.parts == 1;
     const bool is_listed = part.length <= (p.lists_short_rows ? p.k : 0);
     chooser<THREADS, HAS_CALLER_IDS> best = {memory, part, blocks};
     if (!is_listed)

@@ -33,6 +33,11 @@ typedef struct hk_topk_params {
 } hk_topk_params;
 
 HK_EXTERN hk_kernel hk_topk_kernel;
+/* Of half the threads, so that an H100's unit runs two blocks, of which one searches while the
+ * other loads. Most of AMD's have the shared memory for only one. Only this kernel forms clusters.
+ */
+enum { HK_TOPK_SMALL_TARGETS = HK_NVIDIA };
+HK_EXTERN hk_kernel hk_topk_small_kernel;
 /* For the caller's ids, which need not ascend as those of the second level do. */
 HK_EXTERN hk_kernel hk_topk_with_ids_kernel;
 

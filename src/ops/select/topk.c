@@ -23,6 +23,10 @@ int64_t hk_topk_workspace_bytes(int64_t rows, int64_t columns, int64_t k) {
     return most_parts(columns) > 1 ? hk_workspace_row_bytes(2 * parts * k) : 0;
 }
 
+static int64_t segment_of(const hk_kernel *kernel) {
+    return (int64_t)kernel->threads * HK_TOPK_THREAD_SCORES;
+}
+
 /* A unit holds two blocks. */
 static bool clusters_fit(const hk_device *device, int64_t rows, int log2, int rounds) {
     return rows << log2 <= INT64_C(2) * device->clustered_units[log2] * rounds;
@@ -30,10 +34,9 @@ static bool clusters_fit(const hk_device *device, int64_t rows, int log2, int ro
 
 /* A block's second segment costs as much as a block of its own, so a cluster that holds the whole
  * row is best, unless many large ones would queue. */
-static int log2_cluster_for(const hk_device *device, int64_t rows, int64_t columns,
-                            int64_t segment) {
+static int log2_cluster_for(const hk_device *device, int64_t rows, int64_t columns) {
     int whole = 0;
-    while (segment << whole < columns)
+    while (segment_of(&hk_topk_small_kernel) << whole < columns)
         whole++;
     if (whole == 0 || device->clustered_units[1] == 0)
         return 0;
@@ -57,6 +60,18 @@ static int log2_parts_for(const hk_device *device, int64_t rows, int64_t columns
     return log2;
 }
 
+/* Large blocks win where they hold a row that small ones do not, or have a unit each anyway. */
+static hk_kernel *kernel_for(const hk_device *device, const hk_topk_params *params, int64_t rows) {
+    if (params->given.ids.dtype)
+        return &hk_topk_with_ids_kernel;
+    const int64_t columns = params->ranges.columns;
+    const bool suits_small =
+        params->is_cluster || columns <= segment_of(&hk_topk_small_kernel) ||
+        (columns > segment_of(&hk_topk_kernel) && rows > device->compute_units);
+    return device->target & HK_TOPK_SMALL_TARGETS && suits_small ? &hk_topk_small_kernel
+                                                                 : &hk_topk_kernel;
+}
+
 static void launch_two_levels(hk_call *call, hk_kernel *kernel, hk_topk_params params, int64_t rows,
                               char *workspace) {
     const int64_t row_bytes = INT64_C(4) * params.k << params.log2_most_parts;
@@ -76,17 +91,16 @@ void hk_launch_topk(hk_call *call, hk_topk_params params, char *workspace) {
     const hk_device *device = rows ? hk_current_device(call) : NULL;
     if (!device)
         return;
-    hk_kernel *kernel = params.given.ids.dtype ? &hk_topk_with_ids_kernel : &hk_topk_kernel;
-    const int64_t segment = (int64_t)kernel->threads * HK_TOPK_THREAD_SCORES;
     const bool may_cluster =
         !params.given.ids.dtype && !params.is_sorted && columns <= MOST_CLUSTERED_COLUMNS;
-    const int log2_cluster = may_cluster ? log2_cluster_for(device, rows, columns, segment) : 0;
+    const int log2_cluster = may_cluster ? log2_cluster_for(device, rows, columns) : 0;
     params.is_cluster = log2_cluster > 0;
     params.log2_most_parts =
         params.is_cluster ? log2_cluster : log2_parts_for(device, rows, columns, params.k);
     const bool has_few = log2_cluster <= HK_LOG2_MAX_CLUSTER && rows << log2_cluster <= FEW_BLOCKS;
     params.log2_least_part =
         params.is_cluster ? LOG2_LEAST_CLUSTERED_PART - has_few : LOG2_LEAST_PART;
+    hk_kernel *kernel = kernel_for(device, &params, rows);
     if (params.log2_most_parts > log2_cluster)
         launch_two_levels(call, kernel, params, rows, workspace);
     else
