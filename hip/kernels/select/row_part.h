@@ -22,7 +22,7 @@ struct row_part {
     static HK_DEVICE row_part of(const hk_topk_params &p, const hk_chunk &chunk,
                                  int32_t row_in_chunk, int32_t index) {
         const int32_t row = chunk.first_row + row_in_chunk;
-        const column_range range = range_of(p.ranges, p.rows, row);
+        const column_range range = as_uniform(range_of(p.ranges, p.rows, row));
         const int32_t columns = range.end - range.start;
         const int needed = 32 - __builtin_clz((columns - 1) | 1) - p.log2_least_part;
         const int log2_given = columns <= SLOTS ? 0 : lesser(greater(needed, 0), p.log2_most_parts);

@@ -22,7 +22,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, MOST_THREADS / THREADS)
         const int log2_blocks = p.level ? 0 : p.log2_most_parts;
         const auto row = (int32_t)(block >> log2_blocks);
         const int32_t index = (int32_t)block & ((1 << log2_blocks) - 1);
-        const hk_chunk chunk = p.progress ? p.progress->first : p.chunk;
+        const hk_chunk chunk = p.progress ? as_uniform(p.progress->first) : as_uniform(p.chunk);
         if (row < chunk.end_row - chunk.first_row)
             run_topk<THREADS, HAS_CALLER_IDS>(p, memory, chunk, row, index,
                                               IS_SMALL && p.is_cluster);
