@@ -10,6 +10,13 @@ namespace hipkv {
 
 constexpr int MOST_THREADS = 1024;
 
+// Debian's hipcc would choose between two addresses, and so need a flat one. nvcc spills on copies.
+HK_DEVICE hk_chunk first_chunk(const hk_topk_params &p) {
+    if constexpr (TARGET & HK_NVIDIA)
+        return p.progress ? p.progress->first : p.chunk;
+    return p.progress ? as_uniform(p.progress->first) : as_uniform(p.chunk);
+}
+
 template <int THREADS, bool HAS_CALLER_IDS>
 __global__ void HK_LAUNCH_BOUNDS(THREADS, MOST_THREADS / THREADS)
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
@@ -22,7 +29,7 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, MOST_THREADS / THREADS)
         const int log2_blocks = p.level ? 0 : p.log2_most_parts;
         const auto row = (int32_t)(block >> log2_blocks);
         const int32_t index = (int32_t)block & ((1 << log2_blocks) - 1);
-        const hk_chunk chunk = p.progress ? as_uniform(p.progress->first) : as_uniform(p.chunk);
+        const hk_chunk chunk = first_chunk(p);
         if (row < chunk.end_row - chunk.first_row)
             run_topk<THREADS, HAS_CALLER_IDS>(p, memory, chunk, row, index,
                                               IS_SMALL && p.is_cluster);
