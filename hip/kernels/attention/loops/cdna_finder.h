@@ -1,5 +1,5 @@
 // Finds the cache rows of a wave's quarter of each tile. That takes a long chain of instructions,
-// so its lanes find the keys of several tiles at once.
+// so its lanes find the keys of several tiles at once. The four waves begin at FIRST_WAVE.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_FINDER_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_FINDER_H
 
@@ -7,7 +7,7 @@
 
 namespace hipkv {
 
-template <int TILE_KEYS, bool HAS_ONE_LIST = false>
+template <int TILE_KEYS, bool HAS_ONE_LIST = false, int FIRST_WAVE = 0>
 struct cdna_finder {
     static constexpr unsigned WAVE_KEYS = TILE_KEYS / 4;
 
@@ -47,7 +47,7 @@ struct cdna_finder {
 
     static HK_DEVICE unsigned own_tile() { return lane_index() / WAVE_KEYS; }
     static HK_DEVICE unsigned own_key() {
-        return WAVE_KEYS * wave_index() + lane_index() % WAVE_KEYS;
+        return WAVE_KEYS * (wave_index() - FIRST_WAVE) + lane_index() % WAVE_KEYS;
     }
 
     reader source;

@@ -11,9 +11,9 @@
 
 namespace hipkv {
 
-template <int KEY_LANES, int TILE_KEYS, typename Codec>
-struct cdna_gather : cdna_finder<TILE_KEYS> {
-    using finder = cdna_finder<TILE_KEYS>;
+template <int KEY_LANES, int TILE_KEYS, typename Codec, int FIRST_WAVE = 0>
+struct cdna_gather : cdna_finder<TILE_KEYS, false, FIRST_WAVE> {
+    using finder = cdna_finder<TILE_KEYS, false, FIRST_WAVE>;
     static constexpr int SLABS = Codec::WIDTH / SLAB_WIDTH,
                          CODE_SLABS = Codec::CODE_WIDTH / SLAB_WIDTH;
     static constexpr int PIECES = SLAB_PIECES / KEY_LANES; // of a slab

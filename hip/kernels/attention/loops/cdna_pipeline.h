@@ -1,4 +1,4 @@
-// How the CDNA loops order their work. A SIMD runs one wave, so nothing else fills its stalls.
+// How the CDNA loops order their work. A SIMD runs one wave or two, so little else fills a stall.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_PIPELINE_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_PIPELINE_H
 

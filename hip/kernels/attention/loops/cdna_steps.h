@@ -16,7 +16,8 @@
 
 namespace hipkv {
 
-template <typename Codec, int KEY_TILES>
+// Without HAS_O, other waves compute gemm_pv.
+template <typename Codec, int KEY_TILES, bool HAS_O = true>
 struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
     using sums = typename cdna_steps::cdna_sums;
     using sums::acc_o, sums::state, sums::sum_of_row, sums::RUNS, sums::RUN_COLUMNS,
@@ -136,13 +137,18 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
                            weight * either(__builtin_fabsf(exact) < __FLT_MIN__, 1.0F, kept), 0.0F);
             });
             run_sums[run].at[0] += sum_of_row(sum);
+            // One run at a time needs fewer registers.
+            if constexpr (!HAS_O) {
+                keep_in_place(run_sums[run].at[0]);
+                keep_instruction_order();
+            }
         });
     }
 
     // `run` is that of the lane's row, in the query tile. Calls meanwhile(pair) after each pair of
-    // weights.
+    // weights. Without HAS_O, it returns what O must be multiplied by.
     template <typename Meanwhile>
-    HK_DEVICE void softmax(tile_state &tile, int run, float scale, Meanwhile meanwhile) {
+    HK_DEVICE float softmax(tile_state &tile, int run, float scale, Meanwhile meanwhile) {
         scores &s = tile.s;
         read_scales(tile, 0);
         if constexpr (HAS_SCALES)
@@ -153,8 +159,14 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
                             scale;
         });
         tile.masks.apply(run, s);
-        sums::follow(s, [&](float factor) {
-            if constexpr (HAS_SCALES)
+        float owed = 1;
+        sums::template follow<HAS_O>(s, [&](float factor) {
+            if constexpr (!HAS_O)
+                owed = factor;
+            // With clang 20, matrix::scale would halve the vector registers of two waves.
+            if constexpr (HAS_SCALES && !HAS_O)
+                for_each<RUNS, 4>([&](int each, int i) { run_sums[each].at[i] *= factor; });
+            else if constexpr (HAS_SCALES)
                 for_each<RUNS>([&](int each) { matrix::scale(run_sums[each], factor); });
         });
         for_each<KEY_TILES, 2>([&](int k, int i) {
@@ -169,6 +181,7 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
         });
         if constexpr (HAS_SCALES)
             add_keys_of_tiny_scales(tile);
+        return owed;
     }
 
     // One of a run's 2 x KEY_TILES pairs of weights.
@@ -246,6 +259,22 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
             if constexpr (HAS_SCALES)
                 if (constexpr int PART = RUN_PRODUCTS / BLOCK_READS; in_run % PART == PART - 1)
                     multiply_weights(run_sums[run], tile.reciprocals, tile.p[run], in_run / PART);
+        });
+    }
+
+    // In place of gemm_pv: calls pass(run, weights) for each run that has weights of its own.
+    template <typename Pass>
+    HK_DEVICE void pass_weights(tile_state &tile, Pass pass) {
+        for_each<RUNS - 1>([&](int run) { read_scales(tile, run + 1); });
+        keep_instruction_order();
+        for_each<HAS_SCALES ? RUNS : 1>([&](int run) {
+            if constexpr (HAS_SCALES) {
+                for_each<2 * KEY_TILES>([&](int pair) { scale_pair(tile, run, pair); });
+                for_each<BLOCK_READS>([&](int k) {
+                    multiply_weights(run_sums[run], tile.reciprocals, tile.p[run], k);
+                });
+            }
+            pass(run, tile.p[run]);
         });
     }
 

@@ -56,7 +56,7 @@ struct cdna_sums {
     hk_softmax state = empty_softmax();
 
     // Takes in a tile's scores. If row_max moves, it calls rescale(factor) for the caller's sums.
-    template <int KEY_TILES, typename Rescale>
+    template <bool HAS_O = true, int KEY_TILES, typename Rescale>
     HK_DEVICE void follow(const packet<quad, KEY_TILES> &s, Rescale rescale) {
         for_each<KEY_TILES, 4>(
             [&](int k, int i) { state.max_score = float_max(state.max_score, s.at[k].at[i]); });
@@ -64,8 +64,9 @@ struct cdna_sums {
             return;
         const float factor = update_row_max(state, Codec::MMA_DTYPE, max_score());
         rescale(factor);
-        for_each<RUNS, RUN_TILES>(
-            [&](int run, int tile) { matrix::scale(acc_o[run][tile], factor); });
+        if constexpr (HAS_O)
+            for_each<RUNS, RUN_TILES>(
+                [&](int run, int tile) { matrix::scale(acc_o[run][tile], factor); });
     }
 
     HK_DEVICE float max_score() const {

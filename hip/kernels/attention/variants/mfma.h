@@ -40,12 +40,21 @@ HK_DEVICE void attend(Loop &&loop) {
 
 // It is empty on other targets.
 template <template <uint32_t, typename> typename Variant, typename Codec>
-__global__ void HK_LARGE_LAUNCH_BOUNDS(256, 1, true)
+__global__ void HK_LARGE_LAUNCH_BOUNDS((Variant<TARGET, Codec>::loop::THREADS), 1, true)
     sparse_mla_mfma(HK_KERNEL_ARGUMENT hk_attention_params params, int64_t first_block) {
     if constexpr ((TARGET & HK_MFMA_TARGETS) != 0) {
         using loop = typename Variant<TARGET, Codec>::loop;
         const scheduler<loop::THREADS> schedule(
             params, first_block, shared_memory<typename loop::shared_storage>().share);
+        // With a loop of their own, value waves keep none of the others' registers.
+        if constexpr (loop::THREADS > 64 * loop::WAVES)
+            if (wave_index() < loop::VALUE_WAVES)
+                return schedule.for_each_split(
+                    loop::ROWS, [](const hk_attention_params &anew, const kv_split &mine) {
+                        if (!mine.is_first)
+                            block_barrier();
+                        loop(anew, mine).attend_values();
+                    });
         schedule.for_each_split(loop::ROWS,
                                 [](const hk_attention_params &anew, const kv_split &mine) {
                                     if (!mine.is_first)
