@@ -10,11 +10,11 @@
 namespace hipkv {
 
 // keep_in_place for words that one read has filled. Pinned one by one, they would be copied.
-template <typename Word>
-HK_DEVICE void keep_together(packet<Word, 4> &words) {
+template <typename Word, int N>
+HK_DEVICE void keep_together(packet<Word, N> &words) {
     auto all = matrix::as_vector<Word>(words);
     keep_in_place(all);
-    words = bits_as<packet<Word, 4>>(all);
+    words = bits_as<packet<Word, N>>(all);
 }
 
 template <typename Steps, bool HAS_VALUE_WAVES = true>
