@@ -57,7 +57,7 @@ static void check_strides(hk_call *call, const char *name, hk_cache *cache) {
     HK_SUPPORT(call, given->row_stride > 0 || row == 0,
                "%s.row_stride is %" PRId64 "; expected each row to follow the one before", name,
                given->row_stride);
-    if (page_scale_bytes || cache->format->shuffled_rows)
+    if (hk_has_dense_rows(cache->format))
         hk_check_supported(call, name, "row_stride", given->row_stride, row, row, row);
     else
         hk_check_field_size(call, name, "row_stride", given->row_stride, row,

@@ -113,3 +113,7 @@ hipkv_status hipkv_get_format_info(hipkv_format format, int32_t page_size,
     hk_write_struct(&call, "info", info, &ours, sizeof ours);
     return call.status;
 }
+
+bool hk_has_dense_rows(const hk_format *format) {
+    return hk_row_layout_of(format).page_scale_bytes || format->shuffled_rows;
+}

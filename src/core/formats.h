@@ -43,6 +43,9 @@ static inline bool hk_has_mxfp4(const hk_format *format) {
     return format->family == HIPKV_FAMILY_INDEXER && format->scale_type == HK_SCALE_E8M0;
 }
 
+/* Whether a page's layout leaves no room for padding between its rows. */
+bool hk_has_dense_rows(const hk_format *format);
+
 /* Where the parts of a row lie, in bytes. For the plain format they are all zeros. */
 typedef struct hk_row_layout {
     int32_t code_bytes;

@@ -51,14 +51,13 @@ static void check_rows(hk_call *call, const char *name, const hipkv_pool *pool,
     if (call->status)
         return;
     const hk_row_layout layout = hk_row_layout_of(format);
-    const bool is_dense = layout.page_scale_bytes || format->shuffled_rows;
     const int32_t row_bytes = layout.row_bytes + layout.page_scale_bytes;
     const int64_t most = MAX_PAGE_BYTES / pool->page_size;
     hk_check_field_size(call, name, "row_bytes", pool->row_bytes, 1, most);
     if (row_bytes)
         hk_check_supported(call, name, "row_bytes", pool->row_bytes, 1, row_bytes, row_bytes);
     hk_check_supported(call, name, "row_stride", row_stride_of(pool), pool->row_bytes,
-                       pool->row_bytes, is_dense ? pool->row_bytes : most);
+                       pool->row_bytes, hk_has_dense_rows(format) ? pool->row_bytes : most);
 }
 
 hk_pool hk_check_pool(hk_call *call, const char *name, const hipkv_pool *given, bool has_pairs) {
