@@ -41,12 +41,12 @@ HK_DEVICE prefix_sum block_prefix_sum(scan_memory<THREADS> &memory, uint32_t val
         memory.wave_totals[wave] = running;
     block_barrier();
     const uint32_t theirs = memory.wave_totals[lane_index() % WAVES];
+    if constexpr (REDUCES_WORDS)
+        return {wave_total(lane_index() < wave ? theirs : 0) + running - value,
+                wave_total(lane_index() < WAVES ? theirs : 0)};
     const uint32_t waves_running = wave_running_sum<WAVES>(theirs);
-    if constexpr (HAS_DPP)
-        return {wave_broadcast_bits(waves_running - theirs, wave) + running - value,
-                wave_broadcast_bits(waves_running, WAVES - 1)};
-    return {wave_shuffle(waves_running - theirs, wave) + running - value,
-            wave_shuffle(waves_running, WAVES - 1)};
+    return {wave_broadcast_bits(waves_running - theirs, wave) + running - value,
+            wave_broadcast_bits(waves_running, WAVES - 1)};
 }
 
 // For a loop of sums: rounds take turns, so none needs a second barrier.

@@ -53,4 +53,8 @@ static inline hk_view hk_check_index_vector(hk_call *call, const char *name,
     return hk_check_tensor(call, name, tensor, HK_INDEX_TYPES | usage, HK_SHAPE(length)).view;
 }
 
+static inline bool hk_is_dense_int32(const hk_view *matrix) {
+    return matrix->dtype == HIPKV_INT32 && matrix->strides[1] == sizeof(int32_t);
+}
+
 #endif

@@ -5,6 +5,7 @@
 
 #include <hipkv/topk.h>
 
+#include "kernels/select/ranking.h"
 #include "kernels/select/row_part.h"
 #include "kernels/select/threshold.h"
 
@@ -19,7 +20,8 @@ constexpr int MOST_KEPT = HIPKV_MAX_TOPK;
 
 template <int THREADS>
 struct topk_memory {
-    histogram_memory histogram;
+    histogram_memory<THREADS> histogram;
+    ranking_memory<THREADS> ranking;
     scan_memory<THREADS> scan;
     uint32_t block_counts;     // of the marks and the ties, for the cluster
     uint32_t kept_again;       // those that the latest search chose of the kept
@@ -27,12 +29,13 @@ struct topk_memory {
     candidate kept[MOST_KEPT];
 };
 
-template <int THREADS, bool HAS_CALLER_IDS>
+// With IS_SHORT, the part is one segment.
+template <int THREADS, bool IS_USUAL, bool IS_SHORT>
 struct chooser {
     static constexpr int SLOTS = THREADS * THREAD_SCORES;
 
     topk_memory<THREADS> &memory;
-    const row_part &part;
+    const row_part<IS_USUAL> &part;
     const team blocks;
     const int k = part.p.k, wave_slot = uniform_wave_index() * WAVE_SCORES;
 
@@ -41,7 +44,7 @@ struct chooser {
 
     // Of the present segment. The kept take whole waves.
     int kept_slots = 0;
-    int32_t position_of_slot_0 = 0;
+    int32_t position_of_slot_0 = part.first;
 
     HK_DEVICE void choose() {
         NO_UNROLL
@@ -49,17 +52,19 @@ struct chooser {
             const int kept = count;
             kept_slots = (kept + WAVE_SCORES - 1) & -WAVE_SCORES;
             position_of_slot_0 = first - kept_slots;
-            const int32_t end = lesser(position_of_slot_0 + SLOTS, part.end);
-            const bool is_last = end == part.end;
+            const int32_t end = IS_SHORT ? part.end : lesser(position_of_slot_0 + SLOTS, part.end);
+            const bool is_last = IS_SHORT || end == part.end;
             const team searching = is_last ? blocks : team{0, 1};
-            const uint32_t sample = fetch_sample(searching.is_cluster() ? 0 : first,
-                                                 searching.is_cluster() ? part.length : end);
+            // The kept stand for all scores before them.
+            const column_range competing = searching.is_cluster() ? column_range{0, part.length}
+                                                                  : column_range{part.first, end};
+            const uint32_t sample = fetch_sample(competing);
             segment own = load_segment(kept, end);
             // A later score with a lower id would win a tie.
-            const bool is_appended = !HAS_CALLER_IDS && !is_last && list_better(own, kept);
+            const bool is_appended = !part.has_caller_ids() && !is_last && list_better(own, kept);
             if (!is_appended)
-                list_best(own, sample, searching);
-            if (position_of_slot_0 + SLOTS >= part.end)
+                list_best(own, sample, competing.end - competing.start, searching);
+            if (IS_SHORT || position_of_slot_0 + SLOTS >= part.end)
                 return;
             keep_new(is_appended ? kept : close_gaps());
         }
@@ -67,20 +72,26 @@ struct chooser {
 
     HK_DEVICE int32_t position_at(int rank) const { return position_of(memory.slots[rank]); }
 
-    HK_DEVICE uint32_t score_bits_at(int rank) const {
-        const int slot = memory.slots[rank], position = position_of_slot_0 + slot;
-        return slot < kept_slots ? memory.kept[slot].score_bits
-                                 : part.score_bits(position, part.fetch(position));
-    }
+    HK_DEVICE uint32_t score_bits_at(int rank) const { return score_bits_in(memory.slots[rank]); }
 
     // Puts the chosen into memory.kept.
     HK_DEVICE void keep() const { keep_new(close_gaps()); }
 
   private:
-    HK_DEVICE bool has_kept_slots() const { return wave_slot < kept_slots; }
+    HK_DEVICE bool has_kept_slots() const { return !IS_SHORT && wave_slot < kept_slots; }
 
     HK_DEVICE int32_t position_of(int slot) const {
-        return slot < kept_slots ? memory.kept[slot].position : position_of_slot_0 + slot;
+        if constexpr (IS_SHORT)
+            return position_of_slot_0 + slot;
+        return either(slot < kept_slots, memory.kept[slot % MOST_KEPT].position,
+                      position_of_slot_0 + slot);
+    }
+
+    // A new score comes from the cache, since registers cannot be indexed.
+    HK_DEVICE uint32_t score_bits_in(int slot) const {
+        const int32_t position = position_of_slot_0 + slot;
+        return !IS_SHORT && slot < kept_slots ? memory.kept[slot].score_bits
+                                              : part.score_bits(position, part.fetch(position));
     }
 
     // Moves the kept that were chosen again to the front, and returns their count.
@@ -97,7 +108,6 @@ struct chooser {
         return again;
     }
 
-    // Their scores come from the cache, since registers cannot be indexed.
     HK_DEVICE void keep_new(int first_rank) const {
         constexpr int AT_ONCE = 2;
         NO_UNROLL
@@ -117,15 +127,21 @@ struct chooser {
         block_barrier();
     }
 
-    // A few scores from the middle, the same in each wave.
-    HK_DEVICE uint32_t fetch_sample(int32_t first, int32_t end) const {
-        return part.fetch(lesser(((first + end) >> 1) + lane_index(), end - 1));
+    // Steps of the golden ratio spread evenly, and follow no period of the scores.
+    HK_DEVICE uint32_t fetch_sample(column_range from) const {
+        if (!threshold_search<THREADS>::is_last_wave())
+            return 0;
+        const uint64_t fraction = (lane_index() % SAMPLES + 1) * 0x9E3779B9U;
+        return part.fetch(from.start +
+                          (int32_t)(fraction * (uint32_t)(from.end - from.start) >> 32));
     }
 
     HK_DEVICE segment load_segment(int kept, int32_t end) const {
         const int32_t wave_first = position_of_slot_0 + wave_slot;
         const int slot = segment::first_slot();
-        segment own = {};
+        segment own;
+        if constexpr (!IS_SHORT)
+            own = {};
         own.is_in_use = has_kept_slots() || wave_first < end;
         if (has_kept_slots())
             for_each<THREAD_SCORES>([&](int i) {
@@ -133,24 +149,36 @@ struct chooser {
                     slot + 32 * i < kept ? memory.kept[slot + 32 * i].score_bits : NAN_BITS;
             });
         else if (own.is_in_use)
-            part.load_scores<HAS_CALLER_IDS>(own, position_of_slot_0 + slot, end,
-                                             wave_first + WAVE_SCORES <= end);
+            part.load_scores(own, position_of_slot_0 + slot, end, wave_first + WAVE_SCORES <= end);
         return own;
     }
 
     HK_DEVICE void order_ties_by_id(segment &own, const threshold &found) const {
-        own.for_each([&](int i) {
-            uint32_t &key = own.words[i];
-            key = key > found.last ? UINT32_MAX
-                  : key < found.least
-                      ? 0
-                      : UINT32_MAX - 1 - part.id_at(position_of(segment::first_slot() + 32 * i));
+        own.rewrite([&](uint32_t key, int slot) {
+            return key > found.last    ? UINT32_MAX
+                   : key < found.least ? 0
+                                       : UINT32_MAX - 1 - part.id_at(position_of(slot));
         });
     }
 
     HK_DEVICE void list_slots(uint32_t marks, uint32_t first_rank) const {
-        for (uint16_t *next = memory.slots + first_rank; marks; marks &= marks - 1)
-            *next++ = (uint16_t)(THREAD_SCORES * thread_index() + lowest_bit(marks));
+        uint16_t *next = memory.slots + first_rank;
+        const int first_slot = THREAD_SCORES * thread_index();
+        // A round of the loop takes as long as five unrolled tests.
+        if (wave_any(count_bits(marks) > 12)) {
+            for_each<THREAD_SCORES>([&](int i) {
+                if (marks >> i & 1)
+                    *next++ = (uint16_t)(first_slot + i);
+            });
+        } else {
+            NO_UNROLL
+            for (; marks; marks &= marks - 1, next += 2) {
+                next[0] = (uint16_t)(first_slot + lowest_bit(marks));
+                marks &= marks - 1;
+                if (marks)
+                    next[1] = (uint16_t)(first_slot + lowest_bit(marks));
+            }
+        }
         block_barrier();
     }
 
@@ -159,10 +187,10 @@ struct chooser {
     HK_DEVICE bool list_better(const segment &own, int kept) {
         if (kept < k || kept + (k - (int)memory.kept_again) * 5 / 4 >= MOST_KEPT)
             return false;
-        const auto least =
-            bits_as<float>(score_bits_of(memory.histogram.narrowed.least | part.unused_bits()));
+        const float least = score_of(memory.histogram.narrowed.least | part.unused_bits());
         const uint32_t marks =
-            has_kept_slots() ? 0 : own.mark([&](int i) { return own.score(i) > least; });
+            has_kept_slots() ? 0
+                             : own.in_order(own.mark([&](int i) { return own.score(i) > least; }));
         const prefix_sum sums = block_prefix_sum(memory.scan, count_bits(marks));
         if (kept + sums.total > MOST_KEPT)
             return false;
@@ -171,33 +199,52 @@ struct chooser {
         return true;
     }
 
-    HK_DEVICE void list_best(segment &own, uint32_t sample, team searching) {
-        threshold_search<THREADS> search = {memory.histogram, own, searching, k};
-        threshold found =
-            search.among_scores(score_bins::around(part.widen(sample)), part.unused_bits());
-        if (HAS_CALLER_IDS && found.exceeds(k)) {
-            order_ties_by_id(own, found);
-            found = search.among_keys(threshold::undecided(), 0);
+    HK_DEVICE void list_best(segment &own, uint32_t sample, int32_t competing, team searching) {
+        // Ranking needs entries that differ, and the caller's ids may repeat.
+        const uint32_t most_ranked = part.has_caller_ids() ? 0 : MOST_RANKED;
+        threshold_search<THREADS> search = {memory.histogram, own, searching, k, most_ranked};
+        const ranking<THREADS> close = {memory.ranking, searching};
+        close.prepare();
+        threshold found = search.among_scores(bits_as<float>(part.widen(sample)), competing);
+        const uint32_t unused_bits = part.unused_bits();
+        uint32_t above, within;
+        if (search.needs_round(found, unused_bits) || part.has_caller_ids()) {
+            own.make_keys();
+            found = search.among_keys(found, unused_bits);
+            if (part.has_caller_ids() && found.exceeds(k)) {
+                order_ties_by_id(own, found);
+                found = search.among_keys(threshold::undecided(), 0);
+            }
+            above = own.mark([&](int i) { return own.words[i] > found.last; });
+            within = own.mark([&](int i) { return own.words[i] >= found.least; }) ^ above;
+        } else {
+            const float last = score_of(found.last), least = score_of(found.least);
+            above = own.mark([&](int i) { return own.score(i) > last; });
+            within = own.mark([&](int i) { return own.score(i) >= least; }) ^ above;
         }
-        list_chosen(own, found, searching);
+        const uint32_t open = k - found.above;
+        if (found.found > most_ranked || found.found == 0)
+            return list_with_ties(own.in_order(above), own.in_order(within), open, searching);
+        close.list(above, within, [&](int slot) { return key_of(score_bits_in(slot)); });
+        close.choose(found.found, open);
+        uint32_t marks = own.in_order(above);
+        block_barrier();
+        marks |= memory.ranking.chosen[thread_index()];
+        const prefix_sum sums = block_prefix_sum(memory.scan, count_bits(marks));
+        count = (int)sums.total;
+        before = searching.is_cluster() ? (int)memory.ranking.before : 0;
+        list_chosen(marks, sums.before, searching);
     }
 
-    // Of a tie, the first are chosen.
-    HK_DEVICE void list_chosen(const segment &own, const threshold &found, team searching) {
-        const bool has_tie = found.exceeds(k);
-        const uint32_t last_left_out = has_tie ? found.last : found.least - 1;
-        uint32_t marks = own.mark([&](int i) { return own.words[i] > last_left_out; });
-        uint32_t ties = 0;
-        if (has_tie)
-            ties = own.mark([&](int i) { return own.words[i] >= found.least; }) & ~marks;
+    // Of the ties, the first `open` are chosen.
+    HK_DEVICE void list_with_ties(uint32_t marks, uint32_t ties, uint32_t open, team searching) {
         const prefix_sum sums =
             block_prefix_sum(memory.scan, count_bits(marks) | count_bits(ties) << 16);
-        uint32_t open = k - found.above;
         if constexpr (HAS_CLUSTERS)
             if (searching.is_cluster()) {
                 if (thread_index() == 0)
                     memory.block_counts = sums.total;
-                searching.barrier();
+                cluster_barrier_for_own_stores();
                 const uint32_t theirs =
                     lane_index() < searching.rank
                         ? load_word_from_cluster(&memory.block_counts, lane_index())
@@ -207,16 +254,20 @@ struct chooser {
                 open -= tied;
             }
         count = (int)((sums.total & 0xFFFF) + lesser(sums.total >> 16, open));
-        uint32_t tied = lesser(sums.before >> 16, open);
-        const uint32_t first_rank = (sums.before & 0xFFFF) + tied;
-        for (; tied < open && ties; tied++, ties &= ties - 1)
-            marks |= ties & -ties;
-        if (THREAD_SCORES * thread_index() == kept_slots)
-            memory.kept_again = first_rank;
-        list_slots(marks, first_rank);
+        const uint32_t tied = lesser(sums.before >> 16, open);
+        uint32_t left_out = tied + count_bits(ties) <= open ? 0 : ties;
+        for (uint32_t i = tied; i < open && left_out; i++)
+            left_out &= left_out - 1;
+        list_chosen(marks | (ties ^ left_out), (sums.before & 0xFFFF) + tied, searching);
+    }
+
+    HK_DEVICE void list_chosen(uint32_t marks, uint32_t first_rank, team searching) const {
         if constexpr (HAS_CLUSTERS)
             if (searching.is_cluster())
                 cluster_arrive();
+        if (THREAD_SCORES * thread_index() == kept_slots)
+            memory.kept_again = first_rank;
+        list_slots(marks, first_rank);
     }
 };
 

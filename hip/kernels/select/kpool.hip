@@ -111,11 +111,13 @@ __global__ void HK_LAUNCH_BOUNDS(HK_EXPAND_COLUMNS, 1)
     const hk_expand_params &expansion = p.expansion;
     const int32_t column = block * HK_EXPAND_COLUMNS + thread_index();
     const int32_t rank = column >> expansion.ranges.log2_pool_size;
-    const pending_index chosen =
-        fetch_index(row < live_rows(expansion.rows) && rank < expansion.k, -1, p.pools, row, rank);
-    row_expansion(expansion, row).write(column, [&](int32_t) {
-        return read_index(p.pools, chosen);
-    });
+    const bool is_live = row < live_rows(expansion.rows);
+    const pending_index chosen = fetch_index(is_live && rank < expansion.k, -1, p.pools, row, rank);
+    const row_expansion own =
+        p.extents ? row_expansion(expansion, row, p.extents)
+                  : row_expansion(expansion, row,
+                                  is_live ? unchecked_range(expansion.ranges, row).end : 0);
+    own.write(column, [&](int32_t) { return read_index(p.pools, chosen); });
 }
 
 } // namespace hipkv

@@ -30,7 +30,7 @@ HK_DEVICE void choose_from_rows(const hk_topk_params &p, topk_memory<THREADS> &m
     NO_UNROLL
     for (int32_t row = first; row < chunk.end_row - chunk.first_row; row += step) {
         block_barrier();
-        run_topk<THREADS, false>(p, memory, chunk, row, 0, false);
+        run_topk<THREADS, false>(p, memory, chunk, row, 0, sharing{});
     }
 }
 

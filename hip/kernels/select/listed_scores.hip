@@ -43,7 +43,7 @@ struct listed_scorer {
             for (int unit = 0; unit < row.units(); unit += PANEL)
                 row.template add_panel<1>(keys, unit, sums);
         }
-        return own_sum(sums);
+        return row.role.own_sum(sums);
     }
 
     HK_DEVICE void store_column(int32_t column, int32_t key, float score) const {
@@ -62,9 +62,8 @@ struct listed_scorer {
     // third.
     HK_DEVICE void score(int32_t first_column, int32_t request) const {
         constexpr int STEP = HK_SCORES_STEP;
-        hk_view pages = p.scoring.visible.table.pages;
-        pages.data = element_at(pages, request);
-        const int own = wave_index() * WAVE_KEYS + own_key() * TILE + matrix::operand_row();
+        const hk_view pages = row.pages_of(request);
+        const int own = wave_index() * WAVE_KEYS + row.role.key() * TILE + matrix::operand_row();
         const int32_t start = first_column + own;
         pending_index blocks[3];
         int32_t coming[3];
@@ -87,7 +86,7 @@ struct listed_scorer {
                 either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
             row.fetch_keys(ahead, next);
             const float score = sum_heads(keys) * scale;
-            if (own_row() == 0 && column < end_column)
+            if (row.role.row() == 0 && column < end_column)
                 store_column(column, coming[0], score);
             next = row.place_of_key(coming[2], page);
             coming[0] = coming[1];

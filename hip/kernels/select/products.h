@@ -53,7 +53,7 @@ using row_share = packet<bytes16, SHARE_CHUNKS>;
 
 // A row of fewer chunks is repeated.
 HK_DEVICE row_share load_share(const char *row, int chunks, int64_t chunk_stride,
-                               int64_t element_stride, bool is_aligned) {
+                               int64_t element_stride, bool is_aligned, bool is_last_use = false) {
     const int first = matrix::operand_part() % matrix::SHARES;
     row += (chunks < matrix::SHARES ? first & (chunks - 1) : first) * chunk_stride;
     chunk_stride *= matrix::SHARES;
@@ -62,7 +62,7 @@ HK_DEVICE row_share load_share(const char *row, int chunks, int64_t chunk_stride
     if (is_aligned || (!LOADS_NEED_ALIGNMENT && element_stride == 1)) {
         UNROLL
         for (int i = 0; i < SHARE_CHUNKS; i++)
-            share.at[i] = load_anywhere<bytes16>(row + (i & last) * chunk_stride, true);
+            share.at[i] = load_with_hint(row + (i & last) * chunk_stride, is_last_use);
         return share;
     }
     // Words are shifted in, so that the loop stays rolled and takes few registers.

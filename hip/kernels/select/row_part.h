@@ -8,6 +8,21 @@
 
 namespace hipkv {
 
+// `select` has checked the row's range already.
+HK_DEVICE column_range columns_of(const hk_topk_params &p, int32_t row) {
+    if (p.extents)
+        return bits_as<column_range>(load<bytes8>(&p.extents[row]));
+    return p.has_whole_rows ? column_range{0, p.ranges.columns} : range_of(p.ranges, p.rows, row);
+}
+
+// As in hk_topk_params, but a kernel may know more.
+struct sharing {
+    int log2_most_parts, level;
+    bool is_cluster;
+};
+
+// See hk_topk_kernels for what is usual.
+template <bool IS_USUAL>
 struct row_part {
     const hk_topk_params &p;
     int32_t row; // of the call
@@ -15,22 +30,24 @@ struct row_part {
     int32_t start, length; // the row's columns; positions count from its start
     const char *scores;    // at position 0
     int32_t index, parts;  // this block has nothing to do unless the first is the lesser
-    int32_t first, end;    // positions
+    int32_t level;
+    int32_t first, end; // positions
 
     // A row of one segment, of SLOTS, has one part.
     template <int SLOTS>
     static HK_DEVICE row_part of(const hk_topk_params &p, const hk_chunk &chunk,
-                                 int32_t row_in_chunk, int32_t index) {
+                                 int32_t row_in_chunk, int32_t index, sharing shared) {
         const int32_t row = chunk.first_row + row_in_chunk;
-        const column_range range = as_uniform(range_of(p.ranges, p.rows, row));
+        const column_range range = as_uniform(columns_of(p, row));
         const int32_t columns = range.end - range.start;
         const int needed = 32 - __builtin_clz((columns - 1) | 1) - p.log2_least_part;
-        const int log2_given = columns <= SLOTS ? 0 : lesser(greater(needed, 0), p.log2_most_parts);
-        const int32_t start = p.level ? 0 : range.start;
-        const int32_t length = p.level ? p.k << log2_given : columns;
-        const int log2_parts = p.level ? 0 : log2_given;
+        const int log2_given =
+            columns <= SLOTS ? 0 : lesser(greater(needed, 0), shared.log2_most_parts);
+        const int32_t start = shared.level ? 0 : range.start;
+        const int32_t length = shared.level ? p.k << log2_given : columns;
+        const int log2_parts = shared.level ? 0 : log2_given;
         const int32_t size = (((length - 1) >> log2_parts) + 32) & -32;
-        const int64_t row_bytes = p.level ? p.given.scores.strides[0] : chunk.row_bytes;
+        const int64_t row_bytes = shared.level ? p.given.scores.strides[0] : chunk.row_bytes;
         return {p,
                 row,
                 row_in_chunk,
@@ -38,13 +55,18 @@ struct row_part {
                 length,
                 element_at(p.given.scores, 0, start) + row_in_chunk * row_bytes,
                 index,
-                p.level && log2_given == 0 ? 0 : 1 << log2_parts,
+                shared.level && log2_given == 0 ? 0 : 1 << log2_parts,
+                shared.level,
                 index * size,
                 lesser((index + 1) * size, length)};
     }
 
-    HK_DEVICE hipkv_dtype dtype() const { return p.given.scores.dtype; }
-    HK_DEVICE int64_t stride() const { return p.given.scores.strides[1]; }
+    HK_DEVICE hipkv_dtype dtype() const { return IS_USUAL ? HIPKV_FP32 : p.given.scores.dtype; }
+    HK_DEVICE int64_t stride() const {
+        return IS_USUAL ? sizeof(float) : p.given.scores.strides[1];
+    }
+    HK_DEVICE bool has_caller_ids() const { return !IS_USUAL && p.has_caller_ids; }
+    HK_DEVICE bool has_ids() const { return level || has_caller_ids(); }
     HK_DEVICE const char *at(int32_t position) const {
         return scores + (uint32_t)position * stride();
     }
@@ -54,13 +76,13 @@ struct row_part {
     }
 
     HK_DEVICE int32_t id_at(int32_t position) const {
-        if (!p.given.ids.data)
+        if (!has_ids())
             return position;
         return load<int32_t>(element_at(p.given.ids, row_in_chunk, start + position));
     }
 
     HK_DEVICE bool is_forced(int32_t position) const {
-        return position < p.first_keys || position >= length - p.latest_keys;
+        return !IS_USUAL && (position < p.first_keys || position >= length - p.latest_keys);
     }
 
     // Nothing waits for this until it is widened.
@@ -79,7 +101,6 @@ struct row_part {
     }
 
     // A wave's scores. This thread's are at `position` and every 32nd after it, below `limit`.
-    template <bool HAS_CALLER_IDS>
     HK_DEVICE void load_scores(segment &to, int32_t position, int32_t limit, bool is_full) const {
         const char *from = at(position);
         const int32_t left = limit - position;
@@ -104,12 +125,12 @@ struct row_part {
         } else {
             load_strided(uint32_t{});
         }
-        if (p.first_keys | p.latest_keys)
+        if (!IS_USUAL && p.first_keys | p.latest_keys)
             for_each<THREAD_SCORES>([&](int i) {
                 if (32 * i < left && is_forced(position + 32 * i))
                     to.words[i] = INFINITY_BITS;
             });
-        if constexpr (HAS_CALLER_IDS)
+        if (has_caller_ids())
             for_each<THREAD_SCORES>([&](int i) {
                 if (32 * i < left && id_at(position + 32 * i) < 0)
                     to.words[i] = NAN_BITS;

@@ -46,14 +46,16 @@ HK_DEVICE winner winner_of(bool is_by_score, candidate entry) {
 
 // What a block has chosen: ranks first_rank() to end_rank() of its row. The last block of a cluster
 // also has the padding.
-template <int THREADS, bool HAS_CALLER_IDS>
+template <int THREADS, bool IS_USUAL, bool IS_SHORT>
 struct block_result {
+    static constexpr int AT_ONCE = lesser(2048 / THREADS, 4);
+
     const hk_topk_params &p;
-    const chooser<THREADS, HAS_CALLER_IDS> &best;
+    const chooser<THREADS, IS_USUAL, IS_SHORT> &best;
     const bool is_final;  // and not for a second level
     const bool is_listed; // every position is chosen, and `best` has not run
     const int count = is_listed ? best.part.length : best.count;
-    const bool is_sorted = is_final && p.is_sorted && !is_listed;
+    const bool is_sorted = !IS_USUAL && is_final && p.is_sorted && !is_listed;
 
     HK_DEVICE void sort() const {
         candidate *entries = best.memory.kept;
@@ -68,33 +70,39 @@ struct block_result {
         sort_ascending<THREADS>(entries, count);
     }
 
-    HK_DEVICE void write(const hk_candidates &to, int32_t row, int32_t first_column) const {
-        const int first = first_rank() + thread_index(), end = is_last() ? p.k : end_rank();
-        if (ids_are_positions() && is_dense_int32(to.ids)) {
-            auto *ids = (int32_t *)element_at(to.ids, row) + first_column;
-            UNROLL_BY(2)
-            for (int rank = first; rank < end; rank += THREADS)
-                ids[rank] = position_at(rank);
-        } else {
-            NO_UNROLL
-            for (int rank = first; to.ids.data && rank < end; rank += THREADS)
-                store_index(to.ids, row, first_column + rank, id_at(rank));
-        }
-
+    // Nearly every call wants only these, and they take few instructions.
+    HK_DEVICE void write_positions() const {
+        auto *ids = (int32_t *)element_at(p.chosen.ids, best.part.row) + first_rank();
+        const int end = is_last() ? p.k - first_rank() : count;
         NO_UNROLL
-        for (int rank = first; to.scores.data && rank < end; rank += THREADS)
-            store(element_at(to.scores, row, first_column + rank), score_bits_at(rank));
+        for (int first = thread_index(); first < end; first += AT_ONCE * THREADS)
+            for_each<AT_ONCE>([&](int i) {
+                const int own = first + i * THREADS;
+                const int32_t position = position_at(first_rank() + own);
+                if (own < end)
+                    ids[own] = position;
+            });
+    }
+
+    HK_DEVICE void write(const hk_candidates &to, int32_t row, int32_t first_column) const {
+        const int end = is_last() ? p.k : end_rank();
+        NO_UNROLL
+        for (int rank = first_rank() + thread_index(); rank < end; rank += THREADS) {
+            if (to.ids.data)
+                store_index(to.ids, row, first_column + rank, id_at(rank));
+            if (to.scores.data)
+                store(element_at(to.scores, row, first_column + rank), score_bits_at(rank));
+        }
     }
 
     HK_DEVICE void expand() const {
-        constexpr int AT_ONCE = 2048 / THREADS;
-        const row_expansion expansion(p.expansion, best.part.row);
+        const row_expansion expansion(p.expansion, best.part.row, p.extents);
         const int log2_pool = p.expansion.ranges.log2_pool_size;
         const int32_t first = (first_rank() << log2_pool) + thread_index();
         const int32_t end =
             lesser(is_last() ? INT32_MAX : end_rank() << log2_pool, greater(p.expansion.width, 1));
         const auto position_of = [&](int rank) { return position_at(rank); };
-        bool is_written = ids_are_positions() && expansion.is_usual();
+        bool is_written = !is_sorted && !best.part.has_ids() && expansion.is_usual();
         NO_UNROLL
         for (int32_t column = first; is_written && column < end; column += AT_ONCE * THREADS)
             is_written = column + THREADS < end
@@ -110,12 +118,11 @@ struct block_result {
     HK_DEVICE int end_rank() const { return best.before + count; }
     HK_DEVICE bool is_last() const { return best.blocks.rank == best.blocks.blocks - 1; }
 
-    // Nearly every call has these, and they take few instructions.
-    HK_DEVICE bool ids_are_positions() const { return !is_sorted && !p.given.ids.data; }
-
+    // With no branch, several are on their way together.
     HK_DEVICE int32_t position_at(int rank) const {
         const int own = rank - first_rank();
-        return own >= count ? -1 : is_listed ? own : best.position_at(own);
+        const int32_t chosen = best.position_at(own & (MOST_KEPT - 1));
+        return either(own >= count, -1, either(is_listed, own, chosen));
     }
 
     HK_DEVICE int32_t id_at(int rank) const {
@@ -135,31 +142,50 @@ struct block_result {
     }
 };
 
-// After threshold_search::prepare and a barrier. Another must come before `memory` is used again.
-template <int THREADS, bool HAS_CALLER_IDS>
-HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
-                        const hk_chunk &chunk, int32_t row_in_chunk, int32_t index,
-                        bool is_cluster) {
-    const auto part = row_part::of<THREADS * THREAD_SCORES>(p, chunk, row_in_chunk, index);
-    if (index >= part.parts)
-        return;
-    const team blocks = is_cluster ? team{index, part.parts} : team{0, 1};
+template <int THREADS, bool IS_SHORT, bool IS_USUAL>
+HK_DEVICE void choose_and_write(topk_memory<THREADS> &memory, const row_part<IS_USUAL> &part,
+                                bool is_cluster) {
+    const hk_topk_params &p = part.p;
+    const team blocks = is_cluster ? team{part.index, part.parts} : team{0, 1};
     const bool is_final = is_cluster || part.parts == 1;
     const bool is_listed = part.length <= (p.lists_short_rows ? p.k : 0);
-    chooser<THREADS, HAS_CALLER_IDS> best = {memory, part, blocks};
+    const bool expands = !part.has_caller_ids() && p.expansion.k && is_final;
+    // The last wave has the sample to see to.
+    if (expands && uniform_wave_index() == THREADS / WAVE_SIZE - 2)
+        row_expansion(p.expansion, part.row, p.extents).prefetch(part.first, part.end);
+    chooser<THREADS, IS_USUAL, IS_SHORT> best = {memory, part, blocks};
     if (!is_listed)
         best.choose();
 
-    const block_result<THREADS, HAS_CALLER_IDS> result = {p, best, is_final, is_listed};
+    const block_result<THREADS, IS_USUAL, IS_SHORT> result = {p, best, is_final, is_listed};
     if (result.is_sorted)
         result.sort();
-    result.write(is_final ? p.chosen : p.parts, is_final ? part.row : row_in_chunk,
-                 is_final ? 0 : index * p.k);
-    if (!HAS_CALLER_IDS && p.expansion.k && is_final)
+    if (is_final && !part.has_ids() && p.wants_only_positions)
+        result.write_positions();
+    else if (!is_final || p.chosen.ids.data || p.chosen.scores.data)
+        result.write(is_final ? p.chosen : p.parts, is_final ? part.row : part.row_in_chunk,
+                     is_final ? 0 : part.index * p.k);
+    if (expands)
         result.expand();
     if constexpr (HAS_CLUSTERS)
         if (blocks.is_cluster())
             cluster_wait();
+}
+
+// After threshold_search::prepare and a barrier. Another must come before `memory` is used again.
+template <int THREADS, bool IS_USUAL>
+HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
+                        const hk_chunk &chunk, int32_t row_in_chunk, int32_t index,
+                        sharing shared) {
+    constexpr int SLOTS = THREADS * THREAD_SCORES;
+    const auto part = row_part<IS_USUAL>::template of<SLOTS>(p, chunk, row_in_chunk, index, shared);
+    if (index >= part.parts)
+        return;
+    // A short part's time is mostly that of its few hundred instructions, so it has its own.
+    if constexpr (IS_USUAL)
+        if (part.end - part.first <= SLOTS)
+            return choose_and_write<THREADS, true>(memory, part, shared.is_cluster);
+    choose_and_write<THREADS, false>(memory, part, shared.is_cluster);
 }
 
 } // namespace hipkv

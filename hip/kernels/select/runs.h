@@ -97,10 +97,13 @@ HK_DEVICE int plan_batch(const hk_scores_params &p, batch_plan &plan, int32_t fi
     const prefix_sum costs =
         block_prefix_sum(plan.cost_scan, steps ? STARTING + steps * step_cost : 0);
     if (steps) {
-        const int32_t each = (int32_t)(costs.total / blocks) + 1;
+        // Every block pays for its first start, so the batch's first does not count.
+        const float each = (float)(costs.total - STARTING) / (float)blocks;
         const auto first_key_of = [&, keys = own.keys](int32_t block) {
-            const uint32_t cost = greater(block * each - (int32_t)costs.before - STARTING, 0);
-            const int32_t step = lesser((int32_t)(cost / step_cost), steps);
+            const uint32_t cost =
+                greater((int32_t)((float)block * each + 0.5F) - (int32_t)costs.before, 0);
+            const int32_t step =
+                block == blocks ? steps : lesser((int32_t)(cost / step_cost), steps);
             return lesser(keys.start + step * HK_SCORES_STEP, keys.end);
         };
         own.keys = {first_key_of(share), first_key_of(share + 1)};

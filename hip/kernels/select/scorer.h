@@ -3,6 +3,7 @@
 #ifndef HK_KERNELS_SELECT_SCORER_H
 #define HK_KERNELS_SELECT_SCORER_H
 
+#include "kernels/select/lane_role.h"
 #include "kernels/select/mxfp4_products.h"
 #include "kernels/select/runs.h"
 #include "kernels/select/score_types.h"
@@ -14,7 +15,6 @@ static_assert(WAVES * WAVE_KEYS == HK_SCORES_STEP);
 
 // Those of a unit's heads whose sums a lane gets.
 using lane_weights = packet<float, UNIT_TILES * TILE_SUMS>;
-using key_sums = packet<float, LANE_KEYS>;
 
 template <typename Products>
 struct scores_memory {
@@ -24,58 +24,19 @@ struct scores_memory {
     uint32_t longest[WAVES];
 };
 
-// Of the keys that a lane helps to multiply, it finds and scales one. It stores that key's score
-// for one row of two.
-HK_DEVICE int own_key() {
-    return matrix::operand_part() % LANE_KEYS;
-}
-
-HK_DEVICE int own_row() {
-    return matrix::operand_part() / LANE_KEYS;
-}
-
-// What the lane that owns this one of a lane's keys has.
-template <typename Value>
-HK_DEVICE Value of_key(int key, Value own) {
-    if constexpr (LANE_KEYS == 1)
-        return own;
-    else if constexpr (SWAPS_LANES)
-        return move_each_word(own, [=](uint32_t word) {
-            return wave_swap_bits(word, word, matrix::PART_DISTANCE).at[key];
-        });
-    else
-        return wave_shuffle(own, lane_index() + (key - own_key()) * matrix::PART_DISTANCE);
-}
-
-// Two lanes each have part of two sums. Each gets the whole of the one that it keeps.
-HK_DEVICE float trade_sums(float first, float second, bool keeps_second, int parts_apart) {
-    if constexpr (SWAPS_LANES) {
-        const bytes8 both = wave_swap_bits(bits_as<uint32_t>(first), bits_as<uint32_t>(second),
-                                           parts_apart * matrix::PART_DISTANCE);
-        return bits_as<float>(both.at[0]) + bits_as<float>(both.at[1]);
-    }
-    const int other = lane_index() ^ parts_apart * matrix::PART_DISTANCE;
-    return (keeps_second ? second : first) + wave_shuffle(keeps_second ? first : second, other);
-}
-
-HK_DEVICE float own_sum(const key_sums (&rows)[2]) {
-    const auto of_own_key = [](const key_sums &sums) {
-        return LANE_KEYS == 1 ? sums.at[0]
-                              : trade_sums(sums.at[0], sums.at[LANE_KEYS - 1], own_key(), 1);
-    };
-    const float first = of_own_key(rows[0]), second = of_own_key(rows[1]);
-    return trade_sums(first, second, own_row(), LANE_KEYS);
-}
-
 template <typename Products, bool IS_USUAL>
 struct run_scorer {
     using tile = typename Products::tile;
+    // They are aligned, and there is a slot 0.
+    static constexpr bool HAS_USUAL_KEYS =
+        Products::NEEDS_ALIGNED_KEYS || (Products::IS_MXFP4 && IS_USUAL);
 
     const hk_scores_params &p;
     scores_memory<Products> &memory;
     const hk_chunk &chunk;
     const run part;
     const int32_t first_row; // of the run, in the call
+    const lane_role role = {};
 
     // Of the lane's own key. Where it is missing, slot 0 stands in.
     struct key_place {
@@ -97,6 +58,41 @@ struct run_scorer {
             return HK_MXFP4_GROUPS;
         return (IS_USUAL ? HIPKV_INDEXER_DIM : p.visible.keys.width) / KEY_CHUNK;
     }
+
+    // These three restate what the host has seen, so that addresses take fewer instructions.
+    HK_DEVICE hk_key_view key_view() const {
+        hk_key_view keys = p.visible.keys;
+        keys.scale_rows.page_multiplier = keys.rows.page_multiplier;
+        keys.scale_rows.page_shift = keys.rows.page_shift;
+        const auto narrow = [](hipkv_addressing &rows) {
+            rows.row_stride = (uint32_t)rows.row_stride;
+            rows.page_gap = (uint32_t)rows.page_gap;
+        };
+        if constexpr (IS_USUAL) {
+            narrow(keys.rows);
+            narrow(keys.scale_rows);
+        }
+        if constexpr (HAS_USUAL_KEYS) {
+            keys.is_aligned = true;
+            keys.element_stride = 1;
+        }
+        return keys;
+    }
+
+    HK_DEVICE hk_view pages_of(int32_t request) const {
+        hk_view pages = p.visible.table.pages;
+        pages.data = element_at(pages, request);
+        if constexpr (IS_USUAL) {
+            pages.dtype = HIPKV_INT32;
+            pages.strides[1] = sizeof(int32_t);
+        }
+        return pages;
+    }
+
+    HK_DEVICE int64_t score_stride() const {
+        return IS_USUAL ? sizeof(float) : p.scores.strides[1];
+    }
+
     HK_DEVICE tile *tiles() const { return reinterpret_cast<tile *>(memory.heads); }
 
     struct fetched_tile {
@@ -165,7 +161,7 @@ struct run_scorer {
     // Offsets take slow multiplications, so each lane works out only that of its own key.
     HK_DEVICE key_place place_of_key(int32_t column, pending_index fetched) const {
         const hk_table_view &table = p.visible.table;
-        const int64_t page = read_index(table.pages, fetched);
+        const int64_t page = read_index(pages_of(0), fetched);
         const bool has_page = (uint64_t)page < (uint32_t)table.num_pages;
         if (!has_page && page >= 0)
             report_page(column);
@@ -173,10 +169,7 @@ struct run_scorer {
                                (uint32_t)hk_divide(column, table.page_size).remainder;
         const bool is_ragged = !p.visible.is_paged && column < part.keys.end;
         const int32_t slot = either(has_page, (int32_t)paged, either(is_ragged, column, 0));
-        hk_key_view keys = p.visible.keys;
-        // They are equal already. Told so, the compiler divides the slot only once.
-        keys.scale_rows.page_multiplier = keys.rows.page_multiplier;
-        keys.scale_rows.page_shift = keys.rows.page_shift;
+        const hk_key_view keys = key_view();
         if constexpr (Products::IS_MXFP4)
             return {mxfp4_codes_at(keys, slot) - keys.data, mxfp4_scales_at(keys, slot),
                     !has_page && !is_ragged};
@@ -184,29 +177,26 @@ struct run_scorer {
     }
 
     HK_DEVICE void fetch_keys(fetched_keys &to, const key_place &own) const {
-        const hk_key_view &keys = p.visible.keys;
-        constexpr bool NEEDS_ALIGNED_KEYS =
-            Products::NEEDS_ALIGNED_KEYS || (Products::IS_MXFP4 && IS_USUAL);
-        const bool is_aligned = NEEDS_ALIGNED_KEYS || keys.is_aligned;
+        const hk_key_view keys = key_view();
         const int64_t chunk_stride =
             Products::IS_MXFP4 ? mxfp4_chunk_stride(keys) : key_chunk_stride(keys);
         to.is_missing = own.is_missing;
-        if (!NEEDS_ALIGNED_KEYS && p.visible.is_paged && p.visible.table.num_pages == 0)
+        if (!HAS_USUAL_KEYS && p.visible.is_paged && p.visible.table.num_pages == 0)
             return;
         for_each<LANE_KEYS>([&](int i) {
-            to.codes[i] = load_share(keys.data + of_key(i, own.offset), chunks(), chunk_stride,
-                                     keys.element_stride, is_aligned);
+            to.codes[i] = load_share(keys.data + role.of_key(i, own.offset), chunks(), chunk_stride,
+                                     keys.element_stride, keys.is_aligned, p.reads_keys_once);
         });
         if constexpr (Products::IS_MXFP4) {
             for_each<LANE_KEYS>([&](int i) {
-                const char *scales = keys.scales + of_key(i, own.scale - keys.scales);
+                const char *scales = keys.scales + role.of_key(i, own.scale - keys.scales);
                 load_share_scales(to.codes[i], [&](int group) {
                     return scales + mxfp4_scale_offset(keys, group, p.key_scale_stride);
                 });
             });
         }
         to.scale = Products::IS_MXFP4 ? bits_as<uint32_t>(1.0F)
-                                      : load_anywhere<uint32_t>(own.scale, is_aligned);
+                                      : load_anywhere<uint32_t>(own.scale, keys.is_aligned);
     }
 
     HK_DEVICE typename Products::keys take_keys(const fetched_keys &fetched) const {
@@ -241,10 +231,10 @@ struct run_scorer {
 
     // In the first row that the lane stores. AMD's scalar unit can work out the step's part.
     HK_DEVICE char *score_at(int32_t column, int own) const {
-        const int64_t row_offset = (first_row - chunk.first_row + own_row()) * chunk.row_bytes;
+        const int64_t row_offset = (first_row - chunk.first_row + role.row()) * chunk.row_bytes;
         if constexpr (TARGET & HK_NVIDIA)
-            return element_at(p.scores, 0, column) + row_offset;
-        return element_at(p.scores, 0, own) + row_offset + (column - own) * p.scores.strides[1];
+            return p.scores.data + row_offset + column * score_stride();
+        return p.scores.data + own * score_stride() + row_offset + (column - own) * score_stride();
     }
 
     // Two rows at a time, since exchanges between lanes are slow while products are being made.
@@ -254,11 +244,11 @@ struct run_scorer {
         constexpr int PANEL = Products::PANEL_UNITS;
         const int row_units = PANEL == 1 ? 1 << log2_units_a_row(p) : PANEL / PANEL_ROWS;
         char *to = score_at(column, own);
-        const int stored_rows = column < part.keys.end ? part.rows - own_row() : 0;
+        const int stored_rows = column < part.keys.end ? part.rows - role.row() : 0;
         NO_UNROLL
         for (int row = 0; row < part.rows; row += 2, to += 2 * chunk.row_bytes) {
             const column_range range = row < stored_rows
-                                           ? memory.plan.ranges[part.first + row + own_row()]
+                                           ? memory.plan.ranges[part.first + row + role.row()]
                                            : column_range{};
             key_sums sums[2] = {};
             UNROLL
@@ -269,7 +259,7 @@ struct run_scorer {
                 for (int unit = 0; unit < row_units; unit += PANEL)
                     add_panel<PANEL_ROWS>(keys, (row + i) * row_units + unit, sums + i);
             }
-            const float score = own_sum(sums) * scale;
+            const float score = role.own_sum(sums) * scale;
             if (column >= range.start && column < range.end)
                 store_score(IS_USUAL ? HIPKV_FP32 : p.scores.dtype, to, score);
         }
@@ -280,9 +270,8 @@ struct run_scorer {
     // a compiler that loses count waits for all of them.
     HK_DEVICE void score() const {
         constexpr int STEP = HK_SCORES_STEP;
-        hk_view pages = p.visible.table.pages;
-        pages.data = element_at(pages, wave_uniform(memory.plan.requests[part.first]));
-        const int own = wave_index() * WAVE_KEYS + own_key() * TILE + matrix::operand_row();
+        const hk_view pages = pages_of(wave_uniform(memory.plan.requests[part.first]));
+        const int own = wave_index() * WAVE_KEYS + role.key() * TILE + matrix::operand_row();
         const int32_t start = part.keys.start + own;
         const pending_index first_page = fetch_page(pages, start);
         const pending_index second_page = fetch_page(pages, start + STEP);

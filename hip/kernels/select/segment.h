@@ -20,6 +20,10 @@ HK_DEVICE uint32_t score_bits_of(uint32_t key) {
     return key >= KEY_OF_ZERO ? key - KEY_OF_ZERO : 0x80000000 | (KEY_OF_ZERO - key);
 }
 
+HK_DEVICE float score_of(uint32_t key) {
+    return bits_as<float>(score_bits_of(key));
+}
+
 constexpr int THREAD_SCORES = HK_TOPK_THREAD_SCORES, WAVE_SCORES = WAVE_SIZE * THREAD_SCORES;
 static_assert(THREAD_SCORES == 32, "a thread's marks are one word");
 
@@ -37,7 +41,8 @@ HK_DEVICE uint32_t transpose_bits(uint32_t row) {
         const uint32_t other = wave_shuffle(row, lane_index() ^ distance);
         const bool is_upper = lane_index() & distance;
         const uint32_t kept = is_upper ? ~low_halves : low_halves;
-        row = (row & kept) | ((is_upper ? other >> distance : other << distance) & ~kept);
+        const int turn = is_upper ? -distance : distance;
+        row = (row & kept) | ((other << (turn & 31) | other >> (-turn & 31)) & ~kept);
     }
     return row;
 }
@@ -63,14 +68,33 @@ struct segment {
         for_each([&](int i) { words[i] = key_of(words[i]); });
     }
 
-    // Bit b is for slot 32 * thread + b, so that the threads' marks are in the slots' order.
+    // For rare work. The words pass through the first few, so that the loop stays rolled and takes
+    // few registers. changed() takes a word and its slot.
+    template <typename Changed>
+    HK_DEVICE void rewrite(Changed changed) {
+        constexpr int AT_ONCE = 4, REST = THREAD_SCORES - AT_ONCE;
+        NO_UNROLL
+        for (int first = 0; is_in_use && first < THREAD_SCORES; first += AT_ONCE) {
+            uint32_t fresh[AT_ONCE];
+            hipkv::for_each<AT_ONCE>(
+                [&](int i) { fresh[i] = changed(words[i], first_slot() + 32 * (first + i)); });
+            hipkv::for_each<THREAD_SCORES>([&](int i) {
+                words[i] = i < REST ? words[(i + AT_ONCE) % THREAD_SCORES] : fresh[i % AT_ONCE];
+            });
+        }
+    }
+
+    // Bit i is for words[i].
     template <typename Test>
     HK_DEVICE uint32_t mark(Test test) const {
-        if (!is_in_use)
-            return 0;
         uint32_t marks = 0;
         for_each([&](int i) { marks = with_bit_if(marks, i, test(i)); });
-        return transpose_bits(marks);
+        return marks;
+    }
+
+    // Bit b is then for slot 32 * thread + b, so that the threads' marks are in the slots' order.
+    HK_DEVICE uint32_t in_order(uint32_t marks) const {
+        return is_in_use ? transpose_bits(marks) : 0;
     }
 };
 

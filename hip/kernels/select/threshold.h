@@ -4,7 +4,8 @@
 #define HK_KERNELS_SELECT_THRESHOLD_H
 
 #include "device/scan.h"
-#include "kernels/select/segment.h"
+#include "kernels/select/bins.h"
+#include "kernels/select/team.h"
 
 namespace hipkv {
 
@@ -24,95 +25,22 @@ struct alignas(16) threshold {
     }
 };
 
-// Bin 0 has the greatest keys. 32 lanes search the groups, and then the pairs of one group.
-constexpr int LOG2_BINS = 11, BINS = 1 << LOG2_BINS, GROUPS = 32, GROUP_BINS = BINS / GROUPS;
+// In a cluster, 32 lanes search the groups of bins, and then the pairs of one group.
+constexpr int GROUPS = 32, GROUP_BINS = BINS / GROUPS;
 
-// The first round's bins are of one width in scores. Bins of keys would mostly go to exponents that
-// never occur, and a third round would be the rule.
-struct score_bins {
-    static constexpr float ROUNDER = 0x1.8p23F, HALF = BINS / 2.0F;
-
-    uint32_t exponent; // the bins reach to 2 to 4 times a magnitude that has it
-
-    static HK_DEVICE score_bins around(uint32_t sample_bits) {
-        const uint32_t magnitude = sample_bits & 0x7FFFFFFF;
-        const uint32_t greatest = wave_greatest_word(magnitude < INFINITY_BITS ? magnitude : 0);
-        return {lesser(greater(greatest >> 23, 20U), 240U)};
-    }
-
-    HK_DEVICE float width() const { return bits_as<float>((exponent + 3 - LOG2_BINS) << 23); }
-    HK_DEVICE float inverse() const { return bits_as<float>((251 + LOG2_BINS - exponent) << 23); }
-    HK_DEVICE float score_at(float bin) const { return (HALF - bin) * width(); }
-
-    // Bin 0 has all scores above it too. NaN, and those below the last, get BINS to `outside`.
-    HK_DEVICE uint32_t bin_of(uint32_t score_bits, int outside = BINS) const {
-        const float rounded =
-            fused_multiply_add(bits_as<float>(score_bits), -inverse(), ROUNDER + HALF);
-        return bits_as<uint32_t>(float_max(float_min(rounded, ROUNDER + (float)outside), ROUNDER)) -
-               bits_as<uint32_t>(+ROUNDER);
-    }
-
-    // The width is a power of two, so the edges are exact. An edge rounds to the even bin.
-    HK_DEVICE uint32_t last_of(uint32_t bin) const {
-        const uint32_t edge = key_of(bits_as<uint32_t>(score_at((float)bin - 0.5F)));
-        return bin ? edge - bin % 2 : UINT32_MAX;
-    }
-
-    HK_DEVICE uint32_t least_of(uint32_t bin) const { return last_of(bin + 1) + 1; }
-    HK_DEVICE uint32_t least() const { return least_of(BINS - 1); }
-};
-
-struct key_bins {
-    uint32_t last, span;
-    int shift = greater(32 - LOG2_BINS - __builtin_clz(span | 1), 0);
-
-    HK_DEVICE uint32_t bin_of(uint32_t key) const {
-        return either<uint32_t>(last - key <= span, (last - key) >> shift, BINS);
-    }
-
-    HK_DEVICE uint32_t last_of(uint32_t bin) const { return last - (bin << shift); }
-    HK_DEVICE uint32_t least() const { return last - span; }
-
-    HK_DEVICE uint32_t least_of(uint32_t bin) const {
-        return last - lesser(bin << shift | ((1U << shift) - 1), span);
-    }
-};
-
-// The blocks that share a row, if they are a cluster.
-struct team {
-    int rank, blocks; // a power of two
-
-    HK_DEVICE bool is_cluster() const { return HAS_CLUSTERS && blocks > 1; }
-
-    HK_DEVICE void barrier() const {
-        if constexpr (HAS_CLUSTERS)
-            if (is_cluster())
-                return cluster_barrier_for_own_stores();
-        block_barrier();
-    }
-
-    // Calls take() with this word of each block's shared memory. With no branch between the loads,
-    // they are on their way together.
-    template <int BLOCKS = HAS_CLUSTERS ? HK_WIDE_CLUSTER : 1, typename Take>
-    HK_DEVICE void gather(const void *word, Take take) const {
-        if constexpr (BLOCKS == 1)
-            take(load<uint32_t>(word));
-        else if (blocks == BLOCKS)
-            for_each<BLOCKS>([&](int i) { take(load_word_from_cluster(word, i)); });
-        else
-            gather<BLOCKS / 2>(word, take);
-    }
-};
-
+template <int THREADS>
 struct histogram_memory {
-    alignas(
-        16) uint32_t counts[BINS + 64]; // zeros between rounds; nothing reads those past the bins
-    // Rounds take turns, since other blocks may still read those of the round before.
+    alignas(16) uint32_t counts[BINS + 64]; // zeros between rounds; nothing reads the last 64
+    alignas(16) float samples[SAMPLES];
+    score_bins first_bins;
+    threshold narrowed;
+    scan_memory<THREADS> scan;
+    // For a cluster. Rounds take turns, since other blocks may still read those of the round
+    // before.
     struct {
-        alignas(8) uint16_t bins[BINS];
+        alignas(16) uint16_t bins[CAN_CLUSTER<THREADS> ? BINS : 1];
         uint32_t groups[GROUPS];
     } totals[2];
-    threshold narrowed;
 };
 
 template <int THREADS>
@@ -120,41 +48,60 @@ struct threshold_search {
     static constexpr int OWN_BINS = BINS / THREADS;
     using own_counts = packet<uint32_t, OWN_BINS>;
 
-    histogram_memory &memory;
+    histogram_memory<THREADS> &memory;
     segment &own;
     const team blocks;
     const int k;
+    const uint32_t most_left; // so many undecided keys need no further round
     int turn = 0;
 
     // A barrier must come between this and a block's first search.
-    static HK_DEVICE void prepare(histogram_memory &memory) {
+    static HK_DEVICE void prepare(histogram_memory<THREADS> &memory) {
         store(&memory.counts[OWN_BINS * thread_index()], own_counts{});
     }
 
-    // Turns the scores into keys. `unused_bits` are the low bits that their type lacks.
-    HK_DEVICE threshold among_scores(score_bins bins, uint32_t unused_bits) {
-        count_scores(bins);
-        narrow(bins, threshold::undecided());
-        own.make_keys();
+    // The last wave is the likeliest to have no scores.
+    static HK_DEVICE bool is_last_wave() { return uniform_wave_index() == THREADS / WAVE_SIZE - 1; }
+
+    // The last wave has a sample of the `length` scores that compete.
+    HK_DEVICE threshold among_scores(float sample, int32_t length) {
+        if (is_last_wave()) {
+            const score_bins bins = score_bins::around(sample, length, k, memory.samples);
+            if (lane_index() == 0)
+                memory.first_bins = bins;
+        }
         block_barrier();
-        return among_keys(memory.narrowed, unused_bits);
+        const score_bins bins = memory.first_bins;
+        count_scores(bins);
+        return narrow(bins, threshold::undecided());
     }
 
-    // If the result exceeds k, the found keys are all equal.
+    // `unused_bits` are the low bits that the scores' type lacks.
+    HK_DEVICE bool needs_round(const threshold &known, uint32_t unused_bits) const {
+        return known.found > most_left && known.exceeds(k) && !known.is_tie(unused_bits);
+    }
+
+    // The segment must hold keys.
     HK_DEVICE threshold among_keys(threshold known, uint32_t unused_bits) {
         NO_UNROLL
-        while (known.exceeds(k) && !known.is_tie(unused_bits)) {
-            const key_bins bins = {known.last, known.last - known.least};
+        while (needs_round(known, unused_bits)) {
+            const key_bins bins(known.least, known.last, likeliest_tie(known));
             count(bins);
-            narrow(bins, known);
-            block_barrier();
-            known = memory.narrowed;
+            known = narrow(bins, known);
         }
         return known;
     }
 
   private:
-    // Nearly all scores have a bin, and few share one, so a search for runs would seldom pay.
+    // A large tie is among the samples. Zero is common, and lies among the most keys.
+    HK_DEVICE uint32_t likeliest_tie(const threshold &known) const {
+        const uint32_t key = key_of(bits_as<uint32_t>(memory.samples[lane_index() % SAMPLES]));
+        const uint32_t sampled =
+            wave_greatest_word(key >= known.least && key <= known.last ? key : 0);
+        return sampled ? sampled : lesser(greater(+KEY_OF_ZERO, known.least), known.last);
+    }
+
+    // Few scores share a bin, so a search for runs would seldom pay.
     HK_DEVICE void count_scores(const score_bins &bins) const {
         if (MERGES_SHARED_INCREMENTS || !own.is_in_use)
             return count(bins);
@@ -189,59 +136,85 @@ struct threshold_search {
         }
     }
 
-    // Leaves the result in memory.narrowed, for after the next barrier.
     template <typename Bins>
-    HK_DEVICE void narrow(const Bins &bins, const threshold &known) {
-        auto &totals = memory.totals[turn];
-        turn ^= 1;
+    HK_DEVICE threshold narrow(const Bins &bins, const threshold &known) {
         block_barrier();
         const own_counts counts = load<own_counts>(&memory.counts[OWN_BINS * thread_index()]);
         prepare(memory);
-        packet<uint16_t, OWN_BINS> short_counts;
         uint32_t sum = 0;
-        for_each<OWN_BINS>([&](int i) {
-            short_counts.at[i] = (uint16_t)counts.at[i];
-            sum += counts.at[i];
-        });
-        store(&totals.bins[OWN_BINS * thread_index()], short_counts);
-        sum = wave_sum<GROUP_BINS / OWN_BINS>(sum);
-        if (OWN_BINS * thread_index() % GROUP_BINS == 0)
-            totals.groups[OWN_BINS * thread_index() / GROUP_BINS] = sum;
-        blocks.barrier();
-        // The last wave is the likeliest to have no scores.
-        if (uniform_wave_index() == THREADS / WAVE_SIZE - 1)
-            find_bin(totals.groups, totals.bins, bins, known);
+        for_each<OWN_BINS>([&](int i) { sum += counts.at[i]; });
+        const found_bin kth = blocks.is_cluster() ? find_in_cluster(counts, sum, known.above)
+                                                  : find_in_block(counts, sum, known.above);
+        if (kth.bin == BINS) {
+            const uint32_t least = bins.least();
+            memory.narrowed = {known.least, least - 1, kth.above,
+                               least > known.least ? UNCOUNTED : 0};
+        } else if (kth.bin >= 0) {
+            memory.narrowed = {bins.least_of(kth.bin), bins.last_of(kth.bin), kth.above, kth.count};
+        }
+        block_barrier();
+        return memory.narrowed;
     }
 
-    template <typename Bins>
-    HK_DEVICE void find_bin(const uint32_t *groups, const uint16_t *counts, const Bins &bins,
-                            const threshold &known) const {
-        const int lane = lane_index() % GROUPS;
-        uint32_t in_group = 0;
-        blocks.gather(&groups[lane], [&](uint32_t count) { in_group += count; });
-        const uint32_t through_group = known.above + wave_running_sum<GROUPS>(in_group);
-        const auto reaching = (uint32_t)wave_ballot(through_group >= (uint32_t)k);
-        if (!reaching) { // the k-th lies below the bins, or there is none
-            const uint32_t least = bins.least();
-            const bool has_more = least > known.least;
-            if (lane_index() == GROUPS - 1)
-                memory.narrowed = {known.least, least - 1, through_group, has_more ? UNCOUNTED : 0};
-            return;
-        }
-        const int group = lowest_bit(reaching), first_bin = group * GROUP_BINS + 2 * lane;
-        uint32_t both = 0, second = 0;
-        blocks.gather(&counts[first_bin], [&](uint32_t pair) {
-            both += pair;
-            second += pair >> 16;
+    // One thread finds it. If the k-th lies below the bins, or there is none, its bin is BINS.
+    struct found_bin {
+        int bin = -1;
+        uint32_t above = 0, count = 0;
+    };
+
+    // Of so many bins from `first` on, which `above` keys precede.
+    template <int COUNT>
+    HK_DEVICE found_bin find_among(const packet<uint32_t, COUNT> &counts, int first,
+                                   uint32_t above) const {
+        found_bin kth;
+        for_each<COUNT>([&](int i) {
+            if (above < (uint32_t)k)
+                kth = {first + i, above, counts.at[i]};
+            above += counts.at[i];
         });
-        const uint32_t first = both - (second << 16);
-        const uint32_t through = wave_broadcast_bits(through_group - in_group, group) +
-                                 wave_running_sum<GROUPS>(first + second);
-        const bool is_second = through - second < (uint32_t)k;
-        const uint32_t found = is_second ? second : first, bin = first_bin + is_second;
-        const uint32_t above = through - second - (is_second ? 0 : first);
-        if (lane_index() < GROUPS && above < (uint32_t)k && above + found >= (uint32_t)k)
-            memory.narrowed = {bins.least_of(bin), bins.last_of(bin), above, found};
+        return above >= (uint32_t)k    ? kth
+               : first + COUNT == BINS ? found_bin{BINS, above, 0}
+                                       : found_bin{};
+    }
+
+    HK_DEVICE found_bin find_in_block(const own_counts &counts, uint32_t sum,
+                                      uint32_t above) const {
+        above += block_prefix_sum(memory.scan, sum).before;
+        const bool is_last = thread_index() == THREADS - 1;
+        if (above >= (uint32_t)k || (above + sum < (uint32_t)k && !is_last))
+            return {};
+        return find_among(counts, OWN_BINS * thread_index(), above);
+    }
+
+    HK_DEVICE found_bin find_in_cluster(const own_counts &counts, uint32_t sum, uint32_t above) {
+        if constexpr (HAS_CLUSTERS && CAN_CLUSTER<THREADS>) {
+            auto &totals = memory.totals[turn];
+            turn ^= 1;
+            packet<uint16_t, OWN_BINS> short_counts;
+            for_each<OWN_BINS>([&](int i) { short_counts.at[i] = (uint16_t)counts.at[i]; });
+            store(&totals.bins[OWN_BINS * thread_index()], short_counts);
+            sum = wave_sum<GROUP_BINS / OWN_BINS>(sum);
+            if (OWN_BINS * thread_index() % GROUP_BINS == 0)
+                totals.groups[OWN_BINS * thread_index() / GROUP_BINS] = sum;
+            cluster_barrier_for_own_stores();
+            if (!is_last_wave())
+                return {};
+
+            uint32_t in_group = 0;
+            blocks.gather(&totals.groups[lane_index()], [&](uint32_t count) { in_group += count; });
+            above += wave_running_sum(in_group) - in_group;
+            const int group = count_bits(wave_ballot(above < (uint32_t)k)) - 1;
+            const int first = group * GROUP_BINS + 2 * lane_index();
+            uint32_t both = 0, second = 0;
+            blocks.gather(&totals.bins[first], [&](uint32_t pair) {
+                both += pair;
+                second += pair >> 16;
+            });
+            both += second - (second << 16);
+            return find_among<2>({{both - second, second}}, first,
+                                 wave_broadcast_bits(above, group) + wave_running_sum(both) - both);
+        }
+        return {};
     }
 };
 

@@ -8,9 +8,10 @@ typedef struct hk_expand_params {
     hk_rows rows;
     hk_ranges ranges;
     hk_view tokens, slots, counts; /* each is optional */
-    hk_view requests;              /* with slots: [rows] */
     hk_table_view table;
     int32_t k, width;
+    int32_t is_usual; /* only slots are wanted, they and the pages are dense int32, and one rank has
+                         all tokens */
     int32_t makes_global; /* the tokens count this rank's in `table`, and are to count all */
 } hk_expand_params;
 

@@ -24,6 +24,7 @@ typedef struct hk_scores_params {
     hk_divisor blocks;                   /* for each batch; in filling, for each row */
     int32_t resident_blocks, all_blocks; /* the most for one batch, and for a chunk */
     hk_divisor run_rows;                 /* the most that share a pass over their keys */
+    int32_t reads_keys_once;             /* as a rule, a request's rows are one run */
     int32_t unscored;                    /* a row of no more keys is left out */
     hk_extent *extents;                  /* optional out: one for each of `rows` */
     hk_view query_scales;                /* in MXFP4 */
@@ -45,7 +46,7 @@ HIPKV_INLINE int32_t hk_rows_in_chunk(int32_t fitting, int32_t rows) {
 }
 
 typedef struct hk_scores_variant {
-    hk_kernel kernels[2];       /* the first takes only keys of 128 elements, and fp32 scores */
+    hk_kernel kernels[2];       /* the first takes only the usual call: see indexer_scores.c */
     hk_kernel *later_chunks;    /* of `select`, with the same products: see later_chunks.h */
     hk_kernel *listed;          /* likewise: see listed_scores.h */
     int32_t units;              /* that fit in shared memory */

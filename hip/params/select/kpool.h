@@ -25,7 +25,8 @@ enum { HK_EXPAND_COLUMNS = 256 }; /* and threads, in a block */
 typedef struct hk_kpool_expand_params {
     hk_expand_params expansion;
     hk_view pools;
-    hk_divisor blocks; /* for each row */
+    const hk_extent *extents; /* if set, they stand for the ranges; slots need them */
+    hk_divisor blocks;        /* for each row */
 } hk_kpool_expand_params;
 
 HK_EXTERN hk_kernel hk_kpool_expand_kernel;

@@ -14,9 +14,10 @@ static cudaLaunchAttribute cluster_of(int log2_blocks) {
                                  .val.clusterDim = {1U << log2_blocks, 1, 1}};
 }
 
-static hipError_t set_limits(const hk_device *device, const void *function, int shared_bytes) {
-    const hipError_t error =
-        cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+/* To the most, since several kernels may have one function. */
+static hipError_t set_limits(const hk_device *device, const void *function) {
+    const hipError_t error = cudaFuncSetAttribute(
+        function, cudaFuncAttributeMaxDynamicSharedMemorySize, device->shared_bytes);
     if (error || !(hk_traits_of(device->target).features & HK_CLUSTERS))
         return error;
     return cudaFuncSetAttribute(function, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
@@ -25,7 +26,7 @@ static hipError_t set_limits(const hk_device *device, const void *function, int 
 /* A cluster stays within one GPC, and chips differ in how many units each GPC has. With all of a
  * unit's shared memory, each block of the probe needs a unit of its own. */
 static hipError_t count_clustered_units(hk_device *device) {
-    hipError_t error = set_limits(device, hk_target_probe(), device->shared_bytes);
+    hipError_t error = set_limits(device, hk_target_probe());
     for (int log2_blocks = 1; log2_blocks <= HK_LOG2_WIDE_CLUSTER && !error; log2_blocks++) {
         cudaLaunchAttribute cluster = cluster_of(log2_blocks);
         const cudaLaunchConfig_t config = {.gridDim = {HK_WIDE_CLUSTER, 1, 1},
@@ -86,7 +87,7 @@ static hipError_t prepare(const hk_device *device, hk_kernel *kernel, hk_grid gr
     if ((kernel->shared_bytes <= 48 * 1024 && grid.log2_cluster <= HK_LOG2_MAX_CLUSTER) ||
         (__atomic_load_n(&kernel->prepared_devices, __ATOMIC_ACQUIRE) & bit))
         return hipSuccess;
-    const hipError_t error = set_limits(device, kernel->function, kernel->shared_bytes);
+    const hipError_t error = set_limits(device, kernel->function);
     if (error == hipSuccess)
         __atomic_fetch_or(&kernel->prepared_devices, bit, __ATOMIC_RELEASE);
     return error;

@@ -15,6 +15,11 @@ HK_DEVICE Value load_anywhere(const char *from, bool /* is_aligned */) {
     return value;
 }
 
+// The hint is for NVIDIA's caches.
+HK_DEVICE bytes16 load_with_hint(const char *global, bool /* is_last_use */) {
+    return load_anywhere<bytes16>(global, true);
+}
+
 // For a pointer whose origin the compiler cannot see. A generic load would count as an LDS access
 // too, and each wait for LDS would wait for it.
 template <typename Value>

@@ -29,6 +29,18 @@ HK_DEVICE bytes16 load_or_zero(const char *from, bool is_wanted) {
     return words;
 }
 
+// After their last use, the caches evict these 16 aligned bytes first, and keep what else they
+// have.
+HK_DEVICE bytes16 load_with_hint(const char *global, bool is_last_use) {
+    bytes16 words;
+    asm volatile("{ .reg .pred last; setp.ne.b32 last, %5, 0;"
+                 " @last ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+                 " @!last ld.global.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+                 : "=r"(words.at[0]), "=r"(words.at[1]), "=r"(words.at[2]), "=r"(words.at[3])
+                 : "l"(global), "r"((int)is_last_use));
+    return words;
+}
+
 // For a pointer whose origin the compiler cannot see. It is aligned if LOADS_NEED_ALIGNMENT.
 template <typename Value>
 HK_DEVICE Value load_global(const char *from) {

@@ -151,7 +151,7 @@ HK_DEVICE void cluster_barrier() {
 HK_DEVICE void cluster_barrier_for_own_stores() {
 #if HK_HAS(HK_CLUSTERS) && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
     asm volatile("fence.release.sync_restrict::shared::cta.cluster;"
-                 " barrier.cluster.arrive.relaxed; barrier.cluster.wait.acquire;" ::
+                 " barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.acquire.aligned;" ::
                      : "memory");
 #else
     cluster_barrier();
@@ -161,13 +161,13 @@ HK_DEVICE void cluster_barrier_for_own_stores() {
 // A barrier in two halves that orders nothing. It keeps a block from ending while others read it.
 HK_DEVICE void cluster_arrive() {
 #if HK_HAS(HK_CLUSTERS)
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 #endif
 }
 
 HK_DEVICE void cluster_wait() {
 #if HK_HAS(HK_CLUSTERS)
-    asm volatile("barrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }
 

@@ -75,9 +75,9 @@ hipkv_status hipkv_top_blocks(const hipkv_top_blocks_args *given, const hipkv_la
     const int64_t row_bytes = hk_workspace_row_bytes(most_blocks);
     const int64_t topk_bytes = hk_topk_workspace_bytes(rows, most_blocks, k);
     char *workspace = hk_claim_workspace(&call, (size_t)(topk_bytes + rows * (row_bytes + 4)));
-    char *maxima = workspace ? workspace + topk_bytes : NULL;
+    char *maxima = hk_workspace_at(workspace, topk_bytes);
     params.maxima = (hk_view){maxima, {row_bytes, 4}, HIPKV_FP32, true};
-    params.counts = (hk_view){maxima ? maxima + rows * row_bytes : NULL, {4}, HIPKV_INT32, false};
+    params.counts = (hk_view){hk_workspace_at(maxima, rows * row_bytes), {4}, HIPKV_INT32, false};
     launch_maxima(&call, &params, most_blocks);
     const hk_topk_params topk = {.rows = params.rows,
                                  .ranges = {.ends = params.counts,

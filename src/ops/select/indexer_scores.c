@@ -82,6 +82,19 @@ static int blocks_a_unit(uint32_t target, const hk_scores_variant *variant) {
     return target & variant->two_block_targets && fits_twice ? 2 : 1;
 }
 
+static bool has_narrow_strides(const hipkv_addressing *rows) {
+    return (uint64_t)(rows->row_stride | rows->page_gap) <= UINT32_MAX;
+}
+
+static bool is_usual(const hk_scores_params *params) {
+    const hk_visible_keys *visible = &params->visible;
+    return params->scores.dtype == HIPKV_FP32 && params->scores.strides[1] == sizeof(float) &&
+           visible->keys.width == HIPKV_INDEXER_DIM && has_narrow_strides(&visible->keys.rows) &&
+           has_narrow_strides(&visible->keys.scale_rows) &&
+           (!visible->is_paged || hk_is_dense_int32(&visible->table.pages)) &&
+           (!hk_is_mxfp4(params->query.dtype) || has_usual_keys(visible));
+}
+
 const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *params, uint32_t flags) {
     /* Batches differ in their work. With this many blocks for each compute unit, that evens out. */
     enum { ROUNDS = 8 };
@@ -93,6 +106,7 @@ const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *param
     const int32_t fitting = variant->units / units_a_row(params);
     const int32_t together = params->visible.ranges.rows_per_request.value;
     params->run_rows = hk_divisor_of(together < fitting ? fitting / together * together : fitting);
+    params->reads_keys_once = usual_run(params) <= params->run_rows.value;
 
     const int64_t batches = hk_ceil_div(rows, HK_SCORES_BATCH);
     const int64_t steps = rows * hk_ceil_div(params->visible.ranges.columns, HK_SCORES_STEP);
@@ -102,10 +116,7 @@ const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *param
     params->all_blocks = (int32_t)hk_max(
         hk_min(batches * resident, (int64_t)device->compute_units * ROUNDS), batches);
     params->blocks = hk_divisor_of(hk_blocks_a_batch(params, rows));
-    const bool is_usual = params->scores.dtype == HIPKV_FP32 &&
-                          params->visible.keys.width == HIPKV_INDEXER_DIM &&
-                          (!hk_is_mxfp4(params->query.dtype) || has_usual_keys(&params->visible));
-    hk_launch(call, &variant->kernels[!is_usual], params->all_blocks, params);
+    hk_launch(call, &variant->kernels[!is_usual(params)], params->all_blocks, params);
     return variant;
 }
 

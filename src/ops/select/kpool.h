@@ -4,7 +4,9 @@
 
 #include "core/call.h"
 #include "params/select/expansion.h"
+#include "params/select/indexer.h"
 
-void hk_launch_expansion(hk_call *call, const hk_expand_params *params, hk_view pools);
+void hk_launch_expansion(hk_call *call, const hk_expand_params *params, hk_view pools,
+                         const hk_extent *extents);
 
 #endif

@@ -52,6 +52,9 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     HK_REQUIRE(call, has_tokens || s->topk.chosen.ids.dtype || s->topk.chosen.scores.dtype,
                "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
     expansion->k = has_tokens ? (int32_t)k : 0;
+    expansion->is_usual = !tokens.view.dtype && hk_is_dense_int32(&slots.view) &&
+                          hk_is_dense_int32(&expansion->table.pages) &&
+                          expansion->table.round.value == expansion->table.interleave;
     if (visible->table.round.value == visible->table.interleave)
         return;
     HK_SUPPORT(call, !has_tokens,
@@ -65,30 +68,6 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
                                     .width = (int32_t)k,
                                     .makes_global = true};
     s->topk.chosen.ids = (hk_view){0};
-}
-
-/* While planning there is no workspace. */
-static char *part_at(char *workspace, int64_t offset) {
-    return workspace ? workspace + offset : NULL;
-}
-
-static hk_view int32_column(char *records, int64_t offset) {
-    return (hk_view){part_at(records, offset), {sizeof(hk_extent)}, HIPKV_INT32, false};
-}
-
-/* The scores kernel checks each row's range once, and later kernels read what it found. */
-static void use_extents(selection *s, char *extents) {
-    const bool counts_keys = s->scoring.visible.is_paged && !s->expands_pools;
-    const hk_view ends = int32_column(extents, offsetof(hk_extent, end));
-    s->scoring.extents = (hk_extent *)extents;
-    s->topk.ranges = (hk_ranges){.starts = int32_column(extents, offsetof(hk_extent, start)),
-                                 .ends = ends,
-                                 .rows_per_request = hk_divisor_of(1),
-                                 .columns = s->scoring.visible.ranges.columns};
-    s->topk.expansion.ranges.rows_per_request = hk_divisor_of(1);
-    s->topk.expansion.ranges.ends =
-        counts_keys ? ends : int32_column(extents, offsetof(hk_extent, tokens));
-    s->topk.expansion.requests = int32_column(extents, offsetof(hk_extent, request));
 }
 
 /* The rows of `chunk`, at most, then take turns in the workspace for scores. */
@@ -117,7 +96,9 @@ static void launch_select(hk_call *call, selection s, uint32_t flags) {
     const int64_t room = hk_max(WORKSPACE_BYTES, row_bytes + topk_bytes + PROGRESS_BYTES);
     const int64_t bytes = hk_min(rows * row_bytes + topk_bytes, room);
     char *workspace = hk_claim_workspace(call, (size_t)bytes + rows * sizeof(hk_extent));
-    use_extents(&s, part_at(workspace, bytes));
+    /* The scores' kernel checks each row's range once, and top-k reads what it found. */
+    s.topk.extents = s.scoring.extents = (hk_extent *)hk_workspace_at(workspace, bytes);
+    s.topk.ranges.columns = (int32_t)columns;
     s.scoring.scores = s.topk.given.scores = (hk_view){workspace, {0, 4}, HIPKV_FP32, true};
 
     const int64_t scores_bytes = bytes - topk_bytes;
@@ -125,13 +106,13 @@ static void launch_select(hk_call *call, selection s, uint32_t flags) {
     if (!suits_fixed_chunks(rows, step)) {
         s.scoring.workspace_bytes = (uint32_t)(scores_bytes - PROGRESS_BYTES);
         s.topk.progress = s.scoring.progress =
-            workspace ? (hk_progress *)(workspace + s.scoring.workspace_bytes) : NULL;
+            (hk_progress *)hk_workspace_at(workspace, s.scoring.workspace_bytes);
         step = MOST_FITTED_ROWS;
     }
     for (int64_t first = 0; first < rows && !call->status; first += step)
         launch_rows(call, s, flags,
                     (hk_chunk){(int32_t)first, (int32_t)hk_min(first + step, rows), row_bytes},
-                    part_at(workspace, scores_bytes));
+                    hk_workspace_at(workspace, scores_bytes));
 }
 
 /* Top-k takes each column's key as its id, and then does not expand. The workspace holds a chunk's
@@ -144,13 +125,13 @@ static void launch_among_blocks(hk_call *call, selection s, hk_block_lists lists
     const int64_t extents_offset = scores_bytes + hk_topk_workspace_bytes(rows, columns, k);
     const int64_t chosen_offset = extents_offset + rows * (int64_t)sizeof(hk_extent);
     char *workspace = hk_claim_workspace(call, (size_t)(chosen_offset + rows * k * 4));
-    use_extents(&s, part_at(workspace, extents_offset));
+    s.scoring.extents = (hk_extent *)hk_workspace_at(workspace, extents_offset);
     s.scoring.scores = s.topk.given.scores = (hk_view){workspace, {0, 4}, HIPKV_FP32, true};
-    char *ids = part_at(workspace, ids_offset);
+    char *ids = hk_workspace_at(workspace, ids_offset);
     s.topk.given.ids = (hk_view){ids, {row_bytes, 4}, HIPKV_INT32, true};
     if (!s.topk.chosen.ids.dtype)
         s.topk.chosen.ids =
-            (hk_view){part_at(workspace, chosen_offset), {4 * k, 4}, HIPKV_INT32, false};
+            (hk_view){hk_workspace_at(workspace, chosen_offset), {4 * k, 4}, HIPKV_INT32, false};
     s.topk.ranges = (hk_ranges){.rows_per_request = hk_divisor_of(1), .columns = (int32_t)columns};
     s.topk.is_sorted = !(flags & HIPKV_TOPK_ANY_ORDER);
 
@@ -164,10 +145,10 @@ static void launch_among_blocks(hk_call *call, selection s, hk_block_lists lists
             (hk_listed_scores_params){
                 .scoring = s.scoring, .lists = lists, .fills_rest = true, .ids = (int32_t *)ids},
             flags);
-        hk_launch_topk(call, s.topk, part_at(workspace, scores_bytes));
+        hk_launch_topk(call, s.topk, hk_workspace_at(workspace, scores_bytes));
     }
     if (s.topk.expansion.k)
-        hk_launch_expansion(call, &s.topk.expansion, s.topk.chosen.ids);
+        hk_launch_expansion(call, &s.topk.expansion, s.topk.chosen.ids, s.scoring.extents);
 }
 
 hipkv_status hipkv_select(const hipkv_select_args *given, const hipkv_launch *launch) {

@@ -23,8 +23,8 @@ int64_t hk_topk_workspace_bytes(int64_t rows, int64_t columns, int64_t k) {
     return most_parts(columns) > 1 ? hk_workspace_row_bytes(2 * parts * k) : 0;
 }
 
-static int64_t segment_of(const hk_kernel *kernel) {
-    return (int64_t)kernel->threads * HK_TOPK_THREAD_SCORES;
+static int64_t segment_of(const hk_topk_kernels *kernels) {
+    return (int64_t)kernels->usual.threads * HK_TOPK_THREAD_SCORES;
 }
 
 /* A unit holds two blocks. */
@@ -36,13 +36,14 @@ static bool clusters_fit(const hk_device *device, int64_t rows, int log2, int ro
  * row is best, unless many large ones would queue. */
 static int log2_cluster_for(const hk_device *device, int64_t rows, int64_t columns) {
     int whole = 0;
-    while (segment_of(&hk_topk_small_kernel) << whole < columns)
+    while (segment_of(hk_topk_small) << whole < columns)
         whole++;
-    if (whole == 0 || device->clustered_units[1] == 0)
+    if (whole == 0 || device->clustered_units[1] == 0 || 2 * rows > device->compute_units)
         return 0;
-    if (whole < HK_LOG2_MAX_CLUSTER && rows << (whole + 1) <= FEW_BLOCKS)
+    if (whole < HK_LOG2_WIDE_CLUSTER &&
+        rows << (whole + 1) <= hk_min(FEW_BLOCKS, device->clustered_units[whole + 1]))
         return whole + 1;
-    if (whole == 1 || (whole <= HK_LOG2_WIDE_CLUSTER && clusters_fit(device, rows, whole, 2)))
+    if (whole <= HK_LOG2_WIDE_CLUSTER && clusters_fit(device, rows, whole, 2))
         return whole;
     int log2 = (int)hk_min(whole, HK_LOG2_WIDE_CLUSTER);
     while (log2 > 0 && !clusters_fit(device, rows, log2, 1))
@@ -60,24 +61,35 @@ static int log2_parts_for(const hk_device *device, int64_t rows, int64_t columns
     return log2;
 }
 
+static bool has_own_units(const hk_device *device, int64_t rows, int log2_cluster) {
+    const int units = log2_cluster ? device->clustered_units[log2_cluster] : device->compute_units;
+    return rows << log2_cluster <= units && device->shared_bytes >= HK_TOPK_LONE_BYTES;
+}
+
 /* Large blocks win where they hold a row that small ones do not, or have a unit each anyway. */
-static hk_kernel *kernel_for(const hk_device *device, const hk_topk_params *params, int64_t rows) {
-    if (params->given.ids.dtype)
-        return &hk_topk_with_ids_kernel;
-    const int64_t columns = params->ranges.columns;
-    const bool suits_small =
-        params->is_cluster || columns <= segment_of(&hk_topk_small_kernel) ||
-        (columns > segment_of(&hk_topk_kernel) && rows > device->compute_units);
-    return device->target & HK_TOPK_SMALL_TARGETS && suits_small ? &hk_topk_small_kernel
-                                                                 : &hk_topk_kernel;
+static hk_topk_kernels *kernels_for(const hk_device *device, int64_t rows, int64_t columns) {
+    if (!(device->target & HK_TOPK_SMALL_TARGETS))
+        return &hk_topk_large;
+    if (columns <= segment_of(&hk_topk_tiny) && rows > 2 * (int64_t)device->compute_units)
+        return &hk_topk_tiny;
+    const bool suits_small = columns <= segment_of(hk_topk_small) ||
+                             (columns > segment_of(&hk_topk_large) && rows > device->compute_units);
+    return suits_small ? &hk_topk_small[has_own_units(device, rows, 0)] : &hk_topk_large;
+}
+
+static bool is_usual(const hk_topk_params *params) {
+    const hk_view *scores = &params->given.scores;
+    return scores->dtype == HIPKV_FP32 && scores->strides[1] == sizeof(float) &&
+           !params->first_keys && !params->latest_keys && !params->has_caller_ids &&
+           !params->is_sorted;
 }
 
 static void launch_two_levels(hk_call *call, hk_kernel *kernel, hk_topk_params params, int64_t rows,
                               char *workspace) {
     const int64_t row_bytes = INT64_C(4) * params.k << params.log2_most_parts;
     params.parts.scores = (hk_view){workspace, {row_bytes, 4}, HIPKV_FP32, false};
-    params.parts.ids = (hk_view){
-        workspace ? workspace + rows * row_bytes : NULL, {row_bytes, 4}, HIPKV_INT32, false};
+    params.parts.ids =
+        (hk_view){hk_workspace_at(workspace, rows * row_bytes), {row_bytes, 4}, HIPKV_INT32, false};
     hk_launch(call, kernel, rows << params.log2_most_parts, &params);
     params.level = 1;
     params.given = params.parts;
@@ -91,16 +103,22 @@ void hk_launch_topk(hk_call *call, hk_topk_params params, char *workspace) {
     const hk_device *device = rows ? hk_current_device(call) : NULL;
     if (!device)
         return;
+    params.has_caller_ids = params.given.ids.dtype != 0;
+    params.has_whole_rows = !params.rows.live_count && !params.ranges.starts.dtype &&
+                            !params.ranges.ends.dtype && params.ranges.rows_per_request.value == 1;
+    params.wants_only_positions =
+        hk_is_dense_int32(&params.chosen.ids) && !params.chosen.scores.dtype && !params.is_sorted;
     const bool may_cluster =
-        !params.given.ids.dtype && !params.is_sorted && columns <= MOST_CLUSTERED_COLUMNS;
+        !params.has_caller_ids && !params.is_sorted && columns <= MOST_CLUSTERED_COLUMNS;
     const int log2_cluster = may_cluster ? log2_cluster_for(device, rows, columns) : 0;
-    params.is_cluster = log2_cluster > 0;
     params.log2_most_parts =
-        params.is_cluster ? log2_cluster : log2_parts_for(device, rows, columns, params.k);
-    const bool has_few = log2_cluster <= HK_LOG2_MAX_CLUSTER && rows << log2_cluster <= FEW_BLOCKS;
-    params.log2_least_part =
-        params.is_cluster ? LOG2_LEAST_CLUSTERED_PART - has_few : LOG2_LEAST_PART;
-    hk_kernel *kernel = kernel_for(device, &params, rows);
+        log2_cluster ? log2_cluster : log2_parts_for(device, rows, columns, params.k);
+    const bool has_few = rows << log2_cluster <= FEW_BLOCKS;
+    params.log2_least_part = log2_cluster ? LOG2_LEAST_CLUSTERED_PART - has_few : LOG2_LEAST_PART;
+    hk_topk_kernels *kernels = log2_cluster
+                                   ? &hk_topk_clustered[has_own_units(device, rows, log2_cluster)]
+                                   : kernels_for(device, rows, columns);
+    hk_kernel *kernel = is_usual(&params) ? &kernels->usual : &kernels->general;
     if (params.log2_most_parts > log2_cluster)
         launch_two_levels(call, kernel, params, rows, workspace);
     else

@@ -15,4 +15,9 @@ void hk_check_topk_options(hk_call *call, uint32_t flags, int32_t first_keys, in
 /* For params.chunk. Decides how blocks share its rows. */
 void hk_launch_topk(hk_call *call, hk_topk_params params, char *workspace);
 
+/* While planning there is no workspace. */
+static inline char *hk_workspace_at(char *workspace, int64_t offset) {
+    return workspace ? workspace + offset : NULL;
+}
+
 #endif

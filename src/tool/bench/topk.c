@@ -8,7 +8,18 @@
 enum { SAMPLES = 4 };
 
 /* In the order of the pattern's choices. */
-typedef enum { EQUAL, CLUSTERED, RISING, FALLING, FEW, MASKED, BF16, BY_SCORE, NORMAL } score_kind;
+typedef enum {
+    EQUAL,
+    CLUSTERED,
+    ZEROS,
+    RISING,
+    FALLING,
+    FEW,
+    MASKED,
+    BF16,
+    BY_SCORE,
+    NORMAL
+} score_kind;
 
 static int compare_scores(const void *a, const void *b) {
     return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
@@ -41,7 +52,7 @@ static void time_topk(bench_case *bench, score_kind kind) {
     if (kind <= CLUSTERED)
         generate_normal(args.scores, 1.3F, kind == CLUSTERED ? 1e-4F : 0);
     else
-        generate_normal(args.scores, 0, 1);
+        generate_normal(args.scores, 0, kind == ZEROS ? 0 : 1);
     if (kind >= RISING && kind <= MASKED)
         reshape(args.scores, kind);
     bench_choose_calls(bench, 4 * rows * (columns + k));
@@ -87,7 +98,7 @@ const bench_family bench_topk = {
                  {"select", "topk/r32/n131072/k2048"}, {"select", "topk/r4096/n32768/k2048"})};
 
 const bench_family bench_topk_special = {
-    "topk/r#/n#/k#/(equal|clustered|rising|falling|few|masked|bf16|by-score)", run_special,
+    "topk/r#/n#/k#/(equal|clustered|zeros|rising|falling|few|masked|bf16|by-score)", run_special,
     BENCH_LISTED(
         {"select", "topk/r32/n131072/k2048/equal"}, {"select", "topk/r32/n131072/k2048/clustered"},
         {"select", "topk/r32/n131072/k2048/rising"}, {"select", "topk/r4096/n32768/k2048/equal"},

@@ -18,6 +18,8 @@ typedef enum {
     FALLING,
     ON_EDGES,
     HEAVY_TAILED,
+    SMALL_TIES,
+    MASKED,
     KINDS
 } score_kind;
 
@@ -38,6 +40,9 @@ static float draw_score(score_kind kind, int64_t column) {
         return (float)(random_below(2049) - 1024) / 1024 *
                (1 + (float)ONE_OF(-1, 0, 1) * FLT_EPSILON);
     case HEAVY_TAILED: return (float)exp(20 * random_normal());
+    /* With the width, a tie grows from a few scores to more than can be ranked. */
+    case SMALL_TIES: return (float)(round(random_normal() * 32) / 32);
+    case MASKED: return random_below(50) ? -1e30F : (float)random_normal();
     default: return (float)column;
     }
 }
@@ -122,6 +127,27 @@ Test(topk, many_short_rows_with_ranges) {
     args.live_count = new_count(20);
     run(&args);
     assert_run(&args, 20, 0, 0);
+}
+
+/* Dense fp32 rows have kernels of their own, and the count of rows sets the size of a block or a
+ * cluster. Those past the first are not live. */
+Test(topk, dense_rows_are_exact_in_blocks_and_clusters_of_every_size) {
+    static const int64_t shapes[][3] = {
+        {700, 8000, 2048}, {700, 3000, 7},     {KINDS, 8192, 2048}, {KINDS, 30000, 512},
+        {60, 30000, 4096}, {100, 30000, 2048}, {30, 65536, 1024},   {KINDS, 130000, 2048}};
+    for (int i = 0; i < COUNT_OF(shapes); i++) {
+        hipkv_topk_args args = new_topk(NORMAL, LAYOUT_DENSE, KINDS, shapes[i][1], shapes[i][2]);
+        args.scores.shape[0] = shapes[i][0];
+        args.indices = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, shapes[i][0], shapes[i][2]);
+        args.live_count = new_count(KINDS);
+        run(&args);
+        mirror_free_all();
+    }
+    for (score_kind kind = 0; kind < KINDS; kind++) {
+        const hipkv_topk_args args = new_topk(kind, LAYOUT_DENSE, 1, 100000, 2048);
+        run(&args);
+        mirror_free_all();
+    }
 }
 
 Test(topk, long_rows_keep_the_right_set) {
