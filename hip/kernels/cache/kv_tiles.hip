@@ -24,12 +24,15 @@ struct kv_tile {
 struct tile_origin {
     int32_t row, head;
     int column;
+    int64_t end_row;
 };
 
 HK_DEVICE tile_origin origin_of(const kv_params &p, int64_t block) {
     const hk_division heads = hk_divide((int32_t)block, p.heads);
     const hk_division tiles = hk_divide(heads.quotient, p.tiles_across);
-    return {tiles.quotient * TILE_ROWS, heads.remainder, tiles.remainder * TILE_COLUMNS};
+    const int32_t row = tiles.quotient * p.tile_rows;
+    return {row, heads.remainder, tiles.remainder * TILE_COLUMNS,
+            lesser((int64_t)row + p.tile_rows, p.rows.count)};
 }
 
 // Restates as constants what the kernels know of their parameters, so that other code folds away.
@@ -93,18 +96,18 @@ struct row_share {
     // If the middle of the tile has consecutive slots, neighbouring lanes take the rows that are
     // neighbours in the cache. If not, they take neighbouring columns. Only speed depends on this.
     HK_DEVICE row_share(const kv_params &p, kv_tile &tile, const tile_origin &origin) {
-        constexpr int MIDDLE = TILE_ROWS / 2;
+        const int middle = p.tile_rows / 2;
         const hk_kv_view &cache = p.halves[HALF].cache;
-        const int32_t middle = greater(tile.slots[MIDDLE], 0);
+        const int32_t middle_slot = greater(tile.slots[middle], 0);
         const bool is_run =
-            tile.slots[MIDDLE - 1] + 1 == middle || tile.slots[MIDDLE + 1] == middle + 1;
+            tile.slots[middle - 1] + 1 == middle_slot || tile.slots[middle + 1] == middle_slot + 1;
         const int log2_rows = !is_run           ? 0
                               : HALF == HK_KEYS ? HK_KV_LOG2_TILE_ROWS
                                                 : p.log2_adjacent_rows;
         const int thread = thread_index(), low = thread & ((1 << log2_rows) - 1);
         const int rank = thread >> (log2_rows + LOG2_ROW_THREADS) << log2_rows | low;
         // A run may start anywhere in its page, so the rows rotate until their groups are aligned.
-        const int row = (rank + MIDDLE - row_in_page(cache, middle)) & (TILE_ROWS - 1);
+        const int row = (rank + middle - row_in_page(cache, middle_slot)) & (TILE_ROWS - 1);
         const int column = (thread >> log2_rows) % ROW_THREADS * UNIT_COLUMNS;
         const piece_place place =
             place_in_cache(cache, tile.slots[row], origin.head, origin.column + column);
@@ -141,7 +144,7 @@ using value_share = row_share<Element, HK_VALUES, Element>;
 template <typename Element>
 HK_DEVICE void set_tile(const kv_params &p, const tile_origin &origin) {
     kv_tile &tile = shared_memory<kv_tile>();
-    const int64_t live = live_rows(p.rows);
+    const int64_t live = lesser(live_rows(p.rows), origin.end_row);
     raw_piece raws[ROUNDS][HK_HALVES];
     for_each<ROUNDS, HK_HALVES>([&](int round, int i) {
         const tile_piece at = piece_of(origin, round);
@@ -187,8 +190,8 @@ HK_DEVICE void get_tile(const kv_params &p, const tile_origin &origin) {
     kv_tile &tile = shared_memory<kv_tile>();
     if (thread_index() < TILE_ROWS) {
         const int32_t row = origin.row + thread_index();
-        tile.slots[thread_index()] =
-            slot_to_read(p.slots, p.sequences, p.rows, row, row < live_rows(p.rows));
+        tile.slots[thread_index()] = slot_to_read(p.slots, p.sequences, p.rows, row,
+                                                  row < lesser(live_rows(p.rows), origin.end_row));
     }
     block_barrier();
 
@@ -214,7 +217,7 @@ HK_DEVICE void get_tile(const kv_params &p, const tile_origin &origin) {
         const hk_kv_half &half = p.halves[i];
         const tile_piece at = piece_of(origin, round);
         store_raw<true>(
-            place_in_tensor(half, at.lane, origin.column + at.column, at.lane.row < p.rows.count),
+            place_in_tensor(half, at.lane, origin.column + at.column, at.lane.row < origin.end_row),
             convert_piece<true>(half.conversion, half.cache.dtype, half.tensor.dtype,
                                 take_piece<Element>(tile, i, at), scales[round][i], 1));
     });

@@ -28,6 +28,7 @@ typedef struct hk_kv_move_params {
     hk_kv_half halves[HK_HALVES];
     hk_sequences sequences;
     /* Only for tiles. */
+    int32_t tile_rows;          /* that are in use, from 4 up */
     hk_divisor tiles_across;    /* the wider half */
     int32_t log2_adjacent_rows; /* of a page, whose values of one column lie side by side */
 } hk_kv_move_params;

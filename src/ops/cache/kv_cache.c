@@ -27,17 +27,22 @@ typedef struct move_kernels {
     hk_kernel *fast, *any, *fp32, *tiles;
 } move_kernels;
 
-/* Few rows are quicker on the other kernels, which spread them over more blocks. */
 static bool launch_tiles(hk_call *call, hk_kernel *kernel, hk_kv_move_params *p) {
     const hk_kv_half *keys = &p->halves[HK_KEYS], *values = &p->halves[HK_VALUES];
     const int64_t size = hk_dtype_bytes(keys->cache.dtype);
     const int64_t across =
         (hk_max(keys->cache.width, values->cache.width) - 1) / HK_KV_TILE_COLUMNS + 1;
-    if (call->status || p->rows.count < 2 * (int64_t)HK_KV_TILE_ROWS || size > 2 ||
-        values->cache.column_stride == size || !keys->cache.is_packed || !has_usual_tensor(keys) ||
-        !has_usual_tensor(values))
+    if (call->status || size > 2 || values->cache.column_stride == size || !keys->cache.is_packed ||
+        !has_usual_tensor(keys) || !has_usual_tensor(values))
         return false;
-    const int64_t blocks = ((p->rows.count - 1) / HK_KV_TILE_ROWS + 1) * across * p->heads.value;
+    /* A unit scatters only so fast, so few rows are spread over more blocks. */
+    enum { LEAST_TILE_ROWS = 4, ENOUGH_BLOCKS = 128 };
+    const int64_t row_blocks = across * p->heads.value;
+    p->tile_rows = HK_KV_TILE_ROWS;
+    while (p->tile_rows > LEAST_TILE_ROWS &&
+           p->rows.count * row_blocks < ENOUGH_BLOCKS * (int64_t)p->tile_rows)
+        p->tile_rows /= 2;
+    const int64_t blocks = hk_ceil_div(p->rows.count, p->tile_rows) * row_blocks;
     if (blocks > INT32_MAX)
         return false;
     p->tiles_across = hk_divisor_of(across);
