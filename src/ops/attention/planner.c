@@ -130,6 +130,11 @@ static float run_ns(const batch *b, const choice *c, int64_t tiles, int64_t part
            split_ns_of(b, c);
 }
 
+/* Of a block's share in a line. */
+static float finding_ns(const batch *b) {
+    return 1.5F * b->costs->combine_ns;
+}
+
 static double cube(double x) {
     return x * x * x;
 }
@@ -152,8 +157,7 @@ static float estimate_ns(const batch *b, const choice *c) {
         const float anywhere_ns = run_ns(b, c, c->line_groups * tiles, c->shares) +
                                   (float)c->line_groups / (float)c->shares * split_ns;
         const float at_borders_ns = each ? run_ns(b, c, tiles, each) : INFINITY;
-        const float finding_ns = 1.5F * combine_ns;
-        compute_ns += fminf(anywhere_ns, at_borders_ns) + finding_ns;
+        compute_ns += fminf(anywhere_ns, at_borders_ns) + finding_ns(b);
         partials = anywhere_ns < at_borders_ns ? c->shares + hk_min(c->line_groups, c->shares)
                    : each > 1                  ? each * c->line_groups
                                                : 1;
@@ -211,12 +215,22 @@ static choice with_overflow(const batch *b, choice c, int64_t groups) {
     return c;
 }
 
+/* If its lists are half full, a line saves half of a block's tiles. In a small batch that is less
+ * than it takes to find them. */
+static bool is_worth_a_line(const batch *b, const choice *c, int64_t tiles) {
+    if (b->is_even || b->is_fixed || tiles <= c->overhead_tiles)
+        return false;
+    if (b->has_query_indptr || (b->params->unions[0].dtype && c->groups > 1))
+        return true;
+    const int64_t own = hk_ceil_div(c->groups * tiles, c->resident_splits << c->log2_cluster);
+    return c->groups > 1 && (float)own * tile_ns_of(b, c) > 2 * finding_ns(b);
+}
+
 /* An even batch may have the fixed splits that just fill the device once, twice, and so on. */
 static choice best_cut(const batch *b, choice whole) {
     const int64_t tiles = hk_most_tiles(b->params, whole.kernel->cost.tile_keys);
-    const bool is_one_group = whole.groups == 1 && !b->has_query_indptr;
     choice best = {.ns = INFINITY};
-    if (!b->is_even && !b->is_fixed && !is_one_group && tiles > whole.overhead_tiles)
+    if (is_worth_a_line(b, &whole, tiles))
         return cheaper(b, best, with_line(b, whole, whole.groups));
 
     best = cheaper(b, best, whole);

@@ -4,6 +4,7 @@
 #include "attention_check.h"
 #include "harness/graph.h"
 #include "harness/probe.h"
+#include "ops/attention/tuning.h"
 
 TestSuite(sparse_mla_batches, .fini = mirror_free_all);
 
@@ -109,6 +110,25 @@ Test(sparse_mla_batches, uneven_batches_of_many_heads_or_many_rows) {
                 (attention_shape){
                     .rows = rows, .heads = 1, .keys = LONGEST / 2, .form = KEYS_RAGGED},
                 FEW_LONG);
+}
+
+static bool stands_in_a_line(int rows, int keys) {
+    attention_sample sample;
+    generate_attention_sample(
+        &sample,
+        (attention_shape){.rows = rows, .heads = 16, .keys = keys, .form = KEYS_WITH_LENGTHS});
+    hk_attention_trace trace;
+    hipkv_private_trace_attention(&trace);
+    ASSERT_SUCCESS(
+        hipkv_sparse_mla(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &HIPKV_INIT(hipkv_plan))));
+    hipkv_private_trace_attention(NULL);
+    return trace.choice.shares > 0;
+}
+
+Test(sparse_mla_batches, only_a_batch_that_can_gain_stands_in_a_line) {
+    const int units = current_device().compute_units;
+    cr_assert_not(stands_in_a_line(2, 32 * units));
+    cr_assert(stands_in_a_line(units, 2048));
 }
 
 /* Around these sizes the planner turns to clusters, an overflow or a line. */
