@@ -165,7 +165,7 @@ struct chooser {
         uint16_t *next = memory.slots + first_rank;
         const int first_slot = THREAD_SCORES * thread_index();
         // A round of the loop takes as long as five unrolled tests.
-        if (wave_any(count_bits(marks) > 12)) {
+        if (wave_any(count_bits(marks) > 10)) {
             for_each<THREAD_SCORES>([&](int i) {
                 if (marks >> i & 1)
                     *next++ = (uint16_t)(first_slot + i);

@@ -66,6 +66,7 @@ struct row_expansion {
     HK_DEVICE bool write_usual(int32_t first, int32_t step, int32_t end, PoolOf pool_of) const {
         const auto *table = (const int32_t *)element_at(p.table.pages, request);
         auto *slots = (int32_t *)element_at(p.slots, row) + first;
+        auto *tokens = (int32_t *)element_at(p.tokens, row) + first;
         int32_t pages[COLUMNS], offsets[COLUMNS];
         bool is_sound = true;
         for_each<COLUMNS>([&](int i) {
@@ -76,6 +77,8 @@ struct row_expansion {
             is_sound &= index < p.table.num_columns;
             pages[i] = token >= 0 && is_sound ? table[index] : -1;
             offsets[i] = offset;
+            if (p.tokens.data && column < end)
+                tokens[i * step] = token;
         });
         for_each<COLUMNS>([&](int i) {
             is_sound &= pages[i] < p.table.num_pages;

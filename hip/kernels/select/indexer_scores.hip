@@ -13,7 +13,7 @@ HK_DEVICE hk_chunk fit_chunk(const hk_scores_params &p, uint32_t (&longest)[WAVE
     const hk_visible_keys &visible = p.visible;
     const auto end_row = (int32_t)lesser<int64_t>(p.chunk.end_row, live_rows(p.rows));
     uint32_t tokens = 0;
-    UNROLL_BY(4)
+    NO_UNROLL
     for (int32_t row = p.chunk.first_row + thread_index(); row < end_row; row += HK_SCORES_BATCH)
         tokens = greater(tokens, (uint32_t)unchecked_range(visible.ranges, row).end);
     tokens = wave_greatest_word(tokens);
@@ -24,12 +24,12 @@ HK_DEVICE hk_chunk fit_chunk(const hk_scores_params &p, uint32_t (&longest)[WAVE
     const int32_t columns =
         lesser(keys_of_tokens(visible, (int32_t)tokens), visible.ranges.columns);
     const auto row_bytes = (uint32_t)hk_workspace_row_bytes(greater(columns, 1));
-    const auto fitting = (int32_t)(p.workspace_bytes / row_bytes);
     // Rows that are not live need no room.
-    const int32_t rows = p.chunk.end_row - p.chunk.first_row;
-    const bool do_all_fit = end_row - p.chunk.first_row <= fitting;
-    return {p.chunk.first_row,
-            p.chunk.first_row + (do_all_fit ? rows : hk_rows_in_chunk(fitting, rows)), row_bytes};
+    if ((int64_t)(end_row - p.chunk.first_row) * row_bytes <= p.workspace_bytes)
+        return {p.chunk.first_row, p.chunk.end_row, row_bytes};
+    const int32_t rows = hk_rows_in_chunk((int32_t)(p.workspace_bytes / row_bytes),
+                                          p.chunk.end_row - p.chunk.first_row);
+    return {p.chunk.first_row, p.chunk.first_row + rows, row_bytes};
 }
 
 template <typename Products, bool IS_USUAL>
@@ -45,6 +45,8 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH,
             chunk = as_uniform(fit_chunk(p, memory.longest));
             if (block == 0 && thread_index() == 0)
                 *p.progress = {chunk, 0, 0};
+        }
+        if (chunk.end_row < p.chunk.end_row) {
             blocks = hk_blocks_a_batch(&p, chunk.end_row - chunk.first_row);
             batch = block / blocks;
         }

@@ -90,12 +90,14 @@ struct ranking {
         };
         const uint32_t listed = load_word_from_cluster(&memory.listed, lesser(lane_index(), block));
         const uint32_t above = load_word_from_cluster(&memory.above, block);
-        bytes16 pair = pair_at(2 * lane_index());
+        // Blocks pass each other few bytes a cycle, so only a fair share comes ahead of the count.
+        const uint32_t share = MOST_RANKED >> lowest_bit(blocks.blocks);
+        bytes16 pair = 2 * (uint32_t)lane_index() < share ? pair_at(2 * lane_index()) : bytes16{};
         uint64_t *to = memory.entries[1] + wave_total(lane_index() < block ? listed : 0);
         const uint32_t end = wave_broadcast_bits(listed, block);
         NO_UNROLL
         for (uint32_t i = 2 * lane_index(); i < end; i += 2 * WAVE_SIZE) {
-            if (i >= 2 * WAVE_SIZE)
+            if (i >= share)
                 pair = pair_at(i);
             const auto [first, second] = bits_as<packet<uint64_t, 2>>(pair).at;
             to[i] = first;

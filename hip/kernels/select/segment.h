@@ -35,11 +35,12 @@ HK_DEVICE int uniform_wave_index() {
 
 // Of a matrix of which each of 32 lanes has a row.
 HK_DEVICE uint32_t transpose_bits(uint32_t row) {
+    const int lane = thread_index() % WAVE_SIZE; // read anew, so that no mask is kept in a register
     UNROLL
     for (int distance = 16; distance > 0; distance /= 2) {
         const uint32_t low_halves = UINT32_MAX / ((1U << distance) + 1);
-        const uint32_t other = wave_shuffle(row, lane_index() ^ distance);
-        const bool is_upper = lane_index() & distance;
+        const uint32_t other = wave_shuffle(row, lane ^ distance);
+        const bool is_upper = lane & distance;
         const uint32_t kept = is_upper ? ~low_halves : low_halves;
         const int turn = is_upper ? -distance : distance;
         row = (row & kept) | ((other << (turn & 31) | other >> (-turn & 31)) & ~kept);

@@ -52,7 +52,8 @@ static void check_outputs(hk_call *call, const hipkv_select_args *args, selectio
     HK_REQUIRE(call, has_tokens || s->topk.chosen.ids.dtype || s->topk.chosen.scores.dtype,
                "no output is set; expected slots, tokens, lengths, top_keys or top_scores");
     expansion->k = has_tokens ? (int32_t)k : 0;
-    expansion->is_usual = !tokens.view.dtype && hk_is_dense_int32(&slots.view) &&
+    expansion->is_usual = (!tokens.view.dtype || hk_is_dense_int32(&tokens.view)) &&
+                          hk_is_dense_int32(&slots.view) &&
                           hk_is_dense_int32(&expansion->table.pages) &&
                           expansion->table.round.value == expansion->table.interleave;
     if (visible->table.round.value == visible->table.interleave)

@@ -8,7 +8,7 @@
 /* A part must be worth what joining it costs: a second level, or a cluster's barriers. */
 enum { LOG2_LEAST_PART = 15, LOG2_LEAST_CLUSTERED_PART = 14 };
 /* So few blocks have a unit each, and gain from parts of half that. */
-enum { FEW_BLOCKS = 64 };
+enum { FEW_BLOCKS = 128 };
 /* More blocks than this only share rows that a device would be busy with anyway. */
 enum { MOST_SHARING_BLOCKS = 512 };
 /* A longer row is worth more blocks than a cluster has. */
