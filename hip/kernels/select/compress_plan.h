@@ -1,0 +1,162 @@
+// What the compressor does with each row of a block, and where the tokens of its softmax are.
+#ifndef HK_KERNELS_SELECT_COMPRESS_PLAN_H
+#define HK_KERNELS_SELECT_COMPRESS_PLAN_H
+
+#include "device/block_table.h"
+#include "kernels/select/compressed_row.h"
+#include "kernels/select/pending_index.h"
+
+namespace hipkv {
+
+struct token {
+    int32_t position; // -1 for padding
+    int32_t owner;    // its request, or its ring
+    int32_t state_slot;
+};
+
+// The last two are checked only in a row that ends a group.
+struct token_record {
+    token own;
+    pending_index slot, rope_position;
+};
+
+// All of its loads are on their way together.
+HK_DEVICE token_record record_of(const hk_compress_params &p, int64_t row) {
+    token_record record = {{-1, -1, -1}, {}, {}};
+    if (row < 0 || row >= live_rows(p.rows))
+        return record;
+    const auto index = (uint32_t)row;
+    const hk_row_writer &writer = p.writer;
+    const pending_index given_slot = fetch_index(p.state_slots.data, 0, p.state_slots, index);
+    const pending_index given_position = fetch_index(true, 0, p.positions, index);
+    const pending_index request = fetch_index(p.requests.data, (int32_t)row, p.requests, index);
+    record.slot = fetch_index(writer.slots.listed.data, -1, writer.slots.listed, index);
+    record.rope_position = fetch_index(writer.angles.pairs, -1, writer.angles.positions, index);
+    const int32_t slot = checked_index(read_index(p.state_slots, given_slot), p.num_state_slots,
+                                       p.rows, HIPKV_FAULT_SLOT, row);
+    const int32_t position = checked_index(slot < 0 ? -1 : read_index(p.positions, given_position),
+                                           INT32_MAX, p.rows, HIPKV_FAULT_POSITION, row);
+    if (position < 0)
+        return record;
+    const int32_t owner =
+        p.is_paged ? checked_index(read_index(p.requests, request), p.state_table.num_requests,
+                                   p.rows, HIPKV_FAULT_REQUEST, row)
+                   : hk_divide(slot, p.page_size).quotient;
+    record.own = {owner < 0 ? -1 : position, owner, slot};
+    return record;
+}
+
+HK_DEVICE bool ends_group(const hk_compress_params &p, const token &own) {
+    return own.position >= 0 && !((own.position + 1) & (p.ratio - 1));
+}
+
+// For a row that ends a group.
+HK_DEVICE row_target target_of(const hk_compress_params &p, int32_t row,
+                               const token_record &record) {
+    const hk_slots &slots = p.writer.slots;
+    const hk_angles &angles = p.writer.angles;
+    const int64_t listed = read_index(slots.listed, record.slot);
+    const int32_t slot = checked_index(listed == slots.reserved ? -1 : listed, slots.bound, p.rows,
+                                       HIPKV_FAULT_SLOT, row);
+    const int32_t rope_position =
+        checked_index(read_index(angles.positions, record.rope_position) & -(int64_t)p.ratio,
+                      angles.num_positions, p.rows, HIPKV_FAULT_POSITION, row);
+    return {row, angles.pairs && rope_position < 0 ? -1 : slot, rope_position};
+}
+
+HK_DEVICE int32_t slot_in_ring(const hk_compress_params &p, int32_t ring, int32_t position) {
+    return ring * p.page_size.value + hk_divide(position, p.page_size).remainder;
+}
+
+HK_DEVICE char *state_at(const hk_view &states, hk_division place) {
+    return element_at(states, place.quotient, place.remainder);
+}
+
+// Where the values and the gates of one token of a softmax start. Both count from the call's
+// values, so that the compiler knows them to be in global memory.
+enum source_kind { NOWHERE, IN_ROWS, IN_STATE };
+struct alignas(16) source {
+    int64_t values, gates;
+    source_kind kind;
+};
+
+HK_DEVICE source source_at(const hk_compress_params &p, const char *values, const char *gates,
+                           source_kind kind) {
+    const auto offset_of = [&](const char *at) {
+        return (int64_t)((uintptr_t)at - (uintptr_t)p.values.data);
+    };
+    return {offset_of(values), offset_of(gates), kind};
+}
+
+HK_DEVICE source source_in_rows(const hk_compress_params &p, int64_t row) {
+    return source_at(p, element_at(p.values, row), element_at(p.gates, row), IN_ROWS);
+}
+
+// A block reads all that it needs to know of any row in one trip to memory: the rows before its own
+// that a softmax may reach, its own, and then those that are a ring's size later than its own.
+template <int MOST_SPAN>
+struct block_plan {
+    token_record records[MOST_SPAN - 1 + 2 * HK_COMPRESS_MOST_BLOCK_ROWS];
+
+    // A barrier must follow. From here on, `own` counts the block's rows.
+    template <int THREADS>
+    HK_DEVICE void read(const hk_compress_params &p, int64_t first_row) {
+        const int end_own = p.span - 1 + p.block_rows;
+        NO_UNROLL
+        for (int i = thread_index(); i < end_own + (p.is_paged ? 0 : p.block_rows); i += THREADS)
+            records[i] =
+                record_of(p, first_row + (i < end_own ? i + 1 - p.span
+                                                      : (int64_t)i - end_own + p.page_size.value));
+    }
+
+    HK_DEVICE const token_record &record(const hk_compress_params &p, int own) const {
+        return records[p.span - 1 + own];
+    }
+
+    // Or -1. Of the rows that share an entry of a ring, only the last is saved.
+    HK_DEVICE int32_t saved_slot(const hk_compress_params &p, int own) const {
+        const token saved = record(p, own).own;
+        if (saved.position < 0 || p.is_paged)
+            return saved.position < 0 ? -1 : saved.state_slot;
+        return follows(record(p, own + p.block_rows).own, saved, p.page_size.value)
+                   ? -1
+                   : slot_in_ring(p, saved.owner, saved.position);
+    }
+
+    // Whether this launch pools a group that ends at the row.
+    HK_DEVICE bool is_pooled(const hk_compress_params &p, int own) const {
+        const token last = record(p, own).own;
+        if (!ends_group(p, last))
+            return false;
+        const int distance = -lesser(p.span - 1, last.position);
+        return p.jobs & (follows(record(p, own + distance).own, last, distance) ? HK_POOL_FRESH
+                                                                                : HK_POOL_RESUMED);
+    }
+
+    HK_DEVICE source source_of(const hk_compress_params &p, int64_t first_row, int own,
+                               int index) const {
+        const token last = record(p, own).own;
+        const int distance = index + 1 - p.span;
+        const int32_t position = last.position + distance;
+        if (distance > 0 || position < 0)
+            return {};
+        if (follows(record(p, own + distance).own, last, distance))
+            return source_in_rows(p, first_row + own + distance);
+        const int32_t slot =
+            p.is_paged ? lookup_slot(p.state_table, last.owner, position, p.rows, first_row + own)
+                       : slot_in_ring(p, last.owner, position);
+        const hk_division place = hk_divide(greater(slot, 0), p.page_size);
+        return source_at(p, state_at(p.value_states, place), state_at(p.gate_states, place),
+                         slot < 0 ? NOWHERE : IN_STATE);
+    }
+
+  private:
+    // Whether a token is that far from another of its request. The position there is not negative.
+    static HK_DEVICE bool follows(const token &other, const token &own, int64_t distance) {
+        return other.owner == own.owner && other.position == own.position + distance;
+    }
+};
+
+} // namespace hipkv
+
+#endif
