@@ -4,7 +4,7 @@
 #include "device/formats/fp8.h"
 #include "device/scan.h"
 #include "target/matrix.h"
-#include "target/wgmma_fp8.h"
+#include "target/wgmma_panel.h"
 
 #define PROBE(name)                                                                                \
     __global__ void HK_LAUNCH_BOUNDS(HK_PROBE_THREADS, 1)                                          \
@@ -213,7 +213,7 @@ HK_DEVICE void multiply_transposed(hk_matrix_operands &in, int row, int column,
 }
 
 struct matrix_memory {
-    alignas(128) wgmma_fp8::panel panel;
+    alignas(128) wgmma_panel::panel<wgmma_panel::FP8_STEPS> panel;
     hk_matrix_operands operands;
 };
 
@@ -221,21 +221,21 @@ struct matrix_memory {
 HK_DEVICE void multiply_by_wgmma(matrix_memory &memory, hk_matrix_record &r) {
     const int row = thread_index() / WAVE_SIZE * matrix::ROWS;
     if (thread_index() < WAVE_SIZE)
-        for_each<wgmma_fp8::TILES, wgmma_fp8::STEPS>([&](int tile, int step) {
+        for_each<wgmma_panel::TILES, wgmma_panel::FP8_STEPS>([&](int tile, int step) {
             const auto right =
                 assemble<matrix::right>(memory.operands.right + tile * matrix::COLUMNS, step);
             for_each<2>(
                 [&](int word) { memory.panel[tile][step][word][lane_index()] = right.at[word]; });
         });
-    wgmma_fp8::publish_panels();
+    wgmma_panel::publish_panels();
     block_barrier();
-    packet<matrix::left, wgmma_fp8::STEPS> left;
-    for_each<wgmma_fp8::STEPS>([&](int step) {
+    packet<matrix::left, wgmma_panel::FP8_STEPS> left;
+    for_each<wgmma_panel::FP8_STEPS>([&](int step) {
         left.at[step] = assemble<matrix::left>(memory.operands.left + row, step);
     });
-    packet<matrix::accumulator, wgmma_fp8::TILES> totals;
-    wgmma_fp8::multiply(totals, left, memory.panel);
-    for_each<wgmma_fp8::TILES>([&](int tile) {
+    packet<matrix::accumulator, wgmma_panel::TILES> totals;
+    wgmma_panel::multiply<HIPKV_FP8_E4M3>(totals, left, memory.panel);
+    for_each<wgmma_panel::TILES>([&](int tile) {
         store_tile(r, HK_BY_WGMMA, row, tile * matrix::COLUMNS, totals.at[tile]);
     });
 }

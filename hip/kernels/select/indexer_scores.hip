@@ -91,6 +91,9 @@ hk_scores_variant hk_scores_hopper = SCORES_VARIANT(
 hk_scores_variant hk_scores_decoded_mxfp4 =
     SCORES_VARIANT("indexer_scores_decoded_mxfp4", decoded_mxfp4_products, hk_later_chunks_fp16,
                    hk_listed_scores_decoded_mxfp4);
+hk_scores_variant hk_scores_hopper_mxfp4 =
+    SCORES_VARIANT("indexer_scores_hopper_mxfp4", hopper_mxfp4_products,
+                   hk_later_chunks_hopper_mxfp4, hk_listed_scores_hopper_mxfp4);
 hk_scores_variant hk_scores_native_mxfp4 =
     SCORES_VARIANT("indexer_scores_native_mxfp4", native_mxfp4_products, hk_later_chunks_fp16,
                    hk_listed_scores_native_mxfp4);

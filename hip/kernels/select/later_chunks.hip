@@ -40,11 +40,12 @@ HK_DEVICE void score_general(const hk_scores_params &p, scores_memory<Products> 
     score_share<Products, false>(p, memory, chunk, task / blocks, task % blocks, blocks);
 }
 
-// The kernel that takes any keys also takes MXFP4, which spares the library another top-k.
+// The kernel that takes any keys also takes MXFP4, except on Hopper. That spares the library
+// another top-k.
 template <typename Products>
 HK_DEVICE void score_task(const hk_scores_params &p, later_chunks_memory<Products> &memory,
                           const hk_chunk &chunk, int32_t task, int32_t blocks) {
-    if (Products::NEEDS_ALIGNED_KEYS || !hk_is_mxfp4(p.query.dtype))
+    if (Products::NEEDS_ALIGNED_KEYS || HK_HAS(HK_WGMMA) || !hk_is_mxfp4(p.query.dtype))
         score_general(p, memory.scoring, chunk, task, blocks);
     else if constexpr (matrix::HAS_MXFP4)
         score_general(p, memory.native_mxfp4, chunk, task, blocks);
@@ -115,3 +116,5 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(THREADS, 1)
 hk_kernel hk_later_chunks_fp16 = LATER_CHUNKS_KERNEL("later_chunks_fp16", wave_products<false>);
 hk_kernel hk_later_chunks_fp8 = LATER_CHUNKS_KERNEL("later_chunks_fp8", wave_products<true>);
 hk_kernel hk_later_chunks_hopper = LATER_CHUNKS_KERNEL("later_chunks_hopper", hopper_products);
+hk_kernel hk_later_chunks_hopper_mxfp4 =
+    LATER_CHUNKS_KERNEL("later_chunks_hopper_mxfp4", hopper_mxfp4_products);

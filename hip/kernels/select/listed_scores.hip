@@ -139,3 +139,5 @@ hk_kernel hk_listed_scores_decoded_mxfp4 =
     LISTED_KERNEL("listed_scores_decoded_mxfp4", decoded_mxfp4_products);
 hk_kernel hk_listed_scores_native_mxfp4 =
     LISTED_KERNEL("listed_scores_native_mxfp4", native_mxfp4_products);
+hk_kernel hk_listed_scores_hopper_mxfp4 =
+    LISTED_KERNEL("listed_scores_hopper_mxfp4", hopper_mxfp4_products);

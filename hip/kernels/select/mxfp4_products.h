@@ -51,8 +51,10 @@ HK_DEVICE bytes16 decode_e2m1(const magnitude_tables &tables, uint32_t codes) {
     return values;
 }
 
-struct decoded_mxfp4_products : wave_products<false, HIPKV_BF16> {
-    static constexpr bool IS_AVAILABLE = TARGET != 0 && !matrix::HAS_MXFP4, IS_MXFP4 = true;
+template <typename Bf16Products>
+struct decoding_products : Bf16Products {
+    using row = typename Bf16Products::row;
+    static constexpr bool IS_MXFP4 = true;
 
     static HK_DEVICE row prepare(hipkv_dtype /* always bytes */, const row_share &share) {
         packet<packet<bytes16, 4>, SHARE_GROUPS> values;
@@ -66,6 +68,12 @@ struct decoded_mxfp4_products : wave_products<false, HIPKV_BF16> {
         return bits_as<row>(values);
     }
 };
+
+struct decoded_mxfp4_products : decoding_products<wave_products<false, HIPKV_BF16>> {
+    static constexpr bool IS_AVAILABLE = TARGET != 0 && !matrix::HAS_MXFP4 && !HK_HAS(HK_WGMMA);
+};
+
+struct hopper_mxfp4_products : decoding_products<wgmma_products<HIPKV_BF16>> {};
 
 // A share's two operands are its codes and its scale.
 struct native_mxfp4_products : wave_products<true> {

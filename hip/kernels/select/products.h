@@ -6,7 +6,7 @@
 #include "device/formats/indexer.h"
 #include "params/select/indexer_scores.h"
 #include "target/matrix.h"
-#include "target/wgmma_fp8.h"
+#include "target/wgmma_panel.h"
 
 namespace hipkv {
 
@@ -160,22 +160,28 @@ struct short_products : wave_products<true> {
     static constexpr int UNITS = 4;
 };
 
-struct hopper_products : operands_of<uint32_t, true> {
+template <hipkv_dtype DTYPE>
+struct wgmma_products : operands_of<uint32_t, DTYPE == HIPKV_FP8_E4M3> {
+    using operands = operands_of<uint32_t, DTYPE == HIPKV_FP8_E4M3>;
     static constexpr bool IS_AVAILABLE = HK_HAS(HK_WGMMA);
-    static constexpr int PANEL_UNITS = 2, UNITS = 32;
+    static constexpr int PANEL_UNITS = 2, UNITS = 128 * 1024 / operands::UNIT_BYTES;
     static constexpr uint32_t TWO_BLOCK_TARGETS = 0;
     using sums = packet<tile_sums, PANEL_UNITS * UNIT_TILES>;
 
-    static HK_DEVICE void publish() { wgmma_fp8::publish_panels(); }
+    static HK_DEVICE void publish() { wgmma_panel::publish_panels(); }
 
     // The words of the lane's two keys alternate, as in a left operand.
     template <typename Sums, typename Keys>
-    static HK_DEVICE void multiply(Sums &total, const Keys &own, const tile *panel) {
-        packet<matrix::accumulator, wgmma_fp8::TILES> products;
-        wgmma_fp8::multiply(products, bits_as<packet<matrix::left, wgmma_fp8::STEPS>>(own), panel);
+    static HK_DEVICE void multiply(Sums &total, const Keys &own,
+                                   const typename operands::tile *panel) {
+        packet<matrix::accumulator, wgmma_panel::TILES> products;
+        wgmma_panel::multiply<DTYPE>(
+            products, bits_as<packet<matrix::left, operands::OPERANDS / 2>>(own), panel);
         total = bits_as<Sums>(products);
     }
 };
+
+struct hopper_products : wgmma_products<HIPKV_FP8_E4M3> {};
 
 } // namespace hipkv
 

@@ -65,7 +65,7 @@ enum { HK_SCORES_SHORT_TARGETS = HK_GFX942 };
  */
 HK_EXTERN hk_scores_variant hk_scores_fp16, hk_scores_fp8, hk_scores_fp8_short, hk_scores_hopper;
 /* A target has one of these. Their first kernels also need aligned keys, and slot 0. */
-HK_EXTERN hk_scores_variant hk_scores_decoded_mxfp4, hk_scores_native_mxfp4;
+HK_EXTERN hk_scores_variant hk_scores_decoded_mxfp4, hk_scores_hopper_mxfp4, hk_scores_native_mxfp4;
 HK_EXTERN hk_kernel hk_scores_fill_kernel;
 
 #endif

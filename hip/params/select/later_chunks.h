@@ -11,6 +11,7 @@ typedef struct hk_later_chunks_params {
     hk_topk_params topk;      /* with one block a row */
 } hk_later_chunks_params;
 
-HK_EXTERN hk_kernel hk_later_chunks_fp16, hk_later_chunks_fp8, hk_later_chunks_hopper;
+HK_EXTERN hk_kernel hk_later_chunks_fp16, hk_later_chunks_fp8, hk_later_chunks_hopper,
+    hk_later_chunks_hopper_mxfp4;
 
 #endif

@@ -15,6 +15,6 @@ typedef struct hk_listed_scores_params {
 } hk_listed_scores_params;
 
 HK_EXTERN hk_kernel hk_listed_scores_fp16, hk_listed_scores_fp8, hk_listed_scores_hopper,
-    hk_listed_scores_decoded_mxfp4, hk_listed_scores_native_mxfp4;
+    hk_listed_scores_decoded_mxfp4, hk_listed_scores_hopper_mxfp4, hk_listed_scores_native_mxfp4;
 
 #endif

@@ -63,7 +63,9 @@ static hk_scores_variant *choose_variant(uint32_t target, const hk_scores_params
     const hk_traits traits = hk_traits_of(target);
     const hk_key_view *keys = &params->visible.keys;
     if (hk_is_mxfp4(keys->dtype))
-        return traits.matrix == HK_MFMA_K32 ? &hk_scores_native_mxfp4 : &hk_scores_decoded_mxfp4;
+        return traits.matrix == HK_MFMA_K32 ? &hk_scores_native_mxfp4
+               : traits.features & HK_WGMMA ? &hk_scores_hopper_mxfp4
+                                            : &hk_scores_decoded_mxfp4;
     if (flags & HIPKV_INDEXER_FP16_PRODUCTS || !has_usual_keys(&params->visible) ||
         keys->dtype != traits.native_fp8)
         return &hk_scores_fp16;

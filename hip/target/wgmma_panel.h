@@ -4,8 +4,8 @@
 //   total.at[tile] = the sum over steps of left.at[step] * (right operand of tile and step)^T
 //
 // Only targets with HK_WGMMA define the functions.
-#ifndef HK_TARGET_WGMMA_FP8_H
-#define HK_TARGET_WGMMA_FP8_H
+#ifndef HK_TARGET_WGMMA_PANEL_H
+#define HK_TARGET_WGMMA_PANEL_H
 
 #include "target/matrix.h"
 
@@ -13,11 +13,12 @@
 #include "target/nvidia/hopper.h"
 #endif
 
-namespace hipkv::wgmma_fp8 {
+namespace hipkv::wgmma_panel {
 
-constexpr int TILES = 8, STEPS = 4;
+constexpr int TILES = 8, FP8_STEPS = 4; // for a depth of 128
 
 // The right operands in shared memory, as words[tile][step][word][lane]: the unswizzled layout.
+template <int STEPS>
 using panel = uint32_t[TILES][STEPS][2][32];
 
 #if HK_HAS(HK_WGMMA)
@@ -26,17 +27,18 @@ HK_DEVICE void publish_panels() {
     hopper::fence_proxy_async();
 }
 
+template <hipkv_dtype DTYPE, int STEPS>
 HK_DEVICE void multiply(packet<matrix::accumulator, TILES> &total,
                         const packet<matrix::left, STEPS> &left, const void *right) {
-    constexpr uint64_t WORD_STRIDE = 128, STEP_STRIDE = 256, TILE_STRIDE = 1024;
+    constexpr uint64_t WORD_STRIDE = 128, STEP_STRIDE = 256, TILE_STRIDE = STEPS * STEP_STRIDE;
     const uint64_t descriptor =
         shared_address(right) / 16 | WORD_STRIDE / 16 << 16 | TILE_STRIDE / 16 << 32;
     hopper::accumulator<> sums;
     hopper::wgmma_fence();
     UNROLL
     for (int step = 0; step < STEPS; step++)
-        hopper::wgmma_rs<HIPKV_FP8_E4M3>(sums, bits_as<bytes16>(left.at[step]),
-                                         descriptor + STEP_STRIDE / 16 * step, step > 0);
+        hopper::wgmma_rs<DTYPE>(sums, bits_as<bytes16>(left.at[step]),
+                                descriptor + STEP_STRIDE / 16 * step, step > 0);
     hopper::wgmma_commit();
     hopper::wgmma_wait();
     hopper::fence_operand(sums);
@@ -44,10 +46,11 @@ HK_DEVICE void multiply(packet<matrix::accumulator, TILES> &total,
 }
 #else
 __device__ void publish_panels();
+template <hipkv_dtype DTYPE, int STEPS>
 __device__ void multiply(packet<matrix::accumulator, TILES> &total,
                          const packet<matrix::left, STEPS> &left, const void *right);
 #endif
 
-} // namespace hipkv::wgmma_fp8
+} // namespace hipkv::wgmma_panel
 
 #endif
