@@ -184,7 +184,9 @@ HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
     // A short part's time is mostly that of its few hundred instructions, so it has its own.
     if constexpr (IS_USUAL)
         if (part.end - part.first <= SLOTS)
-            return choose_and_write<THREADS, true>(memory, part, shared.is_cluster);
+            return shared.is_cluster && part.parts > 1
+                       ? choose_and_write<THREADS, true>(memory, part, true)
+                       : choose_and_write<THREADS, true>(memory, part, false);
     choose_and_write<THREADS, false>(memory, part, shared.is_cluster);
 }
 

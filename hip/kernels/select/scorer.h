@@ -284,10 +284,11 @@ struct run_scorer {
         for (int32_t first = part.keys.start; first < part.keys.end; first += STEP) {
             const int32_t later = first + own + 2 * STEP;
             const pending_index page = fetch_page(pages, later);
-            const typename Products::keys keys = take_keys(ahead);
+            const fetched_keys present = ahead;
             const float scale =
                 either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
             fetch_keys(ahead, next);
+            const typename Products::keys keys = take_keys(present);
             if (Products::PANEL_UNITS == 1 || log2_units_a_row(p))
                 score_keys<1>(keys, scale, first + own, own);
             else

@@ -17,8 +17,8 @@ HK_DEVICE hk_chunk first_chunk(const hk_topk_params &p) {
     return p.progress ? as_uniform(p.progress->first) : as_uniform(p.chunk);
 }
 
-template <int THREADS, bool IS_CLUSTER, bool IS_USUAL>
-__global__ void HK_LAUNCH_BOUNDS(THREADS, MOST_THREADS / THREADS)
+template <int THREADS, bool IS_CLUSTER, bool IS_LONE, bool IS_USUAL>
+__global__ void HK_LAUNCH_BOUNDS(THREADS, IS_LONE ? 1 : MOST_THREADS / THREADS)
     topk(HK_KERNEL_ARGUMENT hk_topk_params p, int64_t first_block) {
     if constexpr (IS_CLUSTER ? HAS_CLUSTERS
                              : THREADS == MOST_THREADS || TARGET & HK_TOPK_SMALL_TARGETS) {
@@ -45,8 +45,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, MOST_THREADS / THREADS)
               (is_lone) ? (size_t)HK_TOPK_LONE_BYTES : sizeof(hipkv::topk_memory<threads>),        \
               hipkv::topk<threads, __VA_ARGS__>)
 #define TOPK_KERNELS(name, threads, is_cluster, is_lone)                                           \
-    {TOPK_KERNEL(name, threads, is_lone, is_cluster, true),                                        \
-     TOPK_KERNEL(name "_general", threads, is_lone, is_cluster, false)}
+    {TOPK_KERNEL(name, threads, is_lone, is_cluster, is_lone, true),                               \
+     TOPK_KERNEL(name "_general", threads, is_lone, is_cluster, false, false)}
 
 hk_topk_kernels hk_topk_large = TOPK_KERNELS("topk", 1024, false, false);
 hk_topk_kernels hk_topk_tiny = TOPK_KERNELS("topk_tiny", 256, false, false);
