@@ -77,17 +77,25 @@ struct alignas(8) score_bins {
     }
 };
 
-// Of the keys from `last` down, `span` far. One key has a bin of its own, so that a tie there is
-// found at once.
+// Of the keys from `last` down, `span` far. If `lone_key` is among them, it has a bin of its own,
+// so that a tie there is found at once.
 struct key_bins {
     HK_DEVICE key_bins(uint32_t least_key, uint32_t last_key, uint32_t lone_key)
         : last(last_key), span(last_key - least_key),
           shift(span < BINS ? 0 : 32 - LOG2_BINS - __builtin_clz(span + span / 512)),
-          lone(shift ? last - lone_key : span), padding(-lone & ((1U << shift) - 1)) {}
+          lone(shift ? lesser(last - lone_key, span + 1) : span + 1),
+          padding(has_lone_key() ? -lone & ((1U << shift) - 1) : 0) {}
+
+    HK_DEVICE bool has_lone_key() const { return lone <= span; }
 
     HK_DEVICE uint32_t bin_of(uint32_t key) const {
         const uint32_t depth = last - key;
         return either<uint32_t>(depth <= span, ((depth + padding) >> shift) + (depth > lone), BINS);
+    }
+
+    // The same in fewer instructions, if there is no lone key.
+    HK_DEVICE uint32_t plain_bin_of(uint32_t key) const {
+        return either<uint32_t>(last - key <= span, (last - key) >> shift, BINS);
     }
 
     HK_DEVICE uint32_t last_of(uint32_t bin) const { return last - depth_of(bin); }

@@ -139,7 +139,7 @@ struct chooser {
     HK_DEVICE segment load_segment(int kept, int32_t end) const {
         const int32_t wave_first = position_of_slot_0 + wave_slot;
         const int slot = segment::first_slot();
-        segment own;
+        segment own; // in a loop, unset words would hold registers all the way round
         if constexpr (!IS_SHORT)
             own = {};
         own.is_in_use = has_kept_slots() || wave_first < end;

@@ -181,7 +181,7 @@ HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
     const auto part = row_part<IS_USUAL>::template of<SLOTS>(p, chunk, row_in_chunk, index, shared);
     if (index >= part.parts)
         return;
-    // A short part's time is mostly that of its few hundred instructions, so it has its own.
+    // A short part's time is mostly that of its chain of instructions, so it has shorter ones.
     if constexpr (IS_USUAL)
         if (part.end - part.first <= SLOTS)
             return shared.is_cluster && part.parts > 1

@@ -86,7 +86,10 @@ struct threshold_search {
         NO_UNROLL
         while (needs_round(known, unused_bits)) {
             const key_bins bins(known.least, known.last, likeliest_tie(known));
-            count(bins);
+            if (MERGES_SHARED_INCREMENTS && !bins.has_lone_key())
+                count([&](uint32_t key) { return bins.plain_bin_of(key); });
+            else
+                count([&](uint32_t key) { return bins.bin_of(key); });
             known = narrow(bins, known);
         }
         return known;
@@ -98,32 +101,32 @@ struct threshold_search {
         const uint32_t key = key_of(bits_as<uint32_t>(memory.samples[lane_index() % SAMPLES]));
         const uint32_t sampled =
             wave_greatest_word(key >= known.least && key <= known.last ? key : 0);
-        return sampled ? sampled : lesser(greater(+KEY_OF_ZERO, known.least), known.last);
+        return sampled ? sampled : KEY_OF_ZERO;
     }
 
     // Few scores share a bin, so a search for runs would seldom pay.
     HK_DEVICE void count_scores(const score_bins &bins) const {
+        const auto bin_of = [&](uint32_t score_bits) { return bins.bin_of(score_bits); };
         if (MERGES_SHARED_INCREMENTS || !own.is_in_use)
-            return count(bins);
+            return count(bin_of);
         const uint32_t first = bins.bin_of(own.words[0]);
         const bool repeats = first < BINS && first == bins.bin_of(own.words[THREAD_SCORES / 2]);
         if (count_bits(wave_ballot(repeats)) > WAVE_SIZE / 8)
-            return count(bins);
+            return count(bin_of);
         const int outside = BINS + lane_index();
         own.for_each(
             [&](int i) { add_to_shared(&memory.counts[bins.bin_of(own.words[i], outside)], 1); });
     }
 
-    template <typename Bins>
-    HK_DEVICE void count(const Bins &bins) const {
+    template <typename BinOf>
+    HK_DEVICE void count(BinOf bin_of) const {
         if constexpr (MERGES_SHARED_INCREMENTS) {
-            own.for_each(
-                [&](int i) { add_to_shared(&memory.counts[bins.bin_of(own.words[i])], 1); });
+            own.for_each([&](int i) { add_to_shared(&memory.counts[bin_of(own.words[i])], 1); });
         } else {
             // Runs in one bin are added at once, or clustered scores would queue at one counter.
             uint32_t run_bin = 0, run = 0;
             own.for_each([&](int i) {
-                const uint32_t bin = bins.bin_of(own.words[i]);
+                const uint32_t bin = bin_of(own.words[i]);
                 if (bin == BINS)
                     return;
                 if (bin != run_bin && run > 0)

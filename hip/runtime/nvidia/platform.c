@@ -14,7 +14,7 @@ static cudaLaunchAttribute cluster_of(int log2_blocks) {
                                  .val.clusterDim = {1U << log2_blocks, 1, 1}};
 }
 
-/* To the most, since several kernels may have one function. */
+/* To the most, since two kernels may have one function. */
 static hipError_t set_limits(const hk_device *device, const void *function) {
     const hipError_t error = cudaFuncSetAttribute(
         function, cudaFuncAttributeMaxDynamicSharedMemorySize, device->shared_bytes);

@@ -15,6 +15,7 @@ typedef enum {
     RISING,
     FALLING,
     FEW,
+    PLATEAU,
     MASKED,
     BF16,
     BY_SCORE,
@@ -32,10 +33,11 @@ static void reshape(hipkv_tensor scores, score_kind kind) {
     if (kind == RISING || kind == FALLING)
         qsort(row, columns, sizeof *row, compare_scores);
     for (size_t i = 0; i < columns; i++)
-        row[i] = kind == FALLING           ? -row[i]
-                 : kind == FEW             ? roundf(row[i])
-                 : kind == MASKED && i % 3 ? -1e30F
-                                           : row[i];
+        row[i] = kind == FALLING                       ? -row[i]
+                 : kind == FEW                         ? roundf(row[i])
+                 : kind == PLATEAU && i < columns / 32 ? 1e6F
+                 : kind == MASKED && i % 3             ? -1e30F
+                                                       : row[i];
     for (int64_t copy = 1; copy < scores.shape[0]; copy++)
         memcpy(row + copy * columns, row, columns * sizeof *row);
     bench_upload(scores);
@@ -98,7 +100,8 @@ const bench_family bench_topk = {
                  {"select", "topk/r32/n131072/k2048"}, {"select", "topk/r4096/n32768/k2048"})};
 
 const bench_family bench_topk_special = {
-    "topk/r#/n#/k#/(equal|clustered|zeros|rising|falling|few|masked|bf16|by-score)", run_special,
+    "topk/r#/n#/k#/(equal|clustered|zeros|rising|falling|few|plateau|masked|bf16|by-score)",
+    run_special,
     BENCH_LISTED(
         {"select", "topk/r32/n131072/k2048/equal"}, {"select", "topk/r32/n131072/k2048/clustered"},
         {"select", "topk/r32/n131072/k2048/rising"}, {"select", "topk/r4096/n32768/k2048/equal"},

@@ -20,6 +20,7 @@ typedef enum {
     HEAVY_TAILED,
     SMALL_TIES,
     MASKED,
+    PLATEAU,
     KINDS
 } score_kind;
 
@@ -43,6 +44,8 @@ static float draw_score(score_kind kind, int64_t column) {
     /* With the width, a tie grows from a few scores to more than can be ranked. */
     case SMALL_TIES: return (float)(round(random_normal() * 32) / 32);
     case MASKED: return random_below(50) ? -1e30F : (float)random_normal();
+    /* No sample of a long row falls on it. */
+    case PLATEAU: return column < 2500 ? 1e6F : (float)random_normal();
     default: return (float)column;
     }
 }
