@@ -10,14 +10,6 @@
     FOR_EACH (hipkv_format, name, HIPKV_FORMAT_PLAIN, HIPKV_FORMAT_DEEPSEEK_V32,                   \
               HIPKV_FORMAT_DEEPSEEK_V4)
 
-/* With the DeepSeek formats' widths, and no memory. */
-static inline hipkv_cache mla_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
-                                    int64_t num_pages) {
-    return HIPKV_MAKE(hipkv_cache, .format = format, .dtype = dtype, .page_size = page_size,
-                      .num_pages = num_pages,
-                      .nope_dim = format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512, .rope_dim = 64);
-}
-
 static inline hipkv_cache allocated(hipkv_cache cache) {
     allocate_cache(&cache, 0);
     return cache;

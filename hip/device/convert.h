@@ -113,6 +113,15 @@ HK_DEVICE raw_piece encode_unscaled(hipkv_dtype dtype, const piece &values) {
     return encode_fp32(values);
 }
 
+HK_DEVICE void sanitize(const hk_conversion &conversion, piece &values) {
+    if (conversion.sanitized_infinity == 0)
+        return;
+    UNROLL
+    for (float &value : values.at)
+        if (!(__builtin_fabsf(value) < FLOAT_INFINITY))
+            value = value != value ? 0 : __builtin_copysignf(conversion.sanitized_infinity, value);
+}
+
 // The scale is that of fp8.
 template <bool IS_FAST_PATH>
 HK_DEVICE piece decode_piece(const hk_conversion &conversion, hipkv_dtype dtype,
@@ -123,12 +132,7 @@ HK_DEVICE piece decode_piece(const hk_conversion &conversion, hipkv_dtype dtype,
                        [&](auto fp8) { values = decode_fp8(fp8, resized<bytes8>(raw), scale); });
     else
         values = decode_unscaled<IS_FAST_PATH>(dtype, raw);
-    if (conversion.sanitized_infinity == 0)
-        return values;
-    UNROLL
-    for (float &value : values.at)
-        if (!(__builtin_fabsf(value) < FLOAT_INFINITY))
-            value = value != value ? 0 : __builtin_copysignf(conversion.sanitized_infinity, value);
+    sanitize(conversion, values);
     return values;
 }
 

@@ -21,7 +21,8 @@ enum {
     HK_SCALE_NONE,
     HK_SCALE_TENSOR, /* one fp32 for a whole plain cache */
     HK_SCALE_FP32,   /* from here on, each row has its own: one for each group of columns */
-    HK_SCALE_E8M0
+    HK_SCALE_E8M0,
+    HK_SCALE_E4M3 /* OCP; its codes are e2m1, two to a byte */
 };
 
 /* The shuffled indexer format keeps together the same chunk of so many rows. */
@@ -43,10 +44,18 @@ typedef struct hk_cache_view {
     int32_t offset_16bit; /* of the first 16-bit element in its row */
     hk_scale_type scale_type;
     int32_t log2_group_width; /* a plain row is one group */
-    int32_t num_scales;       /* of a row's own, with the zeros that fill their last word */
+    int16_t num_scales;       /* of a row's own, with the zeros that fill their last word */
+    int16_t zero_bytes;       /* that a writer puts in place of 16-bit elements */
     char *scales;
     hipkv_addressing scale_rows;
 } hk_cache_view;
+
+/* DeepSeek-V4.1's rows are all codes, with a scale of one byte for each 16 or 32 of them. */
+enum { HK_MICROSCALED_WIDTH = 512, HK_MICROSCALED_ROPE_WIDTH = 64 };
+
+HIPKV_INLINE int hk_is_microscaled(const hk_cache_view *cache) {
+    return cache->scale_type >= HK_SCALE_E8M0 && cache->code_width == cache->width;
+}
 
 /* The rows of a call, and where to report a bad one. */
 typedef struct hk_rows {

@@ -80,8 +80,9 @@ typedef struct hipkv_sparse_mla_args {
     hipkv_tensor q_rope;  /* optional: [rows, heads, rope_dim], of q's type */
     const float *q_scale; /* fp8 q only: one value in device memory; null means 1 */
     const hipkv_keys *keys;
-    /* Optional: more keys under the same softmax, from a cache of the same format, element size and
-     * widths. Its geometry, scale and fp8 encoding are its own. */
+    /* Optional: more keys under the same softmax, from a cache of the same widths. Its geometry,
+     * scale and fp8 encoding are its own. So is its format, if `out` is bf16, rows have 512
+     * elements, and neither cache has an fp32 scale. */
     const hipkv_keys *extra_keys;
     hipkv_tensor sinks;     /* optional: [heads], fp32; not scaled */
     hipkv_tensor out;       /* [rows, heads, D], bf16 or fp16; a 16-bit cache has the same type */

@@ -33,7 +33,20 @@ enum {
     HIPKV_FORMAT_INDEXER_MXFP4_CODES = 9,
     /* Those scales, in as many pages of the same size: at t / 64 * 256 + 64 * s + t % 16 * 4 +
      * t % 64 / 16. */
-    HIPKV_FORMAT_INDEXER_MXFP4_SCALES = 10
+    HIPKV_FORMAT_INDEXER_MXFP4_SCALES = 10,
+    /* 528 bytes a row, for models without RoPE: 512 e4m3, four fp32 scales. */
+    HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE = 11,
+    /* The same in 656 bytes. Writers fill the last 128 with zeros, and readers ignore them. */
+    HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE = 12,
+    /* 528 bytes a row: all 448 + 64 elements in e4m3, then an e8m0 scale for each 32. */
+    HIPKV_FORMAT_DEEPSEEK_V41 = 13,
+    /* 512 bytes a row: those codes. After a page's rows, 16 bytes of those scales for each. */
+    HIPKV_FORMAT_DEEPSEEK_V41_SPLIT = 14,
+    /* 288 bytes a row, and dtype HIPKV_UINT8: all 448 + 64 elements in e2m1, each even one in the
+     * low half of its byte, then an OCP e4m3 scale for each 16. */
+    HIPKV_FORMAT_DEEPSEEK_V41_FP4 = 15,
+    /* 256 bytes a row: those codes. After a page's rows, 32 bytes of those scales for each. */
+    HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT = 16
 };
 
 /* Which operations take a format. Pools take both families. */
@@ -47,13 +60,13 @@ typedef struct hipkv_cache {
     uint32_t struct_size;
     hipkv_format format;
     void *data;
-    hipkv_dtype dtype; /* unless it is plain: HIPKV_FP8_E4M3 or HIPKV_FP8_E4M3_FNUZ */
+    hipkv_dtype dtype; /* unless it is plain or fp4: HIPKV_FP8_E4M3 or HIPKV_FP8_E4M3_FNUZ */
     int32_t page_size; /* rows in a page */
     int64_t num_pages;
     int64_t page_stride; /* in elements of `dtype`; 0 is the format's default stride */
-    int64_t row_stride;  /* likewise; V4 and the indexer take only the default */
-    int32_t nope_dim;    /* required in every format: 512 in V32, 448 in V4, or an indexer key's */
-    int32_t rope_dim;    /* must be 64 in V32 and V4, and 0 in the indexer */
+    int64_t row_stride;  /* likewise; only the default where scales follow a page's rows */
+    int32_t nope_dim;    /* required in every format: 512 in V32, 448 in V4 and V41, or a key's */
+    int32_t rope_dim;    /* must be 64, or 0 in the indexer and in rows without RoPE */
     const float *scale;  /* plain fp8 only: one value in device memory; null means 1 */
 } hipkv_cache;
 
@@ -70,11 +83,12 @@ enum {
  *
  *   scale = max(max(amax, least_amax) / divisor, least_scale)
  *
+ * An e4m3 scale is then clamped to [2^-9, 448], and rounded to nearest even.
  * Zeros give vLLM's formula for the format. hipkv_kpool_set follows vLLM's pooling kernel: its
  * divisor 0 is 240 in FNUZ, and its scale is always a power of two. This struct never grows. */
 typedef struct hipkv_scaling {
     float divisor;           /* from 2 to the type's largest value; 0 is that, or 224 in FNUZ */
-    float least_amax;        /* up to 1; 0 is 1e-4 in V4 and in the indexer, else none */
+    float least_amax;        /* up to 1; 0 is 1e-4 in V4, fp8 V41 and the indexer, else none */
     float least_scale;       /* up to 1; never less than FLT_MIN */
     int32_t is_power_of_two; /* 1 rounds the scale up to one, as e8m0 scales always are */
 } hipkv_scaling;

@@ -14,9 +14,10 @@
  * Zero strides give a dense layer-first pool. In a dense page-first one, layer_stride is a page's
  * bytes, and page_stride is num_layers times that.
  *
- * The DeepSeek-V4 and indexer formats keep a row's scales apart from it. Name such a `format`, and
- * hipkv_copy_rows moves both. Its row_bytes counts the scales: 584, or an indexer key's
- * width plus 4, or 68 in MXFP4. MXFP4's codes and scales in two buffers are two pools, of 64 and 4.
+ * The DeepSeek-V4, split and indexer formats keep a row's scales apart from it. Name such a
+ * `format`, and hipkv_copy_rows moves both. Its row_bytes counts the scales: 584, 528 or 288, or an
+ * indexer key's width plus 4, or 68 in MXFP4. MXFP4's codes and scales in two buffers are two
+ * pools, of 64 and 4.
  */
 typedef struct hipkv_pool {
     uint32_t struct_size;

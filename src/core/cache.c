@@ -42,7 +42,8 @@ static void describe_scaled_row(hk_call *call, const char *name, hk_cache *cache
                                   .offset_16bit = layout.offset_16bit,
                                   .scale_type = format->scale_type,
                                   .log2_group_width = __builtin_ctz((unsigned)format->group_width),
-                                  .num_scales = layout.num_scales};
+                                  .num_scales = (int16_t)layout.num_scales,
+                                  .zero_bytes = (int16_t)format->zero_bytes};
     cache->row_bytes = layout.row_bytes;
 }
 

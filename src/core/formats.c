@@ -9,6 +9,15 @@
 #define E4M3_CODES(width) .code_width = (width), .code_bits = 8, .code_types = HK_E4M3_TYPES
 #define SCALES(type, width, place)                                                                 \
     .scale_type = (type), .group_width = (width), .scale_place = (place)
+#define V32_CODES                                                                                  \
+    .family = HIPKV_FAMILY_MLA, .nope_dim = 512, E4M3_CODES(512),                                  \
+    SCALES(HK_SCALE_FP32, 128, HK_SCALES_AFTER_CODES)
+#define V41_FP8_ROWS(place)                                                                        \
+    .family = HIPKV_FAMILY_MLA, .nope_dim = 448, .rope_dim = 64, E4M3_CODES(512),                  \
+    SCALES(HK_SCALE_E8M0, 32, place), .least_amax = HK_VLLM_LEAST_AMAX
+#define V41_FP4_ROWS(place)                                                                        \
+    .family = HIPKV_FAMILY_MLA, .nope_dim = 448, .rope_dim = 64, .code_width = 512,                \
+    .code_bits = 4, .code_types = HK_TYPE(HIPKV_UINT8), SCALES(HK_SCALE_E4M3, 16, place)
 #define FP8_INDEXER_KEYS(width)                                                                    \
     .family = HIPKV_FAMILY_INDEXER, .nope_dim = (width), E4M3_CODES(width),                        \
     SCALES(HK_SCALE_FP32, width, HK_SCALES_AFTER_ROWS), .least_amax = HK_VLLM_LEAST_AMAX
@@ -19,12 +28,7 @@
 
 static const hk_format formats[] = {
     [HIPKV_FORMAT_PLAIN] = {.name = "plain", .family = HIPKV_FAMILY_MLA},
-    [HIPKV_FORMAT_DEEPSEEK_V32] = {.name = "deepseek_v32",
-                                   .family = HIPKV_FAMILY_MLA,
-                                   .nope_dim = 512,
-                                   .rope_dim = 64,
-                                   E4M3_CODES(512),
-                                   SCALES(HK_SCALE_FP32, 128, HK_SCALES_AFTER_CODES)},
+    [HIPKV_FORMAT_DEEPSEEK_V32] = {.name = "deepseek_v32", V32_CODES, .rope_dim = 64},
     [HIPKV_FORMAT_DEEPSEEK_V4] = {.name = "deepseek_v4",
                                   .family = HIPKV_FAMILY_MLA,
                                   .nope_dim = 448,
@@ -49,6 +53,19 @@ static const hk_format formats[] = {
     [HIPKV_FORMAT_INDEXER_MXFP4_SCALES] = {.name = "indexer_mxfp4_scales",
                                            MXFP4_KEYS(0, HK_SCALES_AFTER_ROWS,
                                                       HK_MXFP4_SPLIT_ROWS)},
+    [HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE] = {.name = "deepseek_v32_no_rope", V32_CODES},
+    [HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE] = {.name = "deepseek_v32_zero_rope",
+                                             V32_CODES,
+                                             .zero_bytes = 128},
+    [HIPKV_FORMAT_DEEPSEEK_V41] = {.name = "deepseek_v41", V41_FP8_ROWS(HK_SCALES_AFTER_CODES)},
+    [HIPKV_FORMAT_DEEPSEEK_V41_SPLIT] = {.name = "deepseek_v41_split",
+                                         V41_FP8_ROWS(HK_SCALES_AFTER_ROWS),
+                                         .page_multiple = 512},
+    [HIPKV_FORMAT_DEEPSEEK_V41_FP4] = {.name = "deepseek_v41_fp4",
+                                       V41_FP4_ROWS(HK_SCALES_AFTER_CODES)},
+    [HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT] = {.name = "deepseek_v41_fp4_split",
+                                             V41_FP4_ROWS(HK_SCALES_AFTER_ROWS),
+                                             .page_multiple = 256},
 };
 enum { NUM_FORMATS = sizeof formats / sizeof formats[0] };
 
@@ -83,7 +100,7 @@ hk_row_layout hk_row_layout_of(const hk_format *format) {
     const int32_t width_16bit = format->nope_dim + format->rope_dim - format->code_width;
     return (hk_row_layout){.code_bytes = code_bytes,
                            .offset_16bit = code_bytes + in_row,
-                           .row_bytes = code_bytes + in_row + 2 * width_16bit,
+                           .row_bytes = code_bytes + in_row + 2 * width_16bit + format->zero_bytes,
                            .page_scale_bytes =
                                format->scale_place == HK_SCALES_AFTER_ROWS ? scale_bytes : 0,
                            .num_scales = scale_bytes / scale_size};

@@ -26,6 +26,7 @@ typedef struct hk_format {
     hk_scale_type scale_type;
     int32_t group_width; /* the codes that share a scale */
     hk_scale_place scale_place;
+    int32_t zero_bytes;    /* at the end of a row */
     float least_amax;      /* the default of hipkv_scaling */
     int32_t page_multiple; /* if set, the default page stride is rounded up to so many bytes */
     int32_t shuffled_rows; /* if set, a page is made of tiles of so many rows */

@@ -2,37 +2,49 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "harness/generate.h"
 #include "harness/probe.h"
 
+/* Of a row's codes. Its scales bring that to about 1. */
+static double code_deviation(const hipkv_cache *cache) {
+    if (cache->format == HIPKV_FORMAT_PLAIN)
+        return 1 / get_scale(cache->scale);
+    return layout_of(cache->format).has_e2m1 ? 2 : 32;
+}
+
 static void set_scales(const hipkv_cache *cache, int64_t slot, bool is_random) {
     if (cache->format == HIPKV_FORMAT_PLAIN)
         return;
-    uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
-    for (size_t i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V32 && i < 4; i++)
-        write_number(HIPKV_FP32, scales + 4 * i,
-                     is_random ? (double)(100 + random_below(200)) / 6400 : 1);
-    for (int i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V4 && i < 8; i++)
-        scales[i] = i == 7 ? 0 : (uint8_t)(is_random ? 121 + random_below(2) : 127);
+    const format_layout layout = layout_of(cache->format);
+    memset(mirror_host(cache_row_scales(cache, slot)), 0, (size_t)layout.scales);
+    for (int group = 0; group < cache_scaled_columns(cache) / layout.group_width; group++) {
+        double scale = 1;
+        if (is_random && layout.has_e8m0)
+            scale = ldexp(1, (int)random_below(2) - 6);
+        else if (is_random)
+            scale = (double)(100 + random_below(200)) / (200 * code_deviation(cache));
+        set_cache_scale(cache, slot, group, (float)scale);
+    }
 }
 
 void fill_cache_row(const hipkv_cache *cache, int64_t slot) {
     set_scales(cache, slot, true);
-    const double fp8_deviation =
-        cache->format == HIPKV_FORMAT_PLAIN ? 1 / get_scale(cache->scale) : 32;
+    const double deviation = code_deviation(cache);
     for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++) {
-        const hipkv_dtype dtype = cache_element_dtype(cache, column);
-        write_number(dtype, mirror_host(cache_element(cache, slot, column)),
-                     random_normal() * (hipkv_dtype_size(dtype) == 1 ? fp8_deviation : 1));
+        const bool is_code = hipkv_dtype_size(cache_element_dtype(cache, column)) == 1;
+        set_cache_code(cache, slot, column, random_normal() * (is_code ? deviation : 1));
     }
 }
 
 void set_cache_row(const hipkv_cache *cache, int64_t slot, double value) {
     set_scales(cache, slot, false);
     for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++)
-        write_number(cache_element_dtype(cache, column),
-                     mirror_host(cache_element(cache, slot, column)), value);
+        set_cache_code(cache, slot, column, value);
+    if (isnan(value) && layout_of(cache->format).has_e2m1)
+        memset(mirror_host(cache_row_scales(cache, slot)), 0x7F,
+               (size_t)layout_of(cache->format).scales);
 }
 
 static attention_shape with_defaults(attention_shape shape) {
@@ -44,9 +56,10 @@ static attention_shape with_defaults(attention_shape shape) {
         shape.cache_dtype = is_plain ? shape.dtype : HIPKV_FP8_E4M3;
     shape.q_dtype = shape.q_dtype ? shape.q_dtype : shape.dtype;
     shape.index_dtype = shape.index_dtype ? shape.index_dtype : HIPKV_INT32;
-    if (!shape.nope_dim)
-        shape.nope_dim = shape.format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512;
-    shape.rope_dim = is_plain ? shape.rope_dim : 64;
+    const hipkv_cache usual = describe_cache(shape.format, shape.cache_dtype, 1, 1);
+    shape.cache_dtype = usual.dtype;
+    shape.nope_dim = shape.nope_dim ? shape.nope_dim : usual.nope_dim;
+    shape.rope_dim = is_plain ? shape.rope_dim : usual.rope_dim;
     shape.score_deviation = shape.score_deviation != 0 ? shape.score_deviation : 1;
     return shape;
 }

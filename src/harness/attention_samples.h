@@ -8,7 +8,7 @@
 /* Normal values; in an fp8 format, with scales that differ by row and group. */
 void fill_cache_row(const hipkv_cache *cache, int64_t slot);
 
-/* Every element of a row, as stored; its scales become 1. */
+/* Every element of a row, as stored; its scales become 1, or NaN where e2m1 cannot. */
 void set_cache_row(const hipkv_cache *cache, int64_t slot, double value);
 
 typedef enum { KEYS_DENSE, KEYS_WITH_LENGTHS, KEYS_RAGGED, KEY_FORM_COUNT } key_form;
@@ -17,7 +17,7 @@ typedef enum { KEYS_DENSE, KEYS_WITH_LENGTHS, KEYS_RAGGED, KEY_FORM_COUNT } key_
 typedef struct attention_shape {
     int rows, heads, keys;
     hipkv_dtype dtype;       /* bf16 */
-    hipkv_dtype cache_dtype; /* the same; in a DeepSeek format, OCP e4m3 */
+    hipkv_dtype cache_dtype; /* the same; in a DeepSeek format, OCP e4m3 or e2m1 */
     hipkv_dtype q_dtype;     /* the same */
     hipkv_format format;
     int nope_dim, rope_dim; /* 512 + 0, or the format's */

@@ -15,10 +15,9 @@ static hipkv_cache new_cache(const compress_shape *shape) {
         return new_indexer_cache(shape->format, shape->cache_dtype, CACHE_PAGE_SIZE, pages);
     const bool has_scale =
         shape->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(shape->cache_dtype) == 1;
-    hipkv_cache cache = HIPKV_MAKE(
-        hipkv_cache, .format = shape->format, .dtype = shape->cache_dtype,
-        .page_size = CACHE_PAGE_SIZE, .num_pages = pages, .nope_dim = MLA_WIDTH - ROPE_DIM,
-        .rope_dim = ROPE_DIM, .scale = has_scale ? new_scale(0.3F) : NULL);
+    hipkv_cache cache = describe_cache(shape->format, shape->cache_dtype, CACHE_PAGE_SIZE, pages);
+    cache.nope_dim = MLA_WIDTH - cache.rope_dim;
+    cache.scale = has_scale ? new_scale(0.3F) : NULL;
     allocate_cache(&cache, shape->layout == LAYOUT_MISALIGNED);
     return cache;
 }

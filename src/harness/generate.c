@@ -66,22 +66,31 @@ void generate_cache(const hipkv_cache *cache) {
     }
     const float code_deviation = 1 << LOG2_CODE_DEVIATION;
     const int64_t stride = cache_row(cache, 1) - cache_row(cache, 0);
-    const bool is_plain = cache->format == HIPKV_FORMAT_PLAIN;
-    generate_normal(cache_part(cache, cache->data, cache->dtype, stride,
-                               cache->nope_dim + (is_plain ? cache->rope_dim : 0)),
-                    0, is_plain ? 1 : code_deviation);
-    if (is_plain)
+    if (cache->format == HIPKV_FORMAT_PLAIN) {
+        generate_normal(
+            cache_part(cache, cache->data, cache->dtype, stride, cache->nope_dim + cache->rope_dim),
+            0, 1);
         return;
+    }
+    const format_layout layout = layout_of(cache->format);
+    const int codes = cache_scaled_columns(cache);
     char *scales = cache_row_scales(cache, 0);
-    if (cache->rope_dim)
+    const int64_t scale_stride = cache_row_scales(cache, 1) - scales;
+    if (layout.has_e2m1) {
+        generate_normal(cache_part(cache, cache->data, HIPKV_UINT8, stride, codes / 2), 128, 40);
+        generate_normal(cache_part(cache, scales, HIPKV_FP8_E4M3, scale_stride, (int)layout.scales),
+                        0.35F, 0.04F);
+        return;
+    }
+    generate_normal(cache_part(cache, cache->data, cache->dtype, stride, codes), 0, code_deviation);
+    if (layout.rope_at)
         generate_normal(cache_part(cache, cache_element(cache, 0, cache->nope_dim), HIPKV_BF16,
                                    stride, cache->rope_dim),
                         0, 1);
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-        generate_normal(cache_part(cache, scales, HIPKV_UINT8, 8, 8),
+    if (layout.has_e8m0)
+        generate_normal(cache_part(cache, scales, HIPKV_UINT8, scale_stride, (int)layout.scales),
                         E8M0_BIAS - LOG2_CODE_DEVIATION + 0.5F, 0.3F);
     else
-        generate_normal(cache_part(cache, scales, HIPKV_FP32, cache_row_scales(cache, 1) - scales,
-                                   cache->nope_dim / 128),
+        generate_normal(cache_part(cache, scales, HIPKV_FP32, scale_stride, cache->nope_dim / 128),
                         1 / code_deviation, 0.1F / code_deviation);
 }

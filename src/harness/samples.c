@@ -154,14 +154,26 @@ hipkv_launch new_launch(size_t workspace_bytes) {
                       .fault = new_fault());
 }
 
+hipkv_cache describe_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
+                           int64_t num_pages) {
+    hipkv_format_info info = HIPKV_INIT(hipkv_format_info);
+    if (format == HIPKV_FORMAT_PLAIN || hipkv_get_format_info(format, 0, &info))
+        info = (hipkv_format_info){.nope_dim = 512, .rope_dim = 64};
+    return HIPKV_MAKE(hipkv_cache, .format = format,
+                      .dtype = layout_of(format).has_e2m1 ? HIPKV_UINT8 : dtype,
+                      .page_size = page_size, .num_pages = num_pages, .nope_dim = info.nope_dim,
+                      .rope_dim = info.rope_dim);
+}
+
 void allocate_cache(hipkv_cache *cache, int misalignment) {
     const size_t offset = (size_t)misalignment * hipkv_dtype_size(cache->dtype);
     cache->data = (char *)mirror_alloc(offset + cache_bytes(cache)) + offset;
 }
 
 void watch_cache_row(const hipkv_cache *cache, int64_t slot) {
-    enum { MARGIN = 64, V4_SCALE_BYTES = 8 };
+    enum { MARGIN = 64 };
     mirror_watch(cache_row(cache, slot) - MARGIN, MARGIN + cache_row_bytes(cache) + MARGIN);
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-        mirror_watch(cache_row_scales(cache, slot) - MARGIN, MARGIN + V4_SCALE_BYTES + MARGIN);
+    if (cache_bytes_apart(cache))
+        mirror_watch(cache_row_scales(cache, slot) - MARGIN,
+                     MARGIN + cache_bytes_apart(cache) + MARGIN);
 }

@@ -56,6 +56,10 @@ hipkv_fault *new_fault(void);
     })
 hipkv_launch new_launch(size_t workspace_bytes);
 
+/* With the format's widths, or 512 + 64, and no memory. V4.1's fp4 formats ignore `dtype`. */
+hipkv_cache describe_cache(hipkv_format format, hipkv_dtype dtype, int32_t page_size,
+                           int64_t num_pages);
+
 /* Gives the cache memory, full of the sentinel, `misalignment` elements into its buffer. */
 void allocate_cache(hipkv_cache *cache, int misalignment);
 

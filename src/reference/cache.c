@@ -20,7 +20,29 @@ format_layout layout_of(hipkv_format format) {
         [HIPKV_FORMAT_INDEXER_MXFP4] = {.row = 64, .scales = 4},
         [HIPKV_FORMAT_INDEXER_MXFP4_SHUFFLED] = {.row = 64, .scales = 4},
         [HIPKV_FORMAT_INDEXER_MXFP4_CODES] = {.row = 64},
-        [HIPKV_FORMAT_INDEXER_MXFP4_SCALES] = {.scales = 4}};
+        [HIPKV_FORMAT_INDEXER_MXFP4_SCALES] = {.scales = 4},
+        [HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE] = {.row = 528,
+                                               .scales_at = 512,
+                                               .scales = 16,
+                                               .group_width = 128},
+        [HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE] =
+            {.row = 656, .scales_at = 512, .scales = 16, .zeros = 128, .group_width = 128},
+        [HIPKV_FORMAT_DEEPSEEK_V41] = {.row = 528,
+                                       .scales_at = 512,
+                                       .scales = 16,
+                                       .group_width = 32,
+                                       .has_e8m0 = true,
+                                       .least_amax = 1e-4F},
+        [HIPKV_FORMAT_DEEPSEEK_V41_SPLIT] = {.row = 512,
+                                             .scales = 16,
+                                             .group_width = 32,
+                                             .has_e8m0 = true,
+                                             .least_amax = 1e-4F,
+                                             .page_multiple = 512},
+        [HIPKV_FORMAT_DEEPSEEK_V41_FP4] =
+            {.row = 288, .scales_at = 256, .scales = 32, .group_width = 16, .has_e2m1 = true},
+        [HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT] = {
+            .row = 256, .scales = 32, .group_width = 16, .has_e2m1 = true, .page_multiple = 256}};
     return layouts[format];
 }
 
@@ -39,6 +61,17 @@ size_t cache_row_bytes(const hipkv_cache *cache) {
     return (size_t)(cache->nope_dim + cache->rope_dim) * hipkv_dtype_size(cache->dtype);
 }
 
+size_t cache_bytes_apart(const hipkv_cache *cache) {
+    const format_layout layout = layout_of(cache->format);
+    return layout.scales_at ? 0 : (size_t)layout.scales;
+}
+
+int cache_scaled_columns(const hipkv_cache *cache) {
+    if (cache->format == HIPKV_FORMAT_PLAIN)
+        return 0;
+    return cache->nope_dim + (layout_of(cache->format).rope_at ? 0 : cache->rope_dim);
+}
+
 static int64_t row_stride_bytes(const hipkv_cache *cache) {
     return cache->row_stride ? cache->row_stride * (int64_t)hipkv_dtype_size(cache->dtype)
                              : (int64_t)cache_row_bytes(cache);
@@ -47,8 +80,7 @@ static int64_t row_stride_bytes(const hipkv_cache *cache) {
 static int64_t page_stride_bytes(const hipkv_cache *cache) {
     if (cache->page_stride)
         return cache->page_stride * (int64_t)hipkv_dtype_size(cache->dtype);
-    const format_layout layout = layout_of(cache->format);
-    const int64_t apart = layout.scales_at ? 0 : layout.scales;
+    const int64_t apart = (int64_t)cache_bytes_apart(cache);
     return padded_page(cache->format, cache->page_size * (row_stride_bytes(cache) + apart));
 }
 
@@ -73,8 +105,8 @@ char *cache_row_scales(const hipkv_cache *cache, int64_t slot) {
 }
 
 hipkv_dtype cache_element_dtype(const hipkv_cache *cache, int column) {
-    const bool is_rope = column >= cache->nope_dim;
-    return cache->format != HIPKV_FORMAT_PLAIN && is_rope ? HIPKV_BF16 : cache->dtype;
+    const bool is_scaled = column < cache_scaled_columns(cache);
+    return cache->format != HIPKV_FORMAT_PLAIN && !is_scaled ? HIPKV_BF16 : cache->dtype;
 }
 
 char *cache_element(const hipkv_cache *cache, int64_t slot, int column) {
@@ -82,7 +114,9 @@ char *cache_element(const hipkv_cache *cache, int64_t slot, int column) {
     if (cache->format == HIPKV_FORMAT_INDEXER_SHUFFLED)
         return page_of(cache, slot) + t / 16 * 2048 + d / 16 * 256 + t % 16 * 16 + d % 16;
     char *row = cache_row(cache, slot);
-    if (cache->format == HIPKV_FORMAT_PLAIN || column < cache->nope_dim)
+    if (layout_of(cache->format).has_e2m1)
+        return row + column / 2;
+    if (cache->format == HIPKV_FORMAT_PLAIN || column < cache_scaled_columns(cache))
         return row + (size_t)column * hipkv_dtype_size(cache->dtype);
     return row + layout_of(cache->format).rope_at + INT64_C(2) * (column - cache->nope_dim);
 }
@@ -91,17 +125,43 @@ float cache_element_scale(const hipkv_cache *cache, int64_t slot, int column) {
     const format_layout layout = layout_of(cache->format);
     if (!layout.group_width)
         return get_scale(cache->scale);
-    if (column >= cache->nope_dim)
+    if (column >= cache_scaled_columns(cache))
         return 1;
     const uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
     const int group = column / layout.group_width;
+    if (layout.has_e2m1)
+        return (float)read_number(HIPKV_FP8_E4M3, scales + group);
     if (!layout.has_e8m0)
         return (float)read_number(HIPKV_FP32, scales + group * sizeof(float));
     return scales[group] == 255 ? NAN : ldexpf(1, scales[group] - 127);
 }
 
+void set_cache_scale(const hipkv_cache *cache, int64_t slot, int group, float scale) {
+    const format_layout layout = layout_of(cache->format);
+    uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
+    if (layout.has_e2m1)
+        write_number(HIPKV_FP8_E4M3, scales + group, scale);
+    else if (layout.has_e8m0)
+        scales[group] = (uint8_t)(127 + ilogbf(scale));
+    else
+        write_number(HIPKV_FP32, scales + group * sizeof(float), scale);
+}
+
+double cache_code(const hipkv_cache *cache, int64_t slot, int column) {
+    const uint8_t *element = mirror_host(cache_element(cache, slot, column));
+    return layout_of(cache->format).has_e2m1
+               ? read_e2m1(element, column)
+               : read_number(cache_element_dtype(cache, column), element);
+}
+
+void set_cache_code(const hipkv_cache *cache, int64_t slot, int column, double value) {
+    uint8_t *element = mirror_host(cache_element(cache, slot, column));
+    if (layout_of(cache->format).has_e2m1)
+        write_e2m1(element, column, value);
+    else
+        write_number(cache_element_dtype(cache, column), element, value);
+}
+
 float cache_value(const hipkv_cache *cache, int64_t slot, int column) {
-    const void *element = mirror_host(cache_element(cache, slot, column));
-    return (float)read_number(cache_element_dtype(cache, column), element) *
-           cache_element_scale(cache, slot, column);
+    return (float)cache_code(cache, slot, column) * cache_element_scale(cache, slot, column);
 }

@@ -13,7 +13,9 @@ stored_number tensor_number(const hipkv_tensor *tensor, int64_t i, int64_t j, in
 static float value_of(stored_number number) {
     if (!number.host)
         return 0;
-    return (float)read_number(number.dtype, number.host) * (number.is_scaled ? number.scale : 1);
+    const double stored = number.is_e2m1 ? read_e2m1(number.host, number.column)
+                                         : read_number(number.dtype, number.host);
+    return (float)stored * (number.is_scaled ? number.scale : 1);
 }
 
 void convert_number(stored_number from, stored_number to, uint32_t flags) {
@@ -29,7 +31,10 @@ void convert_number(stored_number from, stored_number to, uint32_t flags) {
         value = copysignf((float)fmin(largest_number(from.is_scaled ? HIPKV_FP32 : from.dtype),
                                       largest_number(to.dtype)),
                           value);
-    write_number(to.dtype, to.host, to.is_scaled ? value / to.scale : value);
+    if (to.is_e2m1)
+        write_e2m1(to.host, to.column, value / to.scale);
+    else
+        write_number(to.dtype, to.host, to.is_scaled ? value / to.scale : value);
 }
 
 float scale_for_numbers(const stored_number *group, int count, hipkv_dtype dtype,

@@ -10,6 +10,8 @@ typedef struct stored_number {
     void *host; /* null is padding, which reads as zero */
     bool is_scaled;
     float scale;
+    bool is_e2m1;
+    int column; /* of such a code */
 } stored_number;
 
 stored_number tensor_number(const hipkv_tensor *tensor, int64_t i, int64_t j, int64_t k);

@@ -22,7 +22,9 @@ static stored_number cache_number(const hipkv_cache *cache, int64_t slot, int co
     stored_number number = {.dtype = cache_element_dtype(cache, column),
                             .is_scaled = cache->format == HIPKV_FORMAT_PLAIN
                                              ? cache->scale && cache->dtype != kept
-                                             : column < cache->nope_dim};
+                                             : column < cache_scaled_columns(cache),
+                            .is_e2m1 = layout_of(cache->format).has_e2m1,
+                            .column = column};
     if (slot >= 0) {
         number.host = mirror_host(cache_element(cache, slot, column));
         number.scale = cache_element_scale(cache, slot, column);
@@ -37,14 +39,16 @@ static void write_scales(const hipkv_cache *cache, int64_t slot, const stored_nu
     scaling.is_power_of_two |= layout.has_e8m0;
     if (scaling.least_amax == 0)
         scaling.least_amax = layout.least_amax;
+    if (scaling.divisor == 0 && layout.has_e2m1)
+        scaling.divisor = 6;
     memset(scales, 0, (size_t)layout.scales);
-    for (int64_t i = 0; i < cache->nope_dim / layout.group_width; i++) {
-        const float scale = scale_for_numbers(row + layout.group_width * i, layout.group_width,
-                                              cache->dtype, scaling);
-        if (layout.has_e8m0)
-            scales[i] = (uint8_t)(127 + ilogbf(scale));
-        else
-            write_number(HIPKV_FP32, scales + 4 * i, scale);
+    memset((char *)mirror_host(cache_row(cache, slot)) + layout.row - layout.zeros, 0,
+           (size_t)layout.zeros);
+    for (int first = 0; first < cache_scaled_columns(cache); first += layout.group_width) {
+        const float scale =
+            scale_for_numbers(row + first, layout.group_width, cache->dtype, scaling);
+        set_cache_scale(cache, slot, first / layout.group_width,
+                        layout.has_e2m1 ? fmaxf(scale, 0x1p-9F) : scale);
     }
 }
 

@@ -4,9 +4,7 @@
 
 #include "reference/convert.h"
 
-enum { GROUP = MXFP4_WIDTH / MXFP4_SCALES, SIGN = 8, BIAS = 127 };
-
-static const double magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+enum { GROUP = MXFP4_WIDTH / MXFP4_SCALES, BIAS = 127 };
 
 int64_t mxfp4_offset(hipkv_format format, int64_t page_size, int64_t t, int64_t i) {
     const int64_t s = i - MXFP4_CODES;
@@ -45,23 +43,9 @@ mxfp4_row mxfp4_in_tensors(const hipkv_tensor *codes, const hipkv_tensor *scales
 
 void read_mxfp4(const mxfp4_row *row, double *values) {
     for (int d = 0; d < MXFP4_WIDTH; d++) {
-        const int code = d % 2 ? *row->bytes[d / 2] / 16 : *row->bytes[d / 2] % 16;
         const int exponent = *row->bytes[MXFP4_CODES + d / GROUP];
-        const double size = exponent == 255 ? NAN : ldexp(magnitudes[code % SIGN], exponent - BIAS);
-        values[d] = code >= SIGN ? -size : size;
+        values[d] = exponent == 255 ? NAN : ldexp(read_e2m1(row->bytes[d / 2], d), exponent - BIAS);
     }
-}
-
-static int nearest_code(double value) {
-    if (isnan(value))
-        return 7;
-    int code = 0;
-    for (; code < 7; code++) {
-        const double middle = (magnitudes[code] + magnitudes[code + 1]) / 2;
-        if (fabs(value) < middle || (fabs(value) == middle && code % 2 == 0))
-            break;
-    }
-    return signbit(value) ? code + SIGN : code;
 }
 
 void write_mxfp4(const mxfp4_row *row, const float *values, hipkv_scaling scaling) {
@@ -74,8 +58,7 @@ void write_mxfp4(const mxfp4_row *row, const float *values, hipkv_scaling scalin
             group[i] = (stored_number){.dtype = HIPKV_FP32, .host = (void *)&values[first + i]};
         const double scale = scale_for_numbers(group, GROUP, HIPKV_UINT8, scaling);
         *row->bytes[MXFP4_CODES + first / GROUP] = (uint8_t)(ilogb(scale) + BIAS);
-        for (int d = first; d < first + GROUP; d += 2)
-            *row->bytes[d / 2] = (uint8_t)(nearest_code(values[d] / scale) +
-                                           16 * nearest_code(values[d + 1] / scale));
+        for (int d = first; d < first + GROUP; d++)
+            write_e2m1(row->bytes[d / 2], d, values[d] / scale);
     }
 }

@@ -76,3 +76,28 @@ void write_number(hipkv_dtype dtype, void *at, double value) {
     const uint32_t bits = encode_number(dtype, value);
     memcpy(at, &bits, hipkv_dtype_size(dtype));
 }
+
+enum { E2M1_SIGN = 8 };
+static const double e2m1_magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+
+static int nearest_e2m1(double value) {
+    if (isnan(value))
+        return 7;
+    int code = 0;
+    for (; code < 7; code++) {
+        const double middle = (e2m1_magnitudes[code] + e2m1_magnitudes[code + 1]) / 2;
+        if (fabs(value) < middle || (fabs(value) == middle && code % 2 == 0))
+            break;
+    }
+    return signbit(value) ? code + E2M1_SIGN : code;
+}
+
+double read_e2m1(const uint8_t *at, int column) {
+    const int code = column % 2 ? *at / 16 : *at % 16;
+    return code >= E2M1_SIGN ? -e2m1_magnitudes[code - E2M1_SIGN] : e2m1_magnitudes[code];
+}
+
+void write_e2m1(uint8_t *at, int column, double value) {
+    const int code = nearest_e2m1(value);
+    *at = (uint8_t)(column % 2 ? *at % 16 + 16 * code : *at / 16 * 16 + code);
+}

@@ -13,6 +13,11 @@ uint32_t encode_number(hipkv_dtype dtype, double value);
 double round_number(hipkv_dtype dtype, double value);
 double largest_number(hipkv_dtype dtype);
 
+/* e2m1, in the half of a byte that an element of this column has. It saturates, and NaN becomes 6.
+ */
+double read_e2m1(const uint8_t *at, int column);
+void write_e2m1(uint8_t *at, int column, double value);
+
 /* At a host address. */
 double read_number(hipkv_dtype dtype, const void *at);
 void write_number(hipkv_dtype dtype, void *at, double value);

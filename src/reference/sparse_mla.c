@@ -108,16 +108,18 @@ static void attend_head(const hipkv_sparse_mla_args *args, int64_t row, int head
     free(scores);
 }
 
-/* In every format, a run of 64 elements is contiguous, and has one type and one scale. */
+/* A run of elements is contiguous, and has one type and one scale. */
 static void read_key(key k, double *values) {
-    enum { RUN = 64 };
-    for (int first = 0; first < k.cache->nope_dim + k.cache->rope_dim; first += RUN) {
-        const char *element = mirror_host(cache_element(k.cache, k.slot, first));
+    const format_layout layout = layout_of(k.cache->format);
+    const int run = layout.group_width && layout.group_width < 64 ? layout.group_width : 64;
+    for (int first = 0; first < k.cache->nope_dim + k.cache->rope_dim; first += run) {
+        const uint8_t *elements = mirror_host(cache_element(k.cache, k.slot, first));
         const hipkv_dtype dtype = cache_element_dtype(k.cache, first);
         const double scale = cache_element_scale(k.cache, k.slot, first);
         const size_t size = hipkv_dtype_size(dtype);
-        for (int d = first; d < first + RUN; d++, element += size)
-            values[d] = read_number(dtype, element) * scale;
+        for (int i = 0; i < run; i++)
+            values[first + i] = scale * (layout.has_e2m1 ? read_e2m1(elements + i / 2, i)
+                                                         : read_number(dtype, elements + i * size));
     }
 }
 
@@ -189,8 +191,9 @@ void download_sparse_mla_inputs(const hipkv_sparse_mla_args *args, int64_t row) 
     for (int64_t j = 0; j < count; j++) {
         const hipkv_cache *cache = keys[j].cache;
         *end++ = (mirror_range){cache_row(cache, keys[j].slot), cache_row_bytes(cache)};
-        if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-            *end++ = (mirror_range){cache_row_scales(cache, keys[j].slot), 8};
+        if (cache_bytes_apart(cache))
+            *end++ =
+                (mirror_range){cache_row_scales(cache, keys[j].slot), cache_bytes_apart(cache)};
     }
     mirror_download_ranges(ranges, end - ranges);
     free(ranges);

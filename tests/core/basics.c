@@ -52,7 +52,13 @@ Test(basics, formats_have_their_documented_geometry) {
         {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4", 128, 0, 68, 4, 1, 1, 4352},
         {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_shuffled", 128, 0, 68, 4, 32, 1, 4352},
         {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_codes", 128, 0, 64, 0, 64, 1, 4096},
-        {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_scales", 128, 0, 4, 4, 64, 1, 256}};
+        {0, HIPKV_FAMILY_INDEXER, "indexer_mxfp4_scales", 128, 0, 4, 4, 64, 1, 256},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v32_no_rope", 512, 0, 528, 0, 1, 1, 33792},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v32_zero_rope", 512, 0, 656, 0, 1, 1, 41984},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v41", 448, 64, 528, 0, 1, 1, 33792},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v41_split", 448, 64, 528, 16, 1, 512, 33792},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v41_fp4", 448, 64, 288, 0, 1, 1, 18432},
+        {0, HIPKV_FAMILY_MLA, "deepseek_v41_fp4_split", 448, 64, 288, 32, 1, 256, 18432}};
     enum { FORMATS = sizeof expected / sizeof expected[0] };
     hipkv_format_info info = HIPKV_INIT(hipkv_format_info);
     for (hipkv_format format = 0; format < FORMATS; format++) {

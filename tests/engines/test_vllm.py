@@ -34,8 +34,9 @@ def test_bf16_with_chunked_prefill_and_prefix_caching(model):
     assert figure(output, "prefix_cache_hits") > 0
 
 
-def test_656_bytes():
-    generate("glm_moe_dsa", "--kv-cache-dtype", "fp8_ds_mla")
+@pytest.mark.parametrize("model", ["glm_moe_dsa", "glm5_next"])
+def test_656_bytes(model):
+    generate(model, "--kv-cache-dtype", "fp8_ds_mla")
 
 
 def test_plain_fp8_without_rope():

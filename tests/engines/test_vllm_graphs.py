@@ -46,6 +46,7 @@ def test_dense_graphs(model, prefill):
         ("deepseek_v32", "fp8"),
         ("glm5_next", "fp8"),
         ("glm_moe_dsa", "fp8_ds_mla"),
+        ("glm5_next", "fp8_ds_mla"),
         ("deepseek_v3", "fp8"),
     ],
 )

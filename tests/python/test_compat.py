@@ -181,9 +181,7 @@ def test_flash_mla_schedule_has_upstreams_fields():
     )
 
 
-@pytest.mark.parametrize(
-    ("head_dim", "row_bytes"), [(512, 528), (512, 288), (576, 352), (512, 656)]
-)
+@pytest.mark.parametrize(("head_dim", "row_bytes"), [(512, 288), (576, 352), (512, 656)])
 def test_flash_mla_rows_that_hipkv_lacks_are_unsupported(head_dim, row_bytes):
     q, cache = randn(1, 1, 2, head_dim), zero_bytes(1, 2, 1, row_bytes).view(FP8)
     with pytest.raises(hipkv.UnsupportedError, match=str(row_bytes)):

@@ -105,10 +105,9 @@ def test_what_has_no_kernel_is_refused():
     window = (rows[None], rows, zero_bytes(1, 2 * 584), one, one, cos_sin, 8, EPSILON, 2)
     insert = vllm.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert
     refusals = {
-        "kv_mxfp8": lambda: insert(*window, kv_mxfp8=True),
         "interleaved": lambda: insert(*window, is_q_interleaved=True),
-        "rows of 528": lambda: vllm.rope_quant_insert(
-            rows, one, cos_sin, zero_bytes(1, 2, 528), one, 1
+        "rows of 656": lambda: vllm.rope_quant_insert(
+            rows, one, cos_sin, zero_bytes(1, 2, 656), one, 1
         ),
         "prev_rows": lambda: vllm.fused_save_compress_norm(
             rows.float(), one, None, one, None, None, weight, EPSILON, 1, rows, prev_rows=rows

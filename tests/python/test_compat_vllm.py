@@ -68,7 +68,7 @@ def test_ds_mla_scales_are_powers_of_two_with_a_floor(call, dtype, scale):
     assert cache[0, 0, 512:528].view(torch.float32).tolist() == [scale] * 3 + [2**-13]
 
 
-@pytest.mark.parametrize(("width", "rope_dim"), [(656, 0), (528, 0), (584, 64)])
+@pytest.mark.parametrize(("width", "rope_dim"), [(528, 64), (288, 0), (584, 64)])
 def test_other_ds_mla_rows_are_unsupported(width, rope_dim):
     arguments = randn(1, 512), randn(1, rope_dim), zero_bytes(1, 1, width), ints([0])
     with pytest.raises(hipkv.UnsupportedError, match="fp8_ds_mla"):

@@ -117,7 +117,7 @@ Test(command, info_and_selftest_report_the_machine) {
 Test(command, the_demo_passes_for_every_model_and_format) {
     FOR_EACH (const char *, layer, "glm-5.3-flash --format fp8-fnuz", "GLM-5 --format fp16",
               "glm-5 --format fp8-e5m2 --variant sparse_mla_plain", "deepseek-v3.2", "deepseek-v4",
-              "deepseek-v4 --format fp8") {
+              "deepseek-v4 --format fp8", "deepseek-v4.1", "glm-5.3-flash --format glm-528") {
         char line[256];
         snprintf(line, sizeof line, "demo --heads 3 --sequences 2 --length 40 --steps 5 --model %s",
                  layer);

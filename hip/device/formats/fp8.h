@@ -78,9 +78,16 @@ HK_DEVICE packet<float, 4> decode_fp8_word(hipkv_dtype dtype, uint32_t codes) {
     return values;
 }
 
+// An OCP code is worth twice the same FNUZ code, but for -0 and the NaNs. This mends the first, and
+// notes the second in the top bits of the bytes of `nans`.
+HK_DEVICE uint32_t ocp_as_halved_fnuz(uint32_t codes, uint32_t &nans) {
+    const uint32_t magnitudes = codes & 0x7F7F7F7F;
+    nans |= magnitudes + 0x01010101;
+    return (codes & (magnitudes + 0x7F7F7F7F) & 0x80808080) | magnitudes;
+}
+
 // Eight codes as bf16 of exactly their value over fp8_as_bf16_divisor. A NaN may move to the first.
 HK_DEVICE bytes16 fp8_as_bf16(hipkv_dtype dtype, const bytes8 &codes) {
-    // An OCP code is worth twice the same FNUZ code, but for -0 and the NaNs.
     const bool is_mended = NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ && dtype == HIPKV_FP8_E4M3;
     bytes16 pairs;
     uint32_t nans = 0;
@@ -92,11 +99,8 @@ HK_DEVICE bytes16 fp8_as_bf16(hipkv_dtype dtype, const bytes8 &codes) {
             return for_each<2>([&](int pair) { pairs.at[2 * i + pair] = four.at[pair]; });
         }
 #endif
-        if (is_mended) {
-            const uint32_t magnitudes = word & 0x7F7F7F7F;
-            nans |= magnitudes + 0x01010101;
-            word = (word & (magnitudes + 0x7F7F7F7F) & 0x80808080) | magnitudes;
-        }
+        if (is_mended)
+            word = ocp_as_halved_fnuz(word, nans);
         const auto bits = bits_as<bytes16>(decode_fp8_word(is_mended ? NATIVE_FP8 : dtype, word));
         for_each<2>([&](int pair) {
             pairs.at[2 * i + pair] =

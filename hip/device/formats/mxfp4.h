@@ -2,6 +2,7 @@
 #ifndef HK_DEVICE_FORMATS_MXFP4_H
 #define HK_DEVICE_FORMATS_MXFP4_H
 
+#include "device/formats/e2m1.h"
 #include "device/formats/indexer.h"
 
 namespace hipkv {
@@ -34,17 +35,6 @@ HK_DEVICE int64_t mxfp4_scale_offset(const hk_key_view &keys, int group, int64_t
     const int in_tile =
         either(keys.tile_rows == HK_MXFP4_SHUFFLED_ROWS, group % 2 * 64 + group / 2, group * 64);
     return either<int64_t>(keys.tile_rows, in_tile, group * stride);
-}
-
-HK_DEVICE uint32_t encode_e2m1(float value) {
-    const float size = float_min(__builtin_fabsf(value), 6);
-    // Below 1 the steps are halves, as they are in fp32 from 2^22 on. From 1, one fraction bit
-    // stays.
-    const uint32_t bits = bits_as<uint32_t>(size);
-    const uint32_t subnormal = bits_as<uint32_t>(size + 0x1p22F) & 7;
-    const uint32_t normal = ((bits + 0x1FFFFF + (bits >> 22 & 1)) >> 22) - 2 * 126;
-    const uint32_t sign = either(value == value, bits_as<uint32_t>(value) >> 28 & 8, 0U);
-    return either(size < 1, subnormal, normal) | sign;
 }
 
 struct mxfp4_piece {

@@ -3,7 +3,7 @@
 #ifndef HK_DEVICE_FORMATS_ROW_H
 #define HK_DEVICE_FORMATS_ROW_H
 
-#include "device/formats/fp8.h"
+#include "device/formats/e2m1.h"
 #include "device/wave.h"
 
 namespace hipkv {
@@ -15,6 +15,17 @@ HK_DEVICE char *row_at(const hk_cache_view &cache, int32_t slot) {
     return cache.data + hipkv_row_offset(cache.rows, slot);
 }
 
+HK_DEVICE bool has_e2m1(const hk_cache_view &cache) {
+    return cache.scale_type == HK_SCALE_E4M3;
+}
+
+constexpr int E2M1_GROUP_WIDTH = 2 * PIECE_WIDTH;
+
+HK_DEVICE char *e2m1_scale_at(const hk_cache_view &cache, int32_t slot, int column) {
+    return scale_word_at(cache, slot, 0) + (unsigned)column / E2M1_GROUP_WIDTH;
+}
+
+// Not for e2m1.
 HK_DEVICE int column_offset(const hk_cache_view &cache, int column) {
     return column < cache.code_width ? column
                                      : cache.offset_16bit + 2 * (column - cache.code_width);
@@ -22,6 +33,10 @@ HK_DEVICE int column_offset(const hk_cache_view &cache, int column) {
 
 // The piece that starts at `column`, a multiple of PIECE_WIDTH.
 HK_DEVICE piece load_cache_piece(const hk_cache_view &cache, int32_t slot, int column) {
+    if (has_e2m1(cache))
+        return decode_e2m1_piece(
+            load_anywhere<uint32_t>(row_at(cache, slot) + column / 2, cache.is_aligned),
+            decode_e4m3_scale(load<uint8_t>(e2m1_scale_at(cache, slot, column))));
     const char *from = row_at(cache, slot) + column_offset(cache, column);
     if (column >= cache.code_width)
         return decode_16bit(cache.dtype_16bit, load_16bit(from, cache.is_aligned));
@@ -30,9 +45,9 @@ HK_DEVICE piece load_cache_piece(const hk_cache_view &cache, int32_t slot, int c
                       decode_scale(cache, load_scale_word(cache, slot, group), group));
 }
 
-// Makes the scales of a row, and stores them with its codes. Neighbouring lanes hold neighbouring
-// pairs of pieces, from `column` on, and they cover the padding of the scales too. Every lane of
-// the wave comes here; those with slot -1 store nothing.
+// Makes the scales of an fp8 row, and stores them with its codes. Neighbouring lanes hold
+// neighbouring pairs of pieces, from `column` on, and they cover the padding of the scales too.
+// Every lane of the wave comes here; those with slot -1 store nothing.
 HK_DEVICE void store_quantized(const hk_cache_view &cache, const hipkv_scaling &scaling,
                                int32_t slot, int column, const piece (&values)[2]) {
     static_assert(2 * PIECE_WIDTH == 1 << HK_LOG2_MIN_GROUP_WIDTH);
@@ -57,6 +72,20 @@ HK_DEVICE void store_quantized(const hk_cache_view &cache, const hipkv_scaling &
                              quantize(cache.code_dtype, values[1], divisor)};
     store_fp8(row_at(cache, slot) + column_offset(cache, column), cache.is_aligned,
               bits_as<bytes16>(codes));
+    if (column < cache.zero_bytes)
+        store_fp8(row_at(cache, slot) + cache.offset_16bit + column, cache.is_aligned, bytes16{});
+}
+
+// The same for a row of fp8 or of e2m1.
+HK_DEVICE void store_any_codes(const hk_cache_view &cache, const hipkv_scaling &scaling,
+                               int32_t slot, int column, const piece (&values)[2]) {
+    if (!has_e2m1(cache))
+        return store_quantized(cache, scaling, slot, column, values);
+    if (slot < 0)
+        return;
+    const e2m1_group group = quantize_e2m1(scaling, values);
+    store_elements<uint8_t>(row_at(cache, slot) + column / 2, 1, cache.is_aligned, group.codes);
+    store(e2m1_scale_at(cache, slot, column), group.scale);
 }
 
 } // namespace hipkv

@@ -5,8 +5,8 @@
 #ifndef HK_KERNELS_ATTENTION_GATHER_H
 #define HK_KERNELS_ATTENTION_GATHER_H
 
+#include "kernels/attention/codecs/codec.h"
 #include "kernels/attention/sources/reader.h"
-#include "kernels/attention/tile.h"
 
 namespace hipkv {
 
@@ -28,7 +28,9 @@ struct key_gather {
     };
 
     HK_DEVICE key_gather(const hk_attention_params &params, const kv_split &split)
-        : format(params.lists[0].cache), source(params, split) {}
+        : format(params.lists[0].cache), source(params, split),
+          are_unlike(!hk_is_microscaled(&format) ||
+                     !hk_is_microscaled(&params.lists[params.num_lists - 1].cache)) {}
 
     // Call this first. The address of the zeros is as cold as a parameter.
     static HK_DEVICE void warm() {
@@ -53,7 +55,9 @@ struct key_gather {
     // With IS_ASYNC this writes the tile, and the caller commits and waits for the copies. Without,
     // it has no branch among its loads, since each would make the compiler wait for those before.
     HK_DEVICE void start(unsigned index, in_flight &held, const stage &to, step_range steps = {}) {
-        if constexpr (!IS_ASYNC) {
+        if constexpr (Codec::IS_MICROSCALED) {
+            codec.fetch(source.cache(index), tile_rows{own, index}, held);
+        } else if constexpr (!IS_ASYNC) {
             codec.fetch(tile_rows{own, index}, held);
         } else if (index < (unsigned)tiles()) {
             store_mask(index, to, steps);
@@ -107,9 +111,13 @@ struct key_gather {
     typename reader::pending next = source.look_ahead(own_tile(), own_key());
     key_location own = {};
     const loader codec{format};
+    const bool are_unlike; // only for the codec that reads such caches
 
-    // Whether rows can be loaded in whole pieces.
+    // Whether rows can be loaded in whole pieces. Two caches of unlike classes cannot.
     HK_DEVICE bool is_aligned() const {
+        if constexpr (Codec::STORAGES & HK_STORED_UNLIKE)
+            if (__builtin_expect(are_unlike, 0))
+                return false;
         return !LOADS_NEED_ALIGNMENT || __builtin_expect(format.is_aligned, 1);
     }
 

@@ -3,7 +3,7 @@
 
 #include "device/entry.h"
 #include "device/norm.h"
-#include "kernels/cache/mla_rows.h"
+#include "kernels/cache/mla_microscaled_rows.h"
 
 namespace hipkv {
 
@@ -96,7 +96,7 @@ HK_DEVICE hk_mla_prologue_params specialize(hk_mla_prologue_params p) {
     return p;
 }
 
-template <bool IS_FAST_PATH>
+template <bool IS_FAST_PATH, bool IS_MICROSCALED = false>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
     const int64_t block = begin_block(given, first_block);
@@ -110,6 +110,8 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     const prologue_steps<IS_FAST_PATH> steps = {p.norm, p.join};
     if (block >= p.join.first_block)
         steps.move_query_nope(p.write, thread);
+    else if constexpr (IS_MICROSCALED)
+        microscaled_rows<IS_FAST_PATH, !IS_FAST_PATH, true>::convert(p.write, block, steps);
     else
         convert_or_rotate<IS_FAST_PATH>(p.write, block, steps);
 }
@@ -120,3 +122,7 @@ hk_kernel hk_mla_prologue_kernel =
     HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true>);
 hk_kernel hk_mla_prologue_any_kernel =
     HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false>);
+hk_kernel hk_mla_microscaled_prologue_kernel =
+    HK_KERNEL("mla_microscaled_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true, true>);
+hk_kernel hk_mla_microscaled_any_kernel =
+    HK_KERNEL("mla_microscaled_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false, true>);

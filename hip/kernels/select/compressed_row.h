@@ -44,7 +44,7 @@ HK_DEVICE void store_row(const hk_row_writer &writer, int32_t slot,
 HK_DEVICE void store_row(const hk_row_writer &writer, int32_t slot,
                          const row_share<HK_COMPRESS_MLA_WIDTH> &row) {
     if (writer.first_element > 0)
-        store_quantized(writer.cache, writer.scaling, slot, row.column(0), row.pieces);
+        store_any_codes(writer.cache, writer.scaling, slot, row.column(0), row.pieces);
     if (slot < 0 || row.column(0) < writer.first_element)
         return;
     const float scale = load_tensor_scale(writer.cache);

@@ -11,8 +11,10 @@ enum {
     HK_STORED_FP8 = 1 << 1, /* with at most one scale for the cache */
     HK_STORED_FP8_FP32_PER_128 = 1 << 2,
     HK_STORED_FP8_E8M0_PER_64 = 1 << 3,
-    HK_STORED_OTHERWISE = 1 << 4,
-    HK_STORED_ANYHOW = (1 << 5) - 1
+    HK_STORED_MICROSCALED = 1 << 4, /* two caches may differ in their codes */
+    HK_STORED_UNLIKE = 1 << 5,      /* two caches of other classes, both exact in bf16 */
+    HK_STORED_OTHERWISE = 1 << 6,
+    HK_STORED_ANYHOW = (1 << 7) - 1
 };
 
 /* What some kernels ask of a call. */
@@ -20,7 +22,8 @@ enum {
     HK_IF_NATIVE_CODES = 1 << 0, /* its caches are in the chip's own e4m3 */
     HK_IF_FP8_PRODUCTS = 1 << 1, /* it allows them, and has one plain cache, of its query's type */
     /* Its codes are of one e4m3 encoding, and only a lone cache has a tensor scale. */
-    HK_IF_ALIKE_E4M3 = 1 << 2
+    HK_IF_ALIKE_E4M3 = 1 << 2,
+    HK_IF_NO_FOREIGN_FNUZ = 1 << 3 /* none of its caches is in FNUZ, unless the chip is */
 };
 
 /* What a call needs of a kernel, or what a kernel supports. The planner filters by this. */

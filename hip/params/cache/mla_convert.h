@@ -48,15 +48,21 @@ HK_EXTERN hk_kernel hk_mla_gather_kernel;  /* from any cache */
 HK_EXTERN hk_kernel hk_mla_convert_kernel; /* between any two sides, without RoPE */
 
 /* The fast path from 16-bit tensors to a cache with scales of its own, for rows of this shape. Each
- * kernel has one group width, from the widest down. Other rows take hk_mla_convert_kernel. */
+ * of the first has one group width, from the widest down, and the last takes the widest groups with
+ * no RoPE part. Other rows take hk_mla_convert_kernel. */
 enum {
     HK_MLA_QUANTIZE_LOG2_LANES = 5,
     HK_MLA_QUANTIZE_ROPE_WIDTH = 64,
     HK_MLA_QUANTIZE_GROUP_WIDTHS = 2
 };
 HK_EXTERN hk_kernel hk_mla_quantize_kernels[HK_MLA_QUANTIZE_GROUP_WIDTHS];
+HK_EXTERN hk_kernel hk_mla_quantize_nope_kernel;
 
-/* Does every job, and needs nothing. */
+/* The fast path between 16-bit tensors and a microscaled cache, without RoPE. The other kernels
+ * here take no such cache. */
+HK_EXTERN hk_kernel hk_mla_microscaled_write_kernel, hk_mla_microscaled_gather_kernel;
+
+/* Does every other job, and needs nothing. */
 HK_EXTERN hk_kernel hk_mla_convert_any_kernel;
 
 #endif

@@ -29,4 +29,7 @@ typedef struct hk_mla_prologue_params {
  */
 HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_prologue_any_kernel;
 
+/* The same for a microscaled cache. The second also gathers from one, and converts. */
+HK_EXTERN hk_kernel hk_mla_microscaled_prologue_kernel, hk_mla_microscaled_any_kernel;
+
 #endif

@@ -26,9 +26,9 @@ typedef struct device_costs {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 int hk_call_class(uint32_t storage, int64_t heads) {
-    return storage == HK_STORED_OTHERWISE ? HK_NO_CALL_CLASS
-                                          : __builtin_ctz(storage) * HK_HEAD_CLASSES +
-                                                (heads > HK_FEW_HEADS) + (heads > HK_MANY_HEADS);
+    return storage >> HK_COSTED_STORAGES ? HK_NO_CALL_CLASS
+                                         : __builtin_ctz(storage) * HK_HEAD_CLASSES +
+                                               (heads > HK_FEW_HEADS) + (heads > HK_MANY_HEADS);
 }
 
 static void list_built_in(hk_call *call, const hk_device *device, hk_costs *costs) {

@@ -7,8 +7,8 @@
 #include "core/call.h"
 #include "params/attention/kernels.h"
 
-/* A table is used or not for each class of calls: a storage that matrix kernels read, with few,
- * many or very many heads. */
+/* A table is used or not for each class of calls: one of the first storages, with few, many or
+ * very many heads. The later storages keep the built-in costs. */
 enum {
     HK_COSTED_STORAGES = 4,
     HK_FEW_HEADS = 16,
@@ -17,7 +17,7 @@ enum {
     HK_CALL_CLASSES = HK_COSTED_STORAGES * HK_HEAD_CLASSES,
     HK_NO_CALL_CLASS = -1 /* always has the built-in costs */
 };
-_Static_assert(1 << HK_COSTED_STORAGES == HK_STORED_OTHERWISE, "each storage needs its classes");
+_Static_assert(1 << HK_COSTED_STORAGES == HK_STORED_MICROSCALED, "each storage needs its classes");
 
 enum { HK_MAX_COSTED_KERNELS = 256 };
 

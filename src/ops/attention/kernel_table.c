@@ -9,7 +9,7 @@ hk_attention_kernel *const hk_attention_variants[] = {
 #include "params/attention/variants.def"
     NULL};
 
-/* A codec for rows with scales of their own takes a 16-bit tail of 64 elements after them. */
+/* Where a codec takes a 16-bit tail after a row's codes, it has 64 elements. */
 static uint32_t storage_of(const hk_cache_view *cache) {
     const int32_t tail = cache->width - cache->code_width;
     const int32_t group_width = 1 << cache->log2_group_width;
@@ -17,12 +17,31 @@ static uint32_t storage_of(const hk_cache_view *cache) {
         return HK_STORED_16BIT;
     if (tail == 0 && (cache->scale_type == HK_SCALE_NONE || cache->scale_type == HK_SCALE_TENSOR))
         return HK_STORED_FP8;
-    if (tail == 64 && cache->scale_type == HK_SCALE_FP32 && group_width == 128)
+    if (hk_is_microscaled(cache))
+        return HK_STORED_MICROSCALED;
+    if ((tail == 64 || tail == 0) && cache->scale_type == HK_SCALE_FP32 && group_width == 128)
         return HK_STORED_FP8_FP32_PER_128;
     if (tail == 64 && cache->scale_type == HK_SCALE_E8M0 && group_width == 64 &&
         cache->offset_16bit == cache->code_width)
         return HK_STORED_FP8_E8M0_PER_64;
     return HK_STORED_OTHERWISE;
+}
+
+static bool is_exact_in_bf16(const hk_cache_view *cache) {
+    return cache->scale_type != HK_SCALE_TENSOR && cache->scale_type != HK_SCALE_FP32;
+}
+
+static uint32_t storage_of_lists(const hk_attention_params *params) {
+    const hk_cache_view *first = &params->lists[0].cache,
+                        *last = &params->lists[params->num_lists - 1].cache;
+    return storage_of(first) == storage_of(last) ? storage_of(first) : HK_STORED_UNLIKE;
+}
+
+bool hk_attention_reads_both(const hk_attention_params *params) {
+    const hk_key_list *lists = params->lists;
+    return storage_of_lists(params) != HK_STORED_UNLIKE ||
+           (params->out.dtype == HIPKV_BF16 && lists[0].cache.width == HK_MICROSCALED_WIDTH &&
+            is_exact_in_bf16(&lists[0].cache) && is_exact_in_bf16(&lists[1].cache));
 }
 
 static bool has_alike_e4m3(const hk_attention_params *params) {
@@ -36,7 +55,11 @@ static bool has_alike_e4m3(const hk_attention_params *params) {
 
 static uint32_t conditions_of(const hk_device *device, const hk_attention_params *params) {
     const hipkv_dtype native = hk_traits_of(device->target).native_fp8;
-    const uint32_t caches = has_alike_e4m3(params) ? HK_IF_ALIKE_E4M3 : 0;
+    const bool has_fnuz = params->lists[0].cache.code_dtype == HIPKV_FP8_E4M3_FNUZ ||
+                          params->lists[1].cache.code_dtype == HIPKV_FP8_E4M3_FNUZ;
+    const uint32_t caches =
+        (has_alike_e4m3(params) ? HK_IF_ALIKE_E4M3 : 0) |
+        (!has_fnuz || native == HIPKV_FP8_E4M3_FNUZ ? HK_IF_NO_FOREIGN_FNUZ : 0);
     for (int i = 0; i < params->num_lists; i++)
         if (params->lists[i].cache.code_dtype != native)
             return caches;
@@ -49,7 +72,7 @@ hk_attention_features hk_attention_needs(const hk_device *device,
                                          const hk_attention_params *params) {
     const hk_cache_view *cache = &params->lists[0].cache;
     return (hk_attention_features){.targets = device->target,
-                                   .storages = storage_of(cache),
+                                   .storages = storage_of_lists(params),
                                    .conditions = conditions_of(device, params),
                                    .out_dtype = params->out.dtype,
                                    .key_width = cache->width};

@@ -16,6 +16,9 @@ bool hk_attention_runs_on(const hk_attention_kernel *kernel, const hk_device *de
 bool hk_attention_supports(const hk_attention_kernel *kernel, const hk_device *device,
                            const hk_attention_features *needs);
 
+/* Whether any codec takes the call's two caches together. */
+bool hk_attention_reads_both(const hk_attention_params *params);
+
 /* Whether the device can run any of the variant's kernels. */
 bool hk_attention_is_available(const hk_attention_kernel *variant, const hk_device *device);
 

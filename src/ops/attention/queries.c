@@ -44,6 +44,9 @@ hk_cache hk_check_attention_cache(hk_call *call, const char *name, const hipkv_c
     const hk_cache checked = hk_check_cache(
         call, name, cache, HK_TYPE(params->out.dtype) | HK_FP8_TYPES, params->rows.count > 0);
     check_widths(call, name, &checked.given, params->value_width);
+    HK_SUPPORT(call, !hk_is_microscaled(&checked.view) || params->out.dtype == HIPKV_BF16,
+               "out has type %s; expected bf16, since %s has the format %s",
+               hipkv_dtype_name(params->out.dtype), name, checked.format->name);
     return checked;
 }
 

@@ -1,4 +1,5 @@
 #include "ops/attention/inverse_rope.h"
+#include "ops/attention/kernel_table.h"
 #include "ops/attention/keys.h"
 #include "ops/attention/queries.h"
 #include "ops/attention/schedule.h"
@@ -22,15 +23,15 @@ static void check_extra_keys(hk_call *call, const hipkv_keys *keys, const hipkv_
                              hk_attention_params *params, hk_sharing *sharing) {
     const hipkv_cache second =
         check_keys(call, HK_KEY_NAMES("extra_keys"), keys, 1, params, sharing);
-    if (second.format != first->format || second.nope_dim != first->nope_dim ||
-        second.rope_dim != first->rope_dim ||
-        hk_dtype_bytes(second.dtype) != hk_dtype_bytes(first->dtype))
-        hk_fail(call, HIPKV_ERROR_UNSUPPORTED,
-                "extra_keys.cache is format %d, %s, %d + %d; expected the format, element size and "
-                "widths of keys.cache: format %d, %s, %d + %d",
-                second.format, hipkv_dtype_name(second.dtype), second.nope_dim, second.rope_dim,
-                first->format, hipkv_dtype_name(first->dtype), first->nope_dim, first->rope_dim);
+    HK_SUPPORT(call, second.nope_dim == first->nope_dim && second.rope_dim == first->rope_dim,
+               "extra_keys.cache has rows of %d + %d; expected those of keys.cache, %d + %d",
+               second.nope_dim, second.rope_dim, first->nope_dim, first->rope_dim);
     params->num_lists = 2;
+    HK_SUPPORT(call, hk_attention_reads_both(params),
+               "extra_keys.cache is format %d, %s, and keys.cache format %d, %s; expected unlike "
+               "caches only with a bf16 out, rows of 512 elements and no fp32 scale",
+               second.format, hipkv_dtype_name(second.dtype), first->format,
+               hipkv_dtype_name(first->dtype));
     /* The gather takes one path for both. */
     params->lists[1].cache.is_aligned &= params->lists[0].cache.is_aligned;
     params->lists[0].cache.is_aligned = params->lists[1].cache.is_aligned;

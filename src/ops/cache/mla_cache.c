@@ -9,6 +9,10 @@ enum { NORM_COLUMNS = HK_MLA_LANE_COLUMNS << HK_MLA_NORM_LOG2_LANES };
 static hk_mla_side side_of_cache(const hk_cache *cache, hk_slots slots) {
     const hk_cache_view *view = &cache->view;
     const hipkv_dtype dtype = cache->given.dtype;
+    if (hk_is_microscaled(view)) { /* its kernels find the codes through the view */
+        const hk_view codes = {.dtype = dtype, .is_packed = view->is_aligned};
+        return (hk_mla_side){slots, {codes, codes}, *view};
+    }
     const hipkv_dtype rope_dtype = hk_has_own_scales(cache->format) ? view->dtype_16bit : dtype;
     const int rope_size = hk_dtype_bytes(rope_dtype);
     const int32_t rope_offset = cache->row_bytes - cache->given.rope_dim * rope_size;
@@ -154,7 +158,7 @@ static void check_scaling(hk_call *call, hipkv_scaling given, const hk_cache *ca
 }
 
 static bool is_scaled(const hk_mla_side *side, int part) {
-    return side->cache.scale_type == HK_SCALE_TENSOR ||
+    return side->cache.scale_type == HK_SCALE_TENSOR || hk_is_microscaled(&side->cache) ||
            (side->cache.scale_type != HK_SCALE_NONE && part == HK_NOPE);
 }
 
@@ -202,9 +206,12 @@ static bool has_16bit_tensors(const hk_mla_convert_params *p, const hk_mla_side 
 
 static hk_kernel *quantize_kernel(const hk_mla_convert_params *p) {
     const int32_t index = HK_LOG2_MAX_GROUP_WIDTH - p->to.cache.log2_group_width;
-    const bool is_compiled = index < HK_MLA_QUANTIZE_GROUP_WIDTHS &&
-                             p->log2_lanes == HK_MLA_QUANTIZE_LOG2_LANES &&
-                             p->widths[HK_ROPE] == HK_MLA_QUANTIZE_ROPE_WIDTH;
+    if (p->log2_lanes != HK_MLA_QUANTIZE_LOG2_LANES)
+        return &hk_mla_convert_kernel;
+    if (index == 0 && p->widths[HK_ROPE] == 0)
+        return &hk_mla_quantize_nope_kernel;
+    const bool is_compiled =
+        index < HK_MLA_QUANTIZE_GROUP_WIDTHS && p->widths[HK_ROPE] == HK_MLA_QUANTIZE_ROPE_WIDTH;
     return is_compiled ? &hk_mla_quantize_kernels[index] : &hk_mla_convert_kernel;
 }
 
@@ -235,9 +242,8 @@ static int64_t deal_blocks(hk_mla_convert_params *p) {
            hk_copy_blocks(p->rows.count * p->rotation.threads_a_row.value, 0);
 }
 
-static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
-    hk_kernel *kernel = deal_rows(p) ? fast_kernel(p) : &hk_mla_convert_any_kernel;
-    hk_launch(call, kernel, deal_blocks(p), p);
+static bool is_microscaled(const hk_mla_convert_params *p) {
+    return hk_is_microscaled(&p->from.cache) || hk_is_microscaled(&p->to.cache);
 }
 
 static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
@@ -248,9 +254,28 @@ static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
         hk_fits_fast_path(&join->nope, join->width) && hk_fits_fast_path(&join->out, join->width) &&
         !(join->norm.weight.dtype || join->norm.bias.dtype || join->norm.subtracts_mean);
     join->first_block = deal_blocks(&p->write);
+    hk_kernel *kernel = is_fast ? &hk_mla_prologue_kernel : &hk_mla_prologue_any_kernel;
+    if (is_microscaled(&p->write)) {
+        hk_angles *angles = &p->write.rotation.angles;
+        angles->first_column = HK_MICROSCALED_WIDTH - 2 * angles->pairs;
+        kernel = is_fast ? &hk_mla_microscaled_prologue_kernel : &hk_mla_microscaled_any_kernel;
+    }
     hk_launch(
-        call, is_fast ? &hk_mla_prologue_kernel : &hk_mla_prologue_any_kernel,
+        call, kernel,
         join->first_block + hk_copy_blocks(p->write.rows.count * join->threads_a_row.value, 0), p);
+}
+
+static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
+    const bool is_fast = deal_rows(p), writes = has_16bit_tensors(p, &p->from);
+    hk_kernel *kernel = is_fast ? fast_kernel(p) : &hk_mla_convert_any_kernel;
+    if (is_microscaled(p)) {
+        if (!is_fast || p->rotation.angles.pairs || !(writes || has_16bit_tensors(p, &p->to))) {
+            launch_prologue(call, &(hk_mla_prologue_params){.write = *p});
+            return;
+        }
+        kernel = writes ? &hk_mla_microscaled_write_kernel : &hk_mla_microscaled_gather_kernel;
+    }
+    hk_launch(call, kernel, deal_blocks(p), p);
 }
 
 static void launch_copy(hk_call *call, hk_kernel *kernel, hk_rows rows, const hk_cache *cache,

@@ -40,8 +40,10 @@ static void check_alike(hk_call *call, const hk_pool *source, const hk_pool *des
                        bytes);
     }
     /* A pool with no format may hold whole pages of any. */
-    const bool rows_differ = source->scale_bytes != destination->scale_bytes ||
-                             hk_has_mxfp4(source->format) != hk_has_mxfp4(destination->format);
+    const bool rows_differ =
+        source->scale_bytes != destination->scale_bytes ||
+        (from->format && to->format && source->format->family == HIPKV_FAMILY_MLA) ||
+        hk_has_mxfp4(source->format) != hk_has_mxfp4(destination->format);
     if (moves_rows ? rows_differ : from->format && to->format)
         HK_SUPPORT(call, from->format == to->format,
                    "source.format is %" PRId32 "; expected %" PRId32, from->format, to->format);

@@ -73,9 +73,9 @@ class Cache(Descriptor):
 
     data: [pages, page_size, width], with or without a dimension of 1 for the head before or after
         page_size. Pages and rows may be strided. In the scaled formats the width counts bytes:
-        as in `format_info`. Two dimensions are [slots, width] in plain and deepseek_v32,
-        and [pages, bytes of a page] in the others.
-    dtype: the fp8 encoding, where `data` holds bytes. MXFP4 is uint8, and takes none.
+        as in `format_info`. Two dimensions are [slots, width] where each row holds its own scales,
+        or none, and [pages, bytes of a page] in the other formats.
+    dtype: the fp8 encoding, where `data` holds bytes. The fp4 formats are uint8, and take none.
     rope_dim: of a plain cache; by default 64 if the width is 576, else 0.
     scale: of a plain fp8 cache; one fp32 element.
     """

@@ -18,6 +18,12 @@ Format: TypeAlias = Literal[
     "indexer_mxfp4_shuffled",
     "indexer_mxfp4_codes",
     "indexer_mxfp4_scales",
+    "deepseek_v32_no_rope",
+    "deepseek_v32_zero_rope",
+    "deepseek_v41",
+    "deepseek_v41_split",
+    "deepseek_v41_fp4",
+    "deepseek_v41_fp4_split",
 ]
 
 _NUMBERS = {

@@ -104,7 +104,7 @@ hipkv_tensor bench_tensor(bench_case *bench, hipkv_dtype dtype, int rank, const 
 /* A choice of MLA formats for a pattern, and a cache of at least `rows` rows in one of them. */
 #define BENCH_FORMATS                                                                              \
     "(bf16-512|bf16-576|fp16-512|fp16-576|fp8-512|fp8-576|fp8-656|dsv4-584|bf16-256|bf16-320|fp8-" \
-    "256|fp8-320|fnuz-656)"
+    "256|fp8-320|fnuz-656|glm-528|glm-656|dsv41-528|dsv41-288|split-528|split-288)"
 hipkv_cache bench_describe_cache(int64_t format, int64_t rows);
 /* Gives it memory, random rows and, if it is plain fp8, a scale. */
 void bench_fill_cache(bench_case *bench, hipkv_cache *cache);

@@ -1,6 +1,6 @@
-/* The compressor as DeepSeek runs it: d512 writes 584-byte rows and d128 indexer keys, and ratio 4
- * overlaps. In decode each of b requests ends a group, which is the slowest step; prefill is the
- * first t tokens of one. Each call has requests of its own. */
+/* The compressor as DeepSeek runs it: d512 writes 584-byte rows, d128 indexer keys and dsv41 that
+ * model's rows. Ratio 4 overlaps. In decode each of b requests ends a group, which is the slowest
+ * step; prefill is the first t tokens of one. Each call has requests of its own. */
 #include "tool/bench/bench.h"
 
 enum { PAGE_SIZE = 64, STATE_PAGE_SIZE = 8, ROPE_DIM = 64, SAMPLES = 4 };
@@ -99,7 +99,10 @@ static void check_group(bench_case *bench, workload *w, int64_t last_row) {
 }
 
 static void time_compress(bench_case *bench, bool is_prefill) {
-    const bool is_key = bench->values[0], is_paged = !bench->values[2];
+    const hipkv_format format =
+        (hipkv_format[]){HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FORMAT_INDEXER, HIPKV_FORMAT_DEEPSEEK_V41,
+                         HIPKV_FORMAT_DEEPSEEK_V41_FP4}[bench->values[0]];
+    const bool is_key = format == HIPKV_FORMAT_INDEXER, is_paged = !bench->values[2];
     const int64_t ratio = (int64_t[]){1, 2, 4, 128}[bench->values[1]];
     const int64_t width = is_key ? HIPKV_INDEXER_DIM : 512, groups = ratio == 4 ? 2 : 1;
     const int64_t rows = bench_shrink(bench, bench->values[3], is_prefill ? ratio + 8 : 2);
@@ -114,15 +117,12 @@ static void time_compress(bench_case *bench, bool is_prefill) {
     const int64_t requests = rows / w.tokens, token_bytes = (ratio > 1 ? 8 : 4) * width;
     const int64_t saved = ratio == 1 ? 0 : w.tokens < w.kept ? w.tokens : w.kept;
     const int64_t made = is_prefill ? rows / ratio : rows;
+    w.cache = describe_cache(format, HIPKV_FP8_E4M3, PAGE_SIZE, 0);
     const int64_t moved = requests * token_bytes * (w.first + groups * (w.tokens + saved)) +
-                          made * (is_key ? 132 : 584);
+                          made * (int64_t)(cache_row_bytes(&w.cache) + cache_bytes_apart(&w.cache));
     const int64_t calls = bench_choose_calls(bench, moved);
 
-    w.cache =
-        HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_FP8_E4M3, .page_size = PAGE_SIZE,
-                   .format = is_key ? HIPKV_FORMAT_INDEXER : HIPKV_FORMAT_DEEPSEEK_V4,
-                   .num_pages = calls * rows / PAGE_SIZE + 1, .rope_dim = is_key ? 0 : ROPE_DIM,
-                   .nope_dim = (int32_t)width - (is_key ? 0 : ROPE_DIM));
+    w.cache.num_pages = calls * rows / PAGE_SIZE + 1;
     bench_fill_cache(bench, &w.cache);
     w.norm = HIPKV_MAKE(
         hipkv_norm, .kind = HIPKV_NORM_RMS, .epsilon = 1e-6,
@@ -132,7 +132,7 @@ static void time_compress(bench_case *bench, bool is_prefill) {
                                 BENCH_TENSOR(bench, HIPKV_FP32, length, ROPE_DIM), 0, 1)));
     w.all = HIPKV_MAKE(
         hipkv_compress_args, .ratio = ratio, .cache = &w.cache, .norm = &w.norm,
-        .rotation = &w.rotation, .scaling.is_power_of_two = true,
+        .rotation = &w.rotation, .scaling.is_power_of_two = is_key,
         .flags = HIPKV_COMPRESS_ROUND_ROTATED | (groups > 1 ? HIPKV_COMPRESS_OVERLAP : 0) |
                  (is_prefill ? 0 : HIPKV_COMPRESS_DECODE),
         .values =
@@ -158,7 +158,7 @@ static void run_prefill(bench_case *bench) {
     time_compress(bench, true);
 }
 
-#define SHAPES "(d512|d128)/(r1|r2|r4|r128)/(pages|rings)"
+#define SHAPES "(d512|d128|dsv41-528|dsv41-288)/(r1|r2|r4|r128)/(pages|rings)"
 
 const bench_family bench_compress_decode = {
     "compress/decode/" SHAPES "/b#", run_decode,

@@ -79,10 +79,9 @@ hipkv_tensor bench_download(hipkv_tensor tensor) {
 }
 
 void bench_download_cache_row(const hipkv_cache *cache, int64_t slot) {
-    enum { V4_SCALE_BYTES = 8 };
     mirror_download(cache_row(cache, slot), cache_row_bytes(cache));
-    if (cache->format == HIPKV_FORMAT_DEEPSEEK_V4)
-        mirror_download(cache_row_scales(cache, slot), V4_SCALE_BYTES);
+    if (cache_bytes_apart(cache))
+        mirror_download(cache_row_scales(cache, slot), cache_bytes_apart(cache));
     if (cache->scale)
         mirror_download(cache->scale, sizeof *cache->scale);
 }
@@ -104,7 +103,13 @@ static const struct {
                {HIPKV_FORMAT_PLAIN, HIPKV_BF16, 256, 64},
                {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 256, 0},
                {HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 256, 64},
-               {HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3_FNUZ, 512, 64}};
+               {HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3_FNUZ, 512, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE, HIPKV_FP8_E4M3, 512, 0},
+               {HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE, HIPKV_FP8_E4M3, 512, 0},
+               {HIPKV_FORMAT_DEEPSEEK_V41, HIPKV_FP8_E4M3, 448, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V41_FP4, HIPKV_UINT8, 448, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V41_SPLIT, HIPKV_FP8_E4M3, 448, 64},
+               {HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT, HIPKV_UINT8, 448, 64}};
 
 hipkv_cache bench_describe_cache(int64_t format, int64_t rows) {
     enum { PAGE_SIZE = 64 };

@@ -155,14 +155,17 @@ const bench_family bench_mla_get = {
     BENCH_LISTED({"core", "mla_get/bf16/n4"}, {"core", "mla_get/bf16/n4096"},
                  {"core", "mla_get/bf16/n65536"}, {"core", "mla_get/fp8/n65536"})};
 
-const bench_family bench_mla_write = {"write/" BENCH_FORMATS "/n#", run_write,
-                                      BENCH_LISTED({"cache", "write/fp8-656/n64"},
-                                                   {"cache", "write/fp8-656/n65536"},
-                                                   {"cache", "write/dsv4-584/n65536"})};
+const bench_family bench_mla_write = {
+    "write/" BENCH_FORMATS "/n#", run_write,
+    BENCH_LISTED({"cache", "write/fp8-656/n64"}, {"cache", "write/fp8-656/n65536"},
+                 {"cache", "write/dsv4-584/n65536"}, {"cache", "write/glm-528/n65536"},
+                 {"cache", "write/dsv41-528/n65536"}, {"cache", "write/dsv41-288/n65536"})};
 
 const bench_family bench_mla_rotate = {"write/" BENCH_FORMATS "/n#/rope/h#", run_rotate,
                                        BENCH_LISTED({"rope", "write/fp8-656/n64/rope/h16"},
                                                     {"rope", "write/fp8-656/n16384/rope/h16"})};
 
 const bench_family bench_mla_gather = {"gather/" BENCH_FORMATS "/n#", run_gather,
-                                       BENCH_LISTED({"cache", "gather/fp8-656/n65536"})};
+                                       BENCH_LISTED({"cache", "gather/fp8-656/n65536"},
+                                                    {"cache", "gather/dsv41-528/n65536"},
+                                                    {"cache", "gather/dsv41-288/n65536"})};

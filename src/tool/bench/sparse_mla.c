@@ -77,6 +77,22 @@ static hipkv_keys make_keys(bench_case *bench, const workload *w, workload_kind 
     return keys;
 }
 
+/* DeepSeek-V4 and V4.1 attend to a window and to compressed rows. */
+static bool is_compressed(const hipkv_cache *cache) {
+    return cache->nope_dim == 448;
+}
+
+/* Beside fp4 rows, a window is fp8. */
+static hipkv_cache make_window_cache(bench_case *bench, hipkv_cache cache) {
+    if (cache.dtype == HIPKV_UINT8) {
+        cache.format =
+            cache_bytes_apart(&cache) ? HIPKV_FORMAT_DEEPSEEK_V41_SPLIT : HIPKV_FORMAT_DEEPSEEK_V41;
+        cache.dtype = HIPKV_FP8_E4M3;
+    }
+    bench_fill_cache(bench, &cache);
+    return cache;
+}
+
 static void make_workload(bench_case *bench, workload *w, workload_kind kind) {
     const int64_t heads = bench->values[1], width = kind == MIXED ? 2 * w->keys : w->keys;
     const int64_t least_run_rows = kind == OVERLAP ? width + w->rows : width;
@@ -91,7 +107,7 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind) {
     const int64_t pool_rows =
         !w->step || run_rows > bench_pool_rows() ? run_rows : bench_pool_rows();
     w->cache = bench_attention_cache(bench, pool_rows);
-    const bool has_window = w->step && w->cache.format == HIPKV_FORMAT_DEEPSEEK_V4;
+    const bool has_window = w->step && is_compressed(&w->cache);
     const int64_t requests = w->step ? w->rows / w->request_rows : w->rows;
     const int calls =
         bench_choose_calls(bench, requests * (w->keys + (has_window ? WINDOW_KEYS : 0)) *
@@ -101,7 +117,7 @@ static void make_workload(bench_case *bench, workload *w, workload_kind kind) {
     w->all.keys =
         make_keys(bench, w, kind, BENCH_TENSOR(bench, HIPKV_INT32, total, width), run_rows);
     if (has_window) {
-        w->window_cache = bench_attention_cache(bench, pool_rows);
+        w->window_cache = make_window_cache(bench, w->cache);
         w->all.extra_keys =
             HIPKV_MAKE(hipkv_keys, .cache = &w->window_cache,
                        .slots = window_slots(bench, total, w->request_rows, run_rows, pool_rows));
@@ -160,8 +176,8 @@ static void run_prefill(bench_case *bench) {
 }
 
 static int64_t usual_top_k(const bench_case *bench) {
-    const bool is_v4 = bench_describe_cache(bench->values[0], 0).format == HIPKV_FORMAT_DEEPSEEK_V4;
-    return !is_v4 ? 2048 : bench->values[1] > 64 ? 1024 : 512;
+    const hipkv_cache cache = bench_describe_cache(bench->values[0], 0);
+    return !is_compressed(&cache) ? 2048 : bench->values[1] > 64 ? 1024 : 512;
 }
 
 static void run_decode(bench_case *bench) {
@@ -207,6 +223,9 @@ const bench_family bench_decode = {
         {"attention", "decode/dsv4-584/h16/b32"}, {"attention", "decode/dsv4-584/h16/b128"},
         {"attention", "decode/dsv4-584/h64/b128"}, {"attention", "decode/dsv4-584/h128/b128"},
         {"attention", "decode/fp8-512/h16/b128"}, {"attention", "decode/fp8-576/h16/b128"},
+        {"attention", "decode/dsv41-528/h16/b128"}, {"attention", "decode/dsv41-528/h64/b128"},
+        {"attention", "decode/dsv41-288/h16/b128"}, {"attention", "decode/dsv41-288/h64/b128"},
+        {"attention", "decode/glm-528/h16/b128"}, {"attention", "decode/glm-528/h64/b128"},
         {"attention", "decode/fp8-656/h8/b16"}, {"attention", "decode/fp8-656/h16/b1"},
         {"attention", "decode/fp8-656/h16/b8"}, {"attention", "decode/fp8-656/h16/b32"},
         {"attention", "decode/fp8-656/h16/b128"}, {"attention", "decode/fp8-656/h16/b140"},

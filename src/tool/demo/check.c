@@ -43,8 +43,8 @@ static void remake(const demo_layer *layer, const demo_pass *pass, int request,
 }
 
 /* An empty cache, and `count` of its slots. */
-static hipkv_tensor begin_keys(remade_keys *remade, const demo_layer *layer, int count) {
-    remade->cache = layer->tokens.cache;
+static hipkv_tensor begin_keys(remade_keys *remade, const paged_cache *like, int count) {
+    remade->cache = like->cache;
     remade->cache.page_size = count + 1;
     remade->cache.num_pages = 1;
     allocate_cache(&remade->cache, 0);
@@ -59,7 +59,7 @@ static hipkv_tensor remake_tokens(remade_keys *remade, const demo_layer *layer, 
                                   const int32_t *positions, int count, int heads) {
     const demo_model *model = &layer->job->model;
     demo_pass pass = new_pass(layer, count);
-    pass.slots = begin_keys(remade, layer, count);
+    pass.slots = begin_keys(remade, &layer->tokens, count);
     pass.activations = allocate_unwatched(hipkv_tensor_3d(
         NULL, layer->dtype, count, FIRST_QUERY_HEAD + heads, model->nope_dim + model->rope_dim));
     remake(layer, &pass, request, positions, &pass.activations);
@@ -72,9 +72,9 @@ static hipkv_tensor remake_tokens(remade_keys *remade, const demo_layer *layer, 
 static void remake_compressed(remade_keys *remade, const demo_layer *layer, int request,
                               const int32_t *groups, int count) {
     const int ratio = layer->job->model.compression, span = 2 * ratio;
-    const hipkv_tensor slots = begin_keys(remade, layer, count);
+    const hipkv_tensor slots = begin_keys(remade, &layer->compressed, count);
     demo_compressor compressor = layer->row_compressor;
-    const int64_t width = compressor.gate_bias.shape[1];
+    const int64_t width = compressor.value_rings.shape[2];
     compressor.value_rings = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 1, span, width);
     compressor.gate_rings = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 1, span, width);
     demo_pass pass = new_pass(layer, span);

@@ -7,14 +7,20 @@
 
 static demo_compressor new_compressor(const demo_job *job, int width, int first_column) {
     const int ratio = job->model.compression;
+    const bool is_v41 = job->model.is_v41;
     const hipkv_tensor rings =
-        hipkv_tensor_3d(NULL, HIPKV_FP32, job->sequences, 2 * ratio, 2 * width);
+        hipkv_tensor_3d(NULL, HIPKV_FP32, job->sequences, 2 * ratio, is_v41 ? width : 2 * width);
     const hipkv_tensor weight = NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, width);
     for (int i = 0; i < width; i++)
         set_value(&weight, i, 0, 0, 1 + random_normal() / 8);
     return (demo_compressor){
         .first_column = first_column,
-        .gate_bias = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ratio, 2 * width), 1),
+        .ratio = ratio,
+        .flags = is_v41 ? HIPKV_COMPRESS_ROUND_NORMED
+                        : HIPKV_COMPRESS_OVERLAP | HIPKV_COMPRESS_ROUND_ROTATED,
+        .gate_bias = is_v41
+                         ? (hipkv_tensor){0}
+                         : fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, ratio, 2 * width), 1),
         .value_rings = allocate_unwatched(rings),
         .gate_rings = allocate_unwatched(rings),
         .norm =
@@ -58,18 +64,27 @@ hipkv_compress_args compress_args(const demo_compressor *compressor, const demo_
                                   const hipkv_cache *cache, hipkv_tensor slots) {
     hipkv_tensor values = pass->projections;
     values.data = device_element(&values, 0, compressor->first_column, 0);
-    values.shape[1] = compressor->gate_bias.shape[1];
+    values.shape[1] = compressor->value_rings.shape[2];
     hipkv_tensor gates = values;
     gates.data = device_element(&values, 0, values.shape[1], 0);
     return HIPKV_MAKE(hipkv_compress_args,
-                      .flags = HIPKV_COMPRESS_OVERLAP | HIPKV_COMPRESS_ROUND_ROTATED |
-                               (pass->is_decode ? HIPKV_COMPRESS_DECODE : 0),
-                      .ratio = compressor->gate_bias.shape[0], .values = values, .gates = gates,
+                      .flags = compressor->flags | (pass->is_decode ? HIPKV_COMPRESS_DECODE : 0),
+                      .ratio = compressor->ratio, .values = values, .gates = gates,
                       .gate_bias = compressor->gate_bias, .positions = pass->positions,
                       .value_states = compressor->value_rings,
                       .gate_states = compressor->gate_rings, .state_slots = pass->state_slots,
                       .norm = &compressor->norm, .rotation = &pass->rotation, .cache = cache,
                       .slots = slots);
+}
+
+/* V4.1 projects each compressed row to its key, so there is nothing left to pool. */
+static hipkv_compress_args projected_key_args(const demo_layer *layer, const demo_pass *pass) {
+    return HIPKV_MAKE(
+        hipkv_compress_args, .flags = HIPKV_COMPRESS_ROUND_NORMED | HIPKV_COMPRESS_ROUND_ROTATED,
+        .ratio = layer->key_compressor.ratio,
+        .values = indexer_part(&pass->indexer, HK_INDEXER_KEY, HIPKV_INDEXER_DIM),
+        .positions = pass->positions, .norm = &layer->key_compressor.norm,
+        .rotation = &pass->rotation, .cache = &layer->indexer.cache, .slots = pass->indexer.slots);
 }
 
 void run_compressors(const demo_layer *layer, const demo_pass *pass) {
@@ -79,8 +94,10 @@ void run_compressors(const demo_layer *layer, const demo_pass *pass) {
     const hipkv_compress_args rows =
         compress_args(&layer->row_compressor, pass, &layer->compressed.cache, pass->completed);
     must_succeed(hipkv_compress(&rows, &layer->launch));
-    hipkv_compress_args keys =
-        compress_args(&layer->key_compressor, pass, &layer->indexer.cache, pass->indexer.slots);
+    hipkv_compress_args keys = layer->job->model.is_v41
+                                   ? projected_key_args(layer, pass)
+                                   : compress_args(&layer->key_compressor, pass,
+                                                   &layer->indexer.cache, pass->indexer.slots);
     keys.flags |= HIPKV_INDEXER_HADAMARD;
     must_succeed(hipkv_compress(&keys, &layer->launch));
 }

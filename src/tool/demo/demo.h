@@ -18,12 +18,16 @@ typedef struct demo_model {
     int compression, window;
     int indexer_heads;
     int pool_size; /* tokens that kpool makes one indexer key of; 1 without kpool */
+    /* Its compressor has no overlap and no bias, its query no norm, and its indexer's keys come
+     * from a projection that the model makes. */
+    bool is_v41;
 } demo_model;
 
 typedef struct demo_format {
     const char *name;
     hipkv_format format;
     hipkv_dtype dtype;
+    hipkv_format compressed_format; /* 0 if it is the window's */
 } demo_format;
 
 typedef struct demo_job {
@@ -42,6 +46,8 @@ typedef struct paged_cache {
 
 typedef struct demo_compressor {
     int first_column; /* of its values among the projections; its gates follow them */
+    int ratio;
+    uint32_t flags;
     hipkv_tensor gate_bias, value_rings, gate_rings;
     hipkv_norm norm;
 } demo_compressor;
@@ -114,13 +120,16 @@ hipkv_tensor queries_of(hipkv_tensor activations);
 /* indexer.c */
 
 void make_indexer(demo_layer *layer);
+/* The first `width` elements of one part of each token's activations. */
+hipkv_tensor indexer_part(const indexer_pass *own, int part, int64_t width);
 /* After the pass's choices and `chosen`. */
 void make_indexer_pass(demo_pass *pass, const demo_layer *layer);
 /* Writes the pass's indexer keys, unless a compressor has. Then fills its choices, and the slots
  * and lengths of `chosen`. */
 void run_indexer(const demo_layer *layer, const demo_pass *pass);
 
-/* compressor.c: DeepSeek-V4's compressors, of its attention's rows and its indexer's keys. */
+/* compressor.c: the compressors of DeepSeek-V4 and V4.1, of attention's rows and the indexer's
+ * keys. */
 
 void make_compressors(demo_layer *layer);
 hipkv_rotation rotation_at(const demo_layer *layer, hipkv_tensor positions);

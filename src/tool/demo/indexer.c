@@ -41,8 +41,7 @@ void make_indexer_pass(demo_pass *pass, const demo_layer *layer) {
         .lengths = pass->chosen.lengths);
 }
 
-/* The first `width` elements of one part of each token's activations. */
-static hipkv_tensor part_of(const indexer_pass *own, int part, int64_t width) {
+hipkv_tensor indexer_part(const indexer_pass *own, int part, int64_t width) {
     const hipkv_tensor *all = &own->activations;
     return (hipkv_tensor){device_element(all, 0, part, 0),
                           all->dtype,
@@ -55,10 +54,10 @@ static void run_pooled_write(const demo_layer *layer, const demo_pass *pass) {
     must_succeed(hipkv_kpool_set(
         &HIPKV_MAKE(
             hipkv_kpool_set_args, .cache = &layer->indexer.cache, .table = &layer->indexer.table,
-            .keys = part_of(&pass->indexer, HK_INDEXER_KEY, DIM),
-            .gates = part_of(&pass->indexer, HK_INDEXER_GATE, DIM), .gate_bias = layer->gate_bias,
-            .positions = pass->positions, .requests = pass->requests, .key_rings = layer->key_rings,
-            .gate_rings = layer->gate_rings),
+            .keys = indexer_part(&pass->indexer, HK_INDEXER_KEY, DIM),
+            .gates = indexer_part(&pass->indexer, HK_INDEXER_GATE, DIM),
+            .gate_bias = layer->gate_bias, .positions = pass->positions, .requests = pass->requests,
+            .key_rings = layer->key_rings, .gate_rings = layer->gate_rings),
         &layer->launch));
 }
 
@@ -68,7 +67,7 @@ static void run_plain_write(const demo_layer *layer, const demo_pass *pass) {
     must_succeed(
         hipkv_indexer_set(&HIPKV_MAKE(hipkv_indexer_set_args, .flags = HIPKV_INDEXER_HADAMARD,
                                       .cache = &layer->indexer.cache, .slots = own->slots,
-                                      .keys = part_of(own, HK_INDEXER_KEY, DIM)),
+                                      .keys = indexer_part(own, HK_INDEXER_KEY, DIM)),
                           &layer->launch));
 }
 
@@ -84,8 +83,9 @@ void run_indexer(const demo_layer *layer, const demo_pass *pass) {
     query.shape[1] = heads;
     must_succeed(hipkv_indexer_quantize(
         &HIPKV_MAKE(hipkv_indexer_quantize_args, .flags = HIPKV_INDEXER_HADAMARD, .query = query,
-                    .weights = part_of(own, HK_INDEXER_WEIGHTS, heads), .out = own->select.query,
-                    .out_weights = own->select.weights, .weight_factor = 1 / sqrt(DIM * heads),
+                    .weights = indexer_part(own, HK_INDEXER_WEIGHTS, heads),
+                    .out = own->select.query, .out_weights = own->select.weights,
+                    .weight_factor = 1 / sqrt(DIM * heads),
                     .rotation = layer->job->model.window ? &pass->rotation : NULL),
         &layer->launch));
     must_succeed(hipkv_select(&own->select, &layer->launch));

@@ -47,8 +47,11 @@ void allocate_pages(paged_cache *paged) {
 static void make_cache(paged_cache *paged, const demo_job *job, int compression) {
     deal_shuffled_pages(paged, job, job->model.page_size, compression);
     hipkv_cache *cache = &paged->cache;
-    *cache = HIPKV_MAKE(hipkv_cache, .format = job->format.format, .dtype = job->format.dtype,
-                        .nope_dim = job->model.nope_dim, .rope_dim = job->model.rope_dim);
+    const bool has_own_format = compression > 1 && job->format.compressed_format;
+    *cache = describe_cache(has_own_format ? job->format.compressed_format : job->format.format,
+                            job->format.dtype, 0, 0);
+    cache->nope_dim = job->model.nope_dim;
+    cache->rope_dim = job->model.rope_dim;
     if (cache->format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(cache->dtype) == 1)
         cache->scale = new_scale(0.03F);
     allocate_pages(paged);
@@ -160,7 +163,7 @@ hipkv_mla_set_args write_args(const demo_layer *layer, const demo_pass *pass,
     if (!layer->job->model.window)
         return args;
     args.rotation = &pass->rotation;
-    args.query_norm = &layer->query_norm;
+    args.query_norm = layer->job->model.is_v41 ? NULL : &layer->query_norm;
     args.query_out = queries_of(*all);
     args.query_nope = columns_of(args.query_out, 0, cache->nope_dim);
     args.query = columns_of(args.query_out, cache->nope_dim, cache->rope_dim);

@@ -9,18 +9,23 @@
 enum { CHECKED_SEQUENCES = 4 };
 
 static const demo_model models[] = {
-    {"glm-5.3-flash", "bf16", 16, 512, 0, 640, 2048, 1, 0, 32, 4},
-    {"glm-5", "bf16", 16, 512, 64, 64, 2048, 1, 0, 32, 1},
-    {"deepseek-v3.2", "fp8-656", 32, 512, 64, 64, 2048, 1, 0, 64, 1},
-    {"deepseek-v4", "dsv4-584", 16, 448, 64, 64, 512, 4, 128, 64, 1}};
+    {"glm-5.3-flash", "bf16", 16, 512, 0, 640, 2048, 1, 0, 32, 4, false},
+    {"glm-5", "bf16", 16, 512, 64, 64, 2048, 1, 0, 32, 1, false},
+    {"deepseek-v3.2", "fp8-656", 32, 512, 64, 64, 2048, 1, 0, 64, 1, false},
+    {"deepseek-v4", "dsv4-584", 16, 448, 64, 64, 512, 4, 128, 64, 1, false},
+    {"deepseek-v4.1", "dsv41-288", 16, 448, 64, 64, 512, 2, 128, 32, 1, true}};
 
-static const demo_format formats[] = {{"bf16", HIPKV_FORMAT_PLAIN, HIPKV_BF16},
-                                      {"fp16", HIPKV_FORMAT_PLAIN, HIPKV_FP16},
-                                      {"fp8", HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3},
-                                      {"fp8-fnuz", HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ},
-                                      {"fp8-e5m2", HIPKV_FORMAT_PLAIN, HIPKV_FP8_E5M2},
-                                      {"fp8-656", HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3},
-                                      {"dsv4-584", HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3}};
+static const demo_format formats[] = {
+    {"bf16", HIPKV_FORMAT_PLAIN, HIPKV_BF16, 0},
+    {"fp16", HIPKV_FORMAT_PLAIN, HIPKV_FP16, 0},
+    {"fp8", HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 0},
+    {"fp8-fnuz", HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ, 0},
+    {"fp8-e5m2", HIPKV_FORMAT_PLAIN, HIPKV_FP8_E5M2, 0},
+    {"fp8-656", HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 0},
+    {"dsv4-584", HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 0},
+    {"glm-528", HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE, HIPKV_FP8_E4M3, 0},
+    {"dsv41-528", HIPKV_FORMAT_DEEPSEEK_V41, HIPKV_FP8_E4M3, 0},
+    {"dsv41-288", HIPKV_FORMAT_DEEPSEEK_V41, HIPKV_FP8_E4M3, HIPKV_FORMAT_DEEPSEEK_V41_FP4}};
 
 static demo_model model_named(const char *name) {
     for (int i = 0; i < COUNT_OF(models); i++)
@@ -33,11 +38,11 @@ static demo_format format_named(const char *name, const demo_model *model) {
     for (int i = 0; i < COUNT_OF(formats); i++) {
         if (strcasecmp(name, formats[i].name) != 0)
             continue;
-        const int nope_dim = formats[i].format == HIPKV_FORMAT_DEEPSEEK_V4 ? 448 : 512;
+        const hipkv_cache rows = describe_cache(formats[i].format, formats[i].dtype, 1, 1);
         if (formats[i].format != HIPKV_FORMAT_PLAIN &&
-            (model->nope_dim != nope_dim || model->rope_dim != 64))
-            usage_error("demo", "%s holds rows of %d + 64, and %s has %d + %d", name, nope_dim,
-                        model->name, model->nope_dim, model->rope_dim);
+            (model->nope_dim != rows.nope_dim || model->rope_dim != rows.rope_dim))
+            usage_error("demo", "%s holds rows of %d + %d, and %s has %d + %d", name, rows.nope_dim,
+                        rows.rope_dim, model->name, model->nope_dim, model->rope_dim);
         return formats[i];
     }
     usage_error("demo", "there is no format '%s'", name);
@@ -65,9 +70,12 @@ static void read_job(demo_job *job, int argc, char **argv) {
         "seeded,\n"
         "with one early key that the indexer must find. Sampled results are checked.",
         (command_option[]){
-            {"--model", "NAME", "glm-5.3-flash (default), glm-5, deepseek-v3.2 or deepseek-v4",
+            {"--model", "NAME",
+             "glm-5.3-flash (default), glm-5, deepseek-v3.2, deepseek-v4 or deepseek-v4.1",
              .text = &model},
-            {"--format", "NAME", "bf16, fp16, fp8, fp8-fnuz, fp8-e5m2, fp8-656 or dsv4-584",
+            {"--format", "NAME",
+             "bf16, fp16, fp8, fp8-fnuz, fp8-e5m2, fp8-656, glm-528, dsv4-584, dsv41-528 or "
+             "dsv41-288",
              .text = &format},
             {"--heads", "N", "query heads; by default a quarter of the model's", .number = &heads,
              .least = 1, .most = 128},

@@ -21,10 +21,12 @@ static const char *selftest_compress(void) {
          .page_size = 1,
          .dtype = HIPKV_FP16,
          .layout = LAYOUT_STRIDED}};
-    for (int i = 0; i < 2 * COUNT_OF(shapes); i++) {
-        compress_shape shape = shapes[i / 2];
-        shape.format = i % 2 ? HIPKV_FORMAT_INDEXER : HIPKV_FORMAT_DEEPSEEK_V4;
-        shape.cache_dtype = i % 3 ? HIPKV_FP8_E4M3 : HIPKV_FP8_E4M3_FNUZ;
+    static const hipkv_format formats[] = {HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FORMAT_INDEXER,
+                                           HIPKV_FORMAT_DEEPSEEK_V41_FP4};
+    for (int i = 0; i < COUNT_OF(formats) * COUNT_OF(shapes); i++) {
+        compress_shape shape = shapes[i / COUNT_OF(formats)];
+        shape.format = formats[i % COUNT_OF(formats)];
+        shape.cache_dtype = i % 2 ? HIPKV_FP8_E4M3 : HIPKV_FP8_E4M3_FNUZ;
         shape.most_tokens = 20;
         compress_sample sample;
         make_compress_sample(&sample, shape);

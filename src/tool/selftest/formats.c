@@ -9,12 +9,10 @@ static hipkv_tensor new_slots(void) {
     return NEW_INDICES(HIPKV_INT64, 47, -1, 0, 48, 15, 16);
 }
 
-static hipkv_cache new_cache(hipkv_format format, hipkv_dtype dtype, int32_t nope_dim,
-                             int32_t rope_dim) {
-    const bool has_scale = format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(dtype) == 1;
-    hipkv_cache cache = HIPKV_MAKE(
-        hipkv_cache, .format = format, .dtype = dtype, .page_size = PAGE_SIZE, .num_pages = PAGES,
-        .nope_dim = nope_dim, .rope_dim = rope_dim, .scale = has_scale ? new_scale(0.3F) : NULL);
+static hipkv_cache new_cache(hipkv_format format, hipkv_dtype dtype) {
+    hipkv_cache cache = describe_cache(format, dtype, PAGE_SIZE, PAGES);
+    if (format == HIPKV_FORMAT_PLAIN && hipkv_dtype_size(dtype) == 1)
+        cache.scale = new_scale(0.3F);
     allocate_cache(&cache, 0);
     return cache;
 }
@@ -61,8 +59,9 @@ static const char *check_mla_format(const hipkv_cache *cache, tensor_layout layo
     get.sequences = &sequences;
     RETURN_PROBLEM(MIRROR_RUN(mla_get, &get, &launch));
 
-    const hipkv_cache plain =
-        new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, cache->nope_dim, cache->rope_dim);
+    hipkv_cache plain = new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16);
+    plain.nope_dim = cache->nope_dim;
+    plain.rope_dim = cache->rope_dim;
     const hipkv_mla_convert_args convert = HIPKV_MAKE(
         hipkv_mla_convert_args, .source = cache, .destination = &plain, .source_slots = set.slots,
         .destination_slots = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 3, 4, 5));
@@ -75,9 +74,7 @@ static const char *selftest_mla_formats(void) {
         for (hipkv_format format = 0; !hipkv_get_format_info(format, 0, &info); format++) {
             if (info.family != HIPKV_FAMILY_MLA)
                 continue;
-            const hipkv_cache cache = format == HIPKV_FORMAT_PLAIN
-                                          ? new_cache(format, dtype, 512, 64)
-                                          : new_cache(format, dtype, info.nope_dim, info.rope_dim);
+            const hipkv_cache cache = new_cache(format, dtype);
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_DENSE));
             RETURN_PROBLEM(check_mla_format(&cache, LAYOUT_MISALIGNED));
             mirror_free_all();
@@ -86,11 +83,13 @@ static const char *selftest_mla_formats(void) {
 }
 
 static const char *selftest_prologues(void) {
-    const hipkv_cache cache = new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64);
+    const hipkv_cache cache = new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3);
     RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_BF16, LAYOUT_DENSE));
     RETURN_PROBLEM(check_mla_prologue(&cache, HIPKV_FP32, LAYOUT_MISALIGNED));
-    const hipkv_cache v4 = new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64);
+    const hipkv_cache v4 = new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3);
     RETURN_PROBLEM(check_mla_prologue(&v4, HIPKV_BF16, LAYOUT_DENSE));
+    const hipkv_cache v41 = new_cache(HIPKV_FORMAT_DEEPSEEK_V41, HIPKV_FP8_E4M3);
+    RETURN_PROBLEM(check_mla_prologue(&v41, HIPKV_BF16, LAYOUT_DENSE));
     return check_indexer_prologue(HIPKV_BF16, LAYOUT_DENSE);
 }
 

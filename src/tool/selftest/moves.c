@@ -65,6 +65,7 @@ static const char *selftest_pool_moves(void) {
     }
     RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_PLAIN, 1152));
     RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_DEEPSEEK_V4, 584));
+    RETURN_PROBLEM(check_overlapping_moves(HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT, 288));
     return check_overlapping_moves(HIPKV_FORMAT_INDEXER_SHUFFLED, 132);
 }
 

@@ -63,6 +63,7 @@ static const char *selftest_sparse_mla_fp8(void) {
         {.cache_dtype = HIPKV_FP8_E4M3, .nope_dim = 256},
         {.cache_dtype = HIPKV_FP8_E4M3_FNUZ, .nope_dim = 256, .rope_dim = 64},
         {.format = HIPKV_FORMAT_DEEPSEEK_V32},
+        {.format = HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE},
         {.format = HIPKV_FORMAT_DEEPSEEK_V4}};
     return check_formats(formats, COUNT_OF(formats));
 }
@@ -131,6 +132,30 @@ static const char *selftest_sparse_mla_two_caches(void) {
     return check_variants(&window);
 }
 
+/* DeepSeek-V4.1's window beside its compressed rows, and a pair that takes the slower gather. */
+static const char *selftest_sparse_mla_two_formats(void) {
+    static const attention_shape pairs[][2] = {
+        {{.format = HIPKV_FORMAT_DEEPSEEK_V41}, {.format = HIPKV_FORMAT_DEEPSEEK_V41_FP4}},
+        {{.format = HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT},
+         {.format = HIPKV_FORMAT_DEEPSEEK_V41_SPLIT, .cache_dtype = HIPKV_FP8_E4M3_FNUZ}},
+        {{.format = HIPKV_FORMAT_DEEPSEEK_V4}, {.format = HIPKV_FORMAT_DEEPSEEK_V41_FP4}}};
+    for (int i = 0; i < COUNT_OF(pairs); i++) {
+        attention_sample samples[2];
+        for (int list = 0; list < 2; list++) {
+            attention_shape shape = pairs[i][list];
+            shape.rows = 1;
+            shape.heads = 5;
+            shape.keys = KEYS / 2;
+            shape.padding_percent = 10;
+            make_attention_sample(&samples[list], shape);
+        }
+        samples[0].args.extra_keys = &samples[1].keys;
+        samples[0].args.splits = 1;
+        RETURN_PROBLEM(check_variants(&samples[0]));
+    }
+    return NULL;
+}
+
 /* Causal queries of two requests, a window, and tiles that end within a token. */
 static const char *selftest_dense_mla(void) {
     static char text[256];
@@ -154,6 +179,7 @@ const selftest sparse_mla_selftests[] = {SELFTEST(sparse_mla_16_bit),
                                          SELFTEST(sparse_mla_splits),
                                          SELFTEST(sparse_mla_uneven),
                                          SELFTEST(sparse_mla_two_caches),
+                                         SELFTEST(sparse_mla_two_formats),
                                          SELFTEST(unite_keys),
                                          SELFTEST(dense_mla),
                                          {0}};

@@ -48,7 +48,9 @@ Test(dense_mla, every_format_and_layout) {
               {.cache_dtype = HIPKV_FP8_E4M3, .q_dtype = HIPKV_FP8_E4M3, .rope_dim = 64},
               {.cache_dtype = HIPKV_FP8_E4M3_FNUZ, .layout = LAYOUT_PADDED},
               {.format = HIPKV_FORMAT_DEEPSEEK_V32}, {.format = HIPKV_FORMAT_DEEPSEEK_V4},
-              {.nope_dim = 256, .rope_dim = 64}, {.has_fp8_products = true, .rope_dim = 64}) {
+              {.format = HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE},
+              {.format = HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT}, {.nope_dim = 256, .rope_dim = 64},
+              {.has_fp8_products = true, .rope_dim = 64}) {
         queries.heads = 3;
         check_shape((dense_shape){{{130, 3}, {40, 1}}, .queries = queries, .window = 100});
     }

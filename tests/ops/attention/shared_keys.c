@@ -49,6 +49,7 @@ Test(shared_keys, each_row_gets_the_result_of_its_own_list) {
         {.rows = 3, .heads = 20, .form = KEYS_RAGGED, .index_dtype = HIPKV_INT64},
         {.rows = 4, .heads = 8, .format = HIPKV_FORMAT_DEEPSEEK_V32},
         {.rows = 4, .heads = 12, .format = HIPKV_FORMAT_DEEPSEEK_V4, .layout = LAYOUT_MISALIGNED},
+        {.rows = 4, .heads = 8, .format = HIPKV_FORMAT_DEEPSEEK_V41_FP4},
         {.rows = 3, .heads = 8, .has_fp8_products = true, .rope_dim = 64},
         {.rows = 3, .heads = 8, .nope_dim = 256, .layout = LAYOUT_STRIDED},
         {.rows = 2, .heads = 64}) {

@@ -49,6 +49,9 @@ Test(sparse_mla, many_heads_in_every_format) {
               {.heads = 64, .dtype = HIPKV_FP16, .layout = LAYOUT_MISALIGNED},
               {.heads = 72, .format = HIPKV_FORMAT_DEEPSEEK_V32},
               {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V4},
+              {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE},
+              {.heads = 20, .format = HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE, .dtype = HIPKV_FP16},
+              {.heads = 64, .format = HIPKV_FORMAT_DEEPSEEK_V41_FP4},
               {.heads = 40, .cache_dtype = HIPKV_FP8_E4M3_FNUZ, .q_dtype = HIPKV_FP8_E4M3_FNUZ}) {
         shape.rows = has_small_sizes() ? 1 : 2;
         shape.keys = has_small_sizes() ? 70 : 330;
@@ -104,7 +107,8 @@ Test(sparse_mla, any_strides_and_alignment) {
     for (tensor_layout layout = LAYOUT_PADDED; layout < LAYOUT_COUNT; layout++) {
         CHECK_SHAPE(.rows = 2, .heads = 3, .keys = 40, .rope_dim = 64, .splits_q = true,
                     .form = KEYS_WITH_LENGTHS, .padding_percent = 10, .layout = layout);
-        FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
+        FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4,
+                  HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE)
             CHECK_SHAPE(.rows = 1, .heads = 3, .keys = 70, .format = format, .form = KEYS_RAGGED,
                         .q_dtype = HIPKV_FP8_E4M3, .padding_percent = 10, .layout = layout);
     }

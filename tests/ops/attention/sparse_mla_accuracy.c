@@ -11,7 +11,7 @@ TestSuite(sparse_mla_accuracy, .fini = mirror_free_all);
               {.format = HIPKV_FORMAT_DEEPSEEK_V32,                                                \
                .cache_dtype = HIPKV_FP8_E4M3_FNUZ,                                                 \
                .layout = LAYOUT_MISALIGNED},                                                       \
-              {.format = HIPKV_FORMAT_DEEPSEEK_V4})
+              {.format = HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE}, {.format = HIPKV_FORMAT_DEEPSEEK_V4})
 
 /* The one query row lists every slot of a cache of its own. */
 static void make_sample(attention_sample *sample, attention_shape shape, hipkv_dtype dtype,
@@ -28,22 +28,17 @@ static void make_sample(attention_sample *sample, attention_shape shape, hipkv_d
         set_index(&sample->keys.slots, 0, key, key);
 }
 
-static void set_element(const hipkv_cache *cache, int64_t slot, int column, double value) {
-    write_number(cache_element_dtype(cache, column),
-                 mirror_host(cache_element(cache, slot, column)), value);
-}
-
 /* Codes are 27 times normal. Each scale is within a factor of two of `scale`, as its format allows,
  * and the bf16 part is as large as the rest. */
 static void fill_row(const hipkv_cache *cache, int64_t slot, double scale) {
     for (int column = 0; column < cache->nope_dim + cache->rope_dim; column++) {
         const bool is_code = hipkv_dtype_size(cache_element_dtype(cache, column)) == 1;
-        set_element(cache, slot, column, 27 * random_normal() * (is_code ? 1 : scale));
+        set_cache_code(cache, slot, column, 27 * random_normal() * (is_code ? 1 : scale));
     }
     if (cache->format == HIPKV_FORMAT_PLAIN)
         return write_number(HIPKV_FP32, mirror_host(cache->scale), scale);
     uint8_t *scales = mirror_host(cache_row_scales(cache, slot));
-    for (size_t i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V32 && i < 4; i++)
+    for (size_t i = 0; layout_of(cache->format).group_width == 128 && i < 4; i++)
         write_number(HIPKV_FP32, scales + 4 * i, scale * (double)(700 + random_below(700)) / 1000);
     for (int i = 0; cache->format == HIPKV_FORMAT_DEEPSEEK_V4 && i < 8; i++)
         scales[i] = (uint8_t)(i == 7 ? 0xFF : 127 + ilogb(scale) + random_below(2));
@@ -75,7 +70,7 @@ Test(sparse_mla_accuracy, a_groups_scale_adds_no_rounding_to_a_lone_key) {
     attention_sample sample;
     make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 1);
     fill_row(&sample.cache, 0, 0.037);
-    set_element(&sample.cache, 0, 300, 416);
+    set_cache_code(&sample.cache, 0, 300, 416);
     /* The scale rounds up by nearly half a step, which would take the result a step further. */
     write_number(HIPKV_FP32, mirror_host(cache_row_scales(&sample.cache, 0) + 8),
                  1024 * (1 + 9.1 / 256));
@@ -94,7 +89,7 @@ Test(sparse_mla_accuracy, outlier_channels_under_flat_and_sharp_scores) {
                 fill_row(&sample.cache, slot, 0.037);
             FOR_EACH (int, column, 5, 200, 300, 447) {
                 for (int slot = 0; slot < 150; slot++)
-                    set_element(&sample.cache, slot, column, (double)(160 + random_below(70)));
+                    set_cache_code(&sample.cache, slot, column, (double)(160 + random_below(70)));
                 for (int head = 0; head < sample.args.q.shape[1]; head++)
                     set_value(&sample.args.q, 0, head, column, 20 * random_normal());
             }
@@ -117,7 +112,8 @@ Test(sparse_mla_accuracy, keys_and_queries_far_from_fp16s_range) {
 }
 
 Test(sparse_mla_accuracy, rows_whose_scales_lie_far_apart) {
-    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
+    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE,
+              HIPKV_FORMAT_DEEPSEEK_V4)
         FOR_EACH (hipkv_dtype, dtype, HIPKV_BF16, HIPKV_FP16) {
             attention_sample sample;
             make_sample(&sample, (attention_shape){.format = format}, dtype, 150);
@@ -140,10 +136,10 @@ Test(sparse_mla_accuracy, a_scaled_key_past_fp16s_largest_leaves_the_result_fini
             for (int column = 0; column < width; column++) {
                 const bool is_code =
                     hipkv_dtype_size(cache_element_dtype(&sample.cache, column)) == 1;
-                set_element(&sample.cache, slot, column,
-                            slot      ? random_normal()
-                            : is_code ? 200
-                                      : 2e5);
+                set_cache_code(&sample.cache, slot, column,
+                               slot      ? random_normal()
+                               : is_code ? 200
+                                         : 2e5);
             }
         }
         fill_value(sample.args.q, -0x1p-10);
@@ -179,7 +175,7 @@ static void hide_keys_behind_zeros(attention_sample *sample, int keys, double sc
         if (sample->cache.dtype != HIPKV_FP16)
             fill_row(&sample->cache, slot, scale);
         for (int column = 0; column < width; column++)
-            set_element(&sample->cache, slot, column, slot ? 128 * (column ? scale : 1) : 0);
+            set_cache_code(&sample->cache, slot, column, slot ? 128 * (column ? scale : 1) : 0);
     }
     fill_value(sample->args.q, 0);
     for (int head = 0; head < sample->args.q.shape[1]; head++)
@@ -228,7 +224,7 @@ Test(sparse_mla_accuracy, a_lone_key_keeps_its_scale) {
         make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 1);
         set_cache_row(&sample.cache, 0, 128);
         for (int column = VALUE_WIDTH; column < VALUE_WIDTH + 64; column++)
-            set_element(&sample.cache, 0, column, 0);
+            set_cache_code(&sample.cache, 0, column, 0);
         uint8_t *scales = mirror_host(cache_row_scales(&sample.cache, 0));
         for (size_t i = 0; i < 4; i++)
             write_number(HIPKV_FP32, scales + 4 * i, scale);
@@ -245,7 +241,7 @@ Test(sparse_mla_accuracy, a_light_weight_is_not_cut_off) {
         make_sample(&sample, (attention_shape){.format = HIPKV_FORMAT_DEEPSEEK_V32}, HIPKV_BF16, 2);
         set_cache_row(&sample.cache, 0, 0);
         set_cache_row(&sample.cache, 1, 1);
-        set_element(&sample.cache, 0, VALUE_WIDTH, 2);
+        set_cache_code(&sample.cache, 0, VALUE_WIDTH, 2);
         fill_value(sample.args.q, 0);
         for (int head = 0; head < sample.args.q.shape[1]; head++)
             set_value(&sample.args.q, 0, head, VALUE_WIDTH, 1);
@@ -266,7 +262,7 @@ Test(sparse_mla_accuracy, batch_invariant_partial_results_add_no_rounding_of_the
         /* The halves' means are 129.52 and 128.52. Rounded first, they would give 130, not 129. */
         const double channel = (slot < 384 ? 129 : 128) + (slot % 48 < 25);
         for (int column = 0; column < sample.cache.nope_dim + sample.cache.rope_dim; column++)
-            set_element(&sample.cache, slot, column, column ? 0 : channel);
+            set_cache_code(&sample.cache, slot, column, column ? 0 : channel);
     }
     fill_value(sample.args.q, 0);
     sample.args.sinks = (hipkv_tensor){0};

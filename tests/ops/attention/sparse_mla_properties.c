@@ -12,6 +12,10 @@ static hipkv_dtype any_fp8(hipkv_format format) {
 
 /* What two caches must have in common. */
 static hipkv_cache any_kind_of_row(hipkv_dtype dtype) {
+    if (one_in(8))
+        return describe_cache(HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE, HIPKV_FP8_E4M3, 0, 0);
+    if (dtype == HIPKV_BF16 && one_in(4))
+        return describe_cache(HIPKV_FORMAT_DEEPSEEK_V41, HIPKV_FP8_E4M3, 0, 0);
     const hipkv_format format =
         one_in(3) ? (hipkv_format)ONE_OF(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
                   : HIPKV_FORMAT_PLAIN;
@@ -26,12 +30,14 @@ static hipkv_cache any_kind_of_row(hipkv_dtype dtype) {
 static hipkv_cache any_cache(hipkv_cache cache) {
     const int64_t size = (int64_t)hipkv_dtype_size(cache.dtype);
     cache.dtype = size == 1 ? any_fp8(cache.format) : cache.dtype;
+    if (cache.format == HIPKV_FORMAT_DEEPSEEK_V41)
+        cache = describe_cache(cache.format + (hipkv_format)random_below(4), cache.dtype, 0, 0);
     if (size == 1 && cache.format == HIPKV_FORMAT_PLAIN && !one_in(3))
         cache.scale = new_scale(0.01F * (float)(1 + random_below(9)));
     cache.page_size = (int32_t)ONE_OF(1, 16, 64, 1 + random_below(70));
     cache.num_pages = one_in(24) ? 0 : 1 + random_below(60) / cache.page_size;
     const int64_t gap = ONE_OF(0, 0, 16, 48, 1, 4);
-    if (cache.format != HIPKV_FORMAT_DEEPSEEK_V4 && gap)
+    if (!cache_bytes_apart(&cache) && gap)
         cache.row_stride = (int64_t)cache_row_bytes(&cache) / size + gap;
     if (one_in(2))
         cache.page_stride = cache.page_size * INT64_C(704) + gap;

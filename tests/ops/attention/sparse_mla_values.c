@@ -69,6 +69,7 @@ Test(sparse_mla_values, tiles_and_rows_of_padding_leave_no_nan) {
 Test(sparse_mla_values, keys_between_long_runs_of_padding_count) {
     FOR_EACH (attention_shape, shape, {.rope_dim = 64}, {.cache_dtype = HIPKV_FP8_E4M3},
               {.format = HIPKV_FORMAT_DEEPSEEK_V32}, {.format = HIPKV_FORMAT_DEEPSEEK_V4},
+              {.format = HIPKV_FORMAT_DEEPSEEK_V41}, {.format = HIPKV_FORMAT_DEEPSEEK_V41_FP4},
               {.has_fp8_products = true, .rope_dim = 64}) {
         shape.rows = 1;
         shape.heads = 3;

@@ -4,7 +4,7 @@
 #include "harness/draws.h"
 #include "reference/kv_cache.h"
 
-enum { SEEDS = 400, MOST_ROWS = 40 };
+enum { SEEDS = 600, MOST_ROWS = 40 };
 
 #define ANY_DTYPE(...) ((hipkv_dtype)ONE_OF(__VA_ARGS__))
 
@@ -71,11 +71,11 @@ static uint32_t any_write_flags(const hipkv_tensor *slots, int64_t *reserved_slo
     return (reserves ? HIPKV_WRITE_SKIP_RESERVED : 0) | (one_in(3) ? HIPKV_WRITE_SANITIZE : 0);
 }
 
-static hipkv_scaling any_scaling(bool makes_scales) {
+static hipkv_scaling any_scaling(bool makes_scales, hipkv_dtype dtype) {
     if (!makes_scales)
         return (hipkv_scaling){0};
-    return (hipkv_scaling){(float)ONE_OF(0, 0, 2, 240), one_in(3) ? 0.5F : 0, one_in(3) ? 1e-4F : 0,
-                           one_in(3)};
+    return (hipkv_scaling){(float)ONE_OF(0, 0, 2, dtype == HIPKV_UINT8 ? 5 : 240),
+                           one_in(3) ? 0.5F : 0, one_in(3) ? 1e-4F : 0, one_in(3)};
 }
 
 static hipkv_launch any_launch(void) {
@@ -111,15 +111,24 @@ static void draw_source(source *s, int64_t rows, int32_t page_size, int64_t num_
     s->sequences = &s->storage;
 }
 
+static hipkv_format any_mla_format(void) {
+    if (one_in(3))
+        return HIPKV_FORMAT_PLAIN;
+    return (hipkv_format)ONE_OF(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4,
+                                HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE,
+                                HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE, HIPKV_FORMAT_DEEPSEEK_V41,
+                                HIPKV_FORMAT_DEEPSEEK_V41_SPLIT, HIPKV_FORMAT_DEEPSEEK_V41_FP4,
+                                HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT);
+}
+
 /* With the widths of `like`, unless that is null. It holds random bytes. */
 static hipkv_cache any_mla_cache(const hipkv_cache *like) {
-    hipkv_cache cache = mla_cache((hipkv_format)ONE_OF(0, 0, 1, 2), HIPKV_FP8_E4M3,
-                                  (int32_t)ONE_OF(1, 2, 16, 33), 1 + random_below(4));
+    hipkv_cache cache =
+        describe_cache(any_mla_format(), ANY_DTYPE(HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ),
+                       (int32_t)ONE_OF(1, 2, 16, 33), 1 + random_below(4));
     if (like && (like->nope_dim != cache.nope_dim || like->rope_dim != cache.rope_dim))
         cache.format = HIPKV_FORMAT_PLAIN;
-    if (cache.format != HIPKV_FORMAT_PLAIN) {
-        cache.dtype = ANY_DTYPE(HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ);
-    } else {
+    if (cache.format == HIPKV_FORMAT_PLAIN) {
         cache.dtype = one_in(3) ? any_real_type() : any_fp8_type();
         cache.nope_dim = like ? like->nope_dim : (int32_t)ONE_OF(512, 448, 16, is_tidy ? 2064 : 13);
         cache.rope_dim = like ? like->rope_dim : (int32_t)ONE_OF(0, 64, 64, 144, is_tidy ? 16 : 22);
@@ -128,8 +137,8 @@ static hipkv_cache any_mla_cache(const hipkv_cache *like) {
     }
     const int64_t row = (int64_t)(cache_row_bytes(&cache) / hipkv_dtype_size(cache.dtype));
     if (one_in(2)) {
-        cache.row_stride = row + (cache.format == HIPKV_FORMAT_DEEPSEEK_V4 ? 0 : any_gap());
-        cache.page_stride = cache.page_size * (cache.row_stride + 16) + any_gap();
+        cache.row_stride = row + (cache_bytes_apart(&cache) ? 0 : any_gap());
+        cache.page_stride = cache.page_size * (cache.row_stride + 32) + any_gap();
     }
     allocate_cache(&cache, !is_tidy && one_in(3));
     random_bytes(mirror_host(cache.data), cache_bytes(&cache));
@@ -164,7 +173,7 @@ static const char *draw_mla_set(void) {
     args.rope = any_part(&cache, rows, cache.rope_dim);
     args.flags = any_write_flags(&args.slots, &args.reserved_slot);
     args.live_count = any_live_count(rows);
-    args.scaling = any_scaling(cache.format);
+    args.scaling = any_scaling(cache.format, cache.dtype);
     hipkv_rotation rotation;
     if (hipkv_dtype_size(args.rope.dtype) > 1 && one_in(2)) {
         rotation = any_rotation(&args);
@@ -199,7 +208,7 @@ static const char *draw_mla_convert(void) {
         any_indices(any_vector(args.destination_slots.shape[0]), cache_slots(&from));
     args.flags = any_write_flags(&args.destination_slots, &args.reserved_slot);
     args.live_count = any_live_count(args.destination_slots.shape[0]);
-    args.scaling = any_scaling(to.format);
+    args.scaling = any_scaling(to.format, to.dtype);
     const hipkv_launch launch = any_launch();
     return MIRROR_RUN(mla_convert, &args, &launch);
 }
@@ -266,7 +275,7 @@ static const char *run_any_kv_set(const hipkv_kv_cache *cache, hipkv_tensor slot
     args.values = any_heads(cache, KV_VALUES, args.slots.shape[0]);
     args.flags = any_write_flags(&args.slots, &args.reserved_slot);
     args.live_count = any_live_count(args.slots.shape[0]);
-    args.scaling = any_scaling(cache->key_scales.rank == 3);
+    args.scaling = any_scaling(cache->key_scales.rank == 3, cache->dtype);
     const hipkv_launch launch = any_launch();
     COUNT_IF_TILED(kv_set, &args);
     return MIRROR_RUN(kv_set, &args, &launch);
@@ -340,7 +349,7 @@ static const char *draw_kv_get_of_a_prefill(void) {
  * zeros, and nothing else may change. */
 static const char *draw_garbage_indptr(void) {
     enum { COUNT = 5, ROWS = 12 };
-    const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 4, 2));
+    const hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 4, 2));
     fill_value(hipkv_tensor_2d(cache.data, HIPKV_BF16, 8, 576), 1);
     const hipkv_block_table table =
         HIPKV_MAKE(hipkv_block_table, .pages = any_indices(any_matrix(COUNT, 2), 2));

@@ -32,7 +32,7 @@ static hipkv_tensor only_head(hipkv_tensor query) {
 Test(mla_convert, rope_turns_key_and_query_under_both_pairings) {
     FOR_EACH_FORMAT(format)
     FOR_EACH (hipkv_pairing, pairing, HIPKV_PAIRING_HALVES, HIPKV_PAIRING_ADJACENT) {
-        const hipkv_cache cache = allocated(mla_cache(format, HIPKV_FP8_E4M3, 4, 1));
+        const hipkv_cache cache = allocated(describe_cache(format, HIPKV_FP8_E4M3, 4, 1));
         const hipkv_rotation rotation = new_rotation(pairing, INTS(1));
         hipkv_mla_set_args set = set_of_zeros(&cache, HIPKV_BF16, INTS(2));
         add_rotation(&set, &rotation);
@@ -55,7 +55,8 @@ Test(mla_convert, rope_turns_key_and_query_under_both_pairings) {
 }
 
 Test(mla_convert, a_padded_slot_still_gets_its_query) {
-    const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
+    const hipkv_cache cache =
+        allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
     const hipkv_rotation rotation = new_rotation(HIPKV_PAIRING_ADJACENT, INTS(0, 0, -1, 2, 0));
     hipkv_mla_set_args set = set_of_zeros(&cache, HIPKV_BF16, INTS(3, -1, 0, 1, 2));
     add_rotation(&set, &rotation);
@@ -73,7 +74,7 @@ Test(mla_convert, a_padded_slot_still_gets_its_query) {
 /* Slot s holds s. */
 static hipkv_cache numbered_cache(int32_t page_size, int64_t num_pages) {
     const hipkv_cache cache =
-        allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, page_size, num_pages));
+        allocated(describe_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, page_size, num_pages));
     for (int64_t slot = 0; slot < cache_slots(&cache); slot++)
         fill_value(hipkv_tensor_1d(cache_row(&cache, slot), HIPKV_FP16, 576), (double)slot);
     return cache;
@@ -113,7 +114,7 @@ Test(mla_convert, a_start_cannot_lead_past_the_table) {
 
 Test(mla_convert, more_strided_rows_than_a_16_bit_grid_dimension) {
     enum { ROWS = 70000 };
-    hipkv_cache cache = mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 16, ROWS / 16);
+    hipkv_cache cache = describe_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 16, ROWS / 16);
     cache.nope_dim = cache.rope_dim = 8;
     cache.row_stride = 24;
     cache.scale = new_scale(0.3F);
@@ -126,7 +127,7 @@ Test(mla_convert, more_strided_rows_than_a_16_bit_grid_dimension) {
 
 Test(mla_convert, rows_past_4_gib_are_reached) {
     FOR_EACH_FORMAT(format) {
-        hipkv_cache cache = mla_cache(format, HIPKV_FP8_E4M3, 64, 120000);
+        hipkv_cache cache = describe_cache(format, HIPKV_FP8_E4M3, 64, 120000);
         cache.data = mirror_alloc_unwatched(cache_bytes(&cache));
         const hipkv_tensor slots = INTS(0, 3300000, 3800000, 7679999, 7500000);
         cr_assert_gt(cache_row(&cache, 7500000) - (char *)cache.data, INT64_C(1) << 32);
@@ -151,7 +152,8 @@ Test(mla_convert, rows_past_4_gib_are_reached) {
 
 Test(mla_convert, tensors_past_4_gib_are_reached) {
     const int64_t stride = (INT64_C(1) << 30) + 1024, width = 512 + 64 + 64;
-    const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
+    const hipkv_cache cache =
+        allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
     uint16_t *far = mirror_alloc_unwatched((size_t)(2 * stride + width) * 2);
     for (int64_t row = 0; row < 3; row++)
         mirror_watch(far + row * stride, (size_t)width * 2);
@@ -175,7 +177,8 @@ Test(mla_convert, tensors_past_4_gib_are_reached) {
 Test(mla_convert, a_replayed_write_waits_for_its_source_under_pdl) {
     const int rows = has_small_sizes() ? 64 : 4096;
     const hipkv_cache from = numbered_cache(2, 1);
-    const hipkv_cache to = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 1, 1));
+    const hipkv_cache to =
+        allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 1, 1));
     hipkv_mla_get_args get = blank_get(&from, HIPKV_BF16, BLANK_INTS(rows), rows);
     for (int row = 0; row < rows; row++)
         set_index(&get.slots, row, 0, 1);
@@ -207,7 +210,7 @@ Test(mla_convert, a_replayed_write_waits_for_its_source_under_pdl) {
 }
 
 Test(mla_convert, no_rows_and_queries_need_no_memory) {
-    const hipkv_cache cache = mla_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 64, 100);
+    const hipkv_cache cache = describe_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 64, 100);
     FOR_EACH (int64_t, rows, 0, 1000) {
         const hipkv_tensor slots = hipkv_tensor_1d(NULL, HIPKV_INT64, rows);
         const hipkv_mla_get_args get =
@@ -236,7 +239,7 @@ Test(mla_convert, no_rows_and_queries_need_no_memory) {
 
 Test(mla_convert, bad_writes_are_named) {
     const hipkv_cache good_cache =
-        allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
+        allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 4, 1));
     const hipkv_rotation good_rotation = new_rotation(HIPKV_PAIRING_HALVES, INTS(0, 1));
     hipkv_cache cache;
     hipkv_rotation rotation = good_rotation;
@@ -275,7 +278,8 @@ Test(mla_convert, bad_writes_are_named) {
 }
 
 Test(mla_convert, bad_gathers_and_conversions_are_named) {
-    const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 4, 1));
+    const hipkv_cache cache =
+        allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 4, 1));
     const hipkv_block_table table = TABLE(0, 1, 0), other_pages = TABLE(8, 1, 0);
     const hipkv_sequences good = HIPKV_MAKE(hipkv_sequences, .table = &table, .indptr = INTS(0, 2));
     hipkv_sequences sequences;
@@ -292,7 +296,7 @@ Test(mla_convert, bad_gathers_and_conversions_are_named) {
     GET_REFUSED(sequences.indptr = INTS(0, 1, 2), ARGUMENT, "expected [2 or more, any]");
     GET_REFUSED(sequences.starts = BLANK_INTS(0), ARGUMENT, "sequences.starts has shape [0]");
 
-    const hipkv_cache wider = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 4, 1));
+    const hipkv_cache wider = allocated(describe_cache(HIPKV_FORMAT_PLAIN, HIPKV_BF16, 4, 1));
     const hipkv_mla_convert_args convert =
         HIPKV_MAKE(hipkv_mla_convert_args, .source = &cache, .destination = &cache,
                    .source_slots = INTS(0), .destination_slots = INTS(1));

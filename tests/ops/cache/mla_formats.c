@@ -40,7 +40,8 @@ Test(mla_formats, deepseek_v32_golden_bytes) {
             memcpy(row + 528, BYTES(0x80, 0x3F));
             memcpy(row + 654, BYTES(0x00, 0xC0));
 
-            const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, dtype, 2, 2));
+            const hipkv_cache cache =
+                allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, dtype, 2, 2));
             const hipkv_mla_set_args set = golden_row(&cache, row_dtype);
             ASSERT_AGREES(mla_set, &set, NULL);
             cr_assert_arr_eq(mirror_host(cache.data), pool, sizeof pool);
@@ -64,7 +65,8 @@ Test(mla_formats, deepseek_v4_golden_bytes) {
             else
                 memcpy(scales, BYTES(128, 106, 122, 106, 121, 106, 106, 0));
 
-            const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V4, dtype, 2, 2));
+            const hipkv_cache cache =
+                allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V4, dtype, 2, 2));
             const hipkv_mla_set_args set = golden_row(&cache, row_dtype);
             ASSERT_AGREES(mla_set, &set, NULL);
             cr_assert_arr_eq(mirror_host(cache.data), pool, sizeof pool);
@@ -90,7 +92,7 @@ Test(mla_formats, plain_golden_bytes) {
             memcpy(row + 511 * size, codes[i].one, size);
             memcpy(row + 512 * size, codes[i].minus_three, size);
 
-            hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, codes[i].dtype, 2, 2));
+            hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, codes[i].dtype, 2, 2));
             cache.scale = size == 1 ? new_scale(0.5F) : NULL;
             const hipkv_mla_set_args set = set_of_zeros(&cache, row_dtype, INTS(3));
             PUT_VALUES(set.nope, 0, 511, 1);
@@ -105,7 +107,7 @@ Test(mla_formats, plain_golden_bytes) {
 }
 
 Test(mla_formats, other_writers_formulas_are_arguments) {
-    hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 2, 2));
+    hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 2, 2));
     hipkv_mla_set_args set = golden_row(&cache, HIPKV_BF16);
     set.scaling = (hipkv_scaling){.least_scale = 1e-4F, .is_power_of_two = 1};
     ASSERT_AGREES(mla_set, &set, NULL);
@@ -121,7 +123,7 @@ Test(mla_formats, other_writers_formulas_are_arguments) {
 
 Test(mla_formats, fp8_keeps_signs_saturates_and_has_one_nan) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2) {
-        const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, dtype, 1, 1));
+        const hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, dtype, 1, 1));
         const hipkv_mla_set_args set = set_of_zeros(&cache, HIPKV_BF16, INTS(0));
         PUT_VALUES(set.nope, 0, 0, -1e-6, -0.0, 1, 1000, -1000, INFINITY, -INFINITY, NAN);
         ASSERT_AGREES(mla_set, &set, NULL);
@@ -135,7 +137,7 @@ Test(mla_formats, fp8_keeps_signs_saturates_and_has_one_nan) {
 }
 
 Test(mla_formats, the_cache_says_what_a_byte_means) {
-    hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 1, 1));
+    hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3, 1, 1));
     memset(mirror_host(cache.data), 0x38, cache_bytes(&cache));
     const hipkv_mla_get_args get = blank_get(&cache, HIPKV_BF16, INTS(0), 1);
     ASSERT_AGREES(mla_get, &get, NULL);
@@ -148,7 +150,7 @@ Test(mla_formats, the_cache_says_what_a_byte_means) {
 Test(mla_formats, all_256_codes_decode_and_encode_again) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2)
         FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16, HIPKV_FP32) {
-            const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, dtype, 1, 2));
+            const hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, dtype, 1, 2));
             uint8_t *codes = mirror_host(cache.data);
             for (int i = 0; i < 576; i++)
                 codes[i] = (uint8_t)i;
@@ -178,7 +180,7 @@ static hipkv_mla_set_args every_pattern(const hipkv_cache *cache, hipkv_dtype dt
 Test(mla_formats, all_65536_inputs_encode_under_any_scale) {
     FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ, HIPKV_FP8_E5M2)
         FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16) {
-            hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, dtype, 64, 2));
+            hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, dtype, 64, 2));
             const hipkv_mla_set_args set = every_pattern(&cache, row_dtype);
             ASSERT_AGREES(mla_set, &set, NULL);
             FOR_EACH (float, scale, 3, 7, 0.3F, -5, 0x1.8p-130F, 0x1.Cp126F, 0, INFINITY, NAN) {
@@ -193,7 +195,7 @@ Test(mla_formats, all_65536_inputs_make_scales_and_read_back) {
     FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
         FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ)
             FOR_EACH (hipkv_dtype, row_dtype, HIPKV_BF16, HIPKV_FP16) {
-                const hipkv_cache cache = allocated(mla_cache(format, dtype, 49, 3));
+                const hipkv_cache cache = allocated(describe_cache(format, dtype, 49, 3));
                 const hipkv_mla_set_args set = every_pattern(&cache, row_dtype);
                 ASSERT_AGREES(mla_set, &set, NULL);
                 const hipkv_mla_get_args get = blank_get(&cache, row_dtype, set.slots, 147);
@@ -211,7 +213,7 @@ Test(mla_formats, sanitizing_removes_nan_and_infinities) {
                  {HIPKV_FP32, HIPKV_BF16, 0x1.FEp127},   {HIPKV_BF16, HIPKV_FP8_E4M3, 448},
                  {HIPKV_FP8_E5M2, HIPKV_FP8_E5M2, 57344}};
     for (int i = 0; i < COUNT_OF(cases); i++) {
-        const hipkv_cache cache = allocated(mla_cache(HIPKV_FORMAT_PLAIN, cases[i].to, 1, 1));
+        const hipkv_cache cache = allocated(describe_cache(HIPKV_FORMAT_PLAIN, cases[i].to, 1, 1));
         hipkv_mla_set_args set = set_of_zeros(&cache, cases[i].from, INTS(0));
         PUT_VALUES(set.rope, 0, 0, NAN, INFINITY, -INFINITY, 1.5);
         if (cases[i].from == HIPKV_FP8_E5M2)
@@ -226,7 +228,7 @@ Test(mla_formats, sanitizing_removes_nan_and_infinities) {
 Test(mla_formats, nan_and_infinities_spoil_no_neighbour) {
     FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FORMAT_DEEPSEEK_V4)
         FOR_EACH (uint32_t, flags, 0, HIPKV_WRITE_SANITIZE) {
-            const hipkv_cache cache = allocated(mla_cache(format, HIPKV_FP8_E4M3, 1, 1));
+            const hipkv_cache cache = allocated(describe_cache(format, HIPKV_FP8_E4M3, 1, 1));
             hipkv_mla_set_args set = set_of_zeros(&cache, HIPKV_BF16, INTS(0));
             PUT_VALUES(set.nope, 0, 0, NAN, -INFINITY, 7, 0.5);
             PUT_VALUES(set.nope, 0, 128, 7, 0, 0.5);
@@ -239,10 +241,11 @@ Test(mla_formats, nan_and_infinities_spoil_no_neighbour) {
 }
 
 Test(mla_formats, conversion_requantizes_unless_the_scale_stays) {
-    const hipkv_cache from = allocated(mla_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 2, 2));
+    const hipkv_cache from =
+        allocated(describe_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 2, 2));
     const hipkv_mla_set_args set = golden_row(&from, HIPKV_BF16);
     ASSERT_AGREES(mla_set, &set, NULL);
-    hipkv_cache to = allocated(mla_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ, 3, 1));
+    hipkv_cache to = allocated(describe_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ, 3, 1));
     to.scale = new_scale(2);
     hipkv_mla_convert_args convert =
         HIPKV_MAKE(hipkv_mla_convert_args, .source = &from, .destination = &to,

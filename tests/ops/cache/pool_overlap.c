@@ -6,13 +6,15 @@
 
 TestSuite(pool_overlap, .fini = mirror_free_all);
 
-/* Of each format. */
-static const int64_t row_bytes[] = {1152, 656, 584, 132, 132};
+static int64_t row_bytes_of(hipkv_format format) {
+    const hipkv_cache cache = describe_cache(format, HIPKV_BF16, 1, 1);
+    return (int64_t)(cache_row_bytes(&cache) + cache_bytes_apart(&cache));
+}
 
 static hipkv_pool new_pool(hipkv_format format, int32_t layers, int64_t pages, pool_layout layout) {
     hipkv_pool pool =
         HIPKV_MAKE(hipkv_pool, .format = format, .num_layers = layers, .num_pages = pages,
-                   .page_size = 16, .row_bytes = row_bytes[format]);
+                   .page_size = 16, .row_bytes = row_bytes_of(format));
     allocate_pool(&pool, layout, 0, false);
     return pool;
 }
@@ -92,15 +94,31 @@ Test(pool_overlap, a_moved_key_keeps_its_value_in_either_indexer_format) {
         }
 }
 
+Test(pool_overlap, rows_of_one_size_do_not_move_between_formats) {
+    const hipkv_pool from = new_pool(HIPKV_FORMAT_DEEPSEEK_V41, 1, 1, POOL_LAYER_FIRST);
+    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE,
+              HIPKV_FORMAT_DEEPSEEK_V41_SPLIT) {
+        const hipkv_pool to = new_pool(format, 1, 1, POOL_LAYER_FIRST);
+        const hipkv_copy_rows_args args =
+            HIPKV_MAKE(hipkv_copy_rows_args, .source = &from, .destination = &to,
+                       .source_slots = NEW_INDICES(HIPKV_INT32, 0),
+                       .destination_slots = NEW_INDICES(HIPKV_INT32, 1));
+        ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "source.format is 13",
+                       hipkv_copy_rows(&args, NULL));
+    }
+}
+
 static hipkv_pool any_pool(bool has_gaps) {
-    const hipkv_format format = (hipkv_format)ONE_OF(0, 0, 1, 2, 3, 4);
+    const hipkv_format format = (hipkv_format)ONE_OF(
+        0, 0, 1, 2, 3, 4, HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE, HIPKV_FORMAT_DEEPSEEK_V41_SPLIT,
+        HIPKV_FORMAT_DEEPSEEK_V41_FP4, HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT);
     hipkv_pool pool =
         HIPKV_MAKE(hipkv_pool, .format = format, .num_layers = (int32_t)ONE_OF(1, 3),
                    .num_pages = 1 + random_below(6),
-                   .row_bytes = format ? row_bytes[format] : ONE_OF(1, 20, 1152, 6160));
+                   .row_bytes = format ? row_bytes_of(format) : ONE_OF(1, 20, 1152, 6160));
     pool.page_size =
         (int32_t)(format == HIPKV_FORMAT_INDEXER_SHUFFLED ? ONE_OF(16, 48) : ONE_OF(1, 2, 11));
-    if (has_gaps && format <= HIPKV_FORMAT_DEEPSEEK_V32)
+    if (has_gaps && (format == HIPKV_FORMAT_PLAIN || layout_of(format).scales_at))
         pool.row_stride = (int32_t)(pool.row_bytes + ONE_OF(0, 1, 16));
     allocate_pool(&pool, (pool_layout)random_below(POOL_LAYOUT_COUNT), ONE_OF(0, 0, 1, 8),
                   one_in(4));
@@ -122,7 +140,7 @@ static hipkv_copy_rows_args any_moves(const hipkv_pool *pool, int64_t bound) {
 }
 
 Test(pool_overlap, seeded_formats_layouts_and_garbage) {
-    for (int seed = 0; seed < 120; seed++) {
+    for (int seed = 0; seed < 180; seed++) {
         random_seed(seed);
         const hipkv_pool pool = any_pool(true), whole = any_pool(false);
         const hipkv_copy_rows_args rows = any_moves(&pool, pool.num_pages * pool.page_size);

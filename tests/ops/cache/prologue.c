@@ -26,7 +26,10 @@ Test(prologue, every_format_type_and_layout) {
                       new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP16, 64, 32),
                       new_cache(HIPKV_FORMAT_PLAIN, HIPKV_FP8_E4M3_FNUZ, 512, 64),
                       new_cache(HIPKV_FORMAT_DEEPSEEK_V32, HIPKV_FP8_E4M3, 512, 64),
-                      new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64))
+                      new_cache(HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FP8_E4M3, 448, 64),
+                      new_cache(HIPKV_FORMAT_DEEPSEEK_V32_ZERO_ROPE, HIPKV_FP8_E4M3, 512, 0),
+                      new_cache(HIPKV_FORMAT_DEEPSEEK_V41, HIPKV_FP8_E4M3, 448, 64),
+                      new_cache(HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT, HIPKV_UINT8, 448, 64))
                 ASSERT_NONE(check_mla_prologue(&cache, dtype, layout));
             ASSERT_NONE(check_indexer_prologue(dtype, layout));
             mirror_free_all();

@@ -121,6 +121,29 @@ Test(compress, chunks_and_rejected_drafts_give_the_bits_of_one_call) {
         }
 }
 
+Test(compress, rows_without_rope_and_those_of_v41) {
+    for (hipkv_format format = HIPKV_FORMAT_DEEPSEEK_V32_NO_ROPE;
+         format <= HIPKV_FORMAT_DEEPSEEK_V41_FP4_SPLIT; format++)
+        FOR_EACH (tensor_layout, layout, LAYOUT_DENSE, LAYOUT_MISALIGNED)
+            FOR_EACH (state_kind, state, STATE_IN_RINGS, NO_STATE) {
+                compress_sample sample;
+                make_compress_sample(&sample, (compress_shape){.format = format,
+                                                               .cache_dtype = any_e4m3(),
+                                                               .ratio = 2,
+                                                               .flags = ROUND_NORMED,
+                                                               .state = state,
+                                                               .page_size = 8,
+                                                               .most_tokens = 20,
+                                                               .dtype = HIPKV_FP32,
+                                                               .layout = layout});
+                STEP(&sample, 7, 0, 2);
+                ASSERT_AGREES(compress, &sample.args, NULL);
+                STEP(&sample, 1, 9, 1);
+                ASSERT_AGREES(compress, &sample.args, NULL);
+                mirror_free_all();
+            }
+}
+
 /* Request 0 starts after the two pages that request 1 fills later in the same call. */
 Test(compress, a_prefix_hit_reads_what_another_request_saves_in_the_same_call) {
     compress_sample sample;

@@ -20,6 +20,7 @@ struct codec_defaults {
     static constexpr uint32_t CONDITIONS = 0;
     static constexpr hipkv_dtype OUT_DTYPE = HIPKV_DTYPE_NONE; // either
     static constexpr bool IS_COPY = false; // whether the tile holds the cache's own bytes
+    static constexpr bool IS_MICROSCALED = false;
     // What the loop must apply to S and P, from scales<KEYS>.
     static constexpr bool HAS_FACTORS = false, HAS_MANTISSAS = false, HAS_GROUP_SCALES = false;
     template <int KEYS>

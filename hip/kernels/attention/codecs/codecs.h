@@ -7,6 +7,7 @@
 #include "kernels/attention/codecs/fp8_pow2.h"
 #include "kernels/attention/codecs/fp8_scaled.h"
 #include "kernels/attention/codecs/fp8_unscaled.h"
+#include "kernels/attention/codecs/microscaled.h"
 
 #define HK_16BIT_CODECS(latent, X, ...)                                                            \
     X(__VA_ARGS__, hipkv::codec_16bit<HIPKV_BF16, latent>)                                         \
@@ -19,10 +20,17 @@
     X(__VA_ARGS__, hipkv::codec_fp8_scaled<latent>)                                                \
     X(__VA_ARGS__, hipkv::codec_fp8_scaled<(latent) + 64>)
 
-// These read every cache whose values are 512 wide. Of two that read the same, the first wins.
+// With HK_RARER_CODECS, these read every cache whose values are 512 wide. Of two that read the
+// same, the first wins.
 #define HK_COMMON_CODECS(X, ...)                                                                   \
     X(__VA_ARGS__, hipkv::codec_fp8_pow2<512>)                                                     \
     HK_LATENT_CODECS(512, X, __VA_ARGS__)
+
+// For DeepSeek-V4.1's rows, for two caches of unlike classes, and for GLM's rows without RoPE.
+#define HK_MICROSCALED_CODEC hipkv::codec_microscaled<HK_STORED_MICROSCALED | HK_STORED_UNLIKE>
+#define HK_RARER_CODECS(X, ...)                                                                    \
+    X(__VA_ARGS__, HK_MICROSCALED_CODEC)                                                           \
+    X(__VA_ARGS__, hipkv::codec_fp8_scaled<512, true>)
 
 #define HK_PRODUCT_CODECS(X, ...)                                                                  \
     X(__VA_ARGS__, hipkv::codec_fp8_products<512>)                                                 \
@@ -34,7 +42,8 @@
 
 #define HK_ALL_CODECS(X, ...)                                                                      \
     HK_CODECS_WITH_PRODUCTS(X, __VA_ARGS__)                                                        \
-    HK_LATENT_CODECS(256, X, __VA_ARGS__)
+    HK_LATENT_CODECS(256, X, __VA_ARGS__)                                                          \
+    HK_RARER_CODECS(X, __VA_ARGS__)
 
 // The chips that have CDNA's own loops, and the codecs of those. The ones for fp8 give only bf16.
 #define HK_MFMA_TARGETS (HK_GFX942 | HK_GFX950)
@@ -43,6 +52,8 @@
     X(__VA_ARGS__, hipkv::codec_fp8_pow2<512>)                                                     \
     X(__VA_ARGS__, hipkv::codec_fp8_unscaled<512>)                                                 \
     X(__VA_ARGS__, hipkv::codec_fp8_unscaled<576>)                                                 \
-    X(__VA_ARGS__, hipkv::codec_fp8_unscaled<576, HK_STORED_FP8_FP32_PER_128>)
+    X(__VA_ARGS__, hipkv::codec_fp8_unscaled<576, HK_STORED_FP8_FP32_PER_128>)                     \
+    X(__VA_ARGS__, hipkv::codec_fp8_unscaled<512, HK_STORED_FP8_FP32_PER_128>)                     \
+    X(__VA_ARGS__, hipkv::codec_microscaled<HK_STORED_MICROSCALED, HK_IF_NO_FOREIGN_FNUZ>)
 
 #endif

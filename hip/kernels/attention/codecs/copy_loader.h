@@ -7,8 +7,9 @@
 namespace hipkv {
 
 // A row's last slab lies GAP bytes further on. If the row ends in the middle of that slab, the slab
-// holds its first half twice.
-template <typename Filler, int ROW_BYTES, int GAP = 0>
+// holds its first half twice. A row has SKIPPED bytes that are not copied, in that gap or at its
+// end.
+template <typename Filler, int ROW_BYTES, int GAP = 0, int SKIPPED = GAP>
 struct copy_loader {
     static constexpr int STEP_BYTES = Filler::SLABS_AT_ONCE * SLAB_ROW_BYTES;
     static_assert(GAP == 0 || Filler::SLABS_AT_ONCE == 1);
@@ -45,7 +46,7 @@ struct copy_loader {
         for_each<Filler::PASSES>([&](int pass) { bytes[pass] = rows.bytes(pass); });
         for_each<Filler::PASSES>([&](int pass) {
             Filler::for_each_step(steps, [&](int step) {
-                copy_async<(ROW_BYTES + GAP) % SLAB_ROW_BYTES == 0>(
+                copy_async<(ROW_BYTES + SKIPPED) % SLAB_ROW_BYTES == 0>(
                     Filler::target(to.k, pass, step), piece_of(bytes[pass], step), bytes[pass]);
             });
         });

@@ -14,7 +14,8 @@ struct codec_fp8_codes : codec_defaults<KEY_WIDTH> {
     static constexpr bool IS_COPY = true;
 
     static constexpr bool HAS_OWN_SCALES = STORAGE == HK_STORED_FP8_FP32_PER_128;
-    static constexpr int CODE_WIDTH = KEY_WIDTH - (HAS_OWN_SCALES ? SLAB_WIDTH : 0);
+    static constexpr int CODE_WIDTH = HAS_OWN_SCALES ? HK_MAX_VALUE_WIDTH : KEY_WIDTH;
+    static constexpr bool HAS_TAIL = CODE_WIDTH < KEY_WIDTH;
     static constexpr int GROUP_WIDTH = HAS_OWN_SCALES ? 128 : KEY_WIDTH,
                          GROUPS = CODE_WIDTH / GROUP_WIDTH;
     static constexpr int ROW_BYTES = 2 * KEY_WIDTH - CODE_WIDTH, COLUMN_ELEMENTS = 2;
@@ -28,7 +29,8 @@ struct codec_fp8_codes : codec_defaults<KEY_WIDTH> {
     };
 
     template <typename Filler>
-    struct loader : copy_loader<Filler, ROW_BYTES, HAS_OWN_SCALES ? sizeof(key_scales) : 0> {
+    struct loader : copy_loader<Filler, ROW_BYTES, HAS_TAIL ? sizeof(key_scales) : 0,
+                                HAS_OWN_SCALES ? sizeof(key_scales) : 0> {
         using rows_loader = typename loader::copy_loader;
         using rows_loader::rows_loader;
 

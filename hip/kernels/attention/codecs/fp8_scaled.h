@@ -7,7 +7,8 @@
 //
 // The factor brings the row's largest element to the top of fp16's range, so no row overflows, and
 // elements down to 2^-29 of that keep every bit. A mantissa lies in (1/2, 1]. Only rows with a
-// scale for each group of 128 columns need any, and those are 576 wide.
+// scale for each group of 128 columns need any. They have a codec of their own if they are 512
+// wide, which spares the other caches of that width the mantissas.
 #ifndef HK_KERNELS_ATTENTION_CODECS_FP8_SCALED_H
 #define HK_KERNELS_ATTENTION_CODECS_FP8_SCALED_H
 
@@ -36,12 +37,14 @@ struct alignas(16) tile_scales {
     HK_DEVICE const float *ratios(int group) const { return lines[GROUP_SLABS * group]; }
 };
 
-template <int WIDTH>
+template <int WIDTH, bool HAS_GROUPS = (WIDTH > HK_MAX_VALUE_WIDTH)>
 struct codec_fp8_scaled : codec_defaults<WIDTH> {
     static constexpr hipkv_dtype MMA_DTYPE = HIPKV_FP16;
-    static constexpr bool HAS_FACTORS = true, HAS_MANTISSAS = WIDTH > HK_MAX_VALUE_WIDTH;
-    static constexpr uint32_t STORAGES = HK_STORED_FP8 | HK_STORED_FP8_E8M0_PER_64 |
-                                         (HAS_MANTISSAS ? HK_STORED_FP8_FP32_PER_128 : 0);
+    static constexpr bool HAS_FACTORS = true, HAS_MANTISSAS = HAS_GROUPS;
+    static constexpr uint32_t STORAGES =
+        (HAS_GROUPS && WIDTH == HK_MAX_VALUE_WIDTH ? 0
+                                                   : HK_STORED_FP8 | HK_STORED_FP8_E8M0_PER_64) |
+        (HAS_GROUPS ? HK_STORED_FP8_FP32_PER_128 : 0);
     template <int KEYS>
     using scales = tile_scales<KEYS, HAS_MANTISSAS>;
     template <typename Filler>

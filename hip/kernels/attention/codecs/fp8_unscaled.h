@@ -12,7 +12,7 @@ struct codec_fp8_unscaled : codec_defaults<KEY_WIDTH> {
     static constexpr uint32_t STORAGES = STORAGE;
     static constexpr hipkv_dtype OUT_DTYPE = HIPKV_BF16, MMA_DTYPE = HIPKV_BF16;
     static constexpr bool HAS_GROUP_SCALES = STORAGE == HK_STORED_FP8_FP32_PER_128;
-    static constexpr int CODE_WIDTH = KEY_WIDTH - (HAS_GROUP_SCALES ? SLAB_WIDTH : 0);
+    static constexpr int CODE_WIDTH = HAS_GROUP_SCALES ? HK_MAX_VALUE_WIDTH : KEY_WIDTH;
 
     // Whether weights would underflow.
     static HK_DEVICE bool is_tiny(float scale) { return !(__builtin_fabsf(scale) > 0x1p-94F); }

@@ -8,7 +8,7 @@
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_FEW_ROWS_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_FEW_ROWS_H
 
-#include "kernels/attention/loops/cdna_gather.h"
+#include "kernels/attention/loops/cdna_microscaled_gather.h"
 #include "kernels/attention/loops/cdna_query.h"
 #include "kernels/attention/loops/cdna_steps.h"
 #include "kernels/attention/result_tile.h"
@@ -20,7 +20,7 @@ struct cdna_few_rows {
     using codec = Codec;
     static constexpr int WAVES = 4, THREADS = 64 * WAVES, ROWS = 16, KEYS = 16 * WAVES;
     using steps_type = cdna_steps<codec, 1>;
-    using gather = cdna_gather<4, KEYS, codec>;
+    using gather = typename cdna_gather_for<4, KEYS, codec>::type;
     using key_facts = typename gather::key_facts;
     static constexpr int RUNS = steps_type::RUNS, RUN_STEPS = steps_type::RUN_STEPS,
                          RUN_READS = steps_type::RUN_READS;
@@ -117,7 +117,7 @@ struct cdna_few_rows {
             for_each_tile(
                 keys.tiles(),
                 [&](int) {
-                    const key_facts facts = next;
+                    const key_facts facts = keys.prepare(next);
                     next = keys.fetch_facts();
                     attend_tile(code_dtype, keys, facts, scale);
                     return !wave_any(next.mask);

@@ -32,6 +32,8 @@ struct cdna_finder {
         }
     }
 
+    HK_DEVICE const hk_cache_view &cache_of_tile() const { return source.cache((int)tile); }
+
     // One of the wave's keys.
     template <bool WITH_SCALES = false>
     HK_DEVICE found_key find(unsigned key) const {

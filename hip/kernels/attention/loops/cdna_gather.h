@@ -79,6 +79,9 @@ struct cdna_gather : cdna_finder<TILE_KEYS, false, FIRST_WAVE> {
         });
     }
 
+    // Call this once for each tile, after its fetches and before it is decoded.
+    HK_DEVICE const key_facts &prepare(const key_facts &facts) const { return facts; }
+
     HK_DEVICE bytes16 decode(hipkv_dtype code_dtype, const key_facts &facts, int slab,
                              int which) const {
         if constexpr (CODE_SLABS > 0)
@@ -99,7 +102,7 @@ struct cdna_gather : cdna_finder<TILE_KEYS, false, FIRST_WAVE> {
                        Codec::scale_of(format, bits_as<float>(facts.scale_words[0])));
     }
 
-  private:
+  protected:
     using slab_codes = packet<bytes8, PIECES>;
 
     static HK_DEVICE unsigned lane() { return lane_index(); }

@@ -17,7 +17,7 @@
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_MANY_ROWS_H
 
 #include "kernels/attention/loops/cdna_epilogue.h"
-#include "kernels/attention/loops/cdna_gather.h"
+#include "kernels/attention/loops/cdna_microscaled_gather.h"
 #include "kernels/attention/loops/cdna_query.h"
 #include "kernels/attention/loops/cdna_steps.h"
 #include "kernels/attention/loops/cdna_value_wave.h"
@@ -33,7 +33,7 @@ struct cdna_many_rows {
     static constexpr int VALUE_WAVES = HAS_VALUE_WAVES ? WAVES : 0,
                          THREADS = 64 * (VALUE_WAVES + WAVES);
     using steps_type = cdna_steps<codec, KEY_TILES, !HAS_VALUE_WAVES>;
-    using gather = cdna_gather<8, KEYS, codec, VALUE_WAVES>;
+    using gather = typename cdna_gather_for<8, KEYS, codec, VALUE_WAVES>::type;
     using key_facts = typename gather::key_facts;
     using query = packed_query<codec::WIDTH, 2>;
     using k_tile = tile<KEYS, codec::WIDTH>;
@@ -153,7 +153,7 @@ struct cdna_many_rows {
         };
         const auto in_qk = [&](int slab) {
             if (DECODES) {
-                facts = slab == 0 ? fetched : facts;
+                facts = slab == 0 ? keys.prepare(fetched) : facts;
                 keep_in_place(pieces[slab] = keys.decode(code_dtype, facts, slab, 0));
             }
             if (DECODES || STAGES == 1)
@@ -168,6 +168,8 @@ struct cdna_many_rows {
         };
         const auto store_in = [&](int stage, hipkv_dtype dtype) {
             return [&, stage, dtype](int slab) {
+                if (slab == 0 && !DECODES)
+                    fetched = keys.prepare(fetched);
                 if (slab == 0)
                     keys.publish(DECODES ? facts : fetched, 8 * wave, smem.masks[stage],
                                  smem.k_scales[stage]);

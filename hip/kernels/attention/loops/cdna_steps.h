@@ -150,6 +150,9 @@ struct cdna_steps : cdna_sums<Codec, matrix::transposed_block> {
     template <typename Meanwhile>
     HK_DEVICE float softmax(tile_state &tile, int run, float scale, Meanwhile meanwhile) {
         scores &s = tile.s;
+        // With no tail, no later run has scaled the last one.
+        if constexpr (HAS_SCALES && STEPS == RUNS * RUN_STEPS)
+            for_each<KEY_TILES>([&](int k) { add_run(tile, RUNS - 1, k); });
         read_scales(tile, 0);
         if constexpr (HAS_SCALES)
             read_reciprocals(tile);

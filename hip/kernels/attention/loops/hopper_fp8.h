@@ -110,7 +110,7 @@ struct hopper_fp8_loop {
                                chunks[1].at[2 + odd]}});
             });
         }
-        if (codec::HAS_OWN_SCALES && dtype == HIPKV_BF16)
+        if (codec::HAS_TAIL && dtype == HIPKV_BF16)
             for (int chunk = codec::CODE_WIDTH / PIECE_WIDTH + lane; chunk < 2 * PAIRS;
                  chunk += LANES) {
                 auto words = load<bytes16>(chunk_at(chunk));

@@ -182,7 +182,7 @@ struct hopper_fp8_scores {
         const key_scales scales[2] = {scales_of(0), scales_of(1)};
         const bool is_seen[2] = {smem.masks[stage][hopper::row_of(0)] != 0,
                                  smem.masks[stage][hopper::row_of(2)] != 0};
-        if constexpr (codec::HAS_OWN_SCALES)
+        if constexpr (codec::HAS_TAIL)
             multiply_tail(acc_s);
         bool are_zeros[2] = {};
         find_zero_keys(codes[0], is_seen, are_zeros);
@@ -194,7 +194,7 @@ struct hopper_fp8_scores {
             hopper::fence_operand(partial);
             for_each<ACCUMULATORS>([&](int i) {
                 const float scale = scales[i / 2 % 2].at[group];
-                acc_s.at[i] = codec::HAS_OWN_SCALES
+                acc_s.at[i] = codec::HAS_TAIL || group > 0
                                   ? fused_multiply_add(partial.at[i], scale, acc_s.at[i])
                                   : partial.at[i] * scale;
             });

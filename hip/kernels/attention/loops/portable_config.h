@@ -38,7 +38,8 @@ constexpr portable_shape shape_for(uint32_t target, uint32_t storages) {
 // which fewer tiles do.
 template <int ROWS, typename Codec>
 constexpr bool IS_NEEDED_BESIDE_MFMA =
-    Codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH || (Codec::HAS_FACTORS && ROWS != 32);
+    Codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH ||
+    ((Codec::HAS_FACTORS || Codec::IS_MICROSCALED) && ROWS != 32);
 
 // Variant has the ROWS of its query tile, and SHAPES.
 template <typename Variant, uint32_t FOR_TARGET, typename Codec>

@@ -14,4 +14,5 @@ struct h16_wide {
 };
 } // namespace hipkv
 
-HK_PORTABLE_VARIANT(h16_wide, HK_COMMON_CODECS);
+#define CODECS(X, ...) HK_COMMON_CODECS(X, __VA_ARGS__) X(__VA_ARGS__, HK_MICROSCALED_CODEC)
+HK_PORTABLE_VARIANT(h16_wide, CODECS);

@@ -20,7 +20,7 @@ struct mfma_config : Variant<FOR_TARGET, Codec>::loop {
     static constexpr uint32_t TARGETS = FOR_TARGET & HK_MFMA_TARGETS;
     struct codec : Codec {
         static constexpr uint32_t CONDITIONS =
-            Codec::CONDITIONS | (Codec::IS_COPY ? 0 : HK_IF_ALIKE_E4M3);
+            Codec::CONDITIONS | (Codec::IS_COPY || Codec::IS_MICROSCALED ? 0 : HK_IF_ALIKE_E4M3);
     };
     static constexpr mfma_key_ns TIMES =
         Variant<FOR_TARGET, Codec>::KEY_NS[FOR_TARGET == HK_GFX950];

@@ -25,6 +25,7 @@ __global__ void HK_LAUNCH_BOUNDS(wgmma<Codec>::THREADS, 1)
 // clang-format off
 hk_attention_kernel hk_sparse_mla_wgmma[] = {
     HK_WGMMA_KERNEL("sparse_mla_wgmma", hipkv::codec_fp8_pow2<512>)
+    HK_WGMMA_KERNEL("sparse_mla_wgmma", HK_MICROSCALED_CODEC)
     HK_16BIT_CODECS(512, HK_WGMMA_KERNEL, "sparse_mla_wgmma")
     HK_16BIT_CODECS(256, HK_WGMMA_KERNEL, "sparse_mla_wgmma")
     {}};

@@ -21,12 +21,14 @@ __global__ void HK_LAUNCH_BOUNDS(Config::THREADS, 1)
         (hipkv::sparse_mla_wgmma_fp8<hipkv::hopper_fp8_config<rows, key_ns, __VA_ARGS__>>),        \
         hipkv::hopper_fp8_config<rows, key_ns, __VA_ARGS__>)
 
-// For plain caches whose values are 512 wide, and for DeepSeek-V3.2's.
+// For plain caches whose values are 512 wide, and for DeepSeek-V3.2's with and without RoPE.
 #define HK_WGMMA_FP8_KERNELS(rows, plain_ns, scaled_ns, when)                                      \
     HK_WGMMA_FP8_KERNEL(rows, plain_ns, hipkv::codec_fp8_codes<512, HK_STORED_FP8, when>)          \
     HK_WGMMA_FP8_KERNEL(rows, plain_ns, hipkv::codec_fp8_codes<576, HK_STORED_FP8, when>)          \
     HK_WGMMA_FP8_KERNEL(rows, scaled_ns,                                                           \
-                        hipkv::codec_fp8_codes<576, HK_STORED_FP8_FP32_PER_128, when>)
+                        hipkv::codec_fp8_codes<576, HK_STORED_FP8_FP32_PER_128, when>)             \
+    HK_WGMMA_FP8_KERNEL(rows, scaled_ns,                                                           \
+                        hipkv::codec_fp8_codes<512, HK_STORED_FP8_FP32_PER_128, when>)
 
 #define HK_WGMMA_FP8_PRODUCT_KERNELS(rows, key_ns)                                                 \
     HK_WGMMA_FP8_KERNEL(rows, key_ns, hipkv::codec_fp8_products<512>)                              \

@@ -9,7 +9,7 @@ from torch import Tensor
 from .. import ArgumentError, BlockTable, Cache, DTypeError
 from ._shared.attention import attend, attend_in_batches, check_value_dim, dense_keys, output_types
 from ._shared.dense_attention import attend_densely, latent_cache
-from ._shared.rows import mla_cache, one_head
+from ._shared.rows import V41_ROW_BYTES, mla_cache, one_head, v41_cache
 from ._shared.tracing import fixed
 
 _SCHEDULE_FIELDS = 8
@@ -35,6 +35,10 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
 
 def _cache_of(data: Tensor) -> Cache:
     return mla_cache(one_head(data, "the cache"), "flash_mla", of_bytes="fp8_e4m3")
+
+
+def _v41_cache_of(data: Tensor) -> Cache:
+    return v41_cache(one_head(data, "the cache"))
 
 
 def _decode_densely(
@@ -142,9 +146,11 @@ def flash_mla_with_kvcache(
         )
     assert not causal, "causal must be False with indices"
     check_value_dim(head_dim_v, "head_dim_v")
+    # As upstream, this takes 528 bytes for V4.1's rows, and 288 only in an extra cache beside them.
+    is_v41 = k_cache.dtype.itemsize == 1 and fixed(k_cache.shape[-1] == V41_ROW_BYTES[0])
     out, lse = attend_in_batches(
         q,
-        _cache_of,
+        _v41_cache_of if is_v41 else _cache_of,
         (k_cache, indices, topk_length),
         (extra_k_cache, extra_indices_in_kvcache, extra_topk_length),
         q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale,

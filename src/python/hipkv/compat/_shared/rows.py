@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hipkv import Cache, DType, Format, Scaling, UnsupportedError, format_info
+from hipkv.formats import FORMATS
 
 from .encoding import fp8_encoding
 from .tracing import fixed
@@ -20,6 +21,7 @@ _FORMATS_BY_BYTES: dict[int, Format] = {
     576: "plain",
     **{info.row_bytes: info.name for info in _SCALED_FORMATS},
 }
+V41_ROW_BYTES = FORMATS["deepseek_v41"].row_bytes, FORMATS["deepseek_v41_fp4"].row_bytes
 
 
 def count_up(count: int, like: Tensor) -> Tensor:
@@ -85,6 +87,13 @@ def mla_cache(
     raise UnsupportedError(
         f"the cache has rows of {data.shape[-1]} bytes; expected one of {list(_FORMATS_BY_BYTES)}"
     )
+
+
+def v41_cache(data: Tensor) -> Cache:
+    """Rows of 528 or 288 bytes, for an upstream that takes them for V4.1's, interleaved."""
+    if data.shape[-1] == FORMATS["deepseek_v41_fp4"].row_bytes:
+        return Cache(as_type(data, torch.uint8), "deepseek_v41_fp4")
+    return Cache(data, "deepseek_v41", "fp8_e4m3")
 
 
 def split_rows(

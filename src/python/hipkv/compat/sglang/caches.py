@@ -6,12 +6,12 @@ from torch import Tensor
 import hipkv
 from hipkv import Cache, UnsupportedError
 
+from .._shared.encoding import fp8_encoding
 from .._shared.indexer import check_group_size
-from .._shared.rows import POWER_OF_TWO_SCALES, count_up, mla_cache, one_head, split_rows
+from .._shared.rows import POWER_OF_TWO_SCALES, count_up, one_head, split_rows
 from .._shared.views import as_type
 
-_FORMAT = hipkv.format_info("deepseek_v32")
-_ROW_BYTES, _NOPE_BYTES = _FORMAT.row_bytes, _FORMAT.row_bytes - 2 * _FORMAT.rope_dim
+_WITH_ROPE, _NO_ROPE = hipkv.format_info("deepseek_v32"), hipkv.format_info("deepseek_v32_no_rope")
 
 
 def _token_rows(kv_buffer: Tensor) -> Tensor:
@@ -93,29 +93,33 @@ def get_mla_kv_buffer_triton(
 def quantize_k_cache_separate(
     k_nope: Tensor, k_rope: Tensor | None, tile_size: int = 128, scale_ue8m0: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """Rows of 656 bytes in OCP e4m3, as their parts [rows, 1, 528] and [rows, 1, 128]."""
+    """Rows in OCP e4m3, as their parts [rows, 1, 528] and [rows, 1, 128, or 0 without RoPE]."""
     check_group_size(tile_size, "tile_size")
-    if k_rope is None or (k_nope.shape[-1], k_rope.shape[-1]) != (512, 64):
-        raise UnsupportedError("expected k_nope of 512 elements and k_rope of 64")
-    rows = k_nope.new_empty((k_nope.shape[0], 1, _ROW_BYTES), dtype=torch.uint8)
+    rope_dim = 0 if k_rope is None else k_rope.shape[-1]
+    info = _WITH_ROPE if rope_dim else _NO_ROPE
+    if (k_nope.shape[-1], rope_dim) != (info.nope_dim, info.rope_dim):
+        raise UnsupportedError("expected k_nope of 512 elements and k_rope of 64 or none")
+    rows = k_nope.new_empty((k_nope.shape[0], 1, info.row_bytes), dtype=torch.uint8)
     hipkv.mla_set(
-        Cache(rows, "deepseek_v32", "fp8_e4m3"),
+        Cache(rows, info.name, "fp8_e4m3"),
         count_up(rows.shape[0], rows),
         k_nope,
-        k_rope,
+        k_rope if rope_dim else None,
         scaling=POWER_OF_TWO_SCALES if scale_ue8m0 else None,
     )
-    return rows[..., :_NOPE_BYTES], rows[..., _NOPE_BYTES:]
+    return rows[..., : _NO_ROPE.row_bytes], rows[..., _NO_ROPE.row_bytes :]
 
 
 def dequantize_k_cache_paged_dsa(
     quant_k_cache: Tensor, page_table_1_flattened: Tensor, group_size: int = 128
 ) -> Tensor:
-    """The listed rows of 656 bytes, as bf16 [rows, 1, 576]."""
+    """The listed rows of 656 or 528 bytes, as bf16 [rows, 1, 576 or 512]."""
     check_group_size(group_size, "group_size")
-    if quant_k_cache.shape[-1] != _ROW_BYTES:
-        raise UnsupportedError(f"rows have {quant_k_cache.shape[-1]} bytes; expected {_ROW_BYTES}")
-    cache = mla_cache(_token_rows(quant_k_cache), "sglang", of_bytes="fp8_e4m3")
+    info = _NO_ROPE if quant_k_cache.shape[-1] == _NO_ROPE.row_bytes else _WITH_ROPE
+    if quant_k_cache.shape[-1] != info.row_bytes:
+        raise UnsupportedError(f"rows have {quant_k_cache.shape[-1]} bytes; expected 656 or 528")
+    data = _token_rows(quant_k_cache)
+    cache = Cache(data, info.name, fp8_encoding(data, "sglang", "fp8_e4m3"))
     slots = page_table_1_flattened
     rows = slots.new_empty((slots.shape[0], 1, sum(cache.widths)), dtype=torch.bfloat16)
     nope, rope = rows.split(list(cache.widths), dim=-1)

@@ -14,6 +14,11 @@ from .._shared.views import as_shape
 
 _DS_MLA = hipkv.format_info("deepseek_v32")
 _DS_MLA_BYTES, _DS_MLA_ROPE_DIM = _DS_MLA.row_bytes, _DS_MLA.rope_dim
+_DS_MLA_FORMATS = [
+    _DS_MLA,
+    hipkv.format_info("deepseek_v32_zero_rope"),
+    hipkv.format_info("deepseek_v32_no_rope"),
+]
 _WIDEST_FAST_ROW = 2048
 
 
@@ -40,12 +45,13 @@ def _mla_cache(cache: Tensor, kv_cache_dtype: str, scale: Tensor | None, rope_di
     dtype = _fp8_type(cache, kv_cache_dtype)
     if kv_cache_dtype != "fp8_ds_mla":
         return Cache(cache, "plain", dtype, rope_dim, scale if dtype else None)
-    if (cache.shape[-1], rope_dim) != (_DS_MLA_BYTES, _DS_MLA_ROPE_DIM):
-        raise UnsupportedError(
-            f"fp8_ds_mla has rows of {cache.shape[-1]} with a RoPE part of {rope_dim}; "
-            f"expected {_DS_MLA_BYTES} bytes and {_DS_MLA_ROPE_DIM}"
-        )
-    return Cache(cache, "deepseek_v32", dtype)
+    for info in _DS_MLA_FORMATS:
+        if (cache.shape[-1], rope_dim) == (info.row_bytes, info.rope_dim):
+            return Cache(cache, info.name, dtype)
+    raise UnsupportedError(
+        f"fp8_ds_mla has rows of {cache.shape[-1]} with a RoPE part of {rope_dim}; "
+        "expected 656 bytes with 64 or 0, or 528 with 0"
+    )
 
 
 def _kv_cache(

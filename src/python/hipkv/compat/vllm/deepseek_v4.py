@@ -12,11 +12,12 @@ from hipkv.errors import UnsupportedTypeError
 from .._shared import indexer
 from .._shared.encoding import device_encoding, fp8_encoding
 from .._shared.mxfp4 import mxfp4_cache
+from .._shared.rows import V41_ROW_BYTES, v41_cache
 from .._shared.tracing import fixed
 from .._shared.views import as_type
 from .indexer import indexer_k_cache_is_shuffled
 
-_V4 = hipkv.format_info("deepseek_v4")
+_V4, _V41 = hipkv.format_info("deepseek_v4"), hipkv.format_info("deepseek_v41")
 _WIDTH = _V4.nope_dim + _V4.rope_dim
 _POWER_OF_TWO = Scaling(is_power_of_two=True)
 
@@ -122,13 +123,14 @@ def rope_quant_insert(
 ) -> None:
     """Caches the rows of `latent` that end a group."""
     assert compress_ratio in (1, 2), "compress_ratio is not 1 or 2"
+    is_v41 = kv_cache.dtype == torch.uint8 and fixed(kv_cache.shape[-1]) in V41_ROW_BYTES
     hipkv.compress(
         latent,
         positions[: slot_mapping.shape[0]],
         compress_ratio,
         rotation=_rotation(positions, cos_sin_cache),
-        round_rotated=True,
-        cache=_compressed_cache(kv_cache, fp8_scale),
+        round_rotated=not is_v41,
+        cache=v41_cache(kv_cache) if is_v41 else _compressed_cache(kv_cache, fp8_scale),
         slots=slot_mapping,
     )
 
@@ -206,18 +208,17 @@ def fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert(
     is_q_interleaved: bool = False,
 ) -> Tensor:
     """Writes the window's rows, and returns the query with zero heads up to `q_head_padded`."""
-    if kv_mxfp8:
-        raise UnsupportedError("kv_mxfp8 is true; expected rows of 584 bytes")
     if is_q_interleaved or not apply_q_rope or not q_head_padded:
         raise UnsupportedError("the query is interleaved, unrotated or not returned; expected none")
     rows, heads, _ = q_in.shape
     if fixed(q_head_padded < heads):
         raise ArgumentError(f"q_head_padded is {q_head_padded}; expected {heads} or more")
-    pages = k_cache[:, : cache_block_size * _V4.row_bytes].unflatten(1, (cache_block_size, -1))
+    info = _V41 if kv_mxfp8 else _V4
+    pages = k_cache[:, : cache_block_size * info.row_bytes].unflatten(1, (cache_block_size, -1))
     query = q_in.new_empty((rows, q_head_padded, _WIDTH))
     query[:, heads:] = 0
     hipkv.mla_set(
-        Cache(pages, "deepseek_v4", fp8_encoding(k_cache, "vllm")),
+        Cache(pages, info.name, fp8_encoding(k_cache, "vllm")),
         _padded(slot_mapping, rows),
         kv[:, : _V4.nope_dim],
         kv[:, _V4.nope_dim :],

@@ -18,7 +18,7 @@ def device_fp8() -> hipkv.DType:
 def _describe(attention: Any) -> Cache:
     data, kind, rope_dim = attention.kv_cache, attention.kv_cache_dtype, attention.qk_rope_head_dim
     if kind == "fp8_ds_mla":
-        return Cache(data, "deepseek_v32", device_fp8())
+        return Cache(data, "deepseek_v32" if rope_dim else "deepseek_v32_zero_rope", device_fp8())
     if kind.startswith("fp8"):
         dtype = "fp8_e5m2" if kind == "fp8_e5m2" else device_fp8()
         return Cache(data, "plain", dtype, rope_dim, attention._k_scale)

@@ -89,7 +89,6 @@ def _obstacles(config: VllmConfig) -> Iterator[str]:
     }
     if _has_kpool(config):
         options |= {
-            "rows without RoPE as fp8_ds_mla": config.cache_config.cache_dtype == "fp8_ds_mla",
             "kpool with context parallelism": parallel.decode_context_parallel_size > 1,
             "kpool in fp16, whose rings are bf16": str(model.dtype) == "torch.float16",
             "kpool with RoPE": model.hf_text_config.qk_rope_head_dim > 0,

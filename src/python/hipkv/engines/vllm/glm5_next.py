@@ -58,6 +58,7 @@ class Attention(MultiHeadLatentAttentionWrapper):
                 latent,
                 latent[:, :0],
                 norm=Norm("rms", norm.weight, norm.variance_epsilon),
+                scaling=self.sparse.row_scaling,
                 launch=self.sparse.launch,
             )
         values = self.sparse.attend(self.sparse.absorb(q), None, query)
