@@ -108,8 +108,6 @@ struct microscaled_rows {
     template <typename Prologue>
     static HK_DEVICE void convert(const mla_params &p, int64_t block, const Prologue &prologue) {
         const hk_angles &angles = p.rotation.angles;
-        if (angles.pairs && block >= p.rotation.first_block)
-            return rotate_pairs<IS_FAST_PATH, false>(p, block, prologue);
         const lane_group group = lane_group_of(block, LOG2_LANES);
         const int column = group.lane * HK_MLA_LANE_COLUMNS;
         const hk_conversion conversion = conversion_at(p, column);

@@ -96,24 +96,51 @@ HK_DEVICE hk_mla_prologue_params specialize(hk_mla_prologue_params p) {
     return p;
 }
 
-template <bool IS_FAST_PATH, bool IS_MICROSCALED = false>
+template <bool IS_FAST_PATH>
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
     mla_prologue(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
     const int64_t block = begin_block(given, first_block);
     const int64_t thread = (block - given.join.first_block) * HK_COPY_THREADS + thread_index();
     if (block >= given.join.first_block && given.join.norm.width) {
-        // Read once for all branches, the parameters would spill with clang 20 on gfx950.
+        // Read once for all branches, the parameters would spill on CDNA.
         const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(read_anew(given));
         return prologue_steps<IS_FAST_PATH>{p.norm, p.join}.normalize_query_head(p.write, thread);
+    }
+    if (!IS_FAST_PATH && block < given.join.first_block && is_rotating(given.write, block)) {
+        const hk_mla_prologue_params &p = read_anew(given);
+        return rotate_pairs<false>(p.write, block, prologue_steps<false>{p.norm, p.join});
     }
     const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(given);
     const prologue_steps<IS_FAST_PATH> steps = {p.norm, p.join};
     if (block >= p.join.first_block)
         steps.move_query_nope(p.write, thread);
-    else if constexpr (IS_MICROSCALED)
-        microscaled_rows<IS_FAST_PATH, !IS_FAST_PATH, true>::convert(p.write, block, steps);
+    else if (IS_FAST_PATH)
+        convert_or_rotate<true>(p.write, block, steps);
     else
-        convert_or_rotate<IS_FAST_PATH>(p.write, block, steps);
+        convert_row<false>(p.write, lane_group_of(block, p.write.log2_lanes), steps);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 4)
+    mla_microscaled_rotate(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
+    const int64_t block = begin_block(given, first_block);
+    hk_mla_prologue_params p = specialize<true>(given);
+    p.norm.width = 0;
+    p.write.makes_scales = true;
+    const prologue_steps<true> steps = {p.norm, p.join};
+    if (block >= p.join.first_block)
+        steps.move_query_nope(p.write,
+                              (block - p.join.first_block) * HK_COPY_THREADS + thread_index());
+    else if (is_rotating(p.write, block))
+        rotate_pairs<true>(p.write, block, steps);
+    else
+        microscaled_rows<true, false, true>::convert(p.write, block, steps);
+}
+
+__global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
+    mla_microscaled_any(HK_KERNEL_ARGUMENT hk_mla_prologue_params p, int64_t first_block) {
+    const int64_t block = begin_block(p, first_block);
+    microscaled_rows<false, true, true>::convert(p.write, block,
+                                                 prologue_steps<false>{p.norm, p.join});
 }
 
 } // namespace hipkv
@@ -122,7 +149,7 @@ hk_kernel hk_mla_prologue_kernel =
     HK_KERNEL("mla_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true>);
 hk_kernel hk_mla_prologue_any_kernel =
     HK_KERNEL("mla_prologue_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false>);
-hk_kernel hk_mla_microscaled_prologue_kernel =
-    HK_KERNEL("mla_microscaled_prologue", HK_COPY_THREADS, 0, hipkv::mla_prologue<true, true>);
+hk_kernel hk_mla_microscaled_rotate_kernel =
+    HK_KERNEL("mla_microscaled_rotate", HK_COPY_THREADS, 0, hipkv::mla_microscaled_rotate);
 hk_kernel hk_mla_microscaled_any_kernel =
-    HK_KERNEL("mla_microscaled_any", HK_COPY_THREADS, 0, hipkv::mla_prologue<false, true>);
+    HK_KERNEL("mla_microscaled_any", HK_COPY_THREADS, 0, hipkv::mla_microscaled_any);

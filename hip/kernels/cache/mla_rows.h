@@ -150,7 +150,11 @@ HK_DEVICE piece_place place_in_head(const hk_view &key, const hk_view &query, in
     return place_in_query(query, row, head - 1, run);
 }
 
-template <bool IS_FAST_PATH, bool TAKES_KEYS = true, typename Prologue>
+HK_DEVICE bool is_rotating(const mla_params &p, int64_t block) {
+    return p.rotation.angles.pairs && block >= p.rotation.first_block;
+}
+
+template <bool IS_FAST_PATH, typename Prologue>
 HK_DEVICE void rotate_pairs(const mla_params &p, int64_t block, const Prologue &prologue) {
     const hk_mla_rotation &r = p.rotation;
     const int64_t thread = (block - r.first_block) * HK_COPY_THREADS + thread_index();
@@ -160,9 +164,7 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t block, const Prologue &
     if (row >= p.rows.count)
         return;
     const hk_division heads = hk_divide(rows.remainder, r.threads_a_head);
-    const int head = heads.quotient, first_pair = heads.remainder * PIECE_WIDTH;
-    if (!TAKES_KEYS && head == 0)
-        return;
+    const int head = r.first_head + heads.quotient, first_pair = heads.remainder * PIECE_WIDTH;
     const bool is_live = row < live_rows(p.rows);
     const hipkv_dtype dtype = head ? r.query.dtype : p.from.parts[HK_ROPE].dtype;
 
@@ -201,7 +203,7 @@ HK_DEVICE void rotate_pairs(const mla_params &p, int64_t block, const Prologue &
 
 template <bool IS_FAST_PATH, typename Prologue>
 HK_DEVICE void convert_or_rotate(const mla_params &p, int64_t block, const Prologue &prologue) {
-    if (p.rotation.angles.pairs && block >= p.rotation.first_block)
+    if (is_rotating(p, block))
         rotate_pairs<IS_FAST_PATH>(p, block, prologue);
     else
         convert_row<IS_FAST_PATH>(p, lane_group_of(block, p.log2_lanes), prologue);

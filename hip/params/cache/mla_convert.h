@@ -24,6 +24,7 @@ typedef struct hk_mla_side {
 typedef struct hk_mla_rotation {
     int64_t first_block;
     hk_divisor threads_a_row, threads_a_head;
+    int32_t first_head; /* 1 for a microscaled cache, whose key turns among its row's lanes */
     hk_angles angles;
     hk_view rope_out, query, query_out;
 } hk_mla_rotation;

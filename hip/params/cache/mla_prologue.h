@@ -29,7 +29,8 @@ typedef struct hk_mla_prologue_params {
  */
 HK_EXTERN hk_kernel hk_mla_prologue_kernel, hk_mla_prologue_any_kernel;
 
-/* The same for a microscaled cache. The second also gathers from one, and converts. */
-HK_EXTERN hk_kernel hk_mla_microscaled_prologue_kernel, hk_mla_microscaled_any_kernel;
+/* Those take no rows of a microscaled cache. The first of these is its fast path, without norms.
+ * The second writes, gathers or converts any such rows, but leaves the query to another launch. */
+HK_EXTERN hk_kernel hk_mla_microscaled_rotate_kernel, hk_mla_microscaled_any_kernel;
 
 #endif

@@ -242,8 +242,16 @@ static int64_t deal_blocks(hk_mla_convert_params *p) {
            hk_copy_blocks(p->rows.count * p->rotation.threads_a_row.value, 0);
 }
 
-static bool is_microscaled(const hk_mla_convert_params *p) {
+static bool has_microscaled_side(const hk_mla_convert_params *p) {
     return hk_is_microscaled(&p->from.cache) || hk_is_microscaled(&p->to.cache);
+}
+
+/* The lanes of a microscaled row rotate its key, which leaves the other blocks only the query. */
+static void rotate_key_in_row(hk_mla_rotation *r) {
+    const int32_t query_threads = r->threads_a_row.value - r->threads_a_head.value;
+    r->angles.first_column = HK_MICROSCALED_WIDTH - 2 * r->angles.pairs;
+    r->first_head = 1;
+    r->threads_a_row = query_threads ? hk_divisor_of(query_threads) : (hk_divisor){0};
 }
 
 static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
@@ -253,12 +261,16 @@ static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
         deal_rows(&p->write) && has_16bit_tensors(&p->write, &p->write.from) &&
         hk_fits_fast_path(&join->nope, join->width) && hk_fits_fast_path(&join->out, join->width) &&
         !(join->norm.weight.dtype || join->norm.bias.dtype || join->norm.subtracts_mean);
-    join->first_block = deal_blocks(&p->write);
     hk_kernel *kernel = is_fast ? &hk_mla_prologue_kernel : &hk_mla_prologue_any_kernel;
-    if (is_microscaled(&p->write)) {
-        hk_angles *angles = &p->write.rotation.angles;
-        angles->first_column = HK_MICROSCALED_WIDTH - 2 * angles->pairs;
-        kernel = is_fast ? &hk_mla_microscaled_prologue_kernel : &hk_mla_microscaled_any_kernel;
+    if (has_microscaled_side(&p->write))
+        rotate_key_in_row(&p->write.rotation);
+    join->first_block = deal_blocks(&p->write);
+    if (has_microscaled_side(&p->write) && is_fast && !p->norm.width && !join->norm.width) {
+        kernel = &hk_mla_microscaled_rotate_kernel;
+    } else if (has_microscaled_side(&p->write)) {
+        hk_launch(call, &hk_mla_microscaled_any_kernel, p->write.rotation.first_block, p);
+        join->first_block -= p->write.rotation.first_block;
+        p->write.rotation.first_block = 0;
     }
     hk_launch(
         call, kernel,
@@ -268,7 +280,7 @@ static void launch_prologue(hk_call *call, hk_mla_prologue_params *p) {
 static void launch_conversion(hk_call *call, hk_mla_convert_params *p) {
     const bool is_fast = deal_rows(p), writes = has_16bit_tensors(p, &p->from);
     hk_kernel *kernel = is_fast ? fast_kernel(p) : &hk_mla_convert_any_kernel;
-    if (is_microscaled(p)) {
+    if (has_microscaled_side(p)) {
         if (!is_fast || p->rotation.angles.pairs || !(writes || has_16bit_tensors(p, &p->to))) {
             launch_prologue(call, &(hk_mla_prologue_params){.write = *p});
             return;

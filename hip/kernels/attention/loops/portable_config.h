@@ -41,6 +41,12 @@ constexpr bool IS_NEEDED_BESIDE_MFMA =
     Codec::VALUE_WIDTH < HK_MAX_VALUE_WIDTH ||
     ((Codec::HAS_FACTORS || Codec::IS_MICROSCALED) && ROWS != 32);
 
+// Models with these rows are split so far on AMD's other chips that each has few heads. More tiles
+// would only enlarge the library.
+template <int ROWS, typename Codec>
+constexpr bool IS_NEEDED_ON_AMD =
+    ROWS <= 16 || !(Codec::IS_MICROSCALED || Codec::STORAGES == HK_STORED_FP8_FP32_PER_128);
+
 // Variant has the ROWS of its query tile, and SHAPES.
 template <typename Variant, uint32_t FOR_TARGET, typename Codec>
 struct portable_config {
@@ -51,7 +57,8 @@ struct portable_config {
         HAS_FP8_PRODUCTS<Codec> && !hk_traits_of(FOR_TARGET).native_fp8
             ? 0
             : SHAPE.targets & FOR_TARGET &
-                  ~(IS_NEEDED_BESIDE_MFMA<Variant::ROWS, Codec> ? 0 : HK_MFMA_TARGETS);
+                  ~(IS_NEEDED_BESIDE_MFMA<Variant::ROWS, Codec> ? 0 : HK_MFMA_TARGETS) &
+                  ~(IS_NEEDED_ON_AMD<Variant::ROWS, Codec> ? 0 : HK_CDNA | HK_RDNA);
     static constexpr int ROWS = Variant::ROWS, KEYS = SHAPE.tile_keys, STAGES = SHAPE.stages;
     static constexpr int TEAMS = SHAPE.teams, TEAM_WAVES = SHAPE.team_waves;
     static constexpr int DEPTH_PARTS = SHAPE.depth_parts, BLOCKS_PER_UNIT = SHAPE.blocks_per_unit;
