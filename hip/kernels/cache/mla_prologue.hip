@@ -106,18 +106,16 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
         const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(read_anew(given));
         return prologue_steps<IS_FAST_PATH>{p.norm, p.join}.normalize_query_head(p.write, thread);
     }
-    if (!IS_FAST_PATH && block < given.join.first_block && is_rotating(given.write, block)) {
+    if (!IS_FAST_PATH && block < given.join.first_block) {
         const hk_mla_prologue_params &p = read_anew(given);
-        return rotate_pairs<false>(p.write, block, prologue_steps<false>{p.norm, p.join});
+        return convert_or_rotate<false>(p.write, block, prologue_steps<false>{p.norm, p.join});
     }
     const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(given);
     const prologue_steps<IS_FAST_PATH> steps = {p.norm, p.join};
     if (block >= p.join.first_block)
         steps.move_query_nope(p.write, thread);
-    else if (IS_FAST_PATH)
-        convert_or_rotate<true>(p.write, block, steps);
     else
-        convert_row<false>(p.write, lane_group_of(block, p.write.log2_lanes), steps);
+        convert_or_rotate<IS_FAST_PATH>(p.write, block, steps);
 }
 
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 4)
