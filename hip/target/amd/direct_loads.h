@@ -2,7 +2,7 @@
 #ifndef HK_TARGET_AMD_DIRECT_LOADS_H
 #define HK_TARGET_AMD_DIRECT_LOADS_H
 
-#include "target/target.h"
+#include "target/amd/lds_wait.h"
 
 namespace hipkv {
 
@@ -16,9 +16,8 @@ constexpr bool HAS_DIRECT_LOADS = false;
 // Call this before a run of direct loads, and read no LDS among them. clang 22 counts each as an
 // access to LDS, which the chip does not, and so would wait too little for an earlier read.
 HK_DEVICE void begin_direct_loads() {
-    constexpr int LGKMCNT_0 = 0xC07F; // the other two counts are at their greatest
     if constexpr (HAS_DIRECT_LOADS)
-        __builtin_amdgcn_s_waitcnt(LGKMCNT_0);
+        wait_for_lds();
 }
 
 // The lanes' 16 bytes land side by side, from the wave's `shared` on. `global` must be aligned. The

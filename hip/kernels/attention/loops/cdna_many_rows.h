@@ -21,6 +21,7 @@
 #include "kernels/attention/loops/cdna_query.h"
 #include "kernels/attention/loops/cdna_steps.h"
 #include "kernels/attention/loops/cdna_value_wave.h"
+#include "target/amd/lds_wait.h"
 
 namespace hipkv {
 
@@ -110,6 +111,9 @@ struct cdna_many_rows {
     HK_DEVICE bool attend_tile(gather &source, int stage, float scale, InQk in_qk,
                                InSoftmax in_softmax, InPv in_pv) {
         k_tile &k = tile_in(stage);
+        // With this codec, clang 22 drops the barrier's own wait for the stores of the last turn.
+        if constexpr (codec::IS_MICROSCALED)
+            wait_for_lds();
         block_barrier();
         // The value waves are reading now, so gemm_qk could hardly begin.
         if constexpr (HAS_VALUE_WAVES)
