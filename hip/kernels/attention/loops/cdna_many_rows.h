@@ -17,10 +17,11 @@
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_MANY_ROWS_H
 
 #include "kernels/attention/loops/cdna_epilogue.h"
-#include "kernels/attention/loops/cdna_gather.h"
+#include "kernels/attention/loops/cdna_microscaled_gather.h"
 #include "kernels/attention/loops/cdna_query.h"
 #include "kernels/attention/loops/cdna_steps.h"
 #include "kernels/attention/loops/cdna_value_wave.h"
+#include "target/amd/lds_wait.h"
 
 namespace hipkv {
 
@@ -33,7 +34,7 @@ struct cdna_many_rows {
     static constexpr int VALUE_WAVES = HAS_VALUE_WAVES ? WAVES : 0,
                          THREADS = 64 * (VALUE_WAVES + WAVES);
     using steps_type = cdna_steps<codec, KEY_TILES, !HAS_VALUE_WAVES>;
-    using gather = cdna_gather<8, KEYS, codec, VALUE_WAVES>;
+    using gather = typename cdna_gather_for<8, KEYS, codec, VALUE_WAVES>::type;
     using key_facts = typename gather::key_facts;
     using query = packed_query<codec::WIDTH, 2>;
     using k_tile = tile<KEYS, codec::WIDTH>;
@@ -110,6 +111,9 @@ struct cdna_many_rows {
     HK_DEVICE bool attend_tile(gather &source, int stage, float scale, InQk in_qk,
                                InSoftmax in_softmax, InPv in_pv) {
         k_tile &k = tile_in(stage);
+        // With this codec, clang 22 drops the barrier's own wait for the stores of the last turn.
+        if constexpr (codec::IS_MICROSCALED)
+            wait_for_lds();
         block_barrier();
         // The value waves are reading now, so gemm_qk could hardly begin.
         if constexpr (HAS_VALUE_WAVES)
@@ -153,7 +157,7 @@ struct cdna_many_rows {
         };
         const auto in_qk = [&](int slab) {
             if (DECODES) {
-                facts = slab == 0 ? fetched : facts;
+                facts = slab == 0 ? keys.prepare(fetched) : facts;
                 keep_in_place(pieces[slab] = keys.decode(code_dtype, facts, slab, 0));
             }
             if (DECODES || STAGES == 1)
@@ -168,6 +172,8 @@ struct cdna_many_rows {
         };
         const auto store_in = [&](int stage, hipkv_dtype dtype) {
             return [&, stage, dtype](int slab) {
+                if (slab == 0 && !DECODES)
+                    fetched = keys.prepare(fetched);
                 if (slab == 0)
                     keys.publish(DECODES ? facts : fetched, 8 * wave, smem.masks[stage],
                                  smem.k_scales[stage]);
