@@ -48,7 +48,10 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, JOB == ANY                    
     mla_convert(HK_KERNEL_ARGUMENT mla_params given, int64_t first_block) {
     const mla_params p = specialize<JOB, LOG2_GROUP_WIDTH, ROPE_WIDTH>(given);
     const int64_t block = begin_block(given, first_block);
-    convert_or_rotate<JOB != ANY>(p, block, no_prologue{});
+    if constexpr (JOB == ANY) // read all at once, its parameters would spill on CDNA
+        convert_or_rotate<false>(read_anew(given), block, no_prologue{});
+    else
+        convert_or_rotate<true>(p, block, no_prologue{});
 }
 
 template <mla_job JOB>
