@@ -63,6 +63,43 @@ def test_the_check_notices(fault):
     checks.assert_faults_are_noticed(generate("deepseek_v32", status=1, PLANTED_FAULT=fault), fault)
 
 
+def test_deepseek_v4_with_chunked_prefill_and_prefix_caching():
+    output = generate("deepseek_v4")
+    assert output.count(TAKES_OVER) == 1
+    assert figure(output, "cached_tokens") == 256
+
+
+def test_deepseek_v4_with_drafts_and_tensor_parallelism():
+    """The longest prompt has 251 tokens, so that drafts end a group of 128 and begin a page."""
+    options = DRAFTS | {"tp_size": 2}
+    flags = "--k", "114", "--new-tokens", "24"
+    output = generate("deepseek_v4", *flags, options=options, SGLANG_CPU_OMP_THREADS_BIND="0|0")
+    assert figure(output, "spec_num_correct_drafts") > 0
+
+
+def test_deepseek_v4_with_data_parallelism_and_preemption():
+    options = {"tp_size": 2, "attn_dp_size": 2, "chunked_prefill_size": 512}
+    variables = {"SGLANG_CPU_OMP_THREADS_BIND": "0|0", "SGLANG_TEST_RETRACT": "1"}
+    output = generate("deepseek_v4", "--k", "64", options=options, fresh=True, **variables)
+    assert figure(output, "num_retractions") > 0
+
+
+def test_the_check_notices_one_misplaced_row_of_128_tokens():
+    flags = "--k", "64", "--new-tokens", "4"
+    output = generate("deepseek_v4", *flags, status=1, PLANTED_FAULT="compressed-slot")
+    checks.assert_faults_are_noticed(output, "compressed-slot")
+
+
+def test_deepseek_v4_in_another_form_stops_at_start_up():
+    options = {"dtype": "float16", "enable_deepseek_v4_fp4_indexer": True}
+    options |= DRAFTS | {"speculative_num_steps": 8, "speculative_num_draft_tokens": 9}
+    options["json_model_override_args"] = '{"model_type": "deepseek_v41", "vision_n_layers": 0}'
+    output = generate("deepseek_v4", options=options, status=1, SGLANG_DSV4_KV_LAYOUT="v41")
+    assert "serve --enable-deepseek-v4-fp4-indexer True, or --speculative-num-steps 8" in output
+    assert "or DeepSeek-V4.1, or DeepSeek-V4 with fp16" in output
+    assert "or DeepSeek-V4 with SGLANG_DSV4_KV_LAYOUT=v41" in output
+
+
 def test_dense_bf16_with_chunked_prefill_and_prefix_caching():
     output = generate("glm4_moe_lite")
     assert output.count(TAKES_OVER) == 1
@@ -83,10 +120,6 @@ def test_dense_data_parallelism_with_pages_of_one_token():
 def test_dense_context_parallelism_stops_at_start_up():
     output = generate("deepseek_v3", options={"tp_size": 2, "dcp_size": 2}, status=1)
     assert "cannot serve --dcp-size 2" in output
-
-
-def test_deepseek_v4_stops_at_start_up():
-    assert "cannot serve the model DeepseekV4ForCausalLM" in generate("deepseek_v4", status=1)
 
 
 def test_an_idle_plug_in_imports_nothing():

@@ -4,6 +4,7 @@ import pytest
 from checks import PREFILL_ROWS, figure
 from test_sglang import DRAFTS, FP8, generate
 
+SPARSE_MODELS = ["deepseek_v32", "glm_moe_dsa", "glm5_next", "deepseek_v4"]
 DENSE_MODELS = ["deepseek_v3", "glm4_moe_lite"]
 
 
@@ -14,16 +15,22 @@ def in_graphs(model, *flags, **keywords):
     return output
 
 
-@pytest.mark.parametrize("model", ["deepseek_v32", "glm_moe_dsa", "glm5_next", *DENSE_MODELS])
+@pytest.mark.parametrize("model", [*SPARSE_MODELS, *DENSE_MODELS])
 def test_graphs(model):
     assert figure(in_graphs(model), "cached_tokens") > 0
 
 
-@pytest.mark.parametrize("model", ["glm_moe_dsa", "deepseek_v3"])
+def test_deepseek_v4_with_graphs_for_decode_alone():
+    """That is SGLang's default for this model."""
+    output = generate("deepseek_v4", options={"cuda_graph_backend_prefill": "disabled"})
+    assert 0 < figure(output, "rows through graphs") < PREFILL_ROWS
+
+
+@pytest.mark.parametrize("model", ["glm_moe_dsa", "deepseek_v4", "deepseek_v3"])
 def test_fp8_with_preemption(model):
     assert figure(in_graphs(model, *FP8, SGLANG_TEST_RETRACT="1"), "num_retractions") > 0
 
 
-@pytest.mark.parametrize("model", ["deepseek_v32", "glm4_moe_lite"])
+@pytest.mark.parametrize("model", ["deepseek_v32", "deepseek_v4", "glm4_moe_lite"])
 def test_speculative_drafts(model):
     assert figure(in_graphs(model, options=DRAFTS), "spec_num_correct_drafts") > 0

@@ -22,10 +22,19 @@ for layer in ("deepseek_v2.DeepseekV2DecoderLayer", "glm5_next.Glm5NextDecoderLa
     HookRegistry.register(question, lambda *_, **__: False, HookType.REPLACE)
 
 
-def note_rows(layer: int, batch: Any, positions: Any, x: Any, slots: Any, **options: bool) -> None:
-    step = get_attn_backend().get_indexer_metadata(layer, batch)
+def pages_of_rows(layer: int, batch: Any) -> tuple[Any, int]:
+    """Each row's pages in the cache that it chooses from, and their size."""
+    backend = get_attn_backend()
+    if hasattr(backend, "compressed"):  # DeepSeek-V4 chooses among groups of four tokens
+        table = backend.compressed[4].table
+        return table.pages[backend.rows.requests], table.page_size
+    step = backend.get_indexer_metadata(layer, batch)
     pages, requests = step.get_page_table_64(), step.get_token_to_batch_idx()
-    pages, page_size = pages if requests is None else pages[requests], step.attn_metadata.page_size
+    return pages if requests is None else pages[requests], step.attn_metadata.page_size
+
+
+def note_rows(layer: int, batch: Any, positions: Any, x: Any, slots: Any, **options: bool) -> None:
+    pages, page_size = pages_of_rows(layer, batch)
     rows = slice(min(len(slots), len(pages)))
     is_page = slots[rows, :, None] // page_size == pages[rows, None]
     tokens = is_page.byte().argmax(2) * page_size + slots[rows] % page_size
@@ -39,7 +48,8 @@ def note_between_graphs(layer: int, *tensors: Any) -> None:
 
 
 def note(module: Any, arguments: Any, keywords: dict[str, Any], slots: Any) -> None:
-    if not type(module).__name__.startswith("Indexer") or slots is None or not len(slots):
+    is_indexer = type(module).__name__.startswith(("Indexer", "C4Indexer"))
+    if not is_indexer or slots is None or not len(slots):
         return
     x = keywords["x"][2] if isinstance(keywords["x"], tuple) else keywords["x"]  # as on gfx950
     batch, tensors = keywords["forward_batch"], (keywords["positions"], x, slots)
@@ -72,13 +82,14 @@ class WatchedEngine(Engine):
 def generate(
     folder: Path, batches: list[list[list[int]]], new_tokens: int, options: dict[str, Any]
 ) -> list[Answer]:
-    has_kpool = "index_kpool" in (folder / "config.json").read_text()
-    chunk = 1024 if IS_GPU else 256 if has_kpool else 128  # whole pages
+    config = (folder / "config.json").read_text()
+    has_kpool, is_v4 = "index_kpool" in config, "deepseek_v4" in config
+    chunk = 1024 if IS_GPU else 256 if has_kpool or is_v4 else 128  # whole pages
     defaults = {
         "device": DEVICE,
         "log_level": "warning",
         "host": "127.0.0.1",
-        "attention_backend": None if os.environ.get(recorder.IS_DENSE) else "dsa",
+        "attention_backend": None if is_v4 or os.environ.get(recorder.IS_DENSE) else "dsa",
         "enable_multimodal": False,
         "context_length": max(map(len, batches[0])) + new_tokens + 64,
         "chunked_prefill_size": chunk,  # so that prompts come in chunks

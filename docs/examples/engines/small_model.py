@@ -1,5 +1,6 @@
 """Small random models with the real widths of rows, and what transformers makes of them."""
 
+import copy
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -183,7 +184,7 @@ def _renamed(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Ten
 
 
 def save_model(model: Any, folder: Path) -> None:
-    config, weights = model.config, dict(model.state_dict())
+    config, weights = copy.copy(model.config), dict(model.state_dict())
     if config.model_type != "deepseek_v4":
         draft = _add_draft_layer(config, weights)
     weights = _renamed(weights, CHECKPOINT_NAMES)
@@ -200,6 +201,9 @@ def save_model(model: Any, folder: Path) -> None:
         weights |= _v4_draft_layer(config, weights)
         # As it is published, which SGLang needs. The last is the draft layer's.
         config.compress_ratios = [*(config.compress_rates.get(t, 0) for t in config.layer_types), 0]
+        config.rope_parameters = config.rope_parameters["compress"] | {
+            "rope_theta": config.rope_theta
+        }
     if isinstance(model, Glm5NextForCausalLM):  # as it is published, but for the vision tower
         del weights[f"{draft}shared_head.head.weight"]
         weights = {n.replace("model.", "model.language_model."): w for n, w in weights.items()}

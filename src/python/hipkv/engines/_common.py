@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache, IndexerKeys, Keys, Launch, UnsupportedError
+from hipkv import BlockTable, Cache, IndexerKeys, Keys, Launch, Norm, Rotation, UnsupportedError
 
 # The formulas of the engines' own writers.
 ROW_SCALING = hipkv.Scaling(least_scale=1e-4, is_power_of_two=True)
 KEY_SCALING = hipkv.Scaling(is_power_of_two=True)
 SHUFFLES_KEYS = hipkv.platform != "nvidia"
+INDEXED_RATIO = 4  # DeepSeek-V4's layers of the other ratio attend to all of their compressed rows
 
 
 def refuse(cause: str) -> UnsupportedError:
@@ -54,6 +55,10 @@ def indexer_cache(pages: Tensor) -> Cache:
     return Cache(
         pages, "indexer_shuffled" if is_shuffled else "indexer", hipkv.device_info().fp8_dtype
     )
+
+
+def most_keys(tokens: int, ratio: int) -> int:
+    return max(tokens // ratio, 1)
 
 
 def shaped(*shape: int, dtype: torch.dtype) -> Tensor:
@@ -128,3 +133,21 @@ class Scratch:
 
 
 scratch = Scratch()
+
+
+def write_window(
+    cache: Cache, slots: Tensor, rows: Tensor, q: Tensor, rotation: Rotation, epsilon: float
+) -> None:
+    """Of DeepSeek-V4. This also normalises and rotates the query, in place."""
+    q_nope, q_rope = q.split(cache.widths, -1)
+    hipkv.mla_set(
+        cache,
+        slots,
+        *rows.split(cache.widths, -1),
+        rotation=rotation,
+        query=q_rope,
+        query_nope=q_nope,
+        query_out=q,
+        query_norm=Norm("rms", None, epsilon),
+        launch=scratch.launch,
+    )

@@ -10,12 +10,18 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from .experts import silent_experts
 from .faults import plant_fault
 from .linear_attention import silent_linear_attention
+from .sglang_deepseek_v4 import adapt_deepseek_v4
 
 
 def leave_attention_unset(server_args):
     from sglang.srt.arg_groups.model_hook import declare_resolution
 
     declare_resolution(server_args, "emulator", sampling_backend="pytorch")
+
+
+def leave_heads_unpadded(config, *sizes):
+    """On a CPU, SGLang would give DeepSeek-V4 a head of keys for each rank."""
+    return config
 
 
 def rope_of_any_kind(*arguments, device=None, **options):
@@ -52,6 +58,11 @@ def report_unfused_launches(result, layer):
             module.register_forward_hook(lambda *_, n=name: print(f"unfused: {n}", flush=True))
 
 
+def adapt_model(result, config):
+    if "DeepseekV4" in result[1]:
+        adapt_deepseek_v4()
+
+
 def delay_later_ranks(save):
     def delayed(value, path):
         if torch.distributed.get_rank():
@@ -70,6 +81,7 @@ def activate():
     torch.Tensor.pin_memory = lambda tensor: tensor
     hooks = {
         "arg_groups.platform_hook.handle_cpu_backends": leave_attention_unset,
+        "configs.update_config.adjust_config_with_unaligned_cpu_tp": leave_heads_unpadded,
         "layers.attention.dsa_backend.seqlens_expand_triton": lengths_of_rows,
         "layers.rotary_embedding.factory.get_rope_wrapper": rope_of_any_kind,
         "models.deepseek_v2.silu_and_mul_clamp": silu_and_mul_clamp,
@@ -85,6 +97,8 @@ def activate():
     # Not `__init__`, since SGLang ignores a hook on what the plug-in has already patched.
     built = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.init_mla_forward"
     HookRegistry.register(built, report_unfused_launches, HookType.AFTER)
+    found = "sglang.srt.model_loader.utils.get_model_architecture"
+    HookRegistry.register(found, adapt_model, HookType.AFTER)
 
     from sglang.kernels.ops.speculative import spec_tree
     from sglang.srt.distributed import parallel_state
@@ -97,6 +111,7 @@ def activate():
     parallel_state.is_hip = lambda: True
     parallel_state.reg_all_gather_into_tensor = collective("_all_gather_into_tensor")
     parallel_state.reg_reduce_scatter_tensor = collective("_reduce_scatter_tensor")
+    parallel_state.inplace_all_reduce = collective("_all_reduce_in_place")
     if os.environ.get("SLOW_RANKS"):
         torch.save = delay_later_ranks(torch.save)
     if os.environ.get("AS_GFX950"):

@@ -1,7 +1,7 @@
 """Makes SGLang run its MLA models on hipkv.
 
-For sparse models SGLang keeps its own `dsa` backend, which describes each step. Dense models get a
-backend of hipkv's. patches.py lists what is replaced.
+For sparse models SGLang keeps its own `dsa` backend, which describes each step. Dense models and
+DeepSeek-V4 get backends of hipkv's. patches.py lists what is replaced.
 """
 
 from .._common import require_release

@@ -4,7 +4,9 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from sglang.srt.arg_groups import model_hook
+from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
 
 from .._common import dtype_obstacles, refuse, require_platform, takeover_message
@@ -21,7 +23,9 @@ DENSE_MODELS = [
     "Glm4MoeLiteForCausalLM",
     "KimiK25ForConditionalGeneration",
 ]
+V4_MODEL = "DeepseekV4ForCausalLM"
 DENSE_BACKEND = "hipkv"
+V4_BACKEND = "dsv4"  # SGLang insists on this name
 # SGLang's own default of one token would make every step copy a table of all tokens.
 _DENSE_PAGE_SIZE = 64
 _DENSE_CACHE_DTYPES = None, "auto", "bf16", "bfloat16", "fp8_e4m3"
@@ -36,6 +40,22 @@ _UNSUPPORTED_DENSE_FLAGS = [
     "enable_multi_layer_eagle",
     "enable_page_major_kv_layout",
     "prefill_only_disable_kv_cache",
+]
+_V4_VALUES: dict[str, tuple[Any, ...]] = {
+    "dcp_size": (1,),
+    "dsv4_attn_backend": ("auto", "flashmla"),  # the others have other rows
+    "enable_deepseek_v4_fp4_indexer": (False,),
+    "kv_cache_dtype": ("auto", "fp8_e4m3"),
+    "speculative_adaptive": (False,),
+    "speculative_draft_kv_cache_dtype": (None, "auto", "fp8_e4m3"),
+    "speculative_num_steps": (None, *range(8)),  # a ring of 16 has 8 rows beside a softmax's
+}
+# Each of these changes the layout of a cache or of the compressors' state.
+_V4_VARIABLES = [
+    "SGLANG_DSV4_COMPRESS_STATE_DTYPE",
+    "SGLANG_DSV4_KV_LAYOUT",
+    "SGLANG_HACK_FLASHMLA_BACKEND",
+    "SGLANG_OPT_USE_ONLINE_COMPRESS",
 ]
 # The names under which SGLang calls the two functions that hipkv replaces.
 _BACKENDS = {"dsa_prefill_backend": "triton", "dsa_decode_backend": "triton"}
@@ -63,9 +83,22 @@ _UNSUPPORTED_FIELDS = [
 _logger = logging.getLogger("sglang.hipkv")
 
 
+def _v4_obstacles(arguments: Any, model: Any) -> Iterator[str]:
+    if model.hf_text_config.model_type == "deepseek_v41":  # which has the same class
+        yield "DeepSeek-V4.1"
+    if model.dtype == torch.float16:
+        yield "DeepSeek-V4 with fp16"
+    # These may bring the compressors' bias in the order of SGLang's own kernels.
+    if arguments.load_format in ("presharded", "remote", "remote_instance", "sharded_state"):
+        yield f"DeepSeek-V4 with --load-format {arguments.load_format}"
+    for name in _V4_VARIABLES:
+        if (variable := getattr(envs, name)).get() != variable.default:
+            yield f"DeepSeek-V4 with {name}={variable.get()}"
+
+
 def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
-    is_dense = architecture in DENSE_MODELS
-    if not is_dense and architecture not in SPARSE_MODELS:
+    is_dense, is_v4 = architecture in DENSE_MODELS, architecture == V4_MODEL
+    if not is_dense and not is_v4 and architecture not in SPARSE_MODELS:
         yield f"the model {architecture}"
     if is_dense:
         fields = "index_topk", "llama_4_scaling"
@@ -75,7 +108,8 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
         yield "kpool with RoPE"
     if has_kpool and get_platform().is_cuda and arguments.kv_cache_dtype.startswith("fp8"):
         yield "rows without RoPE as fp8 with scales"
-    if arguments.dcp_size > 1 and not is_dense and (has_kpool or get_platform().is_cuda):
+    is_dealt = arguments.dcp_size > 1 and architecture in SPARSE_MODELS
+    if is_dealt and (has_kpool or get_platform().is_cuda):
         yield "context parallelism with kpool or on NVIDIA"
     yield from (f"a model with {name}" for name in _UNSUPPORTED_FIELDS if getattr(model, name, 0))
     if getattr(model, "index_k_norm_type", "layer") != "layer":
@@ -85,7 +119,7 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
         yield "--cuda-graph-backend-prefill full"
     unsupported = _UNSUPPORTED_FLAGS + (_UNSUPPORTED_DENSE_FLAGS if is_dense else [])
     flags = [name for name in unsupported if getattr(arguments, name)]
-    backends = None, DENSE_BACKEND if is_dense else "dsa"
+    backends = None, DENSE_BACKEND if is_dense else V4_BACKEND if is_v4 else "dsa"
     allowed: dict[str, tuple[Any, ...]] = {
         "attention_backend": backends,
         "prefill_attention_backend": backends,
@@ -98,7 +132,7 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
         "speculative_algorithm": (None, "EAGLE", "NEXTN"),
         "speculative_eagle_topk": (None, 1),
         **{name: (None, value) for name, value in _BACKENDS.items()},
-        **(_DENSE_VALUES if is_dense else {}),
+        **(_DENSE_VALUES if is_dense else _V4_VALUES if is_v4 else {}),
     }
     yield from ("--" + name.replace("_", "-") for name in flags)
     for name, values in allowed.items():
@@ -116,6 +150,8 @@ def _check(server_args: Any) -> str:
     platform = get_platform()
     require_platform(arguments.device == "cpu", platform.is_hip, platform.is_cuda)
     obstacles = list(_obstacles(arguments, architecture, model.hf_text_config))
+    if architecture == V4_MODEL:
+        obstacles += _v4_obstacles(arguments, model)
     if obstacles := obstacles + dtype_obstacles(model.dtype):
         raise refuse(", or ".join(obstacles))
     return architecture
@@ -133,7 +169,7 @@ def adopt_arguments(adjust: Callable[[Any], None], server_args: Any) -> None:
     message = takeover_message(architecture, is_dense)
     model = model_hook.model_config_of(server_args).hf_text_config
     dcp_size = model_hook.resolving_view(server_args).dcp_size
-    if not is_dense and gfx950.may_write_with_aiter(model, dcp_size):
+    if architecture in SPARSE_MODELS and gfx950.may_write_with_aiter(model, dcp_size):
         message += f" {gfx950.WRITER_NOTE}"
     _logger.warning(message)
 

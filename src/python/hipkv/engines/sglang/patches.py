@@ -1,5 +1,6 @@
 """What hipkv replaces or extends in SGLang 1.0.1."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,7 @@ from sglang.srt.mem_cache import index_key_cache
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from .._common import SHUFFLES_KEYS, refuse
-from . import attention, config, dense_models, gfx950, indexer, layer
+from . import attention, backends, config, gfx950, indexer, layer
 
 _ARGUMENTS = "sglang.srt.arg_groups"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
@@ -19,13 +20,41 @@ _KPOOL_INDEXER = f"{_DSA}.dsa_indexer_kpool.IndexerKPool"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 _POOL = "sglang.srt.mem_cache.memory_pool.MLATokenToKVPool"
 _PREFILL = "sglang.kernels.ops.attention.dsa.triton_sparse_mla"
+_V4_COMPRESSOR = "sglang.srt.layers.attention.dsv4.compressor.Compressor"
+_V4_INDEXER = "sglang.srt.layers.attention.dsv4.indexer.C4Indexer"
+_V4_LAYER = "sglang.srt.models.deepseek_v4.MQALayer"
+_V4_POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool"
+
+_Hooks = dict[HookType, dict[str, Callable[..., Any]]]
 
 
 def _always(answer: Any) -> Callable[..., Any]:
     return lambda *arguments, **options: answer
 
 
-_HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
+@functools.cache
+def _patch_deepseek_v4() -> None:
+    from . import deepseek_v4
+
+    around = {f"{_V4_LAYER}.__init__": deepseek_v4.build}
+    replaced: dict[str, Callable[..., Any]] = {
+        f"{_V4_LAYER}.forward": deepseek_v4.forward,
+        f"{_V4_INDEXER}.forward": deepseek_v4.choose,
+        # hipkv takes the bias as the checkpoint has it, and never reads a rejected draft's state.
+        f"{_V4_COMPRESSOR}._apply_ape_hotfix": _always(None),
+        f"{_V4_POOL}.clear_unaccepted_c128_draft_states": _always(None),
+    }
+    _apply({HookType.AROUND: around, HookType.REPLACE: replaced})
+
+
+def _before_building(model_config: Any, *arguments: Any, **options: Any) -> None:
+    """V4's modules import many kernels, on which no other model should depend."""
+    if model_config.hf_config.architectures[0].startswith(config.V4_MODEL):  # or its draft model
+        _patch_deepseek_v4()
+
+
+_HOOKS: _Hooks = {
+    HookType.BEFORE: {"sglang.srt.model_loader.loader._initialize_model": _before_building},
     HookType.AROUND: {
         f"{_ARGUMENTS}.model_hook.handle_model_specific_adjustments": config.adopt_arguments,
         f"{_INDEXER}.__init__": indexer.build,
@@ -37,7 +66,7 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
         f"{_LAYER}.forward_absorb_prepare": layer.prepare,
         f"{_LAYER}.forward_absorb_rocm_prepare": layer.prepare,
         f"{_LAYER}._skip_rope_for_dsa_tilelang_fused": gfx950.writes_with_aiter,
-        f"{_DRAFTS}._create_backend": dense_models.build_draft_backend,
+        f"{_DRAFTS}._create_backend": backends.build_draft_backend,
     },
     HookType.REPLACE: {
         f"{_ARGUMENTS}.overrides._dsa_split_backend_resolution": config.choose_backends,
@@ -67,14 +96,18 @@ _HOOKS: dict[HookType, dict[str, Callable[..., Any]]] = {
 }
 
 
-def apply_patches() -> None:
-    # These move the indexer's keys, and asked about their layout when they were imported.
-    index_key_cache._use_aiter_preshuffle = dsa_index_k_cache._use_aiter_preshuffle = SHUFFLES_KEYS
-    dense_models.register_backend()
-    for kind, hooks in _HOOKS.items():
-        for target, hook in hooks.items():
+def _apply(hooks: _Hooks) -> None:
+    for kind, targets in hooks.items():
+        for target, hook in targets.items():
             HookRegistry.register(target, hook, kind)
     # SGLang only logs a hook that fails, and would go on with the others.
     HookRegistry.apply_hooks()
-    if missing := [t for hooks in _HOOKS.values() for t in hooks if t not in HookRegistry._patched]:
+    if missing := [t for each in hooks.values() for t in each if t not in HookRegistry._patched]:
         raise refuse(f"an SGLang in which {missing[0]} cannot be replaced")
+
+
+def apply_patches() -> None:
+    # These move the indexer's keys, and asked about their layout when they were imported.
+    index_key_cache._use_aiter_preshuffle = dsa_index_k_cache._use_aiter_preshuffle = SHUFFLES_KEYS
+    backends.register_backends()
+    _apply(_HOOKS)
