@@ -13,15 +13,17 @@ from vllm.platforms import current_platform
 import hipkv
 from hipkv import Cache, IndexerKeys, Keys, Norm, Rotation
 
-from .._common import KEY_SCALING, attention_bytes, scratch, selection_bytes
-from .caches import device_fp8, mla_cache
-from .deepseek_v4_backend import (
+from .._common import (
     INDEXED_RATIO,
-    CompressedBackend,
-    StateBackend,
-    WindowBackend,
+    KEY_SCALING,
+    attention_bytes,
     most_keys,
+    scratch,
+    selection_bytes,
+    write_window,
 )
+from .caches import device_fp8, mla_cache
+from .deepseek_v4_backend import CompressedBackend, StateBackend, WindowBackend
 from .layer import slots_of, step_of
 from .patches import replace_class, use_backend
 
@@ -126,8 +128,10 @@ class Attention(_Base):
         q_latent, q_scale, row = self._split_qkv_and_norm(latents)
         q = self._wq_b_proj(q_latent, q_scale).view(-1, self.n_local_heads, self.head_dim)
         rotation = Rotation("adjacent", positions, self.rotary_emb.cos_sin_cache, turns_last=True)
-        if _step_of(self.swa_cache_layer.prefix) is not None:
-            self._write_window(row, q, rotation)
+        window = self.swa_cache_layer
+        if _step_of(window.prefix) is not None:
+            slots = slots_of(window.prefix)[: len(q)]
+            write_window(mla_cache(window, _window_cache), slots, row, q, rotation, self.eps)
         query = None
         if (indexer := self.indexer) is not None:
             query, weights = hipkv.indexer_quantize(
@@ -143,22 +147,6 @@ class Attention(_Base):
         self._attend(q, projected, index_projected, query, weights, out)
         output: Tensor = self._o_proj(out, positions)
         return output
-
-    def _write_window(self, row: Tensor, q: Tensor, rotation: Rotation) -> None:
-        """This also normalises and rotates the query, in place."""
-        window, widths = self.swa_cache_layer, (self.nope_head_dim, self.rope_head_dim)
-        q_nope, q_rope = q.split(widths, -1)
-        hipkv.mla_set(
-            mla_cache(window, _window_cache),
-            slots_of(window.prefix)[: len(q)],
-            *row.split(widths, -1),
-            rotation=rotation,
-            query=q_rope,
-            query_nope=q_nope,
-            query_out=q,
-            query_norm=Norm("rms", None, self.eps),
-            launch=scratch.launch,
-        )
 
     # A piecewise graph calls this anew in each step, when the step's requests are known.
     @eager_break_during_capture

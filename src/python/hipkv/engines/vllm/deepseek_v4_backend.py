@@ -12,10 +12,9 @@ from vllm.v1.kv_cache_interface import KVCacheLayout
 import hipkv
 from hipkv import BlockTable
 
+from .._common import INDEXED_RATIO, most_keys
 from .backend import AttentionBackend, Step, StepBuilder
 from .config import V4_BLOCK_SIZE
-
-INDEXED_RATIO = 4  # layers of the other ratio attend to all of their compressed rows
 
 
 @dataclass
@@ -93,10 +92,6 @@ class _CompressedBuilder(_StateBuilder):
         if self.ratio != INDEXED_RATIO:
             step.listed, step.counts = self.listed[:rows], self.counts[:rows]
             self.list_last(step, step.listed[:, : most_keys(step.longest, self.ratio)], step.counts)
-
-
-def most_keys(tokens: int, ratio: int) -> int:
-    return max(tokens // ratio, 1)
 
 
 class StateBackend(AttentionBackend):
