@@ -13,7 +13,7 @@ import hipkv
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples/engines"
 TAKES_OVER = "takes over the cache writes"
-DISAGREES = "the engine disagrees with transformers"
+DISAGREES = "the engine disagrees with the reference"
 SHORT = "--k", "16", "--new-tokens", "4"
 PREFILL_ROWS = 4096  # on a GPU the prompts have more, and decode far fewer
 TIMEOUT = 900
@@ -53,7 +53,7 @@ def figure(output, name):
 
 def assert_faults_are_noticed(output, fault):
     assert DISAGREES in output
-    if fault == "indexer-layout":
+    if fault in ("indexer-layout", "candidates"):
         assert figure(output, "chosen keys") < 90
     else:
         assert figure(output, "logprobs: RMS error") > 0.1

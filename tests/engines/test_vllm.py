@@ -24,6 +24,8 @@ FP8 = "--kv-cache-dtype", "fp8"
 DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 ABSORBED = {"attention_config": {"mla_prefill_backend": "CUSTOM"}}
 MXFP4 = {"indexer_kv_dtype": "mxfp4"}
+FP4 = "--kv-cache-dtype", "nvfp4_ds_mla"
+NGRAMS = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 1}
 UNABSORBED = "Long prompts keep vLLM's unabsorbed prefill"
 
 
@@ -85,6 +87,24 @@ def test_the_check_notices_one_misplaced_row_of_128_tokens():
     checks.assert_faults_are_noticed(output, "compressed-slot")
 
 
+def test_deepseek_v41_with_chunked_prefill_and_prefix_caching():
+    output = generate("deepseek_v41", "--k", "64", options={"block_size": 64})
+    assert output.count(TAKES_OVER) == 1
+    assert figure(output, "prefix_cache_hits") == 128
+
+
+def test_deepseek_v41_in_fp4_with_drafts_and_tensor_parallelism():
+    options = {"attention_config": MXFP4, "speculative_config": NGRAMS, "tensor_parallel_size": 2}
+    output = generate("deepseek_v41", *FP4, "--k", "32", options=options)
+    assert figure(output, "spec_decode_num_draft_tokens") > 0
+
+
+@pytest.mark.parametrize("fault", ["candidates", "rings"])
+def test_the_check_of_deepseek_v41_notices(fault):
+    output = generate("deepseek_v41", "--k", "16", status=1, PLANTED_FAULT=fault)
+    checks.assert_faults_are_noticed(output, fault)
+
+
 def test_dense_compiled_with_long_chunks_and_prefix_caching():
     k, chunk = 176, 184  # the first prompt starts with two chunks that are too long to absorb
     options = {"max_num_batched_tokens": chunk, "enforce_eager": False}
@@ -116,6 +136,7 @@ def test_the_dense_check_notices():
 
 
 def saved_model(folder, model_type="deepseek_v32"):
+    folder.mkdir(exist_ok=True)
     model = small_model.build_model(model_type, k=64)
     small_model.save_model(model, folder)
     return model
@@ -151,6 +172,7 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
     saved_model(tmp_path / "v32")
     saved_model(tmp_path / "v3", "deepseek_v3")
     saved_model(tmp_path / "v4", "deepseek_v4")
+    saved_model(tmp_path / "v41", "deepseek_v41")
     LlamaConfig(architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path / "llama")
     for folder, options, cause in [
         ("llama", {}, "the model LlamaForCausalLM"),
@@ -164,6 +186,10 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
         ("v4", {"block_size": 64}, "DeepSeek-V4 with --block-size 64"),
         ("v4", {"dtype": "float16"}, "DeepSeek-V4 with fp16"),
         ("v4", {"attention_config": MXFP4}, "DeepSeek-V4 with an indexer in mxfp4"),
+        ("v4", {"kv_cache_dtype": FP4[1]}, "DeepSeek-V4 with --kv-cache-dtype nvfp4_ds_mla"),
+        ("v41", {"kv_cache_dtype": "fp8_e4m3"}, "DeepSeek-V4.1 with --kv-cache-dtype fp8_e4m3"),
+        ("v41", {"block_size": 16}, "DeepSeek-V4.1 with --block-size 16"),
+        ("v41", {"hf_overrides": {"index_source_layer_ids": [1]}}, "DeepSeek-V4.1 with a compr"),
     ]:
         arguments = EngineArgs(str(tmp_path / folder), skip_tokenizer_init=True, **options)
         with pytest.raises(ValueError, match=f"hipkv cannot serve {cause}"):

@@ -2,7 +2,7 @@
 
 import pytest
 from checks import PREFILL_ROWS, figure
-from test_vllm import ABSORBED, DRAFTS, FP8, generate
+from test_vllm import ABSORBED, DRAFTS, FP4, FP8, MXFP4, NGRAMS, generate
 
 MODELS = ["deepseek_v32", "glm_moe_dsa", "glm5_next"]
 DENSE_MODELS = ["deepseek_v3", "glm4_moe_lite"]
@@ -25,12 +25,18 @@ def test_graphs(model, mode):
         assert figure(output, "rows through graphs") > PREFILL_ROWS
 
 
-# Its full graphs are for decode alone, as vLLM's own are.
+# Their full graphs are for decode alone, as vLLM's own are.
 @pytest.mark.parametrize("mode", ["FULL_AND_PIECEWISE", "PIECEWISE"])
-def test_deepseek_v4(mode):
-    output = in_graphs("deepseek_v4", mode=mode)
+@pytest.mark.parametrize("model", ["deepseek_v4", "deepseek_v41"])
+def test_deepseek_v4(model, mode):
+    output = in_graphs(model, mode=mode)
     assert figure(output, "prefix_cache_hits") > 0
     assert figure(output, "rows through graphs") > PREFILL_ROWS
+
+
+def test_deepseek_v41_in_fp4_with_drafts():
+    output = in_graphs("deepseek_v41", *FP4, attention_config=MXFP4, speculative_config=NGRAMS)
+    assert figure(output, "spec_decode_num_draft_tokens") > 0
 
 
 # Their attention is in the full graphs of decode, and between the pieces of the others.

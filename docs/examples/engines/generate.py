@@ -3,7 +3,8 @@
     python docs/examples/engines/generate.py --engine vllm --model deepseek_v32
 
 It exits with 1 unless hipkv was called, and the logprobs and a sparse model's keys agree with
-transformers in fp32. Without a GPU, write `scripts/engine ENGINE` in place of `python`.
+transformers in fp32, or for DeepSeek-V4.1 with deepseek_v41.py. Without a GPU, write
+`scripts/engine ENGINE` in place of `python`.
 """
 
 import argparse
@@ -83,7 +84,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     # V4's caches are always fp8, and its shortest prefix hit has 256 tokens.
-    is_v4 = arguments.model == "deepseek_v4"
+    is_v4 = arguments.model.startswith("deepseek_v4")
     is_fp8 = is_v4 or arguments.kv_cache_dtype.startswith("fp8")
     k = arguments.k or (2048 if IS_GPU else 128 if is_v4 else 64)
 
@@ -93,6 +94,9 @@ def main() -> None:
     engine = importlib.import_module(f"in_{arguments.engine}")
     torch.manual_seed(0)
     model, batches = build_model(arguments.model, k), make_prompts(k)
+    if arguments.model == "deepseek_v41":
+        model.config.has_fp4_rows = arguments.kv_cache_dtype == "nvfp4_ds_mla"
+        model.config.has_fp4_keys = engine.has_fp4_keys(arguments.options)
     with tempfile.TemporaryDirectory() as name:
         save_model(model, Path(name))
         options = {"kv_cache_dtype": arguments.kv_cache_dtype, **arguments.options}
@@ -102,14 +106,14 @@ def main() -> None:
         sys.exit("hipkv was not called")
     prompts = [prompt for batch in batches for prompt in batch]
     choices = {layer: Choices(*parts) for layer, parts in noted.items()}
-    seen = choices[recorder.DENSE if is_dense else 0]
+    seen = choices[recorder.DENSE if is_dense else min(layer for layer in choices if layer >= 0)]
     print(f"rows through hipkv: {len(seen.positions)}")
     print(f"rows through graphs: {seen.replayed.sum()}")
     if drafts := choices.get(recorder.LATER_DRAFTS):  # transformers has none
         is_ahead = (drafts.tokens > drafts.positions[:, None]).any(1)
         print(f"draft rows with keys past their position: {is_ahead.sum()}")
     if not check(model, prompts, answers, choices, is_fp8):
-        sys.exit("the engine disagrees with transformers")
+        sys.exit("the engine disagrees with the reference")
 
 
 if __name__ == "__main__":

@@ -23,7 +23,11 @@ def note(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], resu
             layer = recorder.LATER_DRAFTS
         recorder.note(layer, positions, inputs, module.sparse.chosen)
     elif hasattr(module, "compressor") and module.indexer is not None:
-        recorder.note(layer_of(module.prefix), positions, inputs, module.topk_indices_buffer)
+        options = {"input_width": inputs.shape[1]} if module.indexer.use_fp4_kv else {}
+        chosen = module.topk_indices_buffer
+        recorder.note(layer_of(module.prefix), positions, inputs, chosen, **options)
+        if getattr(module, "source", None):
+            recorder.note(recorder.CANDIDATES, positions, inputs, module.candidates)
 
 
 recorder.watch(note)
@@ -35,6 +39,10 @@ class WorkerExtension:
 
     def save_choices(self, folder: str) -> None:
         recorder.save(folder)
+
+
+def has_fp4_keys(options: dict[str, Any]) -> bool:
+    return bool(options.get("attention_config", {}).get("indexer_kv_dtype") == "mxfp4")
 
 
 def generate(
@@ -70,7 +78,8 @@ def generate(
             steps = [{token: each.logprob for token, each in s.items()} for s in output.logprobs]
             answers.append(Answer(list(output.token_ids), steps))
     llm.collective_rpc("save_choices", args=(str(folder),))
-    counters = ("prefix_cache_hits", "num_preemptions", "spec_decode_num_accepted_tokens")
+    counters: tuple[str, ...] = ("prefix_cache_hits", "num_preemptions")
+    counters += ("spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens")
     for metric in llm.get_metrics():
         if (name := metric.name.removeprefix("vllm:")) in counters:
             print(f"{name}: {metric.value}")

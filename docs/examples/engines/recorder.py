@@ -15,24 +15,25 @@ from torch import Tensor
 
 import hipkv
 
-CAPACITY, INPUT_ELEMENTS = 1 << 15, 16
+CAPACITY = 1 << 15
 LATER_DRAFTS = -1  # in place of a layer: drafts that reuse the selection of the first
 DENSE = -2  # in place of a layer: all of a dense model's
+CANDIDATES = -3  # in place of a layer: DeepSeek-V4.1's candidate blocks
 IS_DENSE = "GENERATE_DENSE_MODEL"  # the environment variable by which the workers know
 
 
 class Notes:
-    def __init__(self, width: int, device: torch.device) -> None:
+    def __init__(self, input_width: int, width: int, device: torch.device) -> None:
         self.count = torch.zeros((), dtype=torch.int64, device=device)
         self.eager_count = 0  # a replay advances only `count`
         self.positions = torch.full((CAPACITY,), -1, device=device)
-        self.inputs = torch.zeros(CAPACITY, INPUT_ELEMENTS, device=device)
+        self.inputs = torch.zeros(CAPACITY, input_width, device=device)
         self.tokens = torch.zeros(CAPACITY, width, dtype=torch.int32, device=device)
 
     def add(self, positions: Tensor, inputs: Tensor, tokens: Tensor) -> None:
         rows = (self.count + torch.arange(len(positions), device=positions.device)) % CAPACITY
         self.positions[rows] = positions.long()
-        self.inputs[rows] = inputs[:, :INPUT_ELEMENTS].float()
+        self.inputs[rows] = inputs[:, : self.inputs.shape[1]].float()
         self.tokens[rows] = tokens[: len(rows)]
         self.count += len(rows)
 
@@ -69,11 +70,16 @@ def watch(hook: Callable[..., None]) -> None:
 
 
 def note(
-    layer: int, positions: Tensor, inputs: Tensor, tokens: Tensor, is_replayed: bool = False
+    layer: int,
+    positions: Tensor,
+    inputs: Tensor,
+    tokens: Tensor,
+    is_replayed: bool = False,
+    input_width: int = 16,
 ) -> None:
     """`is_replayed`: the call comes from between the pieces of a graph."""
     if layer not in _notes:
-        _notes[layer] = Notes(tokens.shape[1], tokens.device)
+        _notes[layer] = Notes(input_width, tokens.shape[1], tokens.device)
     _notes[layer].add(positions, inputs, tokens)
     _notes[layer].eager_count += 0 if is_replayed else len(positions)
 

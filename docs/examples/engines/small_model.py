@@ -5,8 +5,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import deepseek_v41
+import recorder
 import torch
 import transformers
+from deepseek_v41 import as_mask
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -53,6 +56,7 @@ SPARSE_OPTIONS: dict[str, dict[str, Any]] = {
         "rope_parameters": {**YARN, "factor": 4.0},
         "max_position_embeddings": 4 * 4096,
     },
+    "deepseek_v41": deepseek_v41.OPTIONS,
 }
 DENSE_OPTIONS: dict[str, dict[str, Any]] = {
     "deepseek_v3": {"rope_parameters": YARN, "max_position_embeddings": 40 * 4096},
@@ -105,7 +109,7 @@ class Glm5NextForCausalLM(torch.nn.Module):
 
 def tokens_of_a_key(model_type: str) -> int:
     """Where transformers counts keys, and not their tokens."""
-    return 4 if model_type == "deepseek_v4" else 1
+    return {"deepseek_v4": 4, "deepseek_v41": 2}.get(model_type, 1)
 
 
 def build_model(model_type: str, k: int, **sizes: int) -> Any:
@@ -126,7 +130,11 @@ def build_model(model_type: str, k: int, **sizes: int) -> Any:
         options |= {"index_n_heads": 32, "index_share_for_mtp_iteration": True}
         options["index_topk"] = k // tokens_of_a_key(model_type)
     options |= OWN_OPTIONS[model_type] | sizes
-    if model_type == "glm5_next":
+    model: Any
+    if model_type == "deepseek_v41":  # its candidate blocks hold twice the keys that a row chooses
+        options["candidate_topk_blocks"] = k // deepseek_v41.BLOCK_SIZE
+        model = deepseek_v41.DeepseekV41ForCausalLM(options)
+    elif model_type == "glm5_next":
         model = Glm5NextForCausalLM(transformers.Glm5NextTextConfig(**options))
     else:
         config = transformers.AutoConfig.for_model(model_type, **options)
@@ -184,6 +192,9 @@ def _renamed(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Ten
 
 
 def save_model(model: Any, folder: Path) -> None:
+    if isinstance(model, deepseek_v41.DeepseekV41ForCausalLM):
+        model.save(folder)
+        return
     config, weights = copy.copy(model.config), dict(model.state_dict())
     if config.model_type != "deepseek_v4":
         draft = _add_draft_layer(config, weights)
@@ -235,26 +246,33 @@ class Reference(NamedTuple):
     agreement: list[Tensor]
 
 
-def _as_mask(tokens: Tensor, length: int) -> Tensor:
-    mask = torch.zeros(len(tokens), length + 1, dtype=torch.bool, device=tokens.device)
-    mask.scatter_(1, tokens.long().where((tokens >= 0) & (tokens < length), length), True)
-    return mask[:, :-1]
-
-
-def _engines_rows(choices: Choices, inputs: Tensor, wanted: Tensor) -> Tensor:
-    """Of the rows at each position, the one whose input is nearest to this run's.
-
-    Two requests may have the same token there. Only their keys tell them apart in the first layer.
-    """
+def _nearest_rows(choices: Choices, inputs: Tensor, count: int) -> Any:
+    """Of the rows at each position, those whose inputs are nearest to this run's, and how near."""
     distances = torch.cdist(inputs[:, : choices.inputs.shape[1]].float(), choices.inputs.float())
     rows = torch.arange(len(inputs), device=inputs.device)
     is_there = (choices.positions == rows[:, None]) & distances.isfinite()
     assert is_there.any(1).all(), "the engine never saw one of the positions"
-    distances, nearest = distances.where(is_there, torch.inf).topk(4, largest=False)
+    return distances.where(is_there, torch.inf).topk(count, largest=False)
+
+
+def _engines_input(choices: Choices, indexer: Any, arguments: Any) -> tuple[Any, ...]:
+    """Noise from earlier layers would change so many fp4 codes that 4% of the keys would differ."""
+    inputs, *rest = arguments
+    nearest = _nearest_rows(choices, inputs[0], 1).indices
+    return choices.inputs[nearest.T].to(inputs.dtype), *rest
+
+
+def _engines_rows(choices: Choices, inputs: Tensor, wanted: Tensor) -> Tensor:
+    """The keys of the nearest rows.
+
+    Two requests may have the same token there. Only their keys tell them apart in the first layer.
+    """
+    distances, nearest = _nearest_rows(choices, inputs, 4)
+    rows = torch.arange(len(inputs), device=inputs.device)
     is_same = distances.isfinite() & (
         choices.inputs[nearest] == choices.inputs[nearest[:, :1]]
     ).all(2)
-    overlaps = [(wanted & _as_mask(choices.tokens[each], len(rows))).sum(1) for each in nearest.T]
+    overlaps = [(wanted & as_mask(choices.tokens[each], len(rows))).sum(1) for each in nearest.T]
     return choices.tokens[nearest[rows, torch.stack(overlaps, 1).where(is_same, -1).argmax(1)]]
 
 
@@ -270,18 +288,23 @@ def run_transformers(model: Any, tokens: list[int], choices: dict[int, Choices])
     def substitute(layer: int, indexer: Any, arguments: Any, keywords: Any, own: Tensor) -> Tensor:
         inputs = arguments[0] if arguments else keywords["hidden_states"]
         positions = torch.arange(length, device=own.device)[:, None]
-        wanted = _as_mask(own[0].where(own[0] <= positions, -1), length)
+        wanted = as_mask(own[0].where(own[0] <= positions, -1), length)
         theirs = _engines_rows(choices[layer], inputs[0], wanted)
-        both = wanted & _as_mask(theirs, length)
+        both = wanted & as_mask(theirs, length)
         agreement.append((both.sum(1) / wanted.sum(1))[k:])
         return theirs.where(theirs >= 0, theirs[:, :1])[None]  # a key twice is the same mask
 
     hooks = [
-        module.register_forward_hook(partial(substitute, index), with_kwargs=True)
+        module.register_forward_hook(partial(substitute, notes), with_kwargs=True)
         for index, layer in enumerate(model.model.layers)
         for name, module in layer.named_modules()
-        if name.endswith(".indexer")
+        for suffix, notes in ((".indexer", index), (".candidates", recorder.CANDIDATES))
+        if name.endswith(suffix)
     ]
+    if getattr(model.config, "has_fp4_keys", False):
+        for index in model.config.index_source_layer_ids:
+            indexer = model.model.layers[index].attn.indexer
+            hooks += [indexer.register_forward_pre_hook(partial(_engines_input, choices[index]))]
     ids = torch.tensor([tokens], device=model.lm_head.weight.device)
     logits = model.lm_head(model.model(ids, use_cache=False).last_hidden_state[0])
     for hook in hooks:

@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from importlib import metadata
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -65,7 +66,7 @@ def shaped(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def selection_bytes(rows: int, heads: int, k: int, keys: int) -> int:
+def selection_bytes(rows: int, heads: int, k: int, keys: int, **options: Any) -> int:
     """The workspace of `select` for at most so many rows, which each see at most `keys`."""
     page_size, fp8 = 64, torch.float8_e4m3fn
     cache = Cache(
@@ -77,7 +78,8 @@ def selection_bytes(rows: int, heads: int, k: int, keys: int) -> int:
         shaped(rows, heads, cache.widths[0], dtype=fp8),
         shaped(rows, heads, dtype=torch.float32),
     )
-    return hipkv.plan(hipkv.select, *query, seen, k, tokens=True, top_scores=True).workspace_bytes
+    options |= {"tokens": True, "top_scores": True}
+    return hipkv.plan(hipkv.select, *query, seen, k, **options).workspace_bytes
 
 
 def _shaped_attention(rows: int, heads: int, nope_dim: int, rope_dim: int) -> tuple[Tensor, Cache]:
@@ -136,18 +138,19 @@ scratch = Scratch()
 
 
 def write_window(
-    cache: Cache, slots: Tensor, rows: Tensor, q: Tensor, rotation: Rotation, epsilon: float
+    cache: Cache, slots: Tensor, rows: Tensor, q: Tensor, rotation: Rotation, epsilon: float | None
 ) -> None:
-    """Of DeepSeek-V4. This also normalises and rotates the query, in place."""
+    """Of DeepSeek-V4. This also rotates the query in place, after a norm if it has an `epsilon`."""
     q_nope, q_rope = q.split(cache.widths, -1)
+    options: dict[str, Any] = {"query_out": q_rope}
+    if epsilon is not None:
+        options = {"query_out": q, "query_nope": q_nope, "query_norm": Norm("rms", None, epsilon)}
     hipkv.mla_set(
         cache,
         slots,
         *rows.split(cache.widths, -1),
         rotation=rotation,
         query=q_rope,
-        query_nope=q_nope,
-        query_out=q,
-        query_norm=Norm("rms", None, epsilon),
         launch=scratch.launch,
+        **options,
     )

@@ -27,7 +27,22 @@ def write_next_long_group(compress):
     return wrong
 
 
+def ignore_candidates(select):
+    return lambda *arguments, blocks=None, block_size=0, **options: select(*arguments, **options)
+
+
+def forget_rings(compress):
+    def wrong(*arguments, value_states=None, **options):
+        if value_states is not None:
+            value_states.zero_()
+        compress(*arguments, value_states=value_states, **options)
+
+    return wrong
+
+
 FAULTS = {
+    "candidates": ("select", ignore_candidates),
+    "rings": ("compress", forget_rings),
     "indexer-layout": ("indexer_quantize", write_other_indexer_layout),
     "slot": ("mla_set", write_next_slot),
     "compressed-slot": ("compress", write_next_long_group),

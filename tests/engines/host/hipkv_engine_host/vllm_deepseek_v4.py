@@ -25,6 +25,10 @@ def mix_streams(operation, streams, weight, scale, base, norm_epsilon, epsilon):
     return (gates[..., None] * streams).sum(1).to(streams.dtype)
 
 
+def collapse_streams(streams, shares):
+    return (shares[..., None] * streams).sum(1).to(streams.dtype)
+
+
 def mm(a, b, out_dtype=None):
     return a.to(out_dtype or a.dtype) @ b.to(out_dtype or b.dtype)
 
@@ -46,3 +50,13 @@ def adapt_deepseek_v4():
     model.DeepseekV4MoE.forward = silent_experts
     mtp._FUSED_MTP_INPUT_RMSNORM_KERNEL = norm_draft_inputs
     mtp._MTP_SHARED_HEAD_RMSNORM_KERNEL = norm
+
+
+def adapt_deepseek_v41():
+    from vllm.models.deepseek_v41 import attention
+
+    from hipkv.engines.vllm import deepseek_v41_candidates
+
+    deepseek_v41_candidates._MOST_SCORES = 1 << 13  # so that even these prompts need several rounds
+    attention.fused_q_kv_rmsnorm = norm_both
+    torch.ops.vllm.hc_collapse_triton = collapse_streams

@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from .experts import silent_experts
 from .faults import plant_fault
 from .linear_attention import silent_linear_attention
-from .vllm_deepseek_v4 import adapt_deepseek_v4
+from .vllm_deepseek_v4 import adapt_deepseek_v4, adapt_deepseek_v41
 
 
 def fused_eh_norm(positions, embeddings, hidden, embedding_weight, hidden_weight, epsilon):
@@ -68,6 +68,8 @@ class Worker(cpu_worker.CPUWorker):
             adapt_glm5_next()
         if self.model_config.architecture.startswith("DeepseekV4"):
             adapt_deepseek_v4()
+        if self.model_config.architecture.startswith("DeepseekV41"):
+            adapt_deepseek_v41()
         plant_fault()
 
     def _maybe_get_memory_pool_context(self, tag):

@@ -14,6 +14,7 @@ SPARSE_MODELS = {
     "DeepseekV32MTPModel": "deepseek_v32:MTP",
     "DeepseekV4ForCausalLM": "deepseek_v4:ForCausalLM",
     "DeepSeekV4MTPModel": "deepseek_v4:MTP",
+    "DeepseekV41ForCausalLM": "deepseek_v41:ForCausalLM",
     "Glm5NextForCausalLM": "glm5_next:ForCausalLM",
     "Glm5NextForConditionalGeneration": "glm5_next:ForConditionalGeneration",
     "Glm5NextMTPModel": "glm5_next:MTP",

@@ -34,21 +34,35 @@ def _has_kpool(config: VllmConfig) -> bool:
 
 
 def _is_v4(config: VllmConfig) -> bool:
+    """Or V4.1."""
     return SPARSE_MODELS.get(config.model_config.architecture, "").startswith("deepseek_v4")
+
+
+def _is_v41(config: VllmConfig) -> bool:
+    return bool(config.model_config.architecture == "DeepseekV41ForCausalLM")
 
 
 def _v4_options(config: VllmConfig) -> dict[str, bool]:
     cache, keys = config.cache_config, config.attention_config.indexer_kv_dtype
+    model, dtypes, sizes, key_types = "V4", V4_CACHE_DTYPES, [V4_BLOCK_SIZE], ["auto", "fp8"]
+    if _is_v41(config):
+        model, dtypes, sizes = "V4.1", [*dtypes, "nvfp4_ds_mla"], [64, 128, *sizes]
+        key_types.append("mxfp4")
+    # Once it has made the caches, vLLM puts their least size here, and checks everything again.
+    is_users_size = cache.user_specified_block_size and "hipkv" not in config.additional_config
     options = {
-        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in V4_CACHE_DTYPES,
-        f"--block-size {cache.block_size}": cache.user_specified_block_size
-        and cache.block_size != V4_BLOCK_SIZE,
-        f"an indexer in {keys}": keys not in ("auto", "fp8"),
+        f"--kv-cache-dtype {cache.cache_dtype}": cache.cache_dtype not in dtypes,
+        f"--block-size {cache.block_size}": is_users_size and cache.block_size not in sizes,
+        f"an indexer in {keys}": keys not in key_types,
         "fp16": str(config.model_config.dtype) == "torch.float16",
         "context parallelism": config.parallel_config.decode_context_parallel_size > 1,
         "--monokernel": config.kernel_config.monokernel,
     }
-    return {f"DeepSeek-V4 with {name}": is_set for name, is_set in options.items()}
+    if _is_v41(config):
+        layers = config.model_config.hf_config
+        writers, choosers = layers.kv_source_layer_ids, layers.index_source_layer_ids
+        options["a compressor in a layer without an indexer"] = not set(writers) <= set(choosers)
+    return {f"DeepSeek-{model} with {name}": is_set for name, is_set in options.items()}
 
 
 def _obstacles(config: VllmConfig) -> Iterator[str]:
@@ -66,7 +80,7 @@ def _obstacles(config: VllmConfig) -> Iterator[str]:
     if model.model_impl not in ("auto", "vllm"):
         yield f"--model-impl {model.model_impl}"
     yield from dtype_obstacles(model.dtype)
-    if config.cache_config.cache_dtype not in (
+    if not _is_v4(config) and config.cache_config.cache_dtype not in (
         DENSE_CACHE_DTYPES if is_dense(config) else CACHE_DTYPES
     ):
         yield f"--kv-cache-dtype {config.cache_config.cache_dtype}"
@@ -133,7 +147,11 @@ def adopt_config(config: VllmConfig) -> None:
         os.environ.setdefault("VLLM_USE_BREAKABLE_CUDAGRAPH", "1")
     if _has_kpool(config):  # any other would attend with vLLM's own kernels
         config.additional_config["decode_backend"] = "stock"
-    if _is_v4(config):  # on gfx950 vLLM would choose MXFP4
+    if _is_v41(config):
+        config.attention_config.indexer_sparse_logits = False  # which would build vLLM's own
+        config.cache_config.swa_bounded_replay = False
+        message += " The window takes part in prefix caching, in place of its bounded replay."
+    elif _is_v4(config):  # on gfx950 vLLM would choose MXFP4
         config.attention_config.indexer_kv_dtype = "fp8"
     config.attention_config.backend = AttentionBackendEnum.CUSTOM
     # vLLM checks copies of the configuration too, for parts of the model and in other processes.

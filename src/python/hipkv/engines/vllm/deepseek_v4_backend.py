@@ -21,12 +21,18 @@ from .config import V4_BLOCK_SIZE
 class CacheStep(Step):
     table: BlockTable
     most_rows: int  # of a request
-    latest: Tensor | None = None  # the slot of the last compressed row that each query sees
+    token_slots: Tensor  # vLLM's own, which count tokens and not rows
+    latest: Tensor | None = None  # the slot that each token's row or state goes to
     listed: Tensor | None = None  # the slots of all rows that it sees
     counts: Tensor | None = None
 
+    @property
+    def query_start_loc(self) -> Tensor:
+        """DeepSeek-V4.1's n-gram embeddings read this from the window's step."""
+        return self.query_indptr
 
-class _StateBuilder(StepBuilder):
+
+class StateBuilder(StepBuilder):
     # Only then does `most_rows` hold for every replay of a full graph.
     _cudagraph_support: ClassVar = AttentionCGSupport.UNIFORM_BATCH
     supports_draft_decode_metadata_update = False
@@ -42,8 +48,11 @@ class _StateBuilder(StepBuilder):
         fast_build: bool = False,
     ) -> CacheStep:
         located = super().build(common_prefix_len, common_attn_metadata)
-        table = BlockTable(located.pages, self.page_size)
-        step = CacheStep(**vars(located), table=table, most_rows=common_attn_metadata.max_query_len)
+        batch, table = common_attn_metadata, BlockTable(located.pages, self.page_size)
+        slots = batch.slot_mapping[: located.num_actual_tokens]
+        step = CacheStep(
+            **vars(located), table=table, most_rows=batch.max_query_len, token_slots=slots
+        )
         self.list_slots(step)
         return step
 
@@ -67,7 +76,7 @@ class _StateBuilder(StepBuilder):
         )
 
 
-class _WindowBuilder(_StateBuilder):
+class _WindowBuilder(StateBuilder):
     def __init__(self, spec: Any, names: list[str], config: VllmConfig, device: Any) -> None:
         super().__init__(spec, names, config, device)
         self.listed = self.new_slots(config.model_config.hf_config.sliding_window)
@@ -77,7 +86,7 @@ class _WindowBuilder(_StateBuilder):
         self.list_last(step, step.listed)
 
 
-class _CompressedBuilder(_StateBuilder):
+class _CompressedBuilder(StateBuilder):
     def __init__(self, spec: Any, names: list[str], config: VllmConfig, device: Any) -> None:
         super().__init__(spec, names, config, device)
         self.latest = self.new_slots(1)
@@ -97,7 +106,7 @@ class _CompressedBuilder(_StateBuilder):
 class StateBackend(AttentionBackend):
     """For the tokens that wait in a compressor."""
 
-    builder: ClassVar[type] = _StateBuilder
+    builder: ClassVar[type] = StateBuilder
 
     @classmethod
     def get_builder_cls(cls) -> type:

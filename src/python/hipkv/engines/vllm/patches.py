@@ -23,7 +23,7 @@ def check_every_config() -> None:
 
 
 def replace_class(module: ModuleType, name: str, replacement: Callable[..., object]) -> None:
-    """The models name the classes of their attention in their own code."""
+    """The models choose their attention's classes and formats in their own code."""
     getattr(module, name)  # if it has moved, this fails
     setattr(module, name, replacement)
 
