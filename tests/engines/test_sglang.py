@@ -93,11 +93,27 @@ def test_the_check_notices_one_misplaced_row_of_128_tokens():
 def test_deepseek_v4_in_another_form_stops_at_start_up():
     options = {"dtype": "float16", "enable_deepseek_v4_fp4_indexer": True}
     options |= DRAFTS | {"speculative_num_steps": 8, "speculative_num_draft_tokens": 9}
-    options["json_model_override_args"] = '{"model_type": "deepseek_v41", "vision_n_layers": 0}'
     output = generate("deepseek_v4", options=options, status=1, SGLANG_DSV4_KV_LAYOUT="v41")
     assert "serve --enable-deepseek-v4-fp4-indexer True, or --speculative-num-steps 8" in output
-    assert "or DeepSeek-V4.1, or DeepSeek-V4 with fp16" in output
+    assert "or DeepSeek-V4 with fp16" in output
     assert "or DeepSeek-V4 with SGLANG_DSV4_KV_LAYOUT=v41" in output
+
+
+def test_deepseek_v41_with_chunked_prefill_and_prefix_caching():
+    output = generate("deepseek_v41")
+    assert output.count(TAKES_OVER) == 1
+    assert figure(output, "cached_tokens") == 256
+
+
+def test_deepseek_v41_with_the_keys_of_nvidia_and_preemption():
+    variables = {"ONE_KEY_BUFFER": "1", "SGLANG_TEST_RETRACT": "1"}
+    output = generate("deepseek_v41", "--k", "16", fresh=True, **variables)
+    assert figure(output, "num_retractions") > 0
+
+
+def test_deepseek_v41_with_bounded_replay_stops_at_start_up():
+    output = generate("deepseek_v41", options={"enable_decoder_swa_bounded_replay": True}, status=1)
+    assert "cannot serve --enable-decoder-swa-bounded-replay True" in output
 
 
 def test_dense_bf16_with_chunked_prefill_and_prefix_caching():

@@ -4,7 +4,7 @@ import pytest
 from checks import PREFILL_ROWS, figure
 from test_sglang import DRAFTS, FP8, generate
 
-SPARSE_MODELS = ["deepseek_v32", "glm_moe_dsa", "glm5_next", "deepseek_v4"]
+SPARSE_MODELS = ["deepseek_v32", "glm_moe_dsa", "glm5_next", "deepseek_v4", "deepseek_v41"]
 DENSE_MODELS = ["deepseek_v3", "glm4_moe_lite"]
 
 
@@ -20,9 +20,10 @@ def test_graphs(model):
     assert figure(in_graphs(model), "cached_tokens") > 0
 
 
-def test_deepseek_v4_with_graphs_for_decode_alone():
-    """That is SGLang's default for this model."""
-    output = generate("deepseek_v4", options={"cuda_graph_backend_prefill": "disabled"})
+@pytest.mark.parametrize("model", ["deepseek_v4", "deepseek_v41"])
+def test_deepseek_v4_with_graphs_for_decode_alone(model):
+    """That is SGLang's default for these models."""
+    output = generate(model, options={"cuda_graph_backend_prefill": "disabled"})
     assert 0 < figure(output, "rows through graphs") < PREFILL_ROWS
 
 

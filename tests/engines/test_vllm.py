@@ -189,7 +189,7 @@ def test_what_cannot_be_served_stops_at_start_up(tmp_path, monkeypatch):
         ("v4", {"kv_cache_dtype": FP4[1]}, "DeepSeek-V4 with --kv-cache-dtype nvfp4_ds_mla"),
         ("v41", {"kv_cache_dtype": "fp8_e4m3"}, "DeepSeek-V4.1 with --kv-cache-dtype fp8_e4m3"),
         ("v41", {"block_size": 16}, "DeepSeek-V4.1 with --block-size 16"),
-        ("v41", {"hf_overrides": {"index_source_layer_ids": [1]}}, "DeepSeek-V4.1 with a compr"),
+        ("v41", {"hf_overrides": {"index_source_layer_ids": [1]}}, "DeepSeek-V4.1 with a comp"),
     ]:
         arguments = EngineArgs(str(tmp_path / folder), skip_tokenizer_init=True, **options)
         with pytest.raises(ValueError, match=f"hipkv cannot serve {cause}"):

@@ -47,7 +47,17 @@ def note_between_graphs(layer: int, *tensors: Any) -> None:
     note_rows(layer, get_forward_batch(), *tensors, is_replayed=True)
 
 
+def note_shared_rows(layer: Any, positions: Any, x: Any) -> None:
+    """DeepSeek-V4.1's layers leave their keys in buffers of their own, which a graph can read."""
+    choice = layer.shared.choice(len(x))
+    recorder.note(layer.layer_id, positions, x, choice.keys, input_width=x.shape[1])
+    if layer.shared.chooser.is_source:
+        recorder.note(recorder.CANDIDATES, positions, x, choice.blocks)
+
+
 def note(module: Any, arguments: Any, keywords: dict[str, Any], slots: Any) -> None:
+    if type(module).__name__ == "MQALayer" and module.shared and module.indexer:
+        note_shared_rows(module, keywords["positions"], keywords["x"])
     is_indexer = type(module).__name__.startswith(("Indexer", "C4Indexer"))
     if not is_indexer or slots is None or not len(slots):
         return
@@ -77,6 +87,11 @@ def run_scheduler(*arguments: Any, **options: Any) -> None:
 
 class WatchedEngine(Engine):
     run_scheduler_process_func = staticmethod(run_scheduler)
+
+
+def has_fp4_keys(options: dict[str, Any]) -> bool:
+    """Of DeepSeek-V4.1, which has no others here."""
+    return True
 
 
 def generate(

@@ -26,8 +26,8 @@ def note(module: Any, arguments: tuple[Any, ...], keywords: dict[str, Any], resu
         options = {"input_width": inputs.shape[1]} if module.indexer.use_fp4_kv else {}
         chosen = module.topk_indices_buffer
         recorder.note(layer_of(module.prefix), positions, inputs, chosen, **options)
-        if getattr(module, "source", None):
-            recorder.note(recorder.CANDIDATES, positions, inputs, module.candidates)
+        if hasattr(module, "chooser") and module.chooser.is_source:
+            recorder.note(recorder.CANDIDATES, positions, inputs, module.candidate_block_buffer)
 
 
 recorder.watch(note)

@@ -48,7 +48,9 @@ def run(engine: str, folder: str, timer: Timer) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--engine", choices=BACKENDS, default="vllm")
-    models = sorted(SPARSE_OPTIONS.keys() - {"deepseek_v4"})  # whose layers differ in kind
+    models = sorted(
+        SPARSE_OPTIONS.keys() - {"deepseek_v4", "deepseek_v41"}
+    )  # whose layers differ in kind
     parser.add_argument("--model", choices=models, required=True, help="transformers' type")
     parser.add_argument("--heads", type=int, nargs="+", default=[16])
     parser.add_argument("--kv-cache-dtype", nargs="+", default=["auto"], help="the engine's names")

@@ -55,8 +55,8 @@ def adapt_deepseek_v4():
 def adapt_deepseek_v41():
     from vllm.models.deepseek_v41 import attention
 
-    from hipkv.engines.vllm import deepseek_v41_candidates
+    from hipkv.engines import _deepseek_v41
 
-    deepseek_v41_candidates._MOST_SCORES = 1 << 13  # so that even these prompts need several rounds
+    _deepseek_v41._MOST_SCORES = 1 << 13  # so that even these prompts need several rounds
     attention.fused_q_kv_rmsnorm = norm_both
     torch.ops.vllm.hc_collapse_triton = collapse_streams

@@ -10,6 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.runtime_context import get_platform
 
 from .._common import dtype_obstacles, refuse, require_platform, takeover_message
+from .._deepseek_v41 import lacks_an_indexer
 from . import gfx950
 
 SPARSE_MODELS = [
@@ -44,7 +45,9 @@ _UNSUPPORTED_DENSE_FLAGS = [
 _V4_VALUES: dict[str, tuple[Any, ...]] = {
     "dcp_size": (1,),
     "dsv4_attn_backend": ("auto", "flashmla"),  # the others have other rows
+    "enable_decoder_swa_bounded_replay": (None, False),
     "enable_deepseek_v4_fp4_indexer": (False,),
+    "enable_encoder_swa_bounded_replay": (False,),
     "kv_cache_dtype": ("auto", "fp8_e4m3"),
     "speculative_adaptive": (False,),
     "speculative_draft_kv_cache_dtype": (None, "auto", "fp8_e4m3"),
@@ -52,9 +55,11 @@ _V4_VALUES: dict[str, tuple[Any, ...]] = {
 }
 # Each of these changes the layout of a cache or of the compressors' state.
 _V4_VARIABLES = [
+    "SGLANG_DSV4_COMPRESSED_KV_LAYOUT",
     "SGLANG_DSV4_COMPRESS_STATE_DTYPE",
     "SGLANG_DSV4_KV_LAYOUT",
     "SGLANG_HACK_FLASHMLA_BACKEND",
+    "SGLANG_HIP_DSV41_INDEX_K_PAGE8",
     "SGLANG_OPT_USE_ONLINE_COMPRESS",
 ]
 # The names under which SGLang calls the two functions that hipkv replaces.
@@ -83,9 +88,14 @@ _UNSUPPORTED_FIELDS = [
 _logger = logging.getLogger("sglang.hipkv")
 
 
+def _is_v41(model: Any) -> bool:
+    """It has V4's class."""
+    return bool(model.hf_text_config.model_type == "deepseek_v41")
+
+
 def _v4_obstacles(arguments: Any, model: Any) -> Iterator[str]:
-    if model.hf_text_config.model_type == "deepseek_v41":  # which has the same class
-        yield "DeepSeek-V4.1"
+    if _is_v41(model) and lacks_an_indexer(model.hf_text_config):
+        yield "DeepSeek-V4.1 with a compressor but no indexer"
     if model.dtype == torch.float16:
         yield "DeepSeek-V4 with fp16"
     # These may bring the compressors' bias in the order of SGLang's own kernels.
@@ -164,6 +174,8 @@ def adopt_arguments(adjust: Callable[[Any], None], server_args: Any) -> None:
         model_hook.declare_resolution(
             server_args, "hipkv", attention_backend=DENSE_BACKEND, page_size=page_size
         )
+    if _is_v41(model_hook.model_config_of(server_args)):  # on a GPU, SGLang would turn this on
+        model_hook.declare_resolution(server_args, "hipkv", enable_decoder_swa_bounded_replay=False)
     adjust(server_args)
     architecture = _check(server_args)  # now with SGLang's defaults for this model
     message = takeover_message(architecture, is_dense)

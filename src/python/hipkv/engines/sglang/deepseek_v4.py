@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention layer: SGLang's projections, with hipkv between them."""
+"""The attention layer of DeepSeek-V4 and V4.1: SGLang's projections, with hipkv between them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +26,7 @@ from .._common import (
 )
 from .attention import largest_step
 from .deepseek_v4_compressor import compress
+from .deepseek_v41 import SharedRows
 
 
 def build(
@@ -36,9 +37,13 @@ def build(
     layer.cos_sin = precompute_cos_sin_table(**layer.rope_kwargs)
     # On gfx950, SGLang undoes RoPE as it quantises the input of fp8 weights.
     layer.undoes_rope = not layer.wo_a_fp8 or model._wo_a_fp8_mxscale_fused_invrope is None
+    layer.undoes_rope &= not layer.use_fused_wo_a  # which is V4.1's, and always does so itself
     (rows, longest), ratio = largest_step(config), layer.compress_ratio
     keys, needed = most_keys(longest, ratio) if ratio else 0, 0
-    if (indexer := layer.indexer) is not None:
+    layer.shared = SharedRows(layer, config, rows, longest) if ratio in (1, 2) else None
+    if layer.shared is not None:
+        keys, needed = config.index_topk, layer.shared.chooser.workspace_bytes
+    elif (indexer := layer.indexer) is not None:
         needed = selection_bytes(rows, indexer.n_heads, indexer.index_topk, keys)
         indexer.cos_sin, keys = layer.cos_sin, indexer.index_topk
     widths = layer.qk_nope_head_dim, layer.qk_rope_head_dim
@@ -98,17 +103,23 @@ def _cache_of(pages: Tensor) -> Cache:
 
 
 def _attend(
-    layer: Any, q: Tensor, row: Tensor, projected: Any, chosen: Tensor | None, out: Tensor
+    layer: Any, q: Tensor, row: Tensor, out: Tensor, chosen: Tensor | None, *projected: Any
 ) -> None:
     backend, rotation = get_attn_backend(), _rotation(layer)
     pool, rows = backend.token_to_kv_pool, len(rotation.positions)
     window = _cache_of(pool.get_swa_key_buffer_radix(layer.layer_id))
-    write_window(window, backend.rows.window_slots, row, q[:rows], rotation, layer.eps)
+    epsilon = layer.eps if layer.q_head_norm else None
+    write_window(window, backend.rows.window_slots, row, q[:rows], rotation, epsilon)
     extra_keys = None
-    if layer.compressor is not None:
+    if layer.shared is not None:
+        cache = _cache_of(pool.get_extra_key_buffer(layer.layer_id))
+        extra_keys = Keys(cache, layer.shared.update(cache, rotation, *projected))
+    elif layer.compressor is not None:
         step = backend.compressed[layer.compress_ratio]
         cache = _cache_of(pool.get_extra_key_buffer(layer.layer_id))
-        compress(layer.compressor, backend, projected, step.calls, cache=cache, rotation=rotation)
+        compress(
+            layer.compressor, backend, projected[0], step.calls, cache=cache, rotation=rotation
+        )
         extra_keys = Keys(cache, *step.listed) if chosen is None else Keys(cache, chosen[:rows])
     hipkv.sparse_mla(
         q[:rows],
@@ -143,15 +154,18 @@ def forward(
         q_latent, row = layer.wq_a(inputs)[0], layer.wkv(inputs)[0]
     q_latent, for_query = layer._normalize_q_lora(q_latent)
     q = layer.wq_b(for_query)[0].unflatten(1, (layer.n_local_heads, layer.head_dim))
-    projected = chosen = None
-    if layer.compressor is not None:
-        projected = layer.compressor.compute_kv_score(x, forward_batch)
-    if layer.indexer is not None:
-        chosen = layer.indexer(
-            x=x, q_lora=q_latent, positions=positions, forward_batch=forward_batch
-        )
+    projected: tuple[Any, ...] = ()
+    chosen = None
+    if layer.shared is not None:
+        projected = layer.shared.project(x, q_latent)
+    elif layer.compressor is not None:
+        projected = (layer.compressor.compute_kv_score(x, forward_batch),)
+        if layer.indexer is not None:
+            chosen = layer.indexer(
+                x=x, q_lora=q_latent, positions=positions, forward_batch=forward_batch
+            )
     out = torch.empty_like(q)
-    _with_step(_attend, forward_batch, layer, q, layer.kv_norm(row), projected, chosen, out)
+    _with_step(_attend, forward_batch, layer, q, layer.kv_norm(row), out, chosen, *projected)
     grouped = layer._project_wo_a(
         out,
         positions=positions,

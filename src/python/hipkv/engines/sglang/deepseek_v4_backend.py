@@ -1,4 +1,4 @@
-"""hipkv's backend for DeepSeek-V4. Each step lists the slots that the layers share."""
+"""hipkv's backend for DeepSeek-V4 and V4.1. Each step lists the slots that the layers share."""
 
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ class Compressed(NamedTuple):
     most_keys: int  # of a request
     calls: list[Call]
     listed: tuple[Tensor, ...] = ()  # without an indexer: each query's slots, and their count
+    key_table: BlockTable | None = None  # in V4.1, whose indexer has smaller pages
 
 
 class CompressedBackend(PagedBackend):
@@ -30,7 +31,7 @@ class CompressedBackend(PagedBackend):
         pool = self.token_to_kv_pool
         if not hasattr(pool, "present_ratios"):
             raise refuse("a draft model that is not DeepSeek-V4's own")
-        self.ring_sizes = {ratio: pool.get_ring_size(ratio) for ratio in pool.present_ratios}
+        self.ratios = pool.present_ratios
 
     def _allocate(self, requests: int) -> tuple[Tensor, ...]:
         """Also the window's pages. Those are looked up for every column, so each holds a page."""
@@ -61,7 +62,7 @@ class CompressedBackend(PagedBackend):
         )
         self.rows = Rows(mapping.positions, mapping.requests, mapping.slots)
         self.window = self._last(self.window_table, self.token_to_kv_pool.sliding_window).slots
-        self.compressed = {ratio: self._compressed(batch, ratio) for ratio in self.ring_sizes}
+        self.compressed = {ratio: self._compressed(batch, ratio) for ratio in self.ratios}
 
     def _last(self, table: BlockTable, width: int, **options: Any) -> Any:
         positions, requests, _ = self.rows
@@ -77,10 +78,23 @@ class CompressedBackend(PagedBackend):
         longest = self.slots.shape[1] if lengths is None else int(lengths.max())
         table, most = BlockTable(step.pages, self.page_size // ratio), most_keys(longest, ratio)
         latest = self._last(table, 1, compression=ratio).slots[:, 0]
-        writes = self.ring_sizes[ratio], self.rows, latest, is_decode
+        if ratio == 1:
+            calls = [Call(self.rows.positions, None, latest)]
+            return Compressed(table, most, calls, key_table=self._key_table(ratio))
+        writes = self.token_to_kv_pool.get_ring_size(ratio), self.rows, latest, is_decode
         if ratio == INDEXED_RATIO:
             starts = step.lengths - step.query_indptr.diff()
             calls = in_page_rings(*writes, self.window_table, starts, step.lengths)
             return Compressed(table, most, calls)
+        calls = in_request_rings(*writes, batch.req_pool_indices)
+        if ratio == 2:
+            return Compressed(table, most, calls, key_table=self._key_table(ratio))
         listed = self._last(table, most, compression=ratio, counts=True)
-        return Compressed(table, most, in_request_rings(*writes, batch.req_pool_indices), listed)
+        return Compressed(table, most, calls, listed)
+
+    def _key_table(self, ratio: int) -> BlockTable:
+        """A key has the slot of its compressed row."""
+        size = self.token_to_kv_pool.get_index_k_page_size(ratio)
+        pages, count = self.forward_metadata.pages, self.page_size // ratio // size
+        parts = torch.arange(count, dtype=pages.dtype, device=pages.device)
+        return BlockTable(parts.add(pages[..., None], alpha=count).flatten(1), size)

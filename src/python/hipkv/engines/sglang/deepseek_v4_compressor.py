@@ -1,7 +1,7 @@
 """DeepSeek-V4's compressors, on the rings in which SGLang keeps their state.
 
-A ratio of 128 has a ring for each request. A ratio of 4 has one for each page of the window, so
-that a prefix hit finds the tokens before it. A page's first group thus spans two rings, and
+Ratios of 2 and 128 have a ring for each request. A ratio of 4 has one for each page of the window,
+so that a prefix hit finds the tokens before it. A page's first group thus spans two rings, and
 `compress` takes those as the pages of a table.
 """
 
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     """The arguments of `compress` that a step's layers share."""
 
     positions: Tensor
-    state_slots: Tensor
+    state_slots: Tensor | None  # a ratio of 1 has no state
     slots: Tensor
     decode: bool = True
     state_table: BlockTable | None = None
@@ -72,14 +72,17 @@ def in_page_rings(
     ]
 
 
+def rings_of(pool: Any) -> dict[str, Any]:
+    states, size = pool.kv_score_buffer.kv_score, pool.ring_size
+    values, gates = states[: len(states) // size * size].unflatten(0, (-1, size)).chunk(2, -1)
+    return {"value_states": values, "gate_states": gates}
+
+
 def compress(
     compressor: Any, backend: Any, projected: Tensor, calls: list[Call], **options: Any
 ) -> None:
-    pool = compressor.get_state_pool(backend)
-    states, size = pool.kv_score_buffer.kv_score, pool.ring_size
+    rings = rings_of(compressor.get_state_pool(backend))
     values, gates = projected.chunk(2, -1)
-    rings = states[: len(states) // size * size].unflatten(0, (-1, size))
-    value_states, gate_states = rings.chunk(2, -1)
     for call in calls:
         hipkv.compress(
             values,
@@ -87,10 +90,9 @@ def compress(
             gates=gates,
             gate_bias=compressor.ape,
             overlap=compressor.overlap,
-            value_states=value_states,
-            gate_states=gate_states,
             norm=Norm("rms", compressor.norm.weight, compressor.norm.variance_epsilon),
             launch=scratch.launch,
+            **rings,
             **call._asdict(),
             **options,
         )

@@ -15,6 +15,7 @@ _ARGUMENTS = "sglang.srt.arg_groups"
 _BACKEND = "sglang.srt.layers.attention.dsa_backend.DeepseekSparseAttnBackend"
 _DSA = "sglang.srt.layers.attention.dsa"
 _DRAFTS = "sglang.srt.speculative.draft_utils.DraftBackendFactory"
+_GRAPHS = "sglang.srt.layers.attention.graph_variants"
 _INDEXER = f"{_DSA}.dsa_indexer.Indexer"
 _KPOOL_INDEXER = f"{_DSA}.dsa_indexer_kpool.IndexerKPool"
 _LAYER = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
@@ -43,6 +44,8 @@ def _patch_deepseek_v4() -> None:
         # hipkv takes the bias as the checkpoint has it, and never reads a rejected draft's state.
         f"{_V4_COMPRESSOR}._apply_ape_hotfix": _always(None),
         f"{_V4_POOL}.clear_unaccepted_c128_draft_states": _always(None),
+        # One graph serves V4.1 at every length.
+        f"{_GRAPHS}.create_dsv41_candidate_graph_variants": _always(None),
     }
     _apply({HookType.AROUND: around, HookType.REPLACE: replaced})
 

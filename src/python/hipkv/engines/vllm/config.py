@@ -13,6 +13,7 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 import hipkv
 
 from .._common import dtype_obstacles, refuse, require_platform, takeover_message
+from .._deepseek_v41 import lacks_an_indexer
 from . import DENSE_MODELS, SPARSE_MODELS
 
 # vLLM's own prefill reads a dense model's cache too, so that has only the types of its backends.
@@ -59,9 +60,7 @@ def _v4_options(config: VllmConfig) -> dict[str, bool]:
         "--monokernel": config.kernel_config.monokernel,
     }
     if _is_v41(config):
-        layers = config.model_config.hf_config
-        writers, choosers = layers.kv_source_layer_ids, layers.index_source_layer_ids
-        options["a compressor in a layer without an indexer"] = not set(writers) <= set(choosers)
+        options["a compressor but no indexer"] = lacks_an_indexer(config.model_config.hf_config)
     return {f"DeepSeek-{model} with {name}": is_set for name, is_set in options.items()}
 
 

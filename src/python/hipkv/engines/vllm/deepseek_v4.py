@@ -133,8 +133,20 @@ class Attention(WindowedLayer, _Base):
         )
         key_cache = mla_cache(indexer.k_cache, _key_cache)
         _compress(indexer.compressor, projected, cos_sin, key_cache, scaling=KEY_SCALING)
-        self.select(query, weights, key_cache, step)
-        return Keys(cache, self.slots[: step.num_actual_tokens])
+        rows = step.num_actual_tokens
+        hipkv.select(
+            query[:rows],
+            weights[:rows],
+            self.indexer_keys(key_cache),
+            indexer.topk_tokens,
+            step.table,
+            max_keys=most_keys(step.longest, INDEXED_RATIO),
+            keep_pools=True,
+            slots=self.slots[:rows],
+            tokens=self.topk_indices_buffer[:rows],
+            launch=scratch.launch,
+        )
+        return Keys(cache, self.slots[:rows])
 
 
 if IS_AMD:

@@ -1,8 +1,4 @@
-"""DeepSeek-V4.1: vLLM's own model and projections for this platform, with hipkv between them.
-
-A few layers write compressed rows and the indexer's keys, and a few more choose among them. Every
-other layer reads the cache, and the slots, that the last of those left.
-"""
+"""DeepSeek-V4.1: vLLM's own model and projections for this platform, with hipkv between them."""
 
 import importlib
 from typing import Any
@@ -14,19 +10,13 @@ from vllm.config import VllmConfig
 from vllm.models.deepseek_v41 import attention
 
 import hipkv
-from hipkv import Cache, Keys, Norm
+from hipkv import Cache, Keys
 
-from .._common import (
-    KEY_SCALING,
-    indexer_cache,
-    most_keys,
-    scratch,
-    selection_bytes,
-)
+from .._common import KEY_SCALING, indexer_cache, most_keys
+from .._deepseek_v41 import Choice, Chooser, Query, compress
 from .caches import device_fp8, mla_cache
 from .deepseek_v4_layer import IS_AMD, WindowedLayer, cache_step, compressed_cache, window_cache
 from .deepseek_v41_backend import RingBackend, SharedBackend
-from .deepseek_v41_candidates import CandidateSource
 from .patches import replace_class, use_backend
 
 _package = f"vllm.models.deepseek_v41.{'amd' if IS_AMD else 'nvidia'}"
@@ -35,7 +25,6 @@ _Base: Any = (
     _model.DeepseekV41ROCMAiterMLAAttention if IS_AMD else _model.DeepseekV4FlashMLAAttention
 )
 _has_528_bytes_by_default = attention._use_v41_mxfp8_kv_record
-_FORMATS = {528: "deepseek_v41", 288: "deepseek_v41_fp4"}
 
 
 def _is_mxfp4(config: VllmConfig) -> bool:
@@ -43,9 +32,10 @@ def _is_mxfp4(config: VllmConfig) -> bool:
 
 
 def _quantized_cache(layer: Any) -> Cache:
-    """vLLM has no other formats of these widths for this model."""
-    row_bytes = layer.kv_cache.shape[-1]
-    return Cache(layer.kv_cache, _FORMATS[row_bytes], "fp8_e4m3" if row_bytes == 528 else None)
+    """Of 288 bytes, or else of 528."""
+    if layer.kv_cache.shape[-1] == hipkv.format_info("deepseek_v41_fp4").row_bytes:
+        return Cache(layer.kv_cache, "deepseek_v41_fp4")
+    return Cache(layer.kv_cache, "deepseek_v41", "fp8_e4m3")
 
 
 def _fp8_keys(layer: Any) -> Cache:
@@ -69,35 +59,19 @@ class Attention(WindowedLayer, _Base):
         has_528_bytes = is_fp4 or _has_528_bytes_by_default()
         replace_class(attention, "_use_v41_mxfp8_kv_record", lambda: has_528_bytes)
         super().__init__(vllm_config, **options)
-        k = vllm_config.model_config.hf_config.index_topk if self.compress_ratio else 0
-        self.reserve_slots(k)
-        self.reserve_workspace(k, 0 if self.indexer is None else self._prepare_indexer())
+        model, needed = vllm_config.model_config.hf_config, 0
+        if self.indexer is not None:
+            use_backend(self.indexer.k_cache, SharedBackend)
+            sizes = self.max_num_batched_tokens, self.max_model_len
+            self.chooser = Chooser(model, self.layer_id, *sizes, self.attn_sink.device)
+            needed = self.chooser.workspace_bytes
+        self.reserve_slots(model.index_topk)
+        self.reserve_workspace(model.index_topk, needed)
         if self.compressor is not None and self.compressor.state_cache is not None:
             use_backend(self.compressor.state_cache, RingBackend)
 
     def _indexer_cls(self, k_cache: Any) -> type:
         return _Indexer
-
-    def _prepare_indexer(self) -> int:
-        """Returns the workspace that it needs."""
-        indexer, rows, blocks = (
-            self.indexer,
-            self.max_num_batched_tokens,
-            self.candidate_block_buffer,
-        )
-        use_backend(indexer.k_cache, SharedBackend)
-        keys = most_keys(self.max_model_len, self.compress_ratio)
-        sizes = rows, indexer.n_head, indexer.topk_tokens, keys
-        needed = selection_bytes(*sizes)
-        self.candidates = self.source = None
-        if blocks is None or self.layer_id < self.candidate_source_layer:
-            return needed
-        self.candidates = blocks
-        if self.layer_id == self.candidate_source_layer:
-            self.source = CandidateSource(self, keys)
-            return max(needed, self.source.workspace_bytes)
-        listed = {"blocks": blocks.to("meta"), "block_size": self.candidate_block_size}
-        return max(needed, selection_bytes(*sizes, **listed))
 
     @property
     def window(self) -> Cache:
@@ -153,21 +127,14 @@ class Attention(WindowedLayer, _Base):
             if self.compressor is not None:
                 self._write_keys(self._write_rows(projected[:rows], step))
             if self.indexer is not None:
-                self._choose(query, weights, None if scales is None else scales[:rows], step)
+                self._choose(Query(query, weights, scales), step)
             compressed = Keys(self.compressed, self.slots[:rows])
         self.attend(q, compressed, out, undoes_rope=IS_AMD and not self.quantizes_output)
 
     def _compress(self, values: Tensor, step: Any, norm: Any, **options: Any) -> None:
-        hipkv.compress(
-            values,
-            step.positions,
-            self.compress_ratio,
-            norm=Norm("rms", norm.weight, norm.variance_epsilon),
-            rotation=self.rotation(step.positions),
-            round_normed=True,
-            slots=step.latest,
-            launch=scratch.launch,
-            **options,
+        rotation, weight = self.rotation(step.positions), norm.weight
+        compress(
+            values, self.compress_ratio, weight, self.eps, rotation, slots=step.latest, **options
         )
 
     def _write_rows(self, projected: Tensor, step: Any) -> Tensor:
@@ -195,15 +162,12 @@ class Attention(WindowedLayer, _Base):
             scaling=None if indexer.use_fp4_kv else KEY_SCALING,
         )
 
-    def _choose(self, query: Tensor, weights: Tensor, scales: Any, step: Any) -> None:
-        blocks, size, options = self.candidates, self.candidate_block_size, {}
-        # While every block would be a candidate, no layer needs them.
-        if blocks is not None and step.longest // self.compress_ratio > blocks.shape[1] * size:
-            if self.source is not None:
-                self.source.select(query, weights, scales, step)
-                return
-            options = {"blocks": blocks[: step.num_actual_tokens], "block_size": size}
-        self.select(query, weights, self.key_cache, step, query_scales=scales, **options)
+    def _choose(self, query: Query, step: Any) -> None:
+        rows, blocks = slice(step.num_actual_tokens), self.candidate_block_buffer
+        blocks = None if blocks is None else blocks[rows]
+        choice = Choice(self.slots[rows], self.topk_indices_buffer[rows], blocks)
+        keys, most = self.indexer_keys(self.key_cache), most_keys(step.longest, self.compress_ratio)
+        self.chooser.choose(query.rows(rows), keys, step.table, most, choice)
 
 
 replace_class(_model, "_select_dsv4_attn_cls", lambda config: Attention)

@@ -14,15 +14,11 @@ class _SharedBuilder(StateBuilder):
     def __init__(self, spec: Any, names: list[str], config: VllmConfig, device: Any) -> None:
         super().__init__(spec, names, config, device)
         self.latest = torch.empty_like(self.positions, dtype=torch.int64)
-        self.counts = torch.empty_like(self.positions)
 
     def list_slots(self, step: CacheStep) -> None:
         """The slots of the tokens are -1 in vLLM's dummy runs, which so write nothing."""
         rows = step.num_actual_tokens
         step.latest = torch.floor_divide(step.token_slots, self.ratio, out=self.latest[:rows])
-        step.counts = torch.add(step.positions, 1, out=self.counts[:rows])
-        if self.ratio > 1:
-            step.counts //= self.ratio
 
 
 class _RingBuilder(StateBuilder):

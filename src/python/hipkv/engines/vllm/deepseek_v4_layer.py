@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 import hipkv
 from hipkv import Cache, IndexerKeys, Keys, QuantizedQuery, Rotation
 
-from .._common import attention_bytes, most_keys, scratch, write_window
+from .._common import attention_bytes, scratch, write_window
 from .caches import device_fp8, mla_cache
 from .deepseek_v4_backend import WindowBackend
 from .layer import slots_of, step_of
@@ -95,33 +95,14 @@ class WindowedLayer(_Base):
             **options,
         )
 
-    def indexer_keys(self, cache: Cache, rows: slice = slice(None)) -> IndexerKeys:
+    def indexer_keys(self, cache: Cache) -> IndexerKeys:
         step = cache_step(self.indexer.k_cache.prefix)
         return IndexerKeys(
             cache,
             step.table,
-            positions=step.positions[rows],
-            requests=step.requests[rows],
+            positions=step.positions,
+            requests=step.requests,
             pool_size=self.compress_ratio,
-        )
-
-    def select(
-        self, query: Tensor, weights: Tensor, key_cache: Cache, step: Any, **options: Any
-    ) -> None:
-        """Fills `slots`. `step` is that of the compressed cache."""
-        rows = step.num_actual_tokens
-        hipkv.select(
-            query[:rows],
-            weights[:rows],
-            self.indexer_keys(key_cache),
-            self.indexer.topk_tokens,
-            step.table,
-            max_keys=most_keys(step.longest, self.compress_ratio),
-            keep_pools=True,
-            slots=self.slots[:rows],
-            tokens=self.topk_indices_buffer[:rows],
-            launch=scratch.launch,
-            **options,
         )
 
     def attend(self, q: Tensor, compressed: Keys | None, out: Tensor, undoes_rope: bool) -> None:
