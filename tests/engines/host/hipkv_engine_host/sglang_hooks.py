@@ -104,8 +104,9 @@ def activate():
     from sglang.srt.distributed import parallel_state
     from sglang.srt.layers.attention import dsa_backend
     from sglang.srt.mem_cache import memory_pool
-    from sglang.srt.models.deepseek_common import attention_backend_handler
+    from sglang.srt.models.deepseek_common import attention_backend_handler, deepseek_weight_loader
 
+    deepseek_weight_loader.should_async_load = lambda weight: False  # threads race after a fork
     spec_tree._is_xpu = True  # which selects its Triton kernels
     attention_backend_handler._is_hip = dsa_backend._is_hip = memory_pool._is_hip = True
     parallel_state.is_hip = lambda: True
