@@ -3,17 +3,19 @@
 import sys
 from collections import defaultdict
 from importlib import metadata
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import hipkv
-from hipkv import BlockTable, Cache, IndexerKeys, Keys, Launch, UnsupportedError
+from hipkv import BlockTable, Cache, IndexerKeys, Keys, Launch, Norm, Rotation, UnsupportedError
 
 # The formulas of the engines' own writers.
 ROW_SCALING = hipkv.Scaling(least_scale=1e-4, is_power_of_two=True)
 KEY_SCALING = hipkv.Scaling(is_power_of_two=True)
 SHUFFLES_KEYS = hipkv.platform != "nvidia"
+INDEXED_RATIO = 4  # DeepSeek-V4's layers of the other ratio attend to all of their compressed rows
 
 
 def refuse(cause: str) -> UnsupportedError:
@@ -56,11 +58,15 @@ def indexer_cache(pages: Tensor) -> Cache:
     )
 
 
+def most_keys(tokens: int, ratio: int) -> int:
+    return max(tokens // ratio, 1)
+
+
 def shaped(*shape: int, dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def selection_bytes(rows: int, heads: int, k: int, keys: int) -> int:
+def selection_bytes(rows: int, heads: int, k: int, keys: int, **options: Any) -> int:
     """The workspace of `select` for at most so many rows, which each see at most `keys`."""
     page_size, fp8 = 64, torch.float8_e4m3fn
     cache = Cache(
@@ -72,7 +78,8 @@ def selection_bytes(rows: int, heads: int, k: int, keys: int) -> int:
         shaped(rows, heads, cache.widths[0], dtype=fp8),
         shaped(rows, heads, dtype=torch.float32),
     )
-    return hipkv.plan(hipkv.select, *query, seen, k, tokens=True, top_scores=True).workspace_bytes
+    options |= {"tokens": True, "top_scores": True}
+    return hipkv.plan(hipkv.select, *query, seen, k, **options).workspace_bytes
 
 
 def _shaped_attention(rows: int, heads: int, nope_dim: int, rope_dim: int) -> tuple[Tensor, Cache]:
@@ -128,3 +135,22 @@ class Scratch:
 
 
 scratch = Scratch()
+
+
+def write_window(
+    cache: Cache, slots: Tensor, rows: Tensor, q: Tensor, rotation: Rotation, epsilon: float | None
+) -> None:
+    """Of DeepSeek-V4. This also rotates the query in place, after a norm if it has an `epsilon`."""
+    q_nope, q_rope = q.split(cache.widths, -1)
+    options: dict[str, Any] = {"query_out": q_rope}
+    if epsilon is not None:
+        options = {"query_out": q, "query_nope": q_nope, "query_norm": Norm("rms", None, epsilon)}
+    hipkv.mla_set(
+        cache,
+        slots,
+        *rows.split(cache.widths, -1),
+        rotation=rotation,
+        query=q_rope,
+        launch=scratch.launch,
+        **options,
+    )
