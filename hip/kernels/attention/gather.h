@@ -29,8 +29,9 @@ struct key_gather {
 
     HK_DEVICE key_gather(const hk_attention_params &params, const kv_split &split)
         : format(params.lists[0].cache), source(params, split),
-          are_unlike(!hk_is_microscaled(&format) ||
-                     !hk_is_microscaled(&params.lists[params.num_lists - 1].cache)) {}
+          are_unlike(Codec::IS_MICROSCALED &&
+                     (!hk_is_microscaled(&format) ||
+                      !hk_is_microscaled(&params.lists[params.num_lists - 1].cache))) {}
 
     // Call this first. The address of the zeros is as cold as a parameter.
     static HK_DEVICE void warm() {
@@ -111,7 +112,7 @@ struct key_gather {
     typename reader::pending next = source.look_ahead(own_tile(), own_key());
     key_location own = {};
     const loader codec{format};
-    const bool are_unlike; // only for the codec that reads such caches
+    const bool are_unlike;
 
     // Whether rows can be loaded in whole pieces. Two caches of unlike classes cannot.
     HK_DEVICE bool is_aligned() const {
