@@ -87,11 +87,14 @@ struct chooser {
                       position_of_slot_0 + slot);
     }
 
-    // A new score comes from the cache, since registers cannot be indexed.
+    // A new score comes from the cache, since registers cannot be indexed. Both places are read,
+    // because a choice of one would be a load from a flat address.
     HK_DEVICE uint32_t score_bits_in(int slot) const {
         const int32_t position = position_of_slot_0 + slot;
-        return !IS_SHORT && slot < kept_slots ? memory.kept[slot].score_bits
-                                              : part.score_bits(position, part.fetch(position));
+        const uint32_t fetched = part.score_bits(position, part.fetch(position));
+        if constexpr (IS_SHORT)
+            return fetched;
+        return either(slot < kept_slots, memory.kept[slot % MOST_KEPT].score_bits, fetched);
     }
 
     // Moves the kept that were chosen again to the front, and returns their count.

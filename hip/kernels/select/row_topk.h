@@ -48,7 +48,7 @@ HK_DEVICE winner winner_of(bool is_by_score, candidate entry) {
 // also has the padding.
 template <int THREADS, bool IS_USUAL, bool IS_SHORT>
 struct block_result {
-    static constexpr int AT_ONCE = lesser(2048 / THREADS, 4);
+    static constexpr int AT_ONCE = THREADS > 512 ? 2048 / THREADS : 4;
 
     const hk_topk_params &p;
     const chooser<THREADS, IS_USUAL, IS_SHORT> &best;
