@@ -34,8 +34,9 @@ struct alignas(8) score_bins {
         });
         const float rank = (better[0] + better[1]) + (better[2] + better[3]);
         // Seven samples more than 1.75 times as many as are expected above the k-th.
+        constexpr int SAMPLES_WITH_MARGIN = SAMPLES * 7 / 4;
         const bool is_inside =
-            !is_left_out && (rank - 7) * (float)length < (float)(SAMPLES * 7 / 4 * k);
+            !is_left_out && (rank - 7) * (float)length < (float)(SAMPLES_WITH_MARGIN * k);
         const uint32_t key = key_of(bits_as<uint32_t>(sample));
         const uint32_t greatest = wave_greatest_word(is_inside ? key : 0);
         const uint32_t least = ~wave_greatest_word(is_inside ? ~key : 0);

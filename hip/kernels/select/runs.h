@@ -101,6 +101,7 @@ HK_DEVICE int plan_batch(const hk_scores_params &p, batch_plan &plan, int32_t fi
         const float each = (float)(costs.total - STARTING) / (float)blocks;
         const auto first_key_of = [&, keys = own.keys](int32_t block) {
             const uint32_t cost =
+                // NOLINTNEXTLINE(bugprone-incorrect-roundings): the product is never negative
                 greater((int32_t)((float)block * each + 0.5F) - (int32_t)costs.before, 0);
             const int32_t step =
                 block == blocks ? steps : lesser((int32_t)(cost / step_cost), steps);

@@ -80,6 +80,7 @@ struct cdna_gather : cdna_finder<TILE_KEYS, false, FIRST_WAVE> {
     }
 
     // Call this once for each tile, after its fetches and before it is decoded.
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): every caller copies it at once
     HK_DEVICE const key_facts &prepare(const key_facts &facts) const { return facts; }
 
     HK_DEVICE bytes16 decode(hipkv_dtype code_dtype, const key_facts &facts, int slab,
