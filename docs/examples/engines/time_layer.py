@@ -48,9 +48,8 @@ def run(engine: str, folder: str, timer: Timer) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--engine", choices=BACKENDS, default="vllm")
-    models = sorted(
-        SPARSE_OPTIONS.keys() - {"deepseek_v4", "deepseek_v41"}
-    )  # whose layers differ in kind
+    # The layers of V4 and V4.1 differ in kind.
+    models = sorted(SPARSE_OPTIONS.keys() - {"deepseek_v4", "deepseek_v41"})
     parser.add_argument("--model", choices=models, required=True, help="transformers' type")
     parser.add_argument("--heads", type=int, nargs="+", default=[16])
     parser.add_argument("--kv-cache-dtype", nargs="+", default=["auto"], help="the engine's names")
@@ -83,6 +82,8 @@ def main() -> None:
             worker.start()
         for worker in workers:
             worker.join()
+    if failed := [case for case, worker in zip(cases, workers, strict=True) if worker.exitcode]:
+        raise SystemExit(f"these cases failed: {failed}")
 
 
 if __name__ == "__main__":
