@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2 and GLM-5: vLLM's own model for this platform, with hipkv's attention layer."""
+"""DeepSeek-V3.2 and GLM-5: vLLM 0.35.0's model for this platform, with hipkv's attention layer."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""DeepSeek-V4.1: vLLM's own model and projections for this platform, with hipkv between them."""
+"""DeepSeek-V4.1: vLLM 0.35.0's model and projections for this platform, with hipkv between them."""
 
 import importlib
 from typing import Any

@@ -1,4 +1,4 @@
-"""The dense models: vLLM's own, whose attention layer leaves the keys' norm and RoPE to hipkv."""
+"""The dense models: vLLM 0.35.0's, whose attention leaves the keys' norm and RoPE to hipkv."""
 
 import pkgutil
 from typing import Any

@@ -1,4 +1,4 @@
-"""GLM-5.3-Flash: vLLM's own model, with hipkv in its sparse layers. Those have no RoPE."""
+"""GLM-5.3-Flash: vLLM 0.35.0's model, with hipkv in its sparse layers. Those have no RoPE."""
 
 from typing import Any
 
