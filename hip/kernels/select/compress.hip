@@ -93,7 +93,8 @@ struct pooling_block {
     // pooled rows.
     HK_DEVICE void save_states(const hk_compress_params &p, int64_t first_row) const {
         constexpr int WAVES = THREADS / WAVE_SIZE, STEP = WAVE_SIZE * QUAD_WIDTH;
-        constexpr int TOGETHER = lesser((2 * WIDTH + STEP - 1) / STEP, 4);
+        // Each strided element has an address of its own, so fewer fit in the registers.
+        constexpr int TOGETHER = lesser(((IS_USUAL ? 2 : 1) * WIDTH + STEP - 1) / STEP, 4);
         const int columns = p.span > p.ratio ? 2 * WIDTH : WIDTH;
         const int log2_stretches = columns > TOGETHER * STEP;
         NO_UNROLL
@@ -159,12 +160,14 @@ struct pooling_block {
         pool_slice(p);
         block_barrier();
         if constexpr (SLICES > 1) {
-            UNROLL
-            for (int column = thread_index(); column < WIDTH; column += THREADS) {
+            for_each<(WIDTH + THREADS - 1) / THREADS>([&](int pass) {
+                const int column = thread_index() + pass * THREADS;
+                if (column >= WIDTH)
+                    return;
                 gated_sum total = partials[0][column];
                 add_parts<SLICES - 1>(total, [&](int i) { return partials[i + 1][column]; });
                 pooled[column] = mean_of(total);
-            }
+            });
             block_barrier();
         }
         if (wave_index() > 0)
