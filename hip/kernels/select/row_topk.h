@@ -173,7 +173,7 @@ HK_DEVICE void choose_and_write(topk_memory<THREADS> &memory, const row_part<IS_
 }
 
 // After threshold_search::prepare and a barrier. Another must come before `memory` is used again.
-template <int THREADS, bool IS_USUAL>
+template <int THREADS, bool IS_USUAL, bool IS_LONE = false>
 HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
                         const hk_chunk &chunk, int32_t row_in_chunk, int32_t index,
                         sharing shared) {
@@ -181,12 +181,13 @@ HK_DEVICE void run_topk(const hk_topk_params &p, topk_memory<THREADS> &memory,
     const auto part = row_part<IS_USUAL>::template of<SLOTS>(p, chunk, row_in_chunk, index, shared);
     if (index >= part.parts)
         return;
-    // A short part's time is mostly that of its chain of instructions, so it has shorter ones.
+    // A short part's time is mostly that of its chain of instructions, so it has shorter ones. A
+    // third copy of the code makes the others spill, unless a block has a whole unit's registers.
     if constexpr (IS_USUAL)
         if (part.end - part.first <= SLOTS)
-            return shared.is_cluster && part.parts > 1
-                       ? choose_and_write<THREADS, true>(memory, part, true)
-                       : choose_and_write<THREADS, true>(memory, part, false);
+            return IS_LONE && part.parts == 1
+                       ? choose_and_write<THREADS, true>(memory, part, false)
+                       : choose_and_write<THREADS, true>(memory, part, shared.is_cluster);
     choose_and_write<THREADS, false>(memory, part, shared.is_cluster);
 }
 

@@ -34,7 +34,8 @@ __global__ void HK_LAUNCH_BOUNDS(THREADS, IS_LONE ? 1 : MOST_THREADS / THREADS)
         const int32_t index = (int32_t)block & ((1 << log2_blocks) - 1);
         const hk_chunk chunk = first_chunk(p);
         if (row < chunk.end_row - chunk.first_row)
-            run_topk<THREADS, IS_USUAL>(p, memory, chunk, row, index, shared);
+            run_topk<THREADS, IS_USUAL, IS_CLUSTER && IS_LONE>(p, memory, chunk, row, index,
+                                                               shared);
     }
 }
 
