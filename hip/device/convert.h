@@ -61,8 +61,12 @@ HK_DEVICE raw_piece load_raw(const piece_place &from) {
     const bool is_packed = IS_FAST_PATH || from.is_packed;
     if (has_one_byte(from.dtype))
         return resized<raw_piece>(load_elements<uint8_t>(at, from.stride, is_packed, from.count));
+    // With a branch for each size, the words would be moved, and so waited for, after the load.
+    if (!IS_FAST_PATH && is_packed)
+        return bits_as<raw_piece>(packet<bytes16, 2>{
+            {load<bytes16>(at), from.dtype == HIPKV_FP32 ? load<bytes16>(at + 16) : bytes16{}}});
     if (!IS_FAST_PATH && from.dtype == HIPKV_FP32)
-        return load_elements<uint32_t>(at, from.stride, is_packed, from.count);
+        return load_elements<uint32_t>(at, from.stride, false, from.count);
     return resized<raw_piece>(load_16bit<!IS_FAST_PATH>(at, from.stride, is_packed, from.count));
 }
 
@@ -92,6 +96,14 @@ HK_DEVICE piece decode_unscaled(hipkv_dtype dtype, const raw_piece &raw) {
     for_each<PIECE_WIDTH>(
         [&](int i) { values.at[i] = either(is_fp32, bits_as<float>(raw.at[i]), values.at[i]); });
     return values;
+}
+
+HK_DEVICE float load_unscaled(hipkv_dtype dtype, const char *element) {
+    const bool is_fp32 = dtype == HIPKV_FP32;
+    const uint32_t bits = is_fp32 ? load<uint32_t>(element) : load<uint16_t>(element);
+    return either(is_fp32, bits_as<float>(bits),
+                  either(dtype == HIPKV_BF16, unpack_16bit(HIPKV_BF16, bits, 0),
+                         unpack_16bit(HIPKV_FP16, bits, 0)));
 }
 
 HK_DEVICE raw_piece encode_fp32(const piece &values) {

@@ -68,6 +68,22 @@ HK_DEVICE bool is_turned(const hk_angles &angles, int column) {
     return (uint32_t)(column - angles.first_column) < 2 * (uint32_t)angles.pairs;
 }
 
+// For a piece of adjacent pairs that turn. It becomes zeros where the position is padding.
+HK_DEVICE void undo_rotation(const hk_angles &angles, const hk_rows &rows, int32_t row, int column,
+                             piece &values) {
+    const int32_t position = position_of(angles, rows, row, row < live_rows(rows));
+    const auto load_decoded = [&](int which) {
+        return decode_unscaled<false>(
+            angles.cos_sin.dtype,
+            load_angles(angles, position, (column - angles.first_column) / 2, which));
+    };
+    const piece cosines = load_decoded(0), sines = load_decoded(1);
+    for_each<PIECE_WIDTH / 2>([&](int i) {
+        rotate_pair(values.at[2 * i], values.at[2 * i + 1], cosines.at[i], -sines.at[i]);
+    });
+    for_each<PIECE_WIDTH>([&](int i) { values.at[i] = either(position < 0, 0.0F, values.at[i]); });
+}
+
 // Loading is apart from turning, so that a norm can hide it.
 template <int COUNT>
 HK_DEVICE lane_angles<COUNT> load_lane_angles(const hk_angles &angles, int32_t position,

@@ -6,6 +6,8 @@
 #include "launch.h"
 #include "rotation.h"
 
+enum { HIPKV_MAX_INVERSE_ROPE_DIM = 128 };
+
 enum {
     /* Consecutive rows list much the same slots, as drafts and the queries of a prefill do. Where
      * it saves time, a few such rows then attend to the union of their lists together. Each still
@@ -92,8 +94,7 @@ typedef struct hipkv_sparse_mla_args {
     int32_t splits;         /* the most blocks that share a row's keys, up to 512; 0 chooses */
     const char *variant;    /* a name from hipkv_sparse_mla_variant; null chooses */
     const int32_t *live_count;
-    /* Optional: as in hipkv_merge_attention. It may take one more launch, and round the elements
-     * that turn twice, which adds up to 2^-8 to a bf16 head's error. */
+    /* Optional: as in hipkv_merge_attention. It turns up to HIPKV_MAX_INVERSE_ROPE_DIM elements. */
     const hipkv_rotation *inverse_rotation;
 } hipkv_sparse_mla_args;
 

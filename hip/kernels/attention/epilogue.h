@@ -4,6 +4,7 @@
 #define HK_KERNELS_ATTENTION_EPILOGUE_H
 
 #include "device/formats/16bit.h"
+#include "kernels/attention/inverse_rope.h"
 #include "kernels/attention/narrow_partials.h"
 #include "kernels/attention/query_tile.h"
 #include "kernels/attention/softmax.h"

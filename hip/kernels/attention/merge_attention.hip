@@ -34,7 +34,7 @@ HK_DEVICE void add_parts(merged_piece &merged, const hk_merge_params &p, int fir
         const hk_merge_part &part = p.parts[first + i];
         const bool exists = first + i < p.num_parts;
         lses[i] = exists ? 0 : -FLOAT_INFINITY;
-        if (exists && (IS_FAST_PATH || part.lse.data))
+        if (exists)
             lses[i] = load<float>(element_at(part.lse, row, head));
         raws[i] = load_raw<IS_FAST_PATH>(place_of(part.out, row, head, column, exists ? p.dim : 0));
     }
@@ -63,20 +63,6 @@ HK_DEVICE void add_parts(merged_piece &merged, const hk_merge_params &p, int fir
     }
 }
 
-HK_DEVICE void undo_rotation(const hk_merge_params &p, int32_t row, int column, piece &values) {
-    const int32_t position = position_of(p.angles, p.rows, row, row < live_rows(p.rows));
-    const auto angles = [&](int which) {
-        return decode_unscaled<false>(
-            p.angles.cos_sin.dtype,
-            load_angles(p.angles, position, (column - p.angles.first_column) / 2, which));
-    };
-    const piece cosines = angles(0), sines = angles(1);
-    for_each<PIECE_WIDTH / 2>([&](int i) {
-        rotate_pair(values.at[2 * i], values.at[2 * i + 1], cosines.at[i], -sines.at[i]);
-    });
-    for_each<PIECE_WIDTH>([&](int i) { values.at[i] = either(position < 0, 0.0F, values.at[i]); });
-}
-
 // Writes this lane's columns of a head, and returns the head's LSE.
 template <bool IS_FAST_PATH, int DEPTH>
 HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, int32_t row,
@@ -97,7 +83,7 @@ HK_DEVICE float merge_head(const hk_merge_params &p, const lane_group &group, in
         for (float &sum : merged.sums.at)
             sum *= factor;
         if (!IS_FAST_PATH && is_turned(p.angles, column))
-            undo_rotation(p, row, column, merged.sums);
+            undo_rotation(p.angles, p.rows, row, column, merged.sums);
         store_raw<IS_FAST_PATH>(place_of(p.out, row, head, column, p.dim),
                                 encode_unscaled<IS_FAST_PATH>(p.out.dtype, merged.sums));
     }

@@ -32,6 +32,13 @@ struct result_tile {
     template <int THREADS>
     HK_DEVICE void store_rows(const hk_attention_params &params, hipkv_dtype dtype,
                               const kv_split &split, int first_row) {
+        if (__builtin_expect(params.has_angles, 0)) {
+            block_barrier();
+            NO_UNROLL
+            for (int row = wave_index() * RUN_ROWS; row < ROWS;
+                 row += THREADS / WAVE_SIZE * RUN_ROWS)
+                undo_rotation_of_run<WIDTH>(params, split, first_row + row, o + row);
+        }
         if constexpr (CAN_CLUSTER)
             if (split.log2_cluster) {
                 cluster_barrier_for_own_stores();

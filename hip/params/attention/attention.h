@@ -2,6 +2,9 @@
 #ifndef HK_PARAMS_ATTENTION_ATTENTION_H
 #define HK_PARAMS_ATTENTION_ATTENTION_H
 
+#include <hipkv/attention.h>
+
+#include "params/angles.h"
 #include "params/block_table.h"
 
 /* The values are a key's first columns. */
@@ -102,7 +105,8 @@ typedef struct hk_attention_params {
     void *partial_o;               /* [partials, tokens, heads, HK_MAX_VALUE_WIDTH] fp32 */
     hk_softmax *partial_softmaxes; /* [partials, tokens, heads] */
     float empty_lse;               /* of a row with no keys */
-    int32_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
+    int16_t has_narrow_partials;   /* partial_o is as narrow_partials.h says */
+    int16_t has_angles;            /* here, because `angles` would be cold */
 
     hk_rows rows; /* the combine kernel reads nothing from here on */
     hk_key_source source;
@@ -119,6 +123,7 @@ typedef struct hk_attention_params {
     hk_view unions[2];
     hk_divisor union_tokens;
     float most_union_share; /* of the listed keys */
+    hk_angles angles;       /* of the RoPE to undo */
 } hk_attention_params;
 
 #endif

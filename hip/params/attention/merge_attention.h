@@ -11,7 +11,7 @@
 enum { HK_MERGE_LANE_COLUMNS = 8 };
 
 typedef struct hk_merge_part {
-    hk_view out, lse; /* the general kernel takes an absent LSE for 0 */
+    hk_view out, lse;
 } hk_merge_part;
 
 typedef struct hk_merge_params {

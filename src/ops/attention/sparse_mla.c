@@ -50,14 +50,14 @@ hipkv_status hipkv_sparse_mla(const hipkv_sparse_mla_args *given, const hipkv_la
     if (args.extra_keys)
         check_extra_keys(&call, args.extra_keys, &cache, &params, &sharing);
     hk_check_attention_queries(&call, &args, &cache, &params);
-    if (args.inverse_rotation)
-        hk_check_limit(&call, "rows times heads", params.rows.count * params.heads, INT32_MAX);
-    const hk_angles angles = hk_check_inverse_rotation(&call, args.inverse_rotation,
-                                                       params.rows.count, params.value_width);
+    params.angles = hk_check_inverse_rotation(&call, args.inverse_rotation, params.rows.count,
+                                              params.value_width);
+    hk_check_limit(&call, "the width of inverse_rotation.cos_sin", 2 * (int64_t)params.angles.pairs,
+                   HIPKV_MAX_INVERSE_ROPE_DIM);
+    params.has_angles = params.angles.pairs > 0;
     if (sharing.is_wanted)
         hk_run_shared_attention(&call, &args, &sharing, &params);
     else
         hk_run_attention(&call, &args, &params);
-    hk_launch_inverse_rope(&call, &params, angles);
     return hk_end(&call);
 }

@@ -55,20 +55,34 @@ Test(inverse_rope, merges_of_seeded_shapes_and_types) {
     }
 }
 
-Test(inverse_rope, attention_is_turned_back_whatever_its_schedule) {
+Test(inverse_rope, every_variant_turns_whole_and_partial_results) {
     const attention_shape shapes[] = {
-        {.rows = 7, .heads = 3, .keys = 70, .format = HIPKV_FORMAT_DEEPSEEK_V4},
+        {.rows = 3, .heads = 3, .keys = 70, .format = HIPKV_FORMAT_DEEPSEEK_V4},
+        {.rows = 2, .heads = 70, .keys = 70, .format = HIPKV_FORMAT_DEEPSEEK_V32},
         {.rows = 5, .heads = 2, .keys = 40, .overlap_percent = 90, .dtype = HIPKV_FP16},
         {.rows = 2, .heads = 1, .keys = 9, .nope_dim = 256, .layout = LAYOUT_MISALIGNED}};
+    const hipkv_dtype dtypes[] = {HIPKV_FP32, HIPKV_BF16, HIPKV_FP16, HIPKV_FP32};
+    const int64_t widths[] = {64, HIPKV_MAX_INVERSE_ROPE_DIM, 64, 8};
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         attention_sample sample;
         make_attention_sample(&sample, shapes[i]);
         const hipkv_rotation rotation =
-            new_inverse_rotation(HIPKV_FP32, shapes[i].layout, shapes[i].rows, 64);
+            new_inverse_rotation(dtypes[i], shapes[i].layout, shapes[i].rows, widths[i]);
         sample.args.inverse_rotation = &rotation;
-        ASSERT_ATTENDS(&sample);
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
         sample.args.splits = 2;
         sample.args.live_count = new_count(shapes[i].rows - 1);
-        ASSERT_ATTENDS(&sample);
+        ASSERT_EVERY_VARIANT_ATTENDS(&sample);
     }
+}
+
+Test(inverse_rope, attention_takes_no_launch_for_it_and_refuses_a_wider_table) {
+    MAKE_SAMPLE(sample, .rows = 2, .heads = 4, .keys = 9);
+    const int launches = plan_of(&sample.args).num_kernels;
+    hipkv_rotation rotation = new_inverse_rotation(HIPKV_FP32, LAYOUT_DENSE, 2, 136);
+    sample.args.inverse_rotation = &rotation;
+    cr_assert_eq(hipkv_sparse_mla(&sample.args, &sample.launch), HIPKV_ERROR_UNSUPPORTED);
+    cr_assert_not_null(strstr(hipkv_last_error(), "cos_sin is 136; expected at most 128"));
+    rotation.cos_sin.shape[1] = 64;
+    cr_assert_eq(plan_of(&sample.args).num_kernels, launches);
 }

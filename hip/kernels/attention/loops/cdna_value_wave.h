@@ -138,6 +138,8 @@ struct cdna_value_wave {
                 store(&staged[matrix::operand_row()][column - rows * COLUMNS], four);
             });
             wave_barrier();
+            if (__builtin_expect(params.has_angles, 0) && run == Steps::RUNS - 1)
+                undo_rotation_in_wave<COLUMNS>(params, split, 16 * rows, staged);
             // Eight neighbouring lanes store a run of one row.
             NO_UNROLL
             for (int first = 0; first < 16; first += 64 / ROW_LANES) {

@@ -67,6 +67,8 @@ HK_DEVICE void attend_plainly(const hk_attention_params &params, const kv_split 
         store_softmax(params, row, state.softmax);
     const row_target target = target_of(params, row, state.softmax, load_sink(params, row.head));
     for_each<PLAIN_PIECES - 1>([&](int i) {
+        if (is_turned(params.angles, plain_column(i)))
+            undo_rotation(params.angles, params.rows, row.token, plain_column(i), state.acc_o[i]);
         if (target.to && plain_column(i) < params.value_width)
             store_o<4>(params, dtype, row.partial < 0, target, plain_column(i),
                        bits_as<packet<quad, 2>>(state.acc_o[i]).at);
