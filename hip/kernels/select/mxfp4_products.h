@@ -51,21 +51,57 @@ HK_DEVICE bytes16 decode_e2m1(const magnitude_tables &tables, uint32_t codes) {
     return values;
 }
 
+using decoded_groups = packet<packet<bytes16, 4>, SHARE_GROUPS>;
+
+HK_DEVICE uint32_t scale_byte_of(const row_share &share, int group) {
+    return share.at[SHARE_GROUPS + group].at[0];
+}
+
+HK_DEVICE decoded_groups decode_by_tables(const row_share &share) {
+    decoded_groups values;
+    for_each<SHARE_GROUPS>([&](int i) {
+        const magnitude_tables tables = scale_magnitudes(decode_e8m0(scale_byte_of(share, i), 0));
+        for_each<4>(
+            [&](int word) { values.at[i].at[word] = decode_e2m1(tables, share.at[i].at[word]); });
+    });
+    return values;
+}
+
+// On NVIDIA the tables would keep the integer pipe full. A code's bits, put in their places in a
+// bf16, are 2^-126 of its value. One factor makes up for that and for a scale of up to 2.
+HK_DEVICE decoded_groups decode_by_products(const row_share &share) {
+    constexpr uint32_t BOTH_EXPONENTS = 0x00800080, BYTE_OF_2 = 128;
+    decoded_groups values;
+    for_each<SHARE_GROUPS>([&](int i) {
+        const uint32_t scale = scale_byte_of(share, i);
+        const uint32_t factors = (lesser(scale, BYTE_OF_2) + 126) * BOTH_EXPONENTS;
+        for_each<4, 4>([&](int word, int pair) {
+            const int shift = pair % 2 * 4;
+            const uint32_t codes = share.at[i].at[word] >> pair / 2 * 8 & 0x000F000F << shift;
+            values.at[i].at[word].at[pair] =
+                multiply_bf16_pairs(codes * (0x1040 >> shift) & 0x81C081C0, factors);
+        });
+        if (__builtin_expect(scale > BYTE_OF_2, 0)) {
+            const uint32_t rest = scale == 0xFF ? UINT32_MAX : (scale - 1) * BOTH_EXPONENTS;
+            for_each<4, 4>([&](int word, int pair) {
+                uint32_t &two = values.at[i].at[word].at[pair];
+                two = multiply_bf16_pairs(two, rest);
+            });
+        }
+    });
+    return values;
+}
+
 template <typename Bf16Products>
 struct decoding_products : Bf16Products {
     using row = typename Bf16Products::row;
     static constexpr bool IS_MXFP4 = true;
 
     static HK_DEVICE row prepare(hipkv_dtype /* always bytes */, const row_share &share) {
-        packet<packet<bytes16, 4>, SHARE_GROUPS> values;
-        for_each<SHARE_GROUPS>([&](int i) {
-            const magnitude_tables tables =
-                scale_magnitudes(decode_e8m0(share.at[SHARE_GROUPS + i].at[0], 0));
-            for_each<4>([&](int word) {
-                values.at[i].at[word] = decode_e2m1(tables, share.at[i].at[word]);
-            });
-        });
-        return bits_as<row>(values);
+        if constexpr (TARGET & HK_NVIDIA)
+            return bits_as<row>(decode_by_products(share));
+        else
+            return bits_as<row>(decode_by_tables(share));
     }
 };
 

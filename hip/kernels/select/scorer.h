@@ -30,6 +30,10 @@ struct run_scorer {
     // They are aligned, and there is a slot 0.
     static constexpr bool HAS_USUAL_KEYS =
         Products::NEEDS_ALIGNED_KEYS || (Products::IS_MXFP4 && IS_USUAL);
+    // Decoding leaves NVIDIA no time for the addresses of AMD's layouts, nor for a copy of the
+    // codes.
+    static constexpr bool IS_FLAT =
+        Products::IS_MXFP4 && IS_USUAL && TARGET & HK_FLAT_MXFP4_TARGETS;
 
     const hk_scores_params &p;
     scores_memory<Products> &memory;
@@ -76,6 +80,8 @@ struct run_scorer {
             keys.is_aligned = true;
             keys.element_stride = 1;
         }
+        if constexpr (IS_FLAT)
+            keys.tile_rows = 0;
         return keys;
     }
 
@@ -191,7 +197,8 @@ struct run_scorer {
             for_each<LANE_KEYS>([&](int i) {
                 const char *scales = keys.scales + role.of_key(i, own.scale - keys.scales);
                 load_share_scales(to.codes[i], [&](int group) {
-                    return scales + mxfp4_scale_offset(keys, group, p.key_scale_stride);
+                    return scales +
+                           mxfp4_scale_offset(keys, group, IS_FLAT ? 1 : p.key_scale_stride);
                 });
             });
         }
@@ -287,8 +294,11 @@ struct run_scorer {
             const fetched_keys present = ahead;
             const float scale =
                 either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
-            fetch_keys(ahead, next);
+            if constexpr (!IS_FLAT)
+                fetch_keys(ahead, next);
             const typename Products::keys keys = take_keys(present);
+            if constexpr (IS_FLAT)
+                fetch_keys(ahead, next);
             if (Products::PANEL_UNITS == 1 || log2_units_a_row(p))
                 score_keys<1>(keys, scale, first + own, own);
             else

@@ -61,6 +61,9 @@ enum { HK_SCORES_FP8_TARGETS = HK_CDNA | HK_RDNA };
  * only if they hold fewer rows. */
 enum { HK_SCORES_SHORT_TARGETS = HK_GFX942 };
 
+/* Those on which MXFP4's usual keys are not shuffled, and have dense scales. */
+enum { HK_FLAT_MXFP4_TARGETS = HK_NVIDIA };
+
 /* The first takes every call. The others need aligned keys in the chip's own encoding, and slot 0.
  */
 HK_EXTERN hk_scores_variant hk_scores_fp16, hk_scores_fp8, hk_scores_fp8_short, hk_scores_hopper;

@@ -88,13 +88,18 @@ static bool has_narrow_strides(const hipkv_addressing *rows) {
     return (uint64_t)(rows->row_stride | rows->page_gap) <= UINT32_MAX;
 }
 
-static bool is_usual(const hk_scores_params *params) {
+static bool has_usual_mxfp4(uint32_t target, const hk_scores_params *params) {
+    const bool is_flat = !params->visible.keys.tile_rows && params->key_scale_stride == 1;
+    return has_usual_keys(&params->visible) && (is_flat || !(target & HK_FLAT_MXFP4_TARGETS));
+}
+
+static bool is_usual(uint32_t target, const hk_scores_params *params) {
     const hk_visible_keys *visible = &params->visible;
     return params->scores.dtype == HIPKV_FP32 && params->scores.strides[1] == sizeof(float) &&
            visible->keys.width == HIPKV_INDEXER_DIM && has_narrow_strides(&visible->keys.rows) &&
            has_narrow_strides(&visible->keys.scale_rows) &&
            (!visible->is_paged || hk_is_dense_int32(&visible->table.pages)) &&
-           (!hk_is_mxfp4(params->query.dtype) || has_usual_keys(visible));
+           (!hk_is_mxfp4(params->query.dtype) || has_usual_mxfp4(target, params));
 }
 
 const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *params, uint32_t flags) {
@@ -118,7 +123,8 @@ const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *param
     params->all_blocks = (int32_t)hk_max(
         hk_min(batches * resident, (int64_t)device->compute_units * ROUNDS), batches);
     params->blocks = hk_divisor_of(hk_blocks_a_batch(params, rows));
-    hk_launch(call, &variant->kernels[!is_usual(params)], params->all_blocks, params);
+    hk_launch(call, &variant->kernels[!is_usual(device->target, params)], params->all_blocks,
+              params);
     return variant;
 }
 
