@@ -10,6 +10,12 @@ HK_DEVICE int wave_index() {
     return wave_uniform(thread_index() / WAVE_SIZE);
 }
 
+// The broadcast tells NVIDIA's compiler that a branch on this keeps waves whole. It can then hold a
+// block's state in uniform registers, and its shuffles need no check.
+HK_DEVICE int uniform_wave_index() {
+    return TARGET & HK_NVIDIA ? (int)wave_broadcast_bits(wave_index(), 0) : wave_index();
+}
+
 // The value, of 4 or 8 bytes, that `lane` of this aligned group of LANES lanes holds.
 template <int LANES = WAVE_SIZE, typename Value>
 HK_DEVICE Value wave_shuffle(Value value, int lane) {

@@ -52,7 +52,7 @@ HK_DEVICE bool is_odd(const char *address) {
 // These two take a piece at any stride, as load_elements does.
 template <bool MAY_BE_ODD>
 HK_DEVICE bytes16 load_16bit(const char *from, int64_t stride, bool is_packed, int count) {
-    if (MAY_BE_ODD && is_odd(from))
+    if (MAY_BE_ODD && !is_packed && is_odd(from))
         return load_16bit(from, false);
     return load_elements<uint16_t>(from, stride, is_packed, count);
 }
@@ -60,7 +60,7 @@ HK_DEVICE bytes16 load_16bit(const char *from, int64_t stride, bool is_packed, i
 template <bool MAY_BE_ODD>
 HK_DEVICE void store_16bit(char *to, int64_t stride, bool is_packed, const bytes16 &bits,
                            int count) {
-    if (MAY_BE_ODD && is_odd(to))
+    if (MAY_BE_ODD && !is_packed && is_odd(to))
         store_elements<uint8_t>(to, 1, false, bits, sizeof bits);
     else
         store_elements<uint16_t>(to, stride, is_packed, bits, count);

@@ -146,7 +146,7 @@ HK_DEVICE uint32_t encode_fp8_code(hipkv_dtype dtype, float value) {
 // With no scale.
 HK_DEVICE bytes8 encode_fp8(hipkv_dtype dtype, const piece &values) {
     if constexpr (NATIVE_FP8 != HIPKV_DTYPE_NONE)
-        if (dtype == NATIVE_FP8) {
+        if (__builtin_expect(dtype == NATIVE_FP8, 1)) {
             const float *v = values.at;
             return {{encode_native_fp8({{v[0], v[1], v[2], v[3]}}),
                      encode_native_fp8({{v[4], v[5], v[6], v[7]}})}};

@@ -88,7 +88,9 @@ struct quantized_piece {
 HK_DEVICE quantized_piece quantize_row(hipkv_dtype dtype, const hipkv_scaling &scaling,
                                        const piece &values) {
     const float scale = make_scale(scaling, wave_max<ROW_LANES>(largest_finite_magnitude(values)));
-    return {quantize(dtype, values, divisor_of_scale(scale)), scale};
+    piece quotients[1] = {values};
+    divide_by_own_scale(scaling, scale, quotients);
+    return {encode_fp8(dtype, quotients[0]), scale};
 }
 
 HK_DEVICE char *own_codes(const hk_key_view &cache, int32_t slot) {

@@ -67,9 +67,10 @@ HK_DEVICE void store_quantized(const hk_cache_view &cache, const hipkv_scaling &
         store_scale(cache, slot, group, has_codes ? scale : 0);
     if (!has_codes)
         return;
-    const scale_divisor divisor = divisor_of_scale(scale);
-    const bytes8 codes[2] = {quantize(cache.code_dtype, values[0], divisor),
-                             quantize(cache.code_dtype, values[1], divisor)};
+    piece quotients[2] = {values[0], values[1]};
+    divide_by_own_scale(scaling, scale, quotients);
+    const bytes8 codes[2] = {encode_fp8(cache.code_dtype, quotients[0]),
+                             encode_fp8(cache.code_dtype, quotients[1])};
     store_fp8(row_at(cache, slot) + column_offset(cache, column), cache.is_aligned,
               bits_as<bytes16>(codes));
     if (column < cache.zero_bytes)

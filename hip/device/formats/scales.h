@@ -93,7 +93,7 @@ HK_DEVICE piece divide_by_scale(const piece &values, const scale_divisor &diviso
         quotients.at[i] = divide_exactly(values.at[i], divisor);
         sum += quotients.at[i];
     }
-    if (sum != sum || divisor.unit != 1) {
+    if (__builtin_expect(sum != sum || divisor.unit != 1, 0)) {
         UNROLL
         for (int i = 0; i < PIECE_WIDTH; i++) {
             const float value = values.at[i] * divisor.unit, exact = divide_exactly(value, divisor);
@@ -112,7 +112,7 @@ HK_DEVICE float largest_finite_magnitude(const piece &values) {
         largest = float_max(largest, __builtin_fabsf(value));
         sum += value;
     }
-    if (__builtin_fabsf(sum) < FLOAT_INFINITY)
+    if (__builtin_expect(__builtin_fabsf(sum) < FLOAT_INFINITY, 1))
         return largest;
     largest = 0;
     UNROLL
@@ -132,6 +132,19 @@ HK_DEVICE float make_scale(const hipkv_scaling &scaling, float amax) {
     const float scale =
         float_max(float_max(amax, scaling.least_amax) / scaling.divisor, scaling.least_scale);
     return scaling.is_power_of_two ? next_power_of_two(scale) : scale;
+}
+
+// By a scale that make_scale gave. A power of two has an exact reciprocal.
+template <int COUNT>
+HK_DEVICE void divide_by_own_scale(const hipkv_scaling &scaling, float scale,
+                                   piece (&values)[COUNT]) {
+    if (scaling.is_power_of_two) {
+        const float reciprocal = 1 / scale;
+        for_each<COUNT, PIECE_WIDTH>([&](int i, int c) { values[i].at[c] *= reciprocal; });
+    } else {
+        const scale_divisor divisor = divisor_of_scale(scale);
+        for_each<COUNT>([&](int i) { values[i] = divide_by_scale(values[i], divisor); });
+    }
 }
 
 } // namespace hipkv

@@ -22,6 +22,12 @@ struct row_share {
 
     HK_DEVICE int column(int i) const { return (lane * PIECES + i) * PIECE_WIDTH; }
 
+    HK_DEVICE packet<int, PIECES> columns() const {
+        packet<int, PIECES> all;
+        for_each<PIECES>([&](int i) { all.at[i] = column(i); });
+        return all;
+    }
+
     HK_DEVICE void round_to_bf16() {
         for (piece &values : pieces)
             values = round_to(HIPKV_BF16, values);
@@ -58,45 +64,114 @@ HK_DEVICE void store_row(const hk_row_writer &writer, int32_t slot,
 }
 
 // Restates as constants what the host has seen, so that the code for other cases folds away.
-HK_DEVICE hk_row_writer assuming_usual(hk_row_writer writer) {
-    writer.norm.bias = {};
-    writer.norm.subtracts_mean = false;
-    writer.angles.is_adjacent = true;
-    writer.angles.cos_sin.dtype = HIPKV_FP32;
-    writer.angles.cos_sin.is_packed = writer.norm.weight.is_packed = true;
-    writer.out.is_packed = writer.elements.is_packed = true;
-    writer.cache.is_aligned = writer.keys.is_aligned = true;
+template <int WIDTH, bool IS_USUAL>
+HK_DEVICE hk_row_writer as_known(hk_row_writer writer) {
+    writer.norm.width = WIDTH;
+    if constexpr (IS_USUAL) {
+        hk_view &weight = writer.norm.weight;
+        weight.dtype = weight.dtype == HIPKV_FP32 ? HIPKV_FP32 : HIPKV_BF16;
+        writer.out.dtype = writer.out.dtype == HIPKV_FP32 ? HIPKV_FP32 : HIPKV_BF16;
+        writer.norm.bias = {};
+        writer.norm.subtracts_mean = false;
+        writer.angles.is_adjacent = true;
+        writer.angles.cos_sin.dtype = HIPKV_FP32;
+        writer.angles.cos_sin.strides[1] = sizeof(float);
+        writer.angles.cos_sin.is_packed = weight.is_packed = true;
+        writer.out.is_packed = writer.elements.is_packed = true;
+        writer.cache.is_aligned = writer.keys.is_aligned = true;
+    }
     return writer;
 }
 
-// All lanes of a wave come here.
-template <bool IS_USUAL, int WIDTH>
-HK_DEVICE void write_row(const hk_row_writer &given, row_target target, row_share<WIDTH> row) {
-    using share = row_share<WIDTH>;
-    hk_row_writer writer = IS_USUAL ? assuming_usual(given) : given;
-    writer.norm.width = WIDTH;
-    int columns[share::PIECES];
-    for_each<share::PIECES>([&](int i) { columns[i] = row.column(i); });
-    const auto angles =
-        load_lane_angles<share::PIECES>(writer.angles, target.rope_position, columns[0]);
-    if (given.norm.width)
-        normalize<share::LANES>(writer.norm, row.pieces, columns);
-    if (writer.flags & HIPKV_COMPRESS_ROUND_NORMED)
-        row.round_to_bf16();
-    if (writer.out.data && target.row >= 0)
-        for_each<share::PIECES>([&](int i) {
-            store_raw<false>(place_in_row(writer.out, 1, target.row * writer.out.strides[0],
-                                          columns[i], PIECE_WIDTH),
-                             encode_unscaled<false>(writer.out.dtype, row.pieces[i]));
-        });
-    if (!writer.slots.listed.data)
-        return;
-    if (writer.angles.pairs)
-        rotate_across_lanes(writer.angles, angles, columns[0], row.pieces);
-    if (writer.flags & HIPKV_COMPRESS_ROUND_ROTATED)
-        row.round_to_bf16();
-    store_row(writer, target.slot, row);
+// DeepSeek's rows and keys in the chip's own fp8 have a copy of the store to themselves, since each
+// jump over another format's code finds the instructions cold.
+template <int WIDTH>
+HK_DEVICE bool has_native_codes(const hk_row_writer &writer) {
+    if constexpr (NATIVE_FP8 == HIPKV_DTYPE_NONE)
+        return false;
+    if constexpr (WIDTH == HIPKV_INDEXER_DIM)
+        return writer.keys.dtype == NATIVE_FP8 && writer.scaling.is_power_of_two &&
+               !(writer.flags & HIPKV_INDEXER_HADAMARD);
+    return writer.cache.code_dtype == NATIVE_FP8 && writer.cache.scale_type == HK_SCALE_E8M0;
 }
+
+struct row_place {
+    char *codes, *scales;
+};
+
+template <int WIDTH>
+HK_DEVICE row_place native_place_of(const hk_row_writer &writer, int32_t slot) {
+    if constexpr (WIDTH == HIPKV_INDEXER_DIM)
+        return {key_at(writer.keys, slot), key_scale_at(writer.keys, slot)};
+    return {row_at(writer.cache, slot), scale_word_at(writer.cache, slot, 0)};
+}
+
+// For a cache whose slot 0 is there.
+HK_DEVICE hk_row_writer with_native_codes(hk_row_writer writer, row_place place) {
+    writer.flags = 0;
+    writer.scaling.is_power_of_two = true;
+    writer.keys.dtype = writer.cache.code_dtype = NATIVE_FP8;
+    writer.keys.data = writer.cache.data = place.codes;
+    writer.keys.scales = writer.cache.scales = place.scales;
+    writer.keys.rows = writer.keys.scale_rows = writer.cache.rows = writer.cache.scale_rows = {};
+    writer.cache.scale_type = HK_SCALE_E8M0;
+    writer.cache.log2_group_width = lesser(writer.cache.log2_group_width, 6);
+    writer.cache.zero_bytes = 0;
+    writer.elements.data = place.codes + writer.cache.offset_16bit;
+    writer.elements.strides[1] = 2;
+    writer.elements.dtype = HIPKV_BF16;
+    return writer;
+}
+
+// It asks for all that the row needs before the row is there.
+template <int WIDTH, bool IS_USUAL>
+struct pending_row {
+    using share = row_share<WIDTH>;
+    row_target target;
+    row_place place; // with native codes
+    lane_angles<share::PIECES> angles;
+    lane_norm<share::PIECES> norm;
+
+    static HK_DEVICE pending_row fetch(const hk_row_writer &given, row_target target,
+                                       const share &row) {
+        const hk_row_writer writer = as_known<WIDTH, IS_USUAL>(given);
+        const bool is_placed = IS_USUAL && has_native_codes<WIDTH>(writer) && target.slot >= 0;
+        return {target, is_placed ? native_place_of<WIDTH>(writer, target.slot) : row_place{},
+                load_lane_angles<share::PIECES>(writer.angles, target.rope_position, row.column(0)),
+                load_lane_norm(writer.norm, row.columns().at)};
+    }
+
+    // All lanes of a wave come here.
+    HK_DEVICE void write(const hk_row_writer &given, share row) const {
+        const hk_row_writer writer = as_known<WIDTH, IS_USUAL>(given);
+        if (IS_USUAL || given.norm.width)
+            normalize<share::LANES>(writer.norm, norm, row.pieces, row.columns().at);
+        if (writer.flags & HIPKV_COMPRESS_ROUND_NORMED)
+            row.round_to_bf16();
+        if (writer.out.data && target.row >= 0)
+            for_each<share::PIECES>([&](int i) {
+                store_raw<false>(place_in_row(writer.out, 1, target.row * writer.out.strides[0],
+                                              row.column(i), PIECE_WIDTH),
+                                 encode_unscaled<false>(writer.out.dtype, row.pieces[i]));
+            });
+        if (!writer.slots.listed.data)
+            return;
+        if (writer.angles.pairs)
+            rotate_across_lanes(writer.angles, angles, row.column(0), row.pieces);
+        if (writer.flags & HIPKV_COMPRESS_ROUND_ROTATED)
+            row.round_to_bf16();
+        if (!IS_USUAL || !has_native_codes<WIDTH>(writer))
+            return store_row(writer, target.slot, row);
+        store_row(with_native_codes(writer, place), target.slot < 0 ? -1 : 0, row);
+    }
+
+    HK_DEVICE void write(const hk_row_writer &given, const float (&pooled)[WIDTH]) const {
+        share row(thread_index_anew());
+        for_each<share::PIECES>(
+            [&](int i) { row.pieces[i] = load<piece>(&pooled[row.column(i)]); });
+        write(given, row);
+    }
+};
 
 } // namespace hipkv
 

@@ -16,7 +16,7 @@ HK_DEVICE gated_sum no_tokens() {
 }
 
 // An online softmax. Parts that come together share one rescaling of the total.
-template <int COUNT, typename Part>
+template <int COUNT, bool ARE_ALL = false, typename Part>
 HK_DEVICE void add_parts(gated_sum &total, Part part) {
     constexpr float LOG2_E = 1.4426950408889634F;
     float top = total.greatest, weight = -0.0F, sum = -0.0F;
@@ -27,6 +27,10 @@ HK_DEVICE void add_parts(gated_sum &total, Part part) {
         weight = fused_multiply_add(factor, added.weight, weight);
         sum = fused_multiply_add(factor, added.sum, sum);
     });
+    if constexpr (ARE_ALL) {
+        total = {top, weight + 0.0F, sum + 0.0F};
+        return;
+    }
     const float fading = fast_exp2((total.greatest - top) * LOG2_E);
     total = {top, fused_multiply_add(total.weight, fading, weight),
              fused_multiply_add(total.sum, fading, sum)};
@@ -34,6 +38,11 @@ HK_DEVICE void add_parts(gated_sum &total, Part part) {
 
 HK_DEVICE float mean_of(const gated_sum &total) {
     return total.sum / total.weight;
+}
+
+// As good as the exponentials are. The weights add up to between 1 and their count.
+HK_DEVICE float quick_mean_of(const gated_sum &total) {
+    return total.sum * fast_reciprocal(total.weight);
 }
 
 } // namespace hipkv

@@ -27,12 +27,6 @@ HK_DEVICE float score_of(uint32_t key) {
 constexpr int THREAD_SCORES = HK_TOPK_THREAD_SCORES, WAVE_SCORES = WAVE_SIZE * THREAD_SCORES;
 static_assert(THREAD_SCORES == 32, "a thread's marks are one word");
 
-// The broadcast tells NVIDIA's compiler that a branch on this keeps waves whole. It can then hold a
-// block's state in uniform registers, and the scores need most of the others.
-HK_DEVICE int uniform_wave_index() {
-    return TARGET & HK_NVIDIA ? (int)wave_broadcast_bits(wave_index(), 0) : wave_index();
-}
-
 // Of a matrix of which each of 32 lanes has a row.
 HK_DEVICE uint32_t transpose_bits(uint32_t row) {
     const int lane = thread_index() % WAVE_SIZE; // read anew, so that no mask is kept in a register

@@ -7,7 +7,9 @@ enum {
                   HIPKV_COMPRESS_ROUND_ROTATED | HIPKV_COMPRESS_DECODE | HIPKV_WRITE_SKIP_RESERVED |
                   HIPKV_INDEXER_HADAMARD,
     /* Up to so many rows, each has a block of its own, so that decode's groups run side by side. */
-    ENOUGH_BLOCKS = 256
+    ENOUGH_BLOCKS = 256,
+    /* The blocks of a larger step would queue, and then smaller ones are faster. */
+    MOST_STEP_ELEMENTS = 128 * HK_COMPRESS_MLA_WIDTH
 };
 
 /* D. A tensor of another rank is left to the check of its shape. */
@@ -19,6 +21,14 @@ static int32_t check_width(hk_call *call, const hipkv_tensor *values, int groups
                groups * HIPKV_INDEXER_DIM, groups * HK_COMPRESS_MLA_WIDTH,
                groups > 1 ? "with" : "without");
     return is_key ? HIPKV_INDEXER_DIM : HK_COMPRESS_MLA_WIDTH;
+}
+
+/* Returns whether it is there. The positions come first. */
+static bool set_indices(hk_compress_params *p, int which, hk_view view) {
+    p->indices[which] = view.dtype ? (hk_index_vector){view.data, view.strides[0],
+                                                       view.dtype == HIPKV_INT64 ? 4 : 0}
+                                   : p->indices[HK_POSITIONS];
+    return view.dtype;
 }
 
 static void check_states(hk_call *call, const hipkv_compress_args *args, int64_t columns,
@@ -38,11 +48,12 @@ static void check_states(hk_call *call, const hipkv_compress_args *args, int64_t
     p->page_size = hk_divisor_of(page_size);
     if (!p->is_paged)
         return;
-    p->requests =
-        hk_check_index_vector(call, "requests", &args->requests, HK_OPTIONAL, p->rows.count);
+    p->has_requests = set_indices(
+        p, HK_REQUESTS,
+        hk_check_index_vector(call, "requests", &args->requests, HK_OPTIONAL, p->rows.count));
     p->state_table =
         hk_check_cache_table(call, "state_table", args->state_table,
-                             p->requests.dtype ? 0 : p->rows.count, (int32_t)page_size, pages);
+                             p->has_requests ? 0 : p->rows.count, (int32_t)page_size, pages);
     HK_SUPPORT(call, p->state_table.round.value == p->state_table.interleave,
                "state_table.world_size is more than 1; expected all of a request's states here");
 }
@@ -52,8 +63,10 @@ static void check_tokens(hk_call *call, const hipkv_compress_args *args, int64_t
     const bool is_gated = hk_is_given(&args->gates);
     const hk_shape shape = HK_SHAPE(HK_AT_LEAST(p->rows.count), columns);
     p->values = hk_check_tensor(call, "values", &args->values, HK_UNSCALED_TYPES, shape).view;
-    p->state_slots = hk_check_index_vector(call, "state_slots", &args->state_slots,
-                                           is_gated ? 0 : HK_OPTIONAL, p->rows.count);
+    p->has_state_slots =
+        set_indices(p, HK_STATE_SLOTS,
+                    hk_check_index_vector(call, "state_slots", &args->state_slots,
+                                          is_gated ? 0 : HK_OPTIONAL, p->rows.count));
     HK_REQUIRE(call, args->state_table || !hk_is_given(&args->requests),
                "requests is set; expected a state_table with it");
     if (!is_gated) {
@@ -158,25 +171,31 @@ static bool is_usual(const hk_compress_params *p) {
             return false;
     const hk_angles *angles = &writer->angles;
     return (!writer->keys.dtype || writer->keys.is_aligned) && !writer->norm.subtracts_mean &&
-           !writer->norm.bias.dtype &&
+           !writer->norm.bias.dtype && writer->norm.weight.dtype &&
+           writer->norm.weight.dtype != HIPKV_FP16 && p->values.dtype != HIPKV_FP16 &&
+           writer->out.dtype != HIPKV_FP16 &&
            (!angles->pairs || (angles->is_adjacent && angles->cos_sin.dtype == HIPKV_FP32));
 }
 
-static hk_kernel *choose_kernel(hk_compress_kernels *kernels, const hk_compress_params *p) {
+static hk_kernel *choose_kernel(hk_compress_kernels *kernels, const hk_compress_params *p,
+                                bool is_small_step) {
     if (!p->gates.dtype)
         return is_usual(p) ? &kernels->ungated : &kernels->ungated_any;
     if (!is_usual(p) || p->values.dtype != HIPKV_FP32 ||
         (p->gate_bias.dtype && p->gate_bias.dtype != HIPKV_FP32))
         return &kernels->any;
-    if (p->span <= 2)
-        return &kernels->pairs;
-    return p->span <= HK_COMPRESS_SHORT_SPAN ? &kernels->short_span : &kernels->long_span;
+    if (p->span > HK_COMPRESS_SHORT_SPAN)
+        return kernels->long_span.name ? &kernels->long_span : &kernels->any;
+    if (is_small_step)
+        return &kernels->step;
+    return p->span <= 2 && !p->gate_bias.dtype && kernels->pairs.name ? &kernels->pairs
+                                                                      : &kernels->short_span;
 }
 
 /* A block that pools fresh groups gets about one. The other jobs leave most rows alone. */
 static void launch_jobs(hk_call *call, hk_kernel *kernel, hk_compress_params *p, uint32_t jobs) {
-    const int64_t most =
-        hk_min(jobs & HK_POOL_FRESH ? p->ratio : INT32_MAX, HK_COMPRESS_MOST_BLOCK_ROWS);
+    const int64_t most = hk_min(jobs & HK_POOL_FRESH ? p->ratio : INT32_MAX,
+                                HK_COMPRESS_MOST_BLOCK_ROWS(kernel->threads));
     p->jobs = jobs;
     p->block_rows = (int32_t)hk_min(hk_max(p->rows.count / ENOUGH_BLOCKS, 1), most);
     hk_launch(call, kernel, hk_ceil_div(p->rows.count, p->block_rows), p);
@@ -205,17 +224,24 @@ hipkv_status hipkv_compress(const hipkv_compress_args *given, const hipkv_launch
     const int64_t rows = positions.shape[0];
     const int groups = args.flags & HIPKV_COMPRESS_OVERLAP ? 2 : 1;
     const int32_t width = check_width(&call, &args.values, groups);
-    hk_compress_params p = {.rows = hk_check_rows(&call, rows, args.live_count),
-                            .positions = positions.view};
+    hk_compress_params p = {.rows = hk_check_rows(&call, rows, args.live_count)};
+    for (int i = 0; i < HK_COMPRESS_INDICES; i++)
+        set_indices(&p, i, positions.view);
     p.ratio = 1 << hk_check_pool_size(&call, "ratio", args.ratio);
     p.span = groups * p.ratio;
     check_tokens(&call, &args, (int64_t)groups * width, &p);
     p.writer = check_writer(&call, &args, rows, width);
+    set_indices(&p, HK_CACHE_SLOTS, p.writer.slots.listed);
+    set_indices(&p, HK_ROPE_POSITIONS, p.writer.angles.positions);
 
-    hk_kernel *kernel = choose_kernel(
-        width == HIPKV_INDEXER_DIM ? &hk_compress_indexer_kernels : &hk_compress_mla_kernels, &p);
-    if (p.gates.dtype) {
-        launch_pooling(&call, kernel, &p, args.flags & HIPKV_COMPRESS_DECODE);
+    hk_compress_kernels *kernels =
+        width == HIPKV_INDEXER_DIM ? &hk_compress_indexer_kernels : &hk_compress_mla_kernels;
+    const bool is_decode = args.flags & HIPKV_COMPRESS_DECODE;
+    hk_kernel *kernel = choose_kernel(kernels, &p, is_decode && rows * width <= MOST_STEP_ELEMENTS);
+    if (kernel == &kernels->step) {
+        hk_launch(&call, kernel, 2 * rows, &p);
+    } else if (p.gates.dtype) {
+        launch_pooling(&call, kernel, &p, is_decode);
     } else {
         p.jobs = HK_POOL_FRESH;
         hk_launch(&call, kernel, hk_ceil_div(rows, HK_COMPRESS_UNGATED_ROWS), &p);

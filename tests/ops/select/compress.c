@@ -80,7 +80,7 @@ static void check_chunks_and_drafts(compress_shape shape) {
     whole.slots = (hipkv_tensor){0};
     fill_normal(whole.values, 1);
     fill_normal(whole.gates, 3);
-    fill_normal(whole.gate_bias, 1);
+    whole.gate_bias = shape.ratio > 2 ? fill_normal(whole.gate_bias, 1) : (hipkv_tensor){0};
     hipkv_compress_args chunked = whole, exact = whole;
     chunked.out = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, length + 1, WIDTH);
     exact.out = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, length + 1, WIDTH);
@@ -191,6 +191,31 @@ Test(compress, decode_is_one_launch) {
     cr_assert_str_eq(plan.kernel, "compress_long");
 }
 
+/* The requests end groups at different steps, and two have drafts. */
+Test(compress, short_decode_steps_have_a_kernel_of_their_own) {
+    FOR_EACH (hipkv_format, format, HIPKV_FORMAT_DEEPSEEK_V4, HIPKV_FORMAT_DEEPSEEK_V41,
+              HIPKV_FORMAT_INDEXER_SHUFFLED)
+        FOR_EACH (int, ratio, 2, 4)
+            FOR_EACH (hipkv_dtype, dtype, HIPKV_FP8_E4M3, HIPKV_FP8_E4M3_FNUZ) {
+                compress_shape shape =
+                    v4_shape(ratio, one_in(2) ? STATE_IN_PAGES : STATE_IN_RINGS, 16);
+                shape.format = format;
+                shape.cache_dtype = dtype;
+                compress_sample sample;
+                make_compress_sample(&sample, shape);
+                sample.args.scaling.is_power_of_two = true;
+                RUN_STEP(&sample, 0, 6, 1);
+                sample.args.flags |= HIPKV_COMPRESS_DECODE;
+                for (int step = 0; step < 4; step++)
+                    RUN_STEP(&sample, 1, 2, 3);
+                hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+                ASSERT_SUCCESS(
+                    hipkv_compress(&sample.args, &HIPKV_MAKE(hipkv_launch, .plan = &plan)));
+                cr_assert_str_eq(plan.kernel, "compress_step");
+                mirror_free_all();
+            }
+}
+
 Test(compress, rows_and_states_past_four_gib_are_reached) {
     for (int i = 0; i < 5; i++) {
         compress_sample sample;
@@ -266,6 +291,9 @@ Test(compress, any_steps_agree_with_the_reference) {
             int64_t counts[COMPRESS_REQUESTS];
             for (int request = 0; request < COMPRESS_REQUESTS; request++)
                 counts[request] = random_below(sample.shape.most_tokens / 2 + 1);
+            /* With pages, no step of these breaks decode's promise. */
+            if (step && sample.shape.state == STATE_IN_PAGES && one_in(2))
+                args->flags |= HIPKV_COMPRESS_DECODE;
             next_compress_step(&sample, counts);
             spoil_step(&sample);
             args->live_count = step ? any_live_count(args->positions.shape[0]) : NULL;
