@@ -1,5 +1,7 @@
 """Unedited SGLang on hipkv. Run `scripts/engine sglang -m pytest tests/engines/test_sglang.py`."""
 
+import re
+
 import checks
 import pytest
 from checks import SHORT, TAKES_OVER, figure, run_python
@@ -20,6 +22,10 @@ def generate(model, *flags, **keywords):
     return output
 
 
+def formats(output):
+    return set(re.findall(r"attention reads the format (\w+)", output))
+
+
 # A page of GLM-5.3-Flash has 256 tokens, so its prompts must be longer.
 @pytest.mark.parametrize(
     "model, k", [("deepseek_v32", 64), ("glm_moe_dsa", 64), ("glm5_next", 128)]
@@ -32,7 +38,12 @@ def test_bf16_with_chunked_prefill_and_prefix_caching(model, k):
 
 
 def test_656_bytes():
-    generate("glm_moe_dsa", *FP8, FP8_ROWS="656")
+    assert formats(generate("glm_moe_dsa", *FP8, FP8_SCALES="1")) == {"deepseek_v32"}
+
+
+def test_528_bytes_without_rope():
+    output = generate("glm5_next", *FP8, "--new-tokens", "4", FP8_SCALES="1")
+    assert formats(output) == {"deepseek_v32_no_rope"}
 
 
 def test_plain_fp8_with_preemption_and_the_fused_projections_of_gfx950():

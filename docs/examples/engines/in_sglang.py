@@ -16,6 +16,8 @@ from sglang.srt.model_executor.runner_utils.forward_batch import get_forward_bat
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 from small_model import DEVICE, IS_GPU, TOP_LOGPROBS, Answer
 
+import hipkv
+
 # SGLang gives every draft layer experts, and these small models have none.
 for layer in ("deepseek_v2.DeepseekV2DecoderLayer", "glm5_next.Glm5NextDecoderLayer"):
     question = f"sglang.srt.models.{layer}._is_layer_sparse"
@@ -79,7 +81,21 @@ def answer_call(worker: Any, call: Any) -> RpcReqOutput:
     return RpcReqOutput(success=True, message="")
 
 
+def report_formats() -> None:
+    sparse_mla, seen = hipkv.sparse_mla, set()
+
+    def attend(q: Any, keys: Any, *rest: Any, extra_keys: Any = None, **options: Any) -> Any:
+        if not q.is_meta:  # as in a plan
+            for name in {each.cache.format for each in (keys, extra_keys) if each} - seen:
+                print(f"attention reads the format {name}.", flush=True)
+                seen.add(name)
+        return sparse_mla(q, keys, *rest, extra_keys=extra_keys, **options)
+
+    hipkv.sparse_mla = attend
+
+
 def run_scheduler(*arguments: Any, **options: Any) -> None:
+    report_formats()
     recorder.watch(note)
     scheduler.Scheduler.handle_rpc_request = answer_call
     scheduler.run_scheduler_process(*arguments, **options)

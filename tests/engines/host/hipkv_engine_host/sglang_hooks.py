@@ -89,8 +89,8 @@ def activate():
         "models.glm5_next.Glm5NextLinearAttention.forward": silent_linear_attention,
         "speculative.spec_utils.commit_mamba_states_after_verify": lambda *_, **__: None,
     }
-    # SGLang's fp8 rows are plain on ROCm, and have 656 bytes elsewhere.
-    if os.environ.get("FP8_ROWS") != "656":
+    # SGLang's fp8 rows are plain on ROCm, and have scales elsewhere.
+    if not os.environ.get("FP8_SCALES"):
         hooks["mem_cache.kv_cache_configurator.calculate_mla_kv_cache_dim"] = plain_row_width
     for target, hook in hooks.items():
         HookRegistry.register(f"sglang.srt.{target}", hook, HookType.REPLACE)

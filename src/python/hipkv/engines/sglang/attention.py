@@ -14,7 +14,8 @@ from hipkv import BlockTable, Cache, Keys
 from .._common import ROW_SCALING, scratch
 from .writer import PADDING_SLOT, write_step
 
-_ROW_BYTES_WITH_SCALES = hipkv.format_info("deepseek_v32").row_bytes
+_BYTES_WITH_ROPE = hipkv.format_info("deepseek_v32").row_bytes
+_BYTES_WITHOUT_ROPE = hipkv.format_info("deepseek_v32_no_rope").row_bytes
 
 
 def largest_step(model: Any) -> tuple[int, int]:
@@ -25,8 +26,9 @@ def largest_step(model: Any) -> tuple[int, int]:
 
 
 def _cache_of(rows: Tensor, rope_dim: int) -> Cache:
-    if rows.shape[-1] == _ROW_BYTES_WITH_SCALES:
-        return Cache(rows, "deepseek_v32")
+    """This backend's pools have one format with scales for each model, and it is the wider."""
+    if rows.shape[-1] == (_BYTES_WITH_ROPE if rope_dim else _BYTES_WITHOUT_ROPE):
+        return Cache(rows, "deepseek_v32" if rope_dim else "deepseek_v32_no_rope")
     return Cache(rows, rope_dim=rope_dim)
 
 

@@ -27,6 +27,7 @@ DENSE_MODELS = [
 V4_MODEL = "DeepseekV4ForCausalLM"
 DENSE_BACKEND = "hipkv"
 V4_BACKEND = "dsv4"  # SGLang insists on this name
+_SCALED_LATENT = 512
 # SGLang's own default of one token would make every step copy a table of all tokens.
 _DENSE_PAGE_SIZE = 64
 _DENSE_CACHE_DTYPES = None, "auto", "bf16", "bfloat16", "fp8_e4m3"
@@ -116,8 +117,9 @@ def _obstacles(arguments: Any, architecture: str, model: Any) -> Iterator[str]:
     has_kpool = getattr(model, "index_kpool", 1) > 1
     if has_kpool and model.qk_rope_head_dim:
         yield "kpool with RoPE"
-    if has_kpool and get_platform().is_cuda and arguments.kv_cache_dtype.startswith("fp8"):
-        yield "rows without RoPE as fp8 with scales"
+    has_scales = get_platform().is_cuda and arguments.kv_cache_dtype.startswith("fp8")
+    if has_scales and architecture in SPARSE_MODELS and model.kv_lora_rank != _SCALED_LATENT:
+        yield f"a latent of {model.kv_lora_rank} as fp8 with scales, only one of {_SCALED_LATENT}"
     is_dealt = arguments.dcp_size > 1 and architecture in SPARSE_MODELS
     if is_dealt and (has_kpool or get_platform().is_cuda):
         yield "context parallelism with kpool or on NVIDIA"
