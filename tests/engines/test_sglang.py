@@ -122,9 +122,19 @@ def test_deepseek_v41_with_the_keys_of_nvidia_and_preemption():
     assert figure(output, "num_retractions") > 0
 
 
-def test_deepseek_v41_with_bounded_replay_stops_at_start_up():
-    output = generate("deepseek_v41", options={"enable_decoder_swa_bounded_replay": True}, status=1)
+@pytest.mark.parametrize("layout, suffix", [("v41", "_split"), ("v41_new", "")])
+def test_deepseek_v41_in_528_and_288_bytes(layout, suffix):
+    output = generate("deepseek_v41", *SHORT, SGLANG_DSV4_KV_LAYOUT=layout)
+    assert formats(output) == {f"deepseek_v41{suffix}", f"deepseek_v41_fp4{suffix}"}
+
+
+def test_deepseek_v41_in_another_form_stops_at_start_up():
+    options = {"enable_decoder_swa_bounded_replay": True}
+    output = generate(
+        "deepseek_v41", options=options, status=1, SGLANG_DSV4_COMPRESSED_KV_LAYOUT="fp4"
+    )
     assert "cannot serve --enable-decoder-swa-bounded-replay True" in output
+    assert "or SGLANG_DSV4_COMPRESSED_KV_LAYOUT=fp4 beside a window of 584 bytes" in output
 
 
 def test_dense_bf16_with_chunked_prefill_and_prefix_caching():

@@ -27,6 +27,11 @@ def test_deepseek_v4_with_graphs_for_decode_alone(model):
     assert 0 < figure(output, "rows through graphs") < PREFILL_ROWS
 
 
+@pytest.mark.parametrize("layout", ["v41", "v41_new"])
+def test_deepseek_v41_in_528_and_288_bytes(layout):
+    assert figure(in_graphs("deepseek_v41", SGLANG_DSV4_KV_LAYOUT=layout), "cached_tokens") > 0
+
+
 @pytest.mark.parametrize("model", ["glm_moe_dsa", "glm5_next", "deepseek_v4", "deepseek_v3"])
 def test_fp8_with_preemption(model):
     assert figure(in_graphs(model, *FP8, SGLANG_TEST_RETRACT="1"), "num_retractions") > 0

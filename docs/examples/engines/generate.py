@@ -95,7 +95,7 @@ def main() -> None:
     torch.manual_seed(0)
     model, batches = build_model(arguments.model, k), make_prompts(k)
     if arguments.model == "deepseek_v41":
-        model.config.has_fp4_rows = arguments.kv_cache_dtype == "nvfp4_ds_mla"
+        model.config.has_fp4_rows = engine.has_fp4_rows(arguments.kv_cache_dtype)
         model.config.has_fp4_keys = engine.has_fp4_keys(arguments.options)
     with tempfile.TemporaryDirectory() as name:
         save_model(model, Path(name))

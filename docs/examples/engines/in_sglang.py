@@ -7,6 +7,7 @@ from typing import Any
 import recorder
 from sglang.srt.distributed.communication_op import control_request_all_gather_object
 from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.environ import envs
 from sglang.srt.layers.attention.dsa.utils import is_graph_dsa_split_op_surface
 from sglang.srt.managers import scheduler
 from sglang.srt.managers.io_struct import RpcReqOutput
@@ -103,6 +104,12 @@ def run_scheduler(*arguments: Any, **options: Any) -> None:
 
 class WatchedEngine(Engine):
     run_scheduler_process_func = staticmethod(run_scheduler)
+
+
+def has_fp4_rows(kv_cache_dtype: str) -> bool:
+    """Of DeepSeek-V4.1, whose formats are chosen by two variables."""
+    window, compressed = envs.SGLANG_DSV4_KV_LAYOUT, envs.SGLANG_DSV4_COMPRESSED_KV_LAYOUT
+    return bool(window.get().lower() != "v4" and compressed.get().lower() != "fp8")
 
 
 def has_fp4_keys(options: dict[str, Any]) -> bool:

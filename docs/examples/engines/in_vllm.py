@@ -41,6 +41,10 @@ class WorkerExtension:
         recorder.save(folder)
 
 
+def has_fp4_rows(kv_cache_dtype: str) -> bool:
+    return kv_cache_dtype == "nvfp4_ds_mla"
+
+
 def has_fp4_keys(options: dict[str, Any]) -> bool:
     return bool(options.get("attention_config", {}).get("indexer_kv_dtype") == "mxfp4")
 

@@ -138,7 +138,13 @@ scratch = Scratch()
 
 
 def write_window(
-    cache: Cache, slots: Tensor, rows: Tensor, q: Tensor, rotation: Rotation, epsilon: float | None
+    cache: Cache,
+    slots: Tensor,
+    rows: Tensor,
+    q: Tensor,
+    rotation: Rotation,
+    epsilon: float | None,
+    scaling: hipkv.Scaling | None = None,
 ) -> None:
     """Of DeepSeek-V4. This also rotates the query in place, after a norm if it has an `epsilon`."""
     q_nope, q_rope = q.split(cache.widths, -1)
@@ -151,6 +157,7 @@ def write_window(
         *rows.split(cache.widths, -1),
         rotation=rotation,
         query=q_rope,
+        scaling=scaling,
         launch=scratch.launch,
         **options,
     )

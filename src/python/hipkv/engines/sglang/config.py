@@ -45,7 +45,7 @@ _UNSUPPORTED_DENSE_FLAGS = [
 ]
 _V4_VALUES: dict[str, tuple[Any, ...]] = {
     "dcp_size": (1,),
-    "dsv4_attn_backend": ("auto", "flashmla"),  # the others have other rows
+    "dsv4_attn_backend": ("auto", "flashmla"),  # the others have other rows or queries
     "enable_decoder_swa_bounded_replay": (None, False),
     "enable_deepseek_v4_fp4_indexer": (False,),
     "enable_encoder_swa_bounded_replay": (False,),
@@ -54,11 +54,11 @@ _V4_VALUES: dict[str, tuple[Any, ...]] = {
     "speculative_draft_kv_cache_dtype": (None, "auto", "fp8_e4m3"),
     "speculative_num_steps": (None, *range(8)),  # a ring of 16 has 8 rows beside a softmax's
 }
+# SGLang would turn replay on for a GPU, and choose its fused attention on sm_100.
+_V41_DEFAULTS = {"enable_decoder_swa_bounded_replay": False, "dsv4_attn_backend": "flashmla"}
 # Each of these changes the layout of a cache or of the compressors' state.
 _V4_VARIABLES = [
-    "SGLANG_DSV4_COMPRESSED_KV_LAYOUT",
     "SGLANG_DSV4_COMPRESS_STATE_DTYPE",
-    "SGLANG_DSV4_KV_LAYOUT",
     "SGLANG_HACK_FLASHMLA_BACKEND",
     "SGLANG_HIP_DSV41_INDEX_K_PAGE8",
     "SGLANG_OPT_USE_ONLINE_COMPRESS",
@@ -94,6 +94,16 @@ def _is_v41(model: Any) -> bool:
     return bool(model.hf_text_config.model_type == "deepseek_v41")
 
 
+def _layout_obstacles(is_v41: bool) -> Iterator[str]:
+    window, compressed = envs.SGLANG_DSV4_KV_LAYOUT, envs.SGLANG_DSV4_COMPRESSED_KV_LAYOUT
+    is_smaller = is_v41 and window.get().lower() in ("auto", "v41", "v41_new")
+    model, beside = "DeepSeek-V4.1" if is_v41 else "DeepSeek-V4", 528 if is_smaller else 584
+    if not is_smaller and window.get().lower() != "v4":
+        yield f"{model} with {window.name}={window.get()}"
+    if compressed.get().lower() not in ("auto", "fp8", *(["fp4"] if is_smaller else [])):
+        yield f"{compressed.name}={compressed.get()} beside a window of {beside} bytes"
+
+
 def _v4_obstacles(arguments: Any, model: Any) -> Iterator[str]:
     if _is_v41(model) and lacks_an_indexer(model.hf_text_config):
         yield "DeepSeek-V4.1 with a compressor but no indexer"
@@ -102,6 +112,7 @@ def _v4_obstacles(arguments: Any, model: Any) -> Iterator[str]:
     # These may bring the compressors' bias in the order of SGLang's own kernels.
     if arguments.load_format in ("presharded", "remote", "remote_instance", "sharded_state"):
         yield f"DeepSeek-V4 with --load-format {arguments.load_format}"
+    yield from _layout_obstacles(_is_v41(model))
     for name in _V4_VARIABLES:
         if (variable := getattr(envs, name)).get() != variable.default:
             yield f"DeepSeek-V4 with {name}={variable.get()}"
@@ -176,8 +187,8 @@ def adopt_arguments(adjust: Callable[[Any], None], server_args: Any) -> None:
         model_hook.declare_resolution(
             server_args, "hipkv", attention_backend=DENSE_BACKEND, page_size=page_size
         )
-    if _is_v41(model_hook.model_config_of(server_args)):  # on a GPU, SGLang would turn this on
-        model_hook.declare_resolution(server_args, "hipkv", enable_decoder_swa_bounded_replay=False)
+    if _is_v41(model_hook.model_config_of(server_args)):
+        model_hook.declare_resolution(server_args, "hipkv", **_V41_DEFAULTS)
     adjust(server_args)
     architecture = _check(server_args)  # now with SGLang's defaults for this model
     message = takeover_message(architecture, is_dense)

@@ -12,7 +12,7 @@ from sglang.srt.models import deepseek_v4 as model
 from torch import Tensor
 
 import hipkv
-from hipkv import Cache, IndexerKeys, Keys, Rotation
+from hipkv import IndexerKeys, Keys, Rotation
 
 from .._common import (
     INDEXED_RATIO,
@@ -25,6 +25,7 @@ from .._common import (
     write_window,
 )
 from .attention import largest_step
+from .deepseek_v4_caches import compressed_cache, scaling_of, window_cache
 from .deepseek_v4_compressor import compress
 from .deepseek_v41 import SharedRows
 
@@ -98,25 +99,21 @@ def choose(indexer: Any, x: Tensor, q_lora: Any, positions: Tensor, forward_batc
     return slots
 
 
-def _cache_of(pages: Tensor) -> Cache:
-    return Cache(pages, "deepseek_v4", hipkv.device_info().fp8_dtype)
-
-
 def _attend(
     layer: Any, q: Tensor, row: Tensor, out: Tensor, chosen: Tensor | None, *projected: Any
 ) -> None:
     backend, rotation = get_attn_backend(), _rotation(layer)
     pool, rows = backend.token_to_kv_pool, len(rotation.positions)
-    window = _cache_of(pool.get_swa_key_buffer_radix(layer.layer_id))
+    window, slots = window_cache(pool, layer.layer_id), backend.rows.window_slots
     epsilon = layer.eps if layer.q_head_norm else None
-    write_window(window, backend.rows.window_slots, row, q[:rows], rotation, epsilon)
+    write_window(window, slots, row, q[:rows], rotation, epsilon, scaling_of(window))
     extra_keys = None
     if layer.shared is not None:
-        cache = _cache_of(pool.get_extra_key_buffer(layer.layer_id))
+        cache = compressed_cache(pool, layer.layer_id)
         extra_keys = Keys(cache, layer.shared.update(cache, rotation, *projected))
     elif layer.compressor is not None:
         step = backend.compressed[layer.compress_ratio]
-        cache = _cache_of(pool.get_extra_key_buffer(layer.layer_id))
+        cache = compressed_cache(pool, layer.layer_id)
         compress(
             layer.compressor, backend, projected[0], step.calls, cache=cache, rotation=rotation
         )

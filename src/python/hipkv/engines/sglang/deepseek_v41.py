@@ -11,6 +11,7 @@ from hipkv import Cache, IndexerKeys, Rotation, Scaling
 
 from .._common import scratch
 from .._deepseek_v41 import Choice, Chooser, Query, compress
+from .deepseek_v4_caches import scaling_of
 from .deepseek_v4_compressor import rings_of
 
 _SCALING = Scaling(least_scale=1e-4)  # as SGLang's own MXFP4 writers have it
@@ -100,7 +101,7 @@ class SharedRows:
         (call,) = backend.compressed[ratio].calls
         out = torch.empty(values.shape, dtype=torch.bfloat16, device=values.device)
         both = {"rotation": rotation, "slots": call.slots, "round_rotated": True}
-        options: dict[str, Any] = {"cache": cache, "out": out}
+        options: dict[str, Any] = {"cache": cache, "scaling": scaling_of(cache), "out": out}
         if gates is not None:
             options |= rings_of(
                 backend.token_to_kv_pool.get_attention_compress_states(layer.layer_id)

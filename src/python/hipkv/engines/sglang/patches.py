@@ -24,7 +24,8 @@ _PREFILL = "sglang.kernels.ops.attention.dsa.triton_sparse_mla"
 _V4_COMPRESSOR = "sglang.srt.layers.attention.dsv4.compressor.Compressor"
 _V4_INDEXER = "sglang.srt.layers.attention.dsv4.indexer.C4Indexer"
 _V4_LAYER = "sglang.srt.models.deepseek_v4.MQALayer"
-_V4_POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool"
+_V4_POOLS = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
+_V4_POOL = f"{_V4_POOLS}.DeepSeekV4TokenToKVPool"
 
 _Hooks = dict[HookType, dict[str, Callable[..., Any]]]
 
@@ -35,12 +36,13 @@ def _always(answer: Any) -> Callable[..., Any]:
 
 @functools.cache
 def _patch_deepseek_v4() -> None:
-    from . import deepseek_v4
+    from . import deepseek_v4, deepseek_v4_caches
 
     around = {f"{_V4_LAYER}.__init__": deepseek_v4.build}
     replaced: dict[str, Callable[..., Any]] = {
         f"{_V4_LAYER}.forward": deepseek_v4.forward,
         f"{_V4_INDEXER}.forward": deepseek_v4.choose,
+        f"{_V4_POOLS}.select_dsv4_kv_layout": deepseek_v4_caches.choose_layouts,
         # hipkv takes the bias as the checkpoint has it, and never reads a rejected draft's state.
         f"{_V4_COMPRESSOR}._apply_ape_hotfix": _always(None),
         f"{_V4_POOL}.clear_unaccepted_c128_draft_states": _always(None),
