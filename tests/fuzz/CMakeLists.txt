@@ -7,7 +7,7 @@ add_custom_command(OUTPUT layouts.cpp
     COMMAND ${Python_EXECUTABLE} ${native}/read_headers.py layouts.cpp ${headers}
     DEPENDS ${native}/read_headers.py ${headers} VERBATIM)
 
-add_executable(hipkv_fuzz arguments.cpp layouts.cpp)
+add_executable(hipkv_fuzz arguments.cpp queries.cpp reach.cpp layouts.cpp)
 file(GLOB selftest_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/tool/selftest/*.c)
 list(FILTER selftest_sources EXCLUDE REGEX /main.c$)
 hipkv_add_sources(hipkv_fuzz ${selftest_sources} ${reference_sources})

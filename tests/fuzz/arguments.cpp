@@ -9,7 +9,9 @@
 #include <memory>
 #include <string>
 
-#include "layouts.h"
+#include "input.h"
+#include "queries.h"
+#include "reach.h"
 
 extern "C" {
 #include "core/call.h"
@@ -27,46 +29,6 @@ __attribute__((section("__libfuzzer_extra_counters"), used)) uint8_t outcomes[1 
 
 bool is_recording = true;
 int launches;
-
-void require(bool condition, const char *what) {
-    if (condition)
-        return;
-    std::fprintf(stderr, "%s; the last error is: %s\n", what, hipkv_last_error());
-    std::abort();
-}
-
-template <typename Value>
-Value get(const void *at) {
-    Value value;
-    std::memcpy((void *)&value, at, sizeof(Value));
-    return value;
-}
-
-template <typename Value>
-void put(void *at, Value value) {
-    std::memcpy(at, (const void *)&value, sizeof(Value));
-}
-
-struct input {
-    const uint8_t *at, *end;
-
-    uint64_t take(int bytes) {
-        uint64_t value = 0;
-        for (int i = 0; i < bytes && at < end; i++)
-            value |= uint64_t{*at++} << 8 * i;
-        return value;
-    }
-
-    // Small, next to a power of two of either sign, or anything.
-    int64_t integer() {
-        const uint64_t form = take(1), detail = take(1);
-        const uint64_t edge = (uint64_t{1} << detail % 64) + detail / 64 - 1;
-        return (int64_t)(form < 64    ? detail % 16
-                         : form < 208 ? edge
-                         : form < 240 ? -edge
-                                      : take(8));
-    }
-};
 
 // A deep copy of a call's arguments, and every place in it that can be changed.
 class arguments {
@@ -102,13 +64,14 @@ class arguments {
         const int64_t value = in.integer();
         const double real = REALS[(uint64_t)value % std::size(REALS)];
         switch (type) {
+        case kind::uint32: // flags, of which one changes beside those that the call needs
+            return put(at, value < 0 ? (uint32_t)value : get<uint32_t>(at) ^ 1U << in.take(1) % 32);
         case kind::int32:
-        case kind::uint32:
         case kind::choice:
         case kind::int64: return change_number(at, type, value, in.take(1) % 2);
         case kind::float32: return put(at, (float)real);
         case kind::float64: return put(at, real);
-        case kind::text: return put(at, value < 0 ? "%s%n" : hipkv_sparse_mla_variant(value % 8));
+        case kind::text: return put(at, value < 0 ? "%s%n" : hipkv_sparse_mla_variant(value % 16));
         case kind::struct_pointer: return resize(at, struct_bytes, value);
         case kind::tensor_list:
         case kind::data_list: return put<void *>(at, nullptr);
@@ -208,8 +171,10 @@ decltype(hk_platform_launch) __real_hk_platform_launch;
 hk_call __wrap_hk_begin(const char *name, void *args, size_t bytes, const void *given,
                         uint32_t known_flags, const hipkv_launch *launch) {
     for (const hk::operation &operation : hk::operations)
-        if (is_recording && operation.name == name + std::strlen("hipkv_"))
+        if (is_recording && operation.name == name + std::strlen("hipkv_")) {
             recorded[operation.name].push_back(std::make_unique<arguments>(*operation.args, given));
+            note_call(operation, given);
+        }
     return __real_hk_begin(name, args, bytes, given, known_flags, launch);
 }
 
@@ -231,16 +196,20 @@ int LLVMFuzzerInitialize(int * /* argc */, char *** /* argv */) {
         mirror_free_all();
     }
     is_recording = false;
-    for (const hk::operation &operation : hk::operations)
-        require(recorded.count(operation.name),
-                ("no selftest calls " + std::string(operation.name)).c_str());
+    const std::string missing = unreached();
+    require(missing.empty(), ("no check of the selftest uses these:\n" + missing).c_str());
     std::fprintf(stderr, "fuzzing %zu operations\n", recorded.size());
     return 0;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     input in = {data, data + size};
-    const hk::operation &operation = hk::operations[in.take(1) % hk::operations.size()];
+    const size_t target = in.take(1) % (hk::operations.size() + 2);
+    if (target >= hk::operations.size()) {
+        (target % 2 ? fuzz_format_info : fuzz_cost_table)(in);
+        return 0;
+    }
+    const hk::operation &operation = hk::operations[target];
     const auto &calls = recorded[operation.name];
     arguments args(*operation.args, calls[in.take(2) % calls.size()]->root);
 

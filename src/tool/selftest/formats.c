@@ -114,8 +114,17 @@ static const char *check_kv_layout(hipkv_kv_layout layout, hipkv_dtype dtype, kv
         .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, rows, HEADS, 48), 1),
         .values = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_PADDED, rows, HEADS, 48), 1));
     RETURN_PROBLEM(MIRROR_RUN(kv_set, &set, &launch));
-    const hipkv_kv_get_args get = HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = set.slots,
-                                             .keys = set.values, .values = set.keys);
+    hipkv_kv_get_args get = HIPKV_MAKE(hipkv_kv_get_args, .cache = &cache, .slots = set.slots,
+                                       .keys = set.values, .values = set.keys);
+    RETURN_PROBLEM(MIRROR_RUN(kv_get, &get, &launch));
+    const hipkv_tensor pages = NEW_INDICES(HIPKV_INT32, 0, 1);
+    const hipkv_block_table table =
+        HIPKV_MAKE(hipkv_block_table, .pages = hipkv_tensor_2d(pages.data, pages.dtype, 1, 2));
+    const hipkv_sequences sequences =
+        HIPKV_MAKE(hipkv_sequences, .table = &table, .indptr = NEW_INDICES(HIPKV_INT32, 0, 2),
+                   .starts = NEW_INDICES(HIPKV_INT32, 15));
+    get.slots = (hipkv_tensor){0};
+    get.sequences = &sequences;
     return MIRROR_RUN(kv_get, &get, &launch);
 }
 

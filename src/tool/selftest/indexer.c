@@ -25,10 +25,17 @@ static const char *selftest_indexer_cache(void) {
                        .slots = NEW_INDICES(HIPKV_INT64, 63, -1, 17),
                        .keys = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, 3, width), 1));
         RETURN_PROBLEM(MIRROR_RUN(indexer_set, &set, NULL));
-        const hipkv_indexer_get_args get =
+        hipkv_indexer_get_args get =
             HIPKV_MAKE(hipkv_indexer_get_args, .cache = &cache, .slots = set.slots,
                        .keys = NEW_TENSOR(dtype, LAYOUT_DENSE, 3, width),
                        .scales = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3));
+        RETURN_PROBLEM(MIRROR_RUN(indexer_get, &get, NULL));
+        const hipkv_block_table table = new_shuffled_table(32, 1, 2);
+        const hipkv_sequences sequences =
+            HIPKV_MAKE(hipkv_sequences, .table = &table, .indptr = NEW_INDICES(HIPKV_INT32, 0, 2),
+                       .starts = NEW_INDICES(HIPKV_INT32, 31));
+        get.slots = (hipkv_tensor){0};
+        get.sequences = &sequences;
         RETURN_PROBLEM(MIRROR_RUN(indexer_get, &get, NULL));
         const hipkv_indexer_quantize_args quantize =
             HIPKV_MAKE(hipkv_indexer_quantize_args, .flags = set.flags,
@@ -67,7 +74,10 @@ static const char *selftest_select(void) {
         make_queries_of_width(&sample, caches[i].dtype, LAYOUT_DENSE, 4, i ? 64 : 32,
                               layout_of(caches[i].format).row);
         make_paged_keys(&sample, caches[i].format, 16, 2, 300);
-        sample.keys.ends = NEW_INDICES(HIPKV_INT32, 1200, 6);
+        if (i % 2)
+            sample.keys.positions = NEW_INDICES(HIPKV_INT32, 1199, 5);
+        else
+            sample.keys.ends = NEW_INDICES(HIPKV_INT32, 1200, 6);
         sample.keys.rows_per_request = 2;
         sample.keys.pool_size = 4;
         const hipkv_block_table kv_table = new_shuffled_table(640, 2, 2);
@@ -99,17 +109,35 @@ static const char *selftest_select_in_chunks(void) {
 static const char *selftest_kpool(void) {
     const hipkv_cache cache = new_indexer_cache(HIPKV_FORMAT_INDEXER, HIPKV_FP8_E4M3, 4, 4);
     const hipkv_block_table table = new_shuffled_table(4, 2, 2);
-    const hipkv_kpool_set_args set =
+    hipkv_kpool_set_args set =
         new_kpool_set(&cache, &table, HIPKV_BF16, LAYOUT_DENSE,
                       NEW_INDICES(HIPKV_INT32, 1, 1, 1, 1, 1, 1, 1, -1, 0),
                       NEW_INDICES(HIPKV_INT32, 14, 15, 16, 17, 18, 19, 20, 0, 3), 4, 4);
     fill_whole(set.key_rings, 3);
     RETURN_PROBLEM(MIRROR_RUN(kpool_set, &set, NULL));
-    const hipkv_kpool_expand_args expand =
+    /* Pools of two have exact sums of squares. */
+    const hipkv_norm norm = HIPKV_MAKE(
+        hipkv_norm, .kind = HIPKV_NORM_RMS, .epsilon = 0.01,
+        .weight = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, HIPKV_INDEXER_DIM), 1));
+    const hipkv_rotation rotation =
+        HIPKV_MAKE(hipkv_rotation, .positions = NEW_INDICES(HIPKV_INT32, 0, 1, 2, 0, 1),
+                   .turns_last = 1, .pairing = HIPKV_PAIRING_ADJACENT,
+                   .cos_sin = fill_normal(NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, 3, 64), 1));
+    set = new_kpool_set(&cache, &table, HIPKV_BF16, LAYOUT_DENSE,
+                        NEW_INDICES(HIPKV_INT32, 0, 0, 0, 1, 1), rotation.positions, 2, 2);
+    set.states = NEW_INDICES(HIPKV_INT32, 1, 0);
+    set.norm = &norm;
+    set.rotation = &rotation;
+    RETURN_PROBLEM(MIRROR_RUN(kpool_set, &set, NULL));
+    hipkv_kpool_expand_args expand =
         HIPKV_MAKE(hipkv_kpool_expand_args,
                    .pools = fill_distinct(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 3), 3),
                    .ends = NEW_INDICES(HIPKV_INT32, 15, 100), .pool_size = 4,
                    .tokens = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2, 16));
+    RETURN_PROBLEM(MIRROR_RUN(kpool_expand, &expand, NULL));
+    expand.positions = expand.ends;
+    expand.ends = (hipkv_tensor){0};
+    expand.lengths = NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, 2);
     return MIRROR_RUN(kpool_expand, &expand, NULL);
 }
 

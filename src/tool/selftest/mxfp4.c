@@ -1,4 +1,5 @@
 #include "reference/mxfp4.h"
+#include "harness/compress_samples.h"
 #include "harness/indexer_samples.h"
 #include "tool/selftest/selftest.h"
 
@@ -12,11 +13,30 @@ static const char *check_writers(const indexer_sample *sample) {
         .query = fill_normal(NEW_TENSOR(HIPKV_BF16, LAYOUT_DENSE, ROWS, HEADS, MXFP4_WIDTH), 1),
         .out = sample->query, .out_scales = sample->query_scales, .out_weights = sample->weights);
     RETURN_PROBLEM(MIRROR_RUN(indexer_quantize, &quantize, NULL));
+    const hipkv_indexer_set_args set = HIPKV_MAKE(
+        hipkv_indexer_set_args, .cache = quantize.cache, .scale_cache = quantize.scale_cache,
+        .slots = NEW_INDICES(HIPKV_INT32, 6, 64), .keys = quantize.keys);
+    RETURN_PROBLEM(MIRROR_RUN(indexer_set, &set, NULL));
     const hipkv_indexer_get_args get = HIPKV_MAKE(
         hipkv_indexer_get_args, .cache = quantize.cache, .scale_cache = quantize.scale_cache,
         .slots = quantize.slots, .keys = NEW_TENSOR(HIPKV_UINT8, LAYOUT_DENSE, ROWS, MXFP4_CODES),
         .scales = NEW_TENSOR(HIPKV_UINT8, LAYOUT_DENSE, ROWS, MXFP4_SCALES));
     return MIRROR_RUN(indexer_get, &get, NULL);
+}
+
+static const char *check_compressor(const indexer_sample *keys) {
+    compress_sample sample;
+    make_compress_sample(&sample, (compress_shape){.format = HIPKV_FORMAT_INDEXER,
+                                                   .cache_dtype = HIPKV_FP8_E4M3,
+                                                   .ratio = 4,
+                                                   .flags = HIPKV_COMPRESS_ROUND_ROTATED,
+                                                   .page_size = 4,
+                                                   .most_tokens = 20,
+                                                   .dtype = HIPKV_FP32});
+    sample.cache = keys->cache;
+    sample.args.scale_cache = keys->keys.scale_cache;
+    next_compress_step(&sample, (int64_t[]){5, 0, 4});
+    return MIRROR_RUN(compress, &sample.args, NULL);
 }
 
 /* Each layout is scored by another kernel: the usual one, the general one, and that for blocks. */
@@ -36,7 +56,13 @@ static const char *selftest_mxfp4(void) {
             args.block_size = 6;
         }
         RETURN_PROBLEM(MIRROR_RUN(indexer_scores, &args, NULL));
+        if (i == 0) {
+            const hipkv_select_args select = select_args_for(&sample, 16, 16);
+            const hipkv_launch launch = NEW_LAUNCH(select, &select);
+            RETURN_PROBLEM(MIRROR_RUN(select, &select, &launch));
+        }
         RETURN_PROBLEM(check_writers(&sample));
+        RETURN_PROBLEM(check_compressor(&sample));
     }
     return NULL;
 }

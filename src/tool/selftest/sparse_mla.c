@@ -156,19 +156,30 @@ static const char *selftest_sparse_mla_two_formats(void) {
     return NULL;
 }
 
-/* Causal queries of two requests, a window, and tiles that end within a token. */
-static const char *selftest_dense_mla(void) {
+static const char *check_dense_variants(dense_sample *sample) {
     static char text[256];
-    dense_sample sample;
-    make_dense_sample(&sample, (dense_shape){{{KEYS, 3}, {40, 1}}, {.heads = 9}, .window = 150});
-    for (int i = 0; (sample.args.variant = hipkv_sparse_mla_variant(i)); i++) {
-        const char *problem = mirror_run_dense_mla(&sample.args, &sample.launch);
+    for (int i = 0; (sample->args.variant = hipkv_sparse_mla_variant(i)); i++) {
+        const char *problem = mirror_run_dense_mla(&sample->args, &sample->launch);
         if (problem) {
-            snprintf(text, sizeof text, "%s: %s", sample.args.variant, problem);
+            snprintf(text, sizeof text, "%s: %s", sample->args.variant, problem);
             return text;
         }
     }
     return NULL;
+}
+
+/* Causal queries of two requests, a window, and tiles that end within a token. Then lists of pages,
+ * as AITER gives them. */
+static const char *selftest_dense_mla(void) {
+    dense_sample sample;
+    make_dense_sample(&sample, (dense_shape){{{KEYS, 3}, {40, 1}}, {.heads = 9}, .window = 150});
+    RETURN_PROBLEM(check_dense_variants(&sample));
+    make_dense_sample(&sample, (dense_shape){{{40, 2}, {47, 2}},
+                                             {.heads = 2, .rope_dim = 64, .splits_q = true},
+                                             .has_page_indptr = true});
+    sample.args.seq_lens = (hipkv_tensor){0};
+    sample.args.last_page_lens = NEW_INDICES(HIPKV_INT32, 8, 15);
+    return check_dense_variants(&sample);
 }
 
 const selftest sparse_mla_selftests[] = {SELFTEST(sparse_mla_16_bit),
