@@ -3,7 +3,16 @@ pkg_check_modules(criterion REQUIRED IMPORTED_TARGET criterion)
 
 add_executable(hipkv_tests)
 file(GLOB test_sources CONFIGURE_DEPENDS *.c core/*.c ops/*/*.c runtime/*.c target/*.c)
-hipkv_add_sources(hipkv_tests ${test_sources})
+hipkv_add_sources(hipkv_tests ${test_sources} releases/read.c)
+
+# The stored bytes are compiled in, so that the suite runs without the checkout.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS releases/0.1.bin)
+file(READ releases/0.1.bin stored HEX)
+string(REGEX REPLACE "(..)" "0x\\1," stored ${stored})
+file(CONFIGURE OUTPUT bytes_of_0_1.c CONTENT "const unsigned char bytes_of_0_1[] = {${stored}};
+const unsigned long size_of_0_1 = sizeof bytes_of_0_1;\n")
+target_sources(hipkv_tests PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/bytes_of_0_1.c)
+
 if(HIPKV_BUILD_TOOL)
     set(tune ${PROJECT_SOURCE_DIR}/src/tool/tune)
     hipkv_add_sources(hipkv_tests tool/command.c tool/fit.c tool/watch.c
