@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(hipkv_examples C CXX)
 
-find_package(hipkv 0.1 REQUIRED)
+find_package(hipkv 0.2 REQUIRED)
 
 add_executable(decode decode.c)
 target_link_libraries(decode PRIVATE hipkv::hipkv)

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 #define HIPKV_VERSION_MAJOR 0
-#define HIPKV_VERSION_MINOR 1
+#define HIPKV_VERSION_MINOR 2
 #define HIPKV_VERSION_PATCH 0
 
 #ifdef __cplusplus

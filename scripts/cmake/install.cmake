@@ -8,7 +8,8 @@ install(TARGETS hipkv EXPORT hipkv-shared
 install(TARGETS hipkv_static EXPORT hipkv-static ARCHIVE COMPONENT development)
 install(DIRECTORY include/hipkv TYPE INCLUDE COMPONENT development)
 install(DIRECTORY docs/examples TYPE DOC COMPONENT development
-    PATTERN *.py EXCLUDE PATTERN models EXCLUDE PATTERN __pycache__ EXCLUDE)
+    PATTERN *.py EXCLUDE PATTERN engines EXCLUDE PATTERN models EXCLUDE
+    PATTERN __pycache__ EXCLUDE)
 
 foreach(linkage shared static)
     install(EXPORT hipkv-${linkage} NAMESPACE hipkv:: DESTINATION ${config_dir}

@@ -10,6 +10,7 @@ elseif(FROM STREQUAL FetchContent)
     FetchContent_Declare(hipkv SOURCE_DIR ${checkout} BINARY_DIR ${PROJECT_BINARY_DIR}/hipkv)
     FetchContent_MakeAvailable(hipkv)
 else()
+    # A project that asks for the first release must accept every later one.
     find_package(hipkv 0.1 REQUIRED COMPONENTS static)
 endif()
 
