@@ -42,6 +42,7 @@ list(FILTER library_sources EXCLUDE REGEX "\\.sm_90a\\.hip$")
 if(HIPKV_PLATFORM STREQUAL nvidia)
     list(FILTER library_sources EXCLUDE REGEX "\\.cdna\\.hip$")
 else()
+    list(FILTER library_sources EXCLUDE REGEX "\\.nvidia\\.hip$")
     target_compile_definitions(hipkv_private INTERFACE HK_CDNA_KERNELS)
 endif()
 hipkv_add_sources(hipkv_static ${library_sources} ${hipkv_hopper_sources}

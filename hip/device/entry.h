@@ -11,10 +11,9 @@
 namespace hipkv {
 
 // Each launch finds its parameters cold. This loads them while the previous kernel still runs.
-// Larger ones are tables, of which a block reads little.
 template <size_t BYTES>
 HK_DEVICE void warm_parameters(const void *params) {
-    if constexpr (BYTES > 0 && BYTES <= 1280) {
+    if constexpr (BYTES > 0) {
         uint32_t mixed = 0;
         UNROLL
         for (unsigned word = 0; word < BYTES / 4; word += 16)
@@ -26,7 +25,8 @@ HK_DEVICE void warm_parameters(const void *params) {
 // Call this before touching global memory. Returns the block's index in the whole call.
 template <typename Params>
 HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
-    warm_parameters<sizeof params>(&params);
+    // Larger ones are tables, of which a block reads little.
+    warm_parameters<(sizeof params <= 1280 ? sizeof params : 0)>(&params);
     wait_for_previous_kernel();
     let_next_kernel_start();
     return first_block + block_index_in_launch();

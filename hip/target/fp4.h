@@ -21,15 +21,7 @@ HK_DEVICE uint32_t sign_bytes(uint32_t codes, int half) {
     return half ? pick_bytes<2, 6, 3, 7>(codes << 4, codes)
                 : pick_bytes<0, 4, 1, 5>(codes << 4, codes);
 }
-
-HK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
-    return a;
-}
 #else
-// It is NVIDIA's, and never called.
-__device__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b);
-
 HK_DEVICE uint32_t look_up_magnitudes(bytes8 table, uint32_t codes, int half) {
     return __builtin_amdgcn_perm(table.at[1], table.at[0], codes >> 4 * half & 0x07070707);
 }

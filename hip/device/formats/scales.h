@@ -143,7 +143,9 @@ HK_DEVICE void divide_by_own_scale(const hipkv_scaling &scaling, float scale,
         for_each<COUNT, PIECE_WIDTH>([&](int i, int c) { values[i].at[c] *= reciprocal; });
     } else {
         const scale_divisor divisor = divisor_of_scale(scale);
-        for_each<COUNT>([&](int i) { values[i] = divide_by_scale(values[i], divisor); });
+        UNROLL
+        for (piece &some : values)
+            some = divide_by_scale(some, divisor);
     }
 }
 

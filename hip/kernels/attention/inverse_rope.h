@@ -8,18 +8,20 @@
 
 namespace hipkv {
 
-// A wave turns the run that starts at `tile_row`, since a run's rows have one token. They are
-// staged from `rows` on, with their last WIDTH columns.
+// Or -1 for padding.
+HK_DEVICE int32_t position_of_row(const hk_attention_params &params, const kv_split &split,
+                                  int tile_row) {
+    const int32_t token = query_row_of(params, split, tile_row).token;
+    return position_of(params.angles, params.rows, token, token < live_rows(params.rows));
+}
+
+// A wave turns a run, whose rows have one token. `rows` has their last WIDTH columns.
 template <int WIDTH, int STRIDE>
-HK_DEVICE void undo_rotation_of_run(const hk_attention_params &params, const kv_split &split,
-                                    int tile_row, float (*rows)[STRIDE]) {
+HK_DEVICE void undo_rotation_of_run(const hk_angles &angles, int32_t position,
+                                    float (*rows)[STRIDE]) {
     static_assert(WIDTH >= HIPKV_MAX_INVERSE_ROPE_DIM);
     // AMD's library has this in hundreds of kernels, so there it stays short.
     [[maybe_unused]] constexpr int UNROLLED = TARGET & HK_NVIDIA ? RUN_ROWS : 1;
-    const hk_angles &angles = params.angles;
-    const int32_t token = query_row_of(params, split, tile_row).token;
-    const int32_t position =
-        position_of(angles, params.rows, token, token < live_rows(params.rows));
     NO_UNROLL
     for (int pair = lane_index(); pair < angles.pairs; pair += WAVE_SIZE) {
         float cosine = 0, sine = 0;
@@ -35,16 +37,6 @@ HK_DEVICE void undo_rotation_of_run(const hk_attention_params &params, const kv_
             store(at, position < 0 ? packet<float, 2>{} : two);
         }
     }
-}
-
-// The same for the 16 rows that a wave has staged by itself, after a barrier of the wave.
-template <int WIDTH, int STRIDE>
-HK_DEVICE void undo_rotation_in_wave(const hk_attention_params &params, const kv_split &split,
-                                     int tile_row, float (&rows)[16][STRIDE]) {
-    NO_UNROLL
-    for (int first = 0; first < 16; first += RUN_ROWS)
-        undo_rotation_of_run<WIDTH>(params, split, tile_row + first, rows + first);
-    wave_barrier();
 }
 
 } // namespace hipkv

@@ -37,7 +37,8 @@ struct result_tile {
             NO_UNROLL
             for (int row = wave_index() * RUN_ROWS; row < ROWS;
                  row += THREADS / WAVE_SIZE * RUN_ROWS)
-                undo_rotation_of_run<WIDTH>(params, split, first_row + row, o + row);
+                undo_rotation_of_run<WIDTH>(
+                    params.angles, position_of_row(params, split, first_row + row), o + row);
         }
         if constexpr (CAN_CLUSTER)
             if (split.log2_cluster) {

@@ -28,7 +28,7 @@ struct scheduler {
         : params(read_anew(all)), share(memory),
           own(place_of((int32_t)begin_block_early<0>(&params, first_block))) {
         if (schedule.has_time_to_warm)
-            warm_parameters<sizeof all>(&params);
+            warm_parameters<offsetof(hk_attention_params, angles)>(&params);
         if (!schedule.is_even || has_share())
             wait_for_previous_kernel();
         if (__builtin_expect(has_share(), 0))

@@ -15,7 +15,8 @@ HK_DEVICE gated_sum no_tokens() {
     return {-hk_largest_value(HIPKV_FP32), 0, 0};
 }
 
-// An online softmax. Parts that come together share one rescaling of the total.
+// An online softmax. Parts that come together share one rescaling of the total, and need none if
+// they ARE_ALL. Adding 0 then gives a zero the sign that it would have had.
 template <int COUNT, bool ARE_ALL = false, typename Part>
 HK_DEVICE void add_parts(gated_sum &total, Part part) {
     constexpr float LOG2_E = 1.4426950408889634F;

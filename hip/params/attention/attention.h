@@ -123,7 +123,7 @@ typedef struct hk_attention_params {
     hk_view unions[2];
     hk_divisor union_tokens;
     float most_union_share; /* of the listed keys */
-    hk_angles angles;       /* of the RoPE to undo */
+    hk_angles angles;       /* of the RoPE to undo; nothing from here on is warmed */
 } hk_attention_params;
 
 #endif

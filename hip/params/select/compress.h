@@ -64,10 +64,11 @@ typedef struct hk_compress_params {
     hk_row_writer writer;
 } hk_compress_params;
 
-/* Those not named "any" take only the usual call: packed tensors, an aligned cache, RMSNorm with no
- * bias, adjacent pairs, and fp32 in the angles and in all that is pooled. */
+/* Those not named "any" take only the usual call: packed tensors and none of fp16, an aligned
+ * cache, RMSNorm with a weight and no bias, adjacent pairs, and fp32 in the angles and in all that
+ * is pooled. */
 typedef struct hk_compress_kernels {
-    hk_kernel step, short_span, any, ungated, ungated_any;
+    hk_kernel step, save, short_span, any, ungated, ungated_any;
     hk_kernel pairs, long_span; /* only for MLA rows */
 } hk_compress_kernels;
 

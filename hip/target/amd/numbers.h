@@ -71,6 +71,9 @@ HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
     return bits_as<uint32_t>(bits_as<pair>(a) * bits_as<pair>(b));
 }
 
+// It is NVIDIA's, and never called.
+__device__ uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b);
+
 // Packing rounds to nearest even, and makes any NaN 0x7FFF, as NVIDIA's instructions do.
 HK_DEVICE uint32_t pack_fp16(float low, float high) {
     const auto round = [](float x) -> uint32_t {

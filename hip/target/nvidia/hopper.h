@@ -215,11 +215,6 @@ HK_DEVICE uint32_t max_abs_bf16_pairs(uint32_t a, uint32_t b) {
     return a;
 }
 
-HK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
-}
-
 } // namespace hipkv::hopper
 
 #endif

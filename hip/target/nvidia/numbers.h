@@ -72,6 +72,12 @@ HK_DEVICE uint32_t multiply_fp16_pairs(uint32_t a, uint32_t b) {
     return a;
 }
 
+// Before Hopper there is only the fused form. Adding -0 changes nothing.
+HK_DEVICE uint32_t multiply_bf16_pairs(uint32_t a, uint32_t b) {
+    asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+    return a;
+}
+
 HK_DEVICE uint32_t pack_fp16(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));

@@ -8,6 +8,7 @@ enum {
                   HIPKV_INDEXER_HADAMARD,
     /* Up to so many rows, each has a block of its own, so that decode's groups run side by side. */
     ENOUGH_BLOCKS = 256,
+    ENOUGH_SAVING_BLOCKS = 1024, /* which are smaller */
     /* The blocks of a larger step would queue, and then smaller ones are faster. */
     MOST_STEP_ELEMENTS = 128 * HK_COMPRESS_MLA_WIDTH
 };
@@ -194,15 +195,16 @@ static hk_kernel *choose_kernel(hk_compress_kernels *kernels, const hk_compress_
 
 /* A block that pools fresh groups gets about one. The other jobs leave most rows alone. */
 static void launch_jobs(hk_call *call, hk_kernel *kernel, hk_compress_params *p, uint32_t jobs) {
+    const int64_t enough = jobs == HK_SAVE_STATES ? ENOUGH_SAVING_BLOCKS : ENOUGH_BLOCKS;
     const int64_t most = hk_min(jobs & HK_POOL_FRESH ? p->ratio : INT32_MAX,
                                 HK_COMPRESS_MOST_BLOCK_ROWS(kernel->threads));
     p->jobs = jobs;
-    p->block_rows = (int32_t)hk_min(hk_max(p->rows.count / ENOUGH_BLOCKS, 1), most);
+    p->block_rows = (int32_t)hk_min(hk_max(p->rows.count / enough, 1), most);
     hk_launch(call, kernel, hk_ceil_div(p->rows.count, p->block_rows), p);
 }
 
-static void launch_pooling(hk_call *call, hk_kernel *kernel, hk_compress_params *p,
-                           bool is_decode) {
+static void launch_pooling(hk_call *call, hk_compress_kernels *kernels, hk_kernel *kernel,
+                           hk_compress_params *p, bool is_decode) {
     if (is_decode) {
         launch_jobs(call, kernel, p, HK_SAVE_STATES | HK_POOL_FRESH | HK_POOL_RESUMED);
     } else if (p->is_paged) {
@@ -212,7 +214,7 @@ static void launch_pooling(hk_call *call, hk_kernel *kernel, hk_compress_params 
     } else {
         /* A chunk's last tokens overwrite those that its first groups need. */
         launch_jobs(call, kernel, p, HK_POOL_FRESH | HK_POOL_RESUMED);
-        launch_jobs(call, kernel, p, HK_SAVE_STATES);
+        launch_jobs(call, kernel == &kernels->any ? kernel : &kernels->save, p, HK_SAVE_STATES);
     }
 }
 
@@ -239,9 +241,10 @@ hipkv_status hipkv_compress(const hipkv_compress_args *given, const hipkv_launch
     const bool is_decode = args.flags & HIPKV_COMPRESS_DECODE;
     hk_kernel *kernel = choose_kernel(kernels, &p, is_decode && rows * width <= MOST_STEP_ELEMENTS);
     if (kernel == &kernels->step) {
+        p.block_rows = 1;
         hk_launch(&call, kernel, 2 * rows, &p);
     } else if (p.gates.dtype) {
-        launch_pooling(&call, kernel, &p, is_decode);
+        launch_pooling(&call, kernels, kernel, &p, is_decode);
     } else {
         p.jobs = HK_POOL_FRESH;
         hk_launch(&call, kernel, hk_ceil_div(rows, HK_COMPRESS_UNGATED_ROWS), &p);

@@ -41,10 +41,15 @@ HK_DEVICE void store_wave_rows(const hk_attention_params &params, const kv_split
                 store(&staged[matrix::operand_row()][column - first], four);
         });
         wave_barrier();
-        if (first + COLUMNS == HK_MAX_VALUE_WIDTH && __builtin_expect(params.has_angles, 0))
-            undo_rotation_in_wave<COLUMNS>(params, split, 16 * wave_index(), staged);
         NO_UNROLL
         for (int pass = 0; pass < PASSES; pass++) {
+            if (first + COLUMNS == HK_MAX_VALUE_WIDTH && __builtin_expect(params.has_angles, 0)) {
+                undo_rotation_of_run<COLUMNS>(
+                    params.angles,
+                    position_of_row(params, split, 16 * wave_index() + RUN_ROWS * pass),
+                    staged + RUN_ROWS * pass);
+                wave_barrier();
+            }
             const row_target target = {wave_shuffle(own.to, row_in(pass)),
                                        wave_shuffle(own.factor, row_in(pass))};
             quad held[COLUMNS / STEP];

@@ -28,6 +28,7 @@ struct wave_handover<Steps, true> {
     alignas(16) typename Steps::weights p[RUNS][WAVES][64];
     float factors[16 * WAVES]; // what O is multiplied by before it gains those
     row_target targets[16 * WAVES];
+    int32_t positions[16 * WAVES / RUN_ROWS]; // of the RoPE to undo
     float last_factors[WAVES][16 * WAVES];
 
     static HK_DEVICE int score_wave() { return wave_index() - WAVES; }
@@ -57,6 +58,8 @@ struct wave_handover<Steps, true> {
         if (matrix::operand_part() == 0) {
             store_softmax(params, row, whole);
             targets[own] = target_of(params, row, whole, sink);
+            if (__builtin_expect(params.has_angles, 0) && own % RUN_ROWS == 0)
+                positions[own / RUN_ROWS] = position_of_row(params, split, own);
             for_each<WAVES>([&](int run) { last_factors[run][own] = of_runs[run]; });
         }
         block_barrier();
@@ -138,11 +141,15 @@ struct cdna_value_wave {
                 store(&staged[matrix::operand_row()][column - rows * COLUMNS], four);
             });
             wave_barrier();
-            if (__builtin_expect(params.has_angles, 0) && run == Steps::RUNS - 1)
-                undo_rotation_in_wave<COLUMNS>(params, split, 16 * rows, staged);
             // Eight neighbouring lanes store a run of one row.
             NO_UNROLL
             for (int first = 0; first < 16; first += 64 / ROW_LANES) {
+                if (__builtin_expect(params.has_angles, 0) && run == Steps::RUNS - 1) {
+                    undo_rotation_of_run<COLUMNS>(read_anew(params).angles,
+                                                  from.positions[(16 * rows + first) / RUN_ROWS],
+                                                  staged + first);
+                    wave_barrier();
+                }
                 const unsigned row = first + lane_index() / ROW_LANES;
                 quad held[COLUMNS / STEP];
                 for_each<COLUMNS / STEP>(

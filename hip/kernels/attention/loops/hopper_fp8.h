@@ -115,8 +115,8 @@ struct hopper_fp8_loop {
                  chunk += LANES) {
                 auto words = load<bytes16>(chunk_at(chunk));
                 for (uint32_t &word : words.at)
-                    word = hopper::multiply_bf16_pairs(
-                        word, pack_bf16(power.reciprocal(), power.reciprocal()));
+                    word = multiply_bf16_pairs(word,
+                                               pack_bf16(power.reciprocal(), power.reciprocal()));
                 store(chunk_at(chunk), words);
             }
         return power.value();

@@ -20,8 +20,12 @@ struct hopper_fp8_config {
 
     static constexpr int REGISTERS = 128;
     static constexpr bool IS_SHORT = ROWS > 16 && THREADS == 4 * GROUP; // of registers
-    static constexpr int VALUE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 168 : 152;
-    static constexpr int SCORE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 120 : 136;
+    // With fp8 products the scores decode nothing, and can lend some more.
+    static constexpr int LENT = ROWS == 64 && HAS_FP8_PRODUCTS<codec> ? 8 : 0;
+    static constexpr int VALUE_REGISTERS = !IS_SHORT ? REGISTERS : ROWS == 64 ? 168 + LENT : 152;
+    static constexpr int SCORE_REGISTERS = !IS_SHORT    ? REGISTERS
+                                           : ROWS == 64 ? 120 - 2 * LENT
+                                                        : 136;
     static constexpr int PRODUCER_REGISTERS = 4 * REGISTERS - 2 * VALUE_REGISTERS - SCORE_REGISTERS;
 
     using value_barrier = hopper::named_barrier<1, VALUE_THREADS>;

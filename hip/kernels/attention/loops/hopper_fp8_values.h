@@ -13,8 +13,8 @@ struct hopper_fp8_values {
     using codec = typename Config::codec;
     static constexpr int ROWS = Config::ROWS, RUNS = ROWS / RUN_ROWS, STAGES = Config::STAGES;
     static constexpr int PARTS = 4, KEY_STEPS = Config::KEYS / 16;
-    // Of operands. Beside 64 rows there are registers for only two.
-    static constexpr int BATCH = ROWS == 64 ? 1 : PARTS;
+    // Of operands. Beside 64 rows there are registers for only two, or four with those lent.
+    static constexpr int BATCH = ROWS < 64 ? PARTS : Config::LENT ? 2 : 1;
 
     static constexpr int ROW_LANES = Config::ROW_LANES, QUADS = Config::QUADS;
     static constexpr bool HAS_FACTORS = !HAS_FP8_PRODUCTS<codec>;
