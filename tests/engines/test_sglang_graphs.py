@@ -34,7 +34,10 @@ def test_deepseek_v41_in_528_and_288_bytes(layout):
 
 @pytest.mark.parametrize("model", ["glm_moe_dsa", "glm5_next", "deepseek_v4", "deepseek_v3"])
 def test_fp8_with_preemption(model):
-    assert figure(in_graphs(model, *FP8, SGLANG_TEST_RETRACT="1"), "num_retractions") > 0
+    """A preempted request of GLM-5.3-Flash starts over, and the check has room for only a few."""
+    interval = "25" if model == "glm5_next" else "3"
+    output = in_graphs(model, *FP8, SGLANG_TEST_RETRACT="1", SGLANG_TEST_RETRACT_INTERVAL=interval)
+    assert figure(output, "num_retractions") > 0
 
 
 @pytest.mark.parametrize("model", ["deepseek_v32", "deepseek_v4", "glm4_moe_lite"])
