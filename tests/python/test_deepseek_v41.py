@@ -25,7 +25,7 @@ def new_cache(format, ratio=1):
     if format == "plain":
         return Cache(full((*shape, 512), torch.nan, torch.bfloat16), rope_dim=64)
     data = zero_bytes(*shape, hipkv.format_info(format).row_bytes)
-    return Cache(data, format, "fp8_e4m3" if format == "deepseek_v4" else None)
+    return Cache(data, format, None if "fp4" in format else "fp8_e4m3")
 
 
 class Stack:
@@ -53,7 +53,7 @@ class Stack:
         positions, ratio = self.positions, layer.role.ratio
         self.rows, self.keys, (value_states, gate_states) = self.written[layer]
         options = {"rotation": self.rotation, "slots": self.last_slots(1, ratio)[:, 0]}
-        options |= {"round_normed": True, "round_rotated": True}
+        options |= {"round_normed": True}
         pooling = {"value_states": value_states, "gate_states": gate_states}
         pooling |= {"gates": layer.gates[positions], "state_slots": positions % 2}
         unrotated = full((len(positions), 512), 0, torch.bfloat16)
@@ -64,11 +64,14 @@ class Stack:
             norm=Norm("rms", layer.row_norm, EPSILON),
             cache=self.rows,
             out=unrotated,
+            round_rotated="v41" not in self.rows.format,
             **options | (pooling if ratio > 1 else {}),
         )
         keys = (unrotated.float() @ layer.key_projection.float()).bfloat16()
         norm = Norm("rms", layer.key_norm, EPSILON)
-        hipkv.compress(keys, positions, ratio, norm=norm, cache=self.keys, **options)
+        hipkv.compress(
+            keys, positions, ratio, norm=norm, cache=self.keys, round_rotated=True, **options
+        )
 
     def select(self, layer):
         positions, (ratio, writes, _) = self.positions, layer.role
@@ -134,7 +137,10 @@ def steps():
     return *positions[:-DECODE_STEPS].split(CHUNK), *positions[-DECODE_STEPS:].split(1)
 
 
-@pytest.mark.parametrize("window_format, compressed_format", [["plain"] * 2, ["deepseek_v4"] * 2])
+@pytest.mark.parametrize(
+    "window_format, compressed_format",
+    [["plain"] * 2, ["deepseek_v4"] * 2, ["deepseek_v41", "deepseek_v41_fp4"]],
+)
 def test_shared_caches_candidate_blocks_and_the_mxfp4_indexer(window_format, compressed_format):
     """A near tie may swap keys, so the model follows hipkv's choices, which are checked apart."""
     tables = angles(TOKENS), angles(TOKENS)

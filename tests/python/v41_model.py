@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import rms_norm
 
 from support import DEVICE, INF, attention, indexer_scores, quantize, randn
-from v4_support import pool, rotate
+from v4_support import pool, rotate, v41_page
 
 EPSILON, HEADS, INDEXER_HEADS, BLOCK_SIZE, SOFTMAX_SCALE = 1e-20, 8, 32, 8, 512**-0.5
 
@@ -64,12 +64,15 @@ def in_mxfp4(rows):
     return ((scaled / spacing).round() * spacing * scales).flatten(-2)
 
 
-# What a cache of each format gives back.
-STORED = {"plain": lambda rows: rows, "deepseek_v4": in_584_bytes}
+def stored(rows, cos_sin, format):
+    """What a cache gives back of rotated rows. V4.1's own formats take them from fp32."""
+    if "v41" in format:
+        return v41_page(rotate(rows, cos_sin, torch.float32), format)[1]
+    return in_584_bytes(rotate(rows, cos_sin)) if "v4" in format else rotate(rows, cos_sin)
 
 
 def window_rows(layer, format):
-    return STORED[format](rotate(layer.window_rows, layer.cos_sin))
+    return stored(layer.window_rows, layer.cos_sin, format)
 
 
 def compressed_rows_and_keys(layer, format):
@@ -77,7 +80,7 @@ def compressed_rows_and_keys(layer, format):
     rows = normed(pool(layer.values, layer.gates, ratio), layer.row_norm)
     keys = normed((rows.double() @ layer.key_projection.double()).bfloat16(), layer.key_norm)
     cos_sin = layer.cos_sin[::ratio]
-    return STORED[format](rotate(rows, cos_sin)), in_mxfp4(rotate(keys, cos_sin))
+    return stored(rows, cos_sin, format), in_mxfp4(rotate(keys, cos_sin))
 
 
 def scores(layer, keys, positions):

@@ -20,8 +20,6 @@ template <int WIDTH, int STRIDE>
 HK_DEVICE void undo_rotation_of_run(const hk_angles &angles, int32_t position,
                                     float (*rows)[STRIDE]) {
     static_assert(WIDTH >= HIPKV_MAX_INVERSE_ROPE_DIM);
-    // AMD's library has this in hundreds of kernels, so there it stays short.
-    [[maybe_unused]] constexpr int UNROLLED = TARGET & HK_NVIDIA ? RUN_ROWS : 1;
     NO_UNROLL
     for (int pair = lane_index(); pair < angles.pairs; pair += WAVE_SIZE) {
         float cosine = 0, sine = 0;
@@ -29,7 +27,10 @@ HK_DEVICE void undo_rotation_of_run(const hk_angles &angles, int32_t position,
             const hk_view &table = angles.cos_sin;
             cosine = load_unscaled(table.dtype, element_at(table, position, pair));
             sine = load_unscaled(table.dtype, element_at(table, position, angles.pairs + pair));
-        } UNROLL_BY(UNROLLED)
+        }
+        // AMD's library has this in hundreds of kernels, so there it stays short.
+        [[maybe_unused]] constexpr int UNROLLED = TARGET & HK_NVIDIA ? RUN_ROWS : 1;
+        UNROLL_BY(UNROLLED)
         for (int row = 0; row < RUN_ROWS; row++) {
             float *at = &rows[row][WIDTH - 2 * (angles.pairs - pair)];
             auto two = load<packet<float, 2>>(at);

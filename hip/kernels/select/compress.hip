@@ -17,7 +17,7 @@ template <int WIDTH, bool IS_KEY = WIDTH == HIPKV_INDEXER_DIM>
 using small_block =
     pooling_block<WIDTH, IS_KEY ? 64 : 128, HK_COMPRESS_SHORT_SPAN, true, IS_KEY ? 12 : 3>;
 template <int WIDTH>
-using general_block = pooling_block<WIDTH, WIDTH == HIPKV_INDEXER_DIM ? 64 : 128, 4, false, 1>;
+using general_block = pooling_block<WIDTH, WIDTH / 2, 8, false, 1>;
 
 template <int WIDTH>
 constexpr int UNGATED_THREADS = HK_COMPRESS_UNGATED_ROWS * row_share<WIDTH>::LANES;

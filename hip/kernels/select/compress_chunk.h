@@ -11,24 +11,26 @@ namespace hipkv {
 // So many threads have 128 KiB of values and gates in flight, a quarter of V4's longest softmax.
 constexpr int LARGE_THREADS = 512;
 
-// A slice of the block's threads covers a row in PASSES of COLUMNS each, BATCH tokens at a time.
+// A team of the block's threads covers a row in PASSES of COLUMNS each, BATCH tokens at a time. A
+// long softmax is dealt to slices, batch by batch. Every block has as many, so all give the same
+// bits.
 template <int WIDTH, int BLOCK_THREADS, int BATCH, bool IS_USUAL, int BLOCKS>
 struct pooling_block {
     static constexpr int THREADS = BLOCK_THREADS, BLOCKS_PER_UNIT = BLOCKS;
     static constexpr int COLUMNS = THREADS == LARGE_THREADS ? 4 : lesser(WIDTH / THREADS, 4);
-    static constexpr int PARTS = WIDTH / COLUMNS, SLICES = (THREADS + PARTS - 1) / PARTS,
-                         PASSES = SLICES * PARTS / THREADS;
+    static constexpr int PARTS = WIDTH / COLUMNS, TEAMS = (THREADS + PARTS - 1) / PARTS,
+                         PASSES = TEAMS * PARTS / THREADS;
     // A short softmax is one batch. The model that pools pairs has no bias.
     static constexpr bool IS_SHORT = IS_USUAL && THREADS < LARGE_THREADS, HAS_BIAS = BATCH > 2;
     static constexpr int MOST_SPAN = IS_SHORT ? BATCH : 2 * HIPKV_MAX_KPOOL_SIZE;
+    static constexpr int SLICES = IS_SHORT || WIDTH == HIPKV_INDEXER_DIM ? 1 : 4;
 
     block_plan<MOST_SPAN, THREADS> plan;
     source sources[MOST_SPAN];
     gated_sum partials[SLICES][SLICES > 1 ? WIDTH : 1];
     alignas(piece) float pooled[WIDTH];
 
-    HK_DEVICE void pool_slice(const hk_compress_params &p) {
-        const int slice = SLICES > 1 ? thread_index() / PARTS : 0;
+    HK_DEVICE void pool_slice(const hk_compress_params &p, int slice) {
         const auto column_of = [](int pass) {
             return (thread_index() % PARTS + pass * THREADS) * COLUMNS;
         };
@@ -63,11 +65,12 @@ struct pooling_block {
     }
 
     HK_DEVICE void join_slices() {
-        if (const int column = thread_index(); column < WIDTH) {
+        for_each<WIDTH / THREADS>([&](int pass) {
+            const int column = pass * THREADS + thread_index();
             gated_sum total = partials[0][column];
             add_parts<SLICES - 1>(total, [&](int i) { return partials[i + 1][column]; });
             pooled[column] = quick_mean_of(total);
-        }
+        });
         block_barrier();
     }
 
@@ -79,7 +82,9 @@ struct pooling_block {
                 break;
         }
         block_barrier();
-        pool_slice(read_anew(p));
+        NO_UNROLL
+        for (int first = 0; first < SLICES; first += TEAMS)
+            pool_slice(read_anew(p), first + (TEAMS > 1 ? thread_index() / PARTS : 0));
         block_barrier();
         if constexpr (SLICES > 1)
             join_slices();

@@ -138,13 +138,14 @@ struct pending_row {
         const bool is_placed = IS_USUAL && has_native_codes<WIDTH>(writer) && target.slot >= 0;
         return {target, is_placed ? native_place_of<WIDTH>(writer, target.slot) : row_place{},
                 load_lane_angles<share::PIECES>(writer.angles, target.rope_position, row.column(0)),
-                load_lane_norm(writer.norm, row.columns().at)};
+                given.norm.width ? load_lane_norm(writer.norm, row.columns().at)
+                                 : lane_norm<share::PIECES>{}};
     }
 
     // All lanes of a wave come here.
     HK_DEVICE void write(const hk_row_writer &given, share row) const {
         const hk_row_writer writer = as_known<WIDTH, IS_USUAL>(given);
-        if (IS_USUAL || given.norm.width)
+        if (given.norm.width)
             normalize<share::LANES>(writer.norm, norm, row.pieces, row.columns().at);
         if (writer.flags & HIPKV_COMPRESS_ROUND_NORMED)
             row.round_to_bf16();

@@ -65,8 +65,8 @@ typedef struct hk_compress_params {
 } hk_compress_params;
 
 /* Those not named "any" take only the usual call: packed tensors and none of fp16, an aligned
- * cache, RMSNorm with a weight and no bias, adjacent pairs, and fp32 in the angles and in all that
- * is pooled. */
+ * cache, no norm or RMSNorm with a weight and no bias, adjacent pairs, and fp32 in the angles and
+ * in all that is pooled. */
 typedef struct hk_compress_kernels {
     hk_kernel step, save, short_span, any, ungated, ungated_any;
     hk_kernel pairs, long_span; /* only for MLA rows */

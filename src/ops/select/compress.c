@@ -172,7 +172,7 @@ static bool is_usual(const hk_compress_params *p) {
             return false;
     const hk_angles *angles = &writer->angles;
     return (!writer->keys.dtype || writer->keys.is_aligned) && !writer->norm.subtracts_mean &&
-           !writer->norm.bias.dtype && writer->norm.weight.dtype &&
+           !writer->norm.bias.dtype && (writer->norm.weight.dtype || !writer->norm.width) &&
            writer->norm.weight.dtype != HIPKV_FP16 && p->values.dtype != HIPKV_FP16 &&
            writer->out.dtype != HIPKV_FP16 &&
            (!angles->pairs || (angles->is_adjacent && angles->cos_sin.dtype == HIPKV_FP32));

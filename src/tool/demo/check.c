@@ -125,7 +125,10 @@ void check_row(const demo_layer *layer, const demo_pass *pass, int64_t row, int 
     hipkv_sparse_mla_args *args = slice_attention(&slice, &pass->attention, row, 1);
     args->q = remake_tokens(&own, layer, request, &position, 1, model->heads);
     args->keys = &chosen.keys;
+    hipkv_rotation rotation;
     if (model->window) {
+        rotation = rotation_at(layer, NEW_INDICES(HIPKV_INT32, position));
+        args->inverse_rotation = &rotation;
         remake_compressed(&chosen, layer, request, positions, count);
         for (count = 0; count < model->window && count <= position; count++)
             positions[count] = position - count;

@@ -130,6 +130,7 @@ void make_pass(demo_pass *pass, demo_layer *layer, int64_t rows) {
     pass->attention =
         HIPKV_MAKE(hipkv_sparse_mla_args, .q = queries_of(pass->activations), .keys = &pass->chosen,
                    .extra_keys = model->window ? &pass->window : NULL, .sinks = layer->sinks,
+                   .inverse_rotation = model->window ? &pass->rotation : NULL,
                    .out = allocate_unwatched(
                        hipkv_tensor_3d(NULL, layer->dtype, rows, model->heads, VALUE_WIDTH)),
                    .softmax_scale = 1 / sqrtf((float)width), .variant = layer->job->variant);

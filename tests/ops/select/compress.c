@@ -68,7 +68,7 @@ static hipkv_compress_args rows_of(hipkv_compress_args args, int64_t first, int6
 }
 
 /* Real gates round differently in the reference, so it judges one call within a tolerance, and
- * chunks are held to that call's bits. */
+ * chunks and the general kernel are held to that call's bits. */
 static void check_chunks_and_drafts(compress_shape shape) {
     enum { DRAFTS = 3 };
     const int length = shape.most_tokens;
@@ -81,8 +81,9 @@ static void check_chunks_and_drafts(compress_shape shape) {
     fill_normal(whole.values, 1);
     fill_normal(whole.gates, 3);
     whole.gate_bias = shape.ratio > 2 ? fill_normal(whole.gate_bias, 1) : (hipkv_tensor){0};
-    hipkv_compress_args chunked = whole, exact = whole;
+    hipkv_compress_args chunked = whole, strided = whole, exact = whole;
     chunked.out = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, length + 1, WIDTH);
+    strided.out = NEW_TENSOR(HIPKV_FP32, LAYOUT_STRIDED, length + 1, WIDTH);
     exact.out = NEW_TENSOR(HIPKV_FP32, LAYOUT_DENSE, length + 1, WIDTH);
     const size_t row_bytes = (size_t)whole.values.strides[0] * sizeof(float);
     chunked.values.data = mirror_alloc(row_bytes * (size_t)length);
@@ -100,13 +101,16 @@ static void check_chunks_and_drafts(compress_shape shape) {
         ASSERT_SUCCESS(hipkv_compress(&step, NULL));
     }
     ASSERT_SUCCESS(hipkv_compress(&whole, NULL));
+    ASSERT_SUCCESS(hipkv_compress(&strided, NULL));
     reference_compress(&exact, NULL);
     for (int row = shape.ratio - 1; row < length; row += shape.ratio) {
         accept_row(&whole.out, row);
         accept_row(&chunked.out, row);
+        accept_row(&strided.out, row);
         for (int d = 0; d < WIDTH; d++) {
             const double got = get_value(&whole.out, row, d, 0);
             if (got != get_value(&chunked.out, row, d, 0) ||
+                got != get_value(&strided.out, row, d, 0) ||
                 !(distance(got, get_value(&exact.out, row, d, 0)) < 2e-5))
                 cr_assert_fail("ratio %d, row %d, element %d is %g", shape.ratio, row, d, got);
         }
