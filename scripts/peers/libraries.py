@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .compressor import VLLM_COMPRESSOR, Compress, vllm_compressor
 from .selection import SGLANG_TOPK, Select, TopK, deep_gemm, sglang_topk
 from .workloads import FP8, Attention, Copy, Dense, Entry, Paged
 
-Workload = Attention | Dense | TopK | Select | Copy
+Workload = Attention | Dense | TopK | Select | Copy | Compress
 LATENT, TILE_HEADS = 512, 64
 
 
@@ -240,4 +241,5 @@ LIBRARIES: dict[str, Callable[[Any, Workload], Iterator[Entry]]] = {
     "sglang.kernels.ops.attention.sparse_mla_q8kv8_prefill_sm90": sglang_q8kv8,
     SGLANG_TOPK: sglang_topk,
     "vllm.third_party.deep_gemm": deep_gemm,
+    VLLM_COMPRESSOR: vllm_compressor,
 }

@@ -59,8 +59,11 @@ def test_compare_peers():
     cases += [f"prefill/bf16-576/h4/k128/{kind}" for kind in ("overlap", "causal")]
     cases += ["decode/fp8-576/h4/b2/qfp8", "prefill/fp8-576/h4/k128/qfp8"]
     cases += ["select/decode/h4/b2/n99/k8/q2", "select/prefill/h4/t3/n99/k8"]
-    lines = map(json.loads, python(ROOT / "scripts/compare-peers", "--json", *cases).splitlines())
-    assert [line["case"] for line in lines if line["library"] == "PyTorch"] == cases
+    cases += ["compress/decode/d512/r4/pages/b2"]  # which has no form in plain PyTorch
+    output = python(ROOT / "scripts/compare-peers", "--json", *cases)
+    lines = [*map(json.loads, output.splitlines())]
+    assert [line["case"] for line in lines if line["library"] == "PyTorch"] == cases[:-1]
+    assert [line["case"] for line in lines if line["library"] == "hipkv"] == cases
 
 
 def test_host_time():

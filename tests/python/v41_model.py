@@ -64,15 +64,15 @@ def in_mxfp4(rows):
     return ((scaled / spacing).round() * spacing * scales).flatten(-2)
 
 
-def stored(rows, cos_sin, format):
-    """What a cache gives back of rotated rows. V4.1's own formats take them from fp32."""
+def stored(rows, format):
+    """What a cache gives back."""
     if "v41" in format:
-        return v41_page(rotate(rows, cos_sin, torch.float32), format)[1]
-    return in_584_bytes(rotate(rows, cos_sin)) if "v4" in format else rotate(rows, cos_sin)
+        return v41_page(rows, format)[1]
+    return in_584_bytes(rows) if "v4" in format else rows
 
 
 def window_rows(layer, format):
-    return stored(layer.window_rows, layer.cos_sin, format)
+    return stored(rotate(layer.window_rows, layer.cos_sin), format)
 
 
 def compressed_rows_and_keys(layer, format):
@@ -80,7 +80,8 @@ def compressed_rows_and_keys(layer, format):
     rows = normed(pool(layer.values, layer.gates, ratio), layer.row_norm)
     keys = normed((rows.double() @ layer.key_projection.double()).bfloat16(), layer.key_norm)
     cos_sin = layer.cos_sin[::ratio]
-    return stored(rows, cos_sin, format), in_mxfp4(rotate(keys, cos_sin))
+    rows = rotate(rows, cos_sin, torch.float32 if "v41" in format else torch.bfloat16)
+    return stored(rows, format), in_mxfp4(rotate(keys, cos_sin))
 
 
 def scores(layer, keys, positions):
