@@ -153,6 +153,28 @@ Test(limits, a_call_of_too_many_turns_is_refused) {
                    sparse_mla(1 << 24, sizes, &launch));
 }
 
+/* A call's first launch would refuse these outputs, whose rows overlap. */
+Test(limits, the_limits_of_later_kernels_are_checked_before_the_first_launch) {
+    enum { ROWS = 1 << 24 };
+    hipkv_plan plan = HIPKV_INIT(hipkv_plan);
+    const hipkv_launch *launch = &HIPKV_MAKE(hipkv_launch, .plan = &plan);
+    const hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 1,
+                                         .num_pages = 1, .nope_dim = 512);
+    const hipkv_keys shared = HIPKV_MAKE(hipkv_keys, .flags = HIPKV_KEYS_SHARED, .cache = &cache,
+                                         .slots = MATRIX(INT32, ROWS, 1 << 16));
+    hipkv_tensor heads = BLOCK(BF16, ROWS, 8, 512), tokens = MATRIX(INT32, ROWS, 1 << 16);
+    heads.strides[0] = heads.strides[1];
+    tokens.strides[0] = tokens.strides[1];
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "rows, at these sizes, is",
+                   CALL(sparse_mla, .q = heads, .keys = &shared, .out = heads, .softmax_scale = 1,
+                        .splits = 512, .variant = hipkv_sparse_mla_variant(0)));
+    const hipkv_indexer_keys keys = ragged_keys(ROWS, 64);
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "rows of this width is 16777216",
+                   CALL(select, .query = BLOCK(FP8_E4M3, ROWS, 8, DIM),
+                        .weights = MATRIX(FP32, ROWS, 8), .keys = &keys, .k = 8,
+                        .blocks = MATRIX(INT32, ROWS, 1), .block_size = 8, .tokens = tokens));
+}
+
 static void move_no_rows(const hipkv_launch *launch) {
     const hipkv_cache cache = HIPKV_MAKE(hipkv_cache, .dtype = HIPKV_BF16, .page_size = 16,
                                          .num_pages = 1, .nope_dim = DIM);

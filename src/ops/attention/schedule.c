@@ -187,10 +187,11 @@ static void fill_trace(hk_attention_trace *trace, const choice *c,
         hk_call_class(hk_attention_needs(c->costs->device, params).storages, params->heads);
 }
 
-void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const choice *c,
-                         hk_attention_workspace workspace, hk_attention_params *params) {
+hk_attention_pass hk_schedule_attention(hk_call *call, const hipkv_sparse_mla_args *args,
+                                        const choice *c, hk_attention_workspace workspace,
+                                        hk_attention_params *params) {
     if (call->status)
-        return;
+        return (hk_attention_pass){0};
     call->plan.kernel = c->kernel->kernel.name;
     const hk_device *device = hk_current_device(call);
     hk_schedule *schedule = &params->schedule;
@@ -231,10 +232,14 @@ void hk_launch_attention(hk_call *call, const hipkv_sparse_mla_args *args, const
     }
 
     hk_check_row_chunks(call, groups, chunk);
-    for (int64_t first = 0; first < groups && !call->status; first += chunk) {
-        const int64_t end = hk_min(first + chunk, groups);
-        const int64_t in_line = hk_max(end - hk_max(first, groups - line_groups), 0);
-        launch_groups(call, c, first, end - first, in_line, params);
+    return (hk_attention_pass){c, params, groups, line_groups, chunk};
+}
+
+void hk_launch_attention(hk_call *call, hk_attention_pass pass) {
+    for (int64_t first = 0; first < pass.groups && !call->status; first += pass.groups_a_launch) {
+        const int64_t end = hk_min(first + pass.groups_a_launch, pass.groups);
+        const int64_t in_line = hk_max(end - hk_max(first, pass.groups - pass.line_groups), 0);
+        launch_groups(call, pass.choice, first, end - first, in_line, pass.params);
     }
 }
 
@@ -246,5 +251,5 @@ void hk_run_attention(hk_call *call, const hipkv_sparse_mla_args *args,
     workspace.memory =
         hk_claim_workspace(call, (size_t)(HK_RECORD_BYTES + workspace.partial_bytes));
     const choice c = hk_choose_attention(call, args, params, workspace.partial_bytes);
-    hk_launch_attention(call, args, &c, workspace, params);
+    hk_launch_attention(call, hk_schedule_attention(call, args, &c, workspace, params));
 }

@@ -70,9 +70,9 @@ static int64_t workspace_words(const hk_attention_params *params) {
     return hk_min(hk_min(wanted_words(params, 0), most) + second, most);
 }
 
-/* Gives the unions that the caller has not kept their shares of `words`, and finds them. */
-static void unite_in_workspace(hk_call *call, char *memory, int64_t words,
-                               hk_attention_params *params) {
+/* Gives the unions that the caller has not kept their shares of `words`, and returns them. */
+static hk_unite_keys_params place_missing_unions(char *memory, int64_t words,
+                                                 hk_attention_params *params) {
     const int64_t rows = params->rows.count;
     hk_unite_keys_params missing = {.rows = params->rows,
                                     .group_tokens = params->union_tokens.value,
@@ -90,7 +90,7 @@ static void unite_in_workspace(hk_call *call, char *memory, int64_t words,
         missing.lists[missing.num_lists] = params->lists[i];
         missing.unions[missing.num_lists++] = params->unions[i];
     }
-    launch_unite(call, &missing);
+    return missing;
 }
 
 /* The first pass, which reads the unions in place of the lists. */
@@ -144,7 +144,7 @@ void hk_run_shared_attention(hk_call *call, const hipkv_sparse_mla_args *args,
         may_share ? hk_choose_attention(call, args, &first, partial_bytes) : listed;
     if (!may_share ||
         !(args->variant || is_worth_trying(device, params, sharing, &united, &listed))) {
-        hk_launch_attention(call, args, &listed, workspace, params);
+        hk_launch_attention(call, hk_schedule_attention(call, args, &listed, workspace, params));
         return;
     }
 
@@ -153,12 +153,17 @@ void hk_run_shared_attention(hk_call *call, const hipkv_sparse_mla_args *args,
     params->unions[1] = sharing->unions[1];
     params->most_union_share =
         args->variant ? 1 : fminf(0.9F * key_ns_of(&listed) / key_ns_of(&united), 1);
-    unite_in_workspace(call,
-                       workspace.memory ? workspace.memory + HK_RECORD_BYTES + partial_bytes : NULL,
-                       words, params);
+    hk_unite_keys_params missing = place_missing_unions(
+        workspace.memory ? workspace.memory + HK_RECORD_BYTES + partial_bytes : NULL, words,
+        params);
     first = as_united(*params);
-    hk_launch_attention(call, args, &united, workspace, &first);
+    const hk_attention_pass first_pass =
+        hk_schedule_attention(call, args, &united, workspace, &first);
     const hk_attention_choice rest = hk_choose_attention(call, args, params, partial_bytes);
-    hk_launch_attention(call, args, &rest, workspace, params);
+    const hk_attention_pass second_pass =
+        hk_schedule_attention(call, args, &rest, workspace, params);
+    launch_unite(call, &missing);
+    hk_launch_attention(call, first_pass);
+    hk_launch_attention(call, second_pass);
     call->plan.kernel = united.kernel->kernel.name;
 }

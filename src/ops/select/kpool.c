@@ -65,14 +65,21 @@ hipkv_status hipkv_kpool_set(const hipkv_kpool_set_args *given, const hipkv_laun
     return hk_end(&call);
 }
 
+/* A row of no columns still has a count. */
+static int64_t expansion_blocks(const hk_expand_params *params) {
+    return hk_max(hk_ceil_div(params->width, HK_EXPAND_COLUMNS), 1);
+}
+
+void hk_check_expansion(hk_call *call, const hk_expand_params *params) {
+    hk_check_limit(call, "the number of rows of this width", params->rows.count,
+                   INT32_MAX / expansion_blocks(params));
+}
+
 void hk_launch_expansion(hk_call *call, const hk_expand_params *params, hk_view pools,
                          const hk_extent *extents) {
-    /* A row of no columns still has a count. */
-    const int64_t rows = params->rows.count;
-    const int64_t blocks = hk_max(hk_ceil_div(params->width, HK_EXPAND_COLUMNS), 1);
+    const int64_t blocks = expansion_blocks(params);
     const hk_kpool_expand_params all = {*params, pools, extents, hk_divisor_of(blocks)};
-    hk_check_limit(call, "the number of rows of this width", rows, INT32_MAX / blocks);
-    hk_launch(call, &hk_kpool_expand_kernel, rows * blocks, &all);
+    hk_launch(call, &hk_kpool_expand_kernel, params->rows.count * blocks, &all);
 }
 
 hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipkv_launch *launch) {
@@ -94,6 +101,7 @@ hipkv_status hipkv_kpool_expand(const hipkv_kpool_expand_args *given, const hipk
         hk_check_index_vector(&call, "lengths", &args.lengths, HK_OUTPUT | HK_OPTIONAL, rows);
     params.width = (int32_t)tokens.shape[1];
     hk_check_limit(&call, "the width of a row of tokens", tokens.shape[1], HIPKV_MAX_SCORES);
+    hk_check_expansion(&call, &params);
     hk_launch_expansion(&call, &params, pools.view, NULL);
     return hk_end(&call);
 }

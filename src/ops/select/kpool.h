@@ -6,6 +6,7 @@
 #include "params/select/expansion.h"
 #include "params/select/indexer.h"
 
+void hk_check_expansion(hk_call *call, const hk_expand_params *params);
 void hk_launch_expansion(hk_call *call, const hk_expand_params *params, hk_view pools,
                          const hk_extent *extents);
 

@@ -138,6 +138,7 @@ static void launch_among_blocks(hk_call *call, selection s, hk_block_lists lists
 
     const int64_t step = scores_bytes / row_bytes;
     hk_check_row_chunks(call, rows, step);
+    hk_check_expansion(call, &s.topk.expansion);
     for (int64_t first = 0; first < rows && !call->status; first += step) {
         s.scoring.chunk = s.topk.chunk =
             (hk_chunk){(int32_t)first, (int32_t)hk_min(first + step, rows), row_bytes};
