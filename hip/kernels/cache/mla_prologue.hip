@@ -111,7 +111,7 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, IS_FAST_PATH ? 4 : 1)
         return convert_or_rotate<false>(p.write, block, prologue_steps<false>{p.norm, p.join});
     }
     const hk_mla_prologue_params p = specialize<IS_FAST_PATH>(given);
-    const prologue_steps<IS_FAST_PATH> steps = {p.norm, p.join};
+    const prologue_steps<IS_FAST_PATH> steps = {read_anew(p).norm, p.join};
     if (block >= p.join.first_block)
         steps.move_query_nope(p.write, thread);
     else
@@ -135,8 +135,9 @@ __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 4)
 }
 
 __global__ void HK_LAUNCH_BOUNDS(HK_COPY_THREADS, 1)
-    mla_microscaled_any(HK_KERNEL_ARGUMENT hk_mla_prologue_params p, int64_t first_block) {
-    const int64_t block = begin_block(p, first_block);
+    mla_microscaled_any(HK_KERNEL_ARGUMENT hk_mla_prologue_params given, int64_t first_block) {
+    const int64_t block = begin_block(given, first_block);
+    const hk_mla_prologue_params &p = read_anew(given);
     microscaled_rows<false, true, true>::convert(p.write, block,
                                                  prologue_steps<false>{p.norm, p.join});
 }

@@ -189,7 +189,10 @@ HK_DEVICE void atomic_max(uint64_t *at, uint64_t value) {
            !__atomic_compare_exchange_n(at, &seen, value, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
         ;
 #else
-    __hip_atomic_fetch_max(at, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+    // clang 23 would hold a constant low word in a pair of registers, all through a loop.
+    auto low = (uint32_t)value;
+    keep_in_place(low);
+    __hip_atomic_fetch_max(at, value >> 32 << 32 | low, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
 #endif
 }
 
