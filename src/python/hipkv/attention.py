@@ -110,7 +110,7 @@ def sparse_mla(
     """With s = softmax_scale * q . key: out = sum(exp(s) * key[:D]) / (sum(exp(s)) + exp(sink)).
 
     q: [rows, heads, nope_dim + rope_dim], or with `q_rope`, its two parts. fp8 has `q_scale`.
-    extra_keys: more keys under the same softmax, from a cache of the same format.
+    extra_keys: more keys under the same softmax, from a cache of the same widths.
     sinks: [heads], fp32, not scaled.
     inverse_rotation: the RoPE, of adjacent pairs, to undo on the last elements of `out`.
     out: [rows, heads, D], with D = 512, or 256 if that is nope_dim. A new one has q's type, or
