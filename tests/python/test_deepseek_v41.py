@@ -49,6 +49,11 @@ class Stack:
         options = {"requests": self.requests, "compression": ratio}
         return hipkv.window_slots(table, self.positions, width, **options).slots
 
+    def rows_of(self, layer):
+        size = PAGE_SIZE // layer.role.ratio
+        slots = self.pages[0, :, None] * size + torch.arange(size, device=DEVICE)
+        return torch.cat(hipkv.mla_get(self.written[layer][0], slots.flatten()), 1)
+
     def write(self, layer):
         positions, ratio = self.positions, layer.role.ratio
         self.rows, self.keys, (value_states, gate_states) = self.written[layer]
@@ -142,7 +147,10 @@ def steps():
     [["plain"] * 2, ["deepseek_v4"] * 2, ["deepseek_v41", "deepseek_v41_fp4"]],
 )
 def test_shared_caches_candidate_blocks_and_the_mxfp4_indexer(window_format, compressed_format):
-    """A near tie may swap keys, so the model follows hipkv's choices, which are checked apart."""
+    """A near tie may swap keys, so the model follows hipkv's choices, which are checked apart.
+
+    The same holds for rows in fp4, where one code that rounds the other way outweighs all else.
+    """
     tables = angles(TOKENS), angles(TOKENS)
     layers = [model.Layer(role, TOKENS, tables[role.ratio > 0]) for role in ROLES]
     stack = Stack(layers, window_format, compressed_format)
@@ -157,6 +165,7 @@ def test_shared_caches_candidate_blocks_and_the_mxfp4_indexer(window_format, com
             out, (ratio, writes, selects) = stack.forward(layer, positions), layer.role
             if writes:
                 rows, keys = written[layer]
+                rows = stack.rows_of(layer) if "fp4" in compressed_format else rows
             if selects:
                 scores, chosen = model.scores(layer, keys, positions), stack.chosen
                 if not writes:
@@ -170,4 +179,7 @@ def test_shared_caches_candidate_blocks_and_the_mxfp4_indexer(window_format, com
             assert_near(out, expected, 1e-2)
     means = {name: torch.cat(each).mean().item() for name, each in shares.items()}
     print(means)
+    if "fp4" in compressed_format:
+        for layer, (rows, _) in written.items():
+            assert (stack.rows_of(layer) != rows).float().mean() <= 1e-4
     assert len(means) == 5 and all(mean >= LEAST_AGREEMENT for mean in means.values()), means
