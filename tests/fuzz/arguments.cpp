@@ -152,7 +152,7 @@ hipkv_status run(const hk::operation &operation, const void *args, const hipkv_l
     std::string outcome = "hipkv_" + std::string(operation.name);
     if (status) {
         const std::string_view text = hipkv_last_error();
-        require(text.substr(0, outcome.size()) == outcome, "the text does not name the operation");
+        require(error_names(outcome.c_str()), "the text does not name the operation");
         require(!launches || launches == MAX_LAUNCHES, "a refused call launched a kernel");
         std::copy_if(text.begin(), text.end(), std::back_inserter(outcome),
                      [](char letter) { return letter > 'f'; });

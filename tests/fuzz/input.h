@@ -15,6 +15,10 @@ inline void require(bool condition, const char *what) {
     std::abort();
 }
 
+inline bool error_names(const char *function) {
+    return std::strncmp(hipkv_last_error(), function, std::strlen(function)) == 0;
+}
+
 template <typename Value>
 Value get(const void *at) {
     Value value;

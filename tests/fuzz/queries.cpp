@@ -18,10 +18,6 @@ namespace {
 // The library never frees a table that it has accepted.
 constexpr int MAX_LOADED_TABLES = 2000;
 
-bool error_names(const char *function) {
-    return std::strncmp(hipkv_last_error(), function, std::strlen(function)) == 0;
-}
-
 std::string built_in_table() {
     char *text = nullptr;
     size_t size = 0;

@@ -25,13 +25,6 @@ typedef struct hk_merge_params {
     hk_merge_part parts[HIPKV_MAX_MERGE_PARTS];
 } hk_merge_params;
 
-static inline int hk_merge_log2_lanes(int32_t dim) {
-    int log2_lanes = 0;
-    while (1 << log2_lanes < HK_COPY_THREADS && HK_MERGE_LANE_COLUMNS << log2_lanes < dim)
-        log2_lanes++;
-    return log2_lanes;
-}
-
 /* The first two take only whole, packed pieces of 16-bit elements, and no angles. */
 HK_EXTERN hk_kernel hk_merge_pair_kernel, hk_merge_many_kernel, hk_merge_general_kernel;
 

@@ -15,6 +15,13 @@ static hk_view check_part(hk_call *call, const char *array, const hipkv_tensor *
     return hk_check_tensor(call, name, &tensors[index], allowed, shape).view;
 }
 
+static int log2_lanes_for(int32_t dim) {
+    int log2_lanes = 0;
+    while (1 << log2_lanes < HK_COPY_THREADS && HK_MERGE_LANE_COLUMNS << log2_lanes < dim)
+        log2_lanes++;
+    return log2_lanes;
+}
+
 static hk_kernel *choose_kernel(const hk_merge_params *params) {
     bool is_packed = params->dim % HK_MERGE_LANE_COLUMNS == 0 && params->out.is_packed;
     for (int i = 0; i < params->num_parts; i++)
@@ -60,7 +67,7 @@ hipkv_status hipkv_merge_attention(const hipkv_merge_attention_args *given,
     if (call.status)
         return hk_end(&call);
 
-    params.log2_lanes = hk_merge_log2_lanes(params.dim);
+    params.log2_lanes = log2_lanes_for(params.dim);
     hk_launch(&call, choose_kernel(&params), hk_copy_blocks(rows * heads, params.log2_lanes),
               &params);
     return hk_end(&call);

@@ -81,8 +81,8 @@ Test(inverse_rope, attention_takes_no_launch_for_it_and_refuses_a_wider_table) {
     const int launches = plan_of(&sample.args).num_kernels;
     hipkv_rotation rotation = new_inverse_rotation(HIPKV_FP32, LAYOUT_DENSE, 2, 136);
     sample.args.inverse_rotation = &rotation;
-    cr_assert_eq(hipkv_sparse_mla(&sample.args, &sample.launch), HIPKV_ERROR_UNSUPPORTED);
-    cr_assert_not_null(strstr(hipkv_last_error(), "cos_sin is 136; expected at most 128"));
+    ASSERT_REFUSED(HIPKV_ERROR_UNSUPPORTED, "cos_sin is 136; expected at most 128",
+                   hipkv_sparse_mla(&sample.args, &sample.launch));
     rotation.cos_sin.shape[1] = 64;
     cr_assert_eq(plan_of(&sample.args).num_kernels, launches);
 }
