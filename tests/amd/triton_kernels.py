@@ -83,6 +83,18 @@ def multiply_mxfp4(source, result):
 
 
 @triton.jit
+def multiply_mxfp8(source, result):
+    """32 rows of 128 codes, and then four scales for each."""
+    side, depth, groups = tl.arange(0, 16), tl.arange(0, 128), tl.arange(0, 4)
+    codes = source.to(tl.pointer_type(tl.uint8))
+    left = tl.load(codes + side[:, None] * 128 + depth[None, :])
+    right = tl.load(codes + (16 + side[None, :]) * 128 + depth[:, None])
+    scales = codes + 32 * 128 + side[:, None] * 4 + groups[None, :]
+    product = tl.dot_scaled(left, tl.load(scales), "e4m3", right, tl.load(scales + 64), "e4m3")
+    tl.store(result + side[:, None] * 16 + side[None, :], product)
+
+
+@triton.jit
 def round_to_e5m2(source, result):
     places = tl.arange(0, 1024)
     tl.store(result + places, tl.load(source + places).to(tl.float8e5b16).to(tl.float32))
@@ -212,6 +224,16 @@ def check_mxfp4_product():
     check(multiply_mxfp4, packed.astype(np.uint8), product, *instructions, waves=2)
 
 
+def check_scaled_widening():
+    """A single wave decodes to bf16."""
+    codes = random.integers(56, 72, (32, 128)) + 128 * random.integers(0, 2, (32, 128))
+    scales = random.integers(126, 129, (32, 4))
+    values = value_of(codes, 3) * 2.0 ** (scales - 127).repeat(32, 1)
+    packed = np.concatenate([codes.ravel(), scales.ravel()]).astype(np.uint8)
+    product = (values[:16] @ values[16:].T).ravel()
+    check(multiply_mxfp8, packed, product, "v_cvt_scalef32_pk_bf16_fp8")
+
+
 def check_rounding_to_e5m2():
     """Every code, every tie and the numbers on either side of it."""
     below = np.repeat(np.arange(128), 4)
@@ -255,3 +277,4 @@ if ARCH == "gfx950":
     check_fp8_product("v_mfma_f32_16x16x128_f8f6f4")
     check_transposed_read()
     check_widening()
+    check_scaled_widening()

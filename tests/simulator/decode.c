@@ -176,7 +176,7 @@ static void add_hidden_sources(instruction *in) {
 
 static bool is_plain_source(const operation *op, const operand *o, type t) {
     return is_vector(o) && t != T_bit && !(op->flags & (IS_PACKED | IS_MIXED)) &&
-           o->select_bits == 32 && !(o->neg || o->neg_lo || o->abs || o->op_sel);
+           o->select_bits == 32 && !(o->select_shift || o->neg || o->neg_lo || o->abs || o->op_sel);
 }
 
 /* What would otherwise be worked out each time that the instruction runs. */
@@ -218,6 +218,9 @@ static bool read_text(const kernel *k, char *text, instruction *in) {
             o->constant = f16_bits(f32_value((uint32_t)o->constant));
     if (strstr(op->name, "mfma_scale") && !(in->is_a_fp4 && in->is_b_fp4))
         return false;
+    /* Its two sources' flags together choose a byte of the first. */
+    if (IS_AMONG(op->name, "v_cvt_scalef32_pk_f32_fp4"))
+        in->operands[1].select_shift = 8 * in->operands[1].op_sel + 16 * in->operands[2].op_sel;
     add_hidden_sources(in);
     summarize_operands(in);
     return true;

@@ -42,17 +42,14 @@ static void read_factor(wave *w, const operand *from, element kind, int depth, d
 /* A lane's 32 codes share one byte of its scale operand, which the factor's op_sel bits choose. */
 static void read_scaled_fp4(wave *w, const operand *from, const operand *scales,
                             double to[][SIDE]) {
-    static const double magnitudes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     const int byte = from->op_sel + 2 * from->op_sel_hi;
     if (!is_vector(scales))
         stop(EXIT_CANNOT_JUDGE, w, "only scales in vector registers are simulated");
     for (int lane = 0; lane < LANES; lane++) {
-        const int exponent = (int)(lanes_of(w, scales)[lane] >> 8 * byte & 0xFF);
-        const double scale = exponent == 0xFF ? NAN : ldexp(1, exponent - 127);
+        const double scale = e8m0_value(lanes_of(w, scales)[lane] >> 8 * byte);
         for (int k = 0; k < 32; k++) {
             const uint32_t code = lanes_of(w, from)[k / 8 * LANES + lane] >> k % 8 * 4;
-            to[lane / SIDE * 32 + k][lane % SIDE] =
-                magnitudes[code & 7] * (code & 8 ? -scale : scale);
+            to[lane / SIDE * 32 + k][lane % SIDE] = e2m1_value(code) * scale;
         }
     }
 }

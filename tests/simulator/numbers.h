@@ -85,9 +85,22 @@ static inline float fp8_value(uint32_t bits) {
     return (code & nan_bits) == nan_code ? NAN : value;
 }
 
-/* Only the exponent of the fp32 scale counts. */
+static inline float e8m0_value(uint32_t code) {
+    return (code & 0xFF) == 0xFF ? NAN : ldexpf(1, (int)(code & 0xFF) - 127);
+}
+
+static inline float e2m1_value(uint32_t code) {
+    static const float magnitudes[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    return code & 8 ? -magnitudes[code & 7] : magnitudes[code & 7];
+}
+
+/* Only a scale's exponent counts. */
 static inline uint32_t scaled_fp8_as_bf16(uint32_t code, uint32_t scale) {
-    return bf16_bits(ldexpf(fp8_value(code), (int)(scale >> 23 & 0xFF) - 127));
+    return bf16_bits(fp8_value(code) * e8m0_value(scale >> 23));
+}
+
+static inline uint64_t scaled_e2m1_as_f32(uint32_t code, uint32_t scale) {
+    return f32_bits(e2m1_value(code) * e8m0_value(scale >> 23));
 }
 
 /* Overflow gives NaN: kernels run with FP16_OVFL off. */

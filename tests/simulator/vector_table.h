@@ -175,5 +175,6 @@ VECTOR(v_cvt_pk_fp8_f32,    half, f32, f32,  none, fp8_bits(b) << 8 | fp8_bits(a
 VECTOR(v_cvt_pk_bf8_f32,    half, f32, f32,  none, bf8_bits(b) << 8 | bf8_bits(a))
 VECTOR(v_cvt_pk_f32_bf8,    u64,  u32, none, none, (u64)f32_bits(bf8_value(a >> 8)) << 32 | f32_bits(bf8_value(a)))
 VECTOR(v_cvt_scalef32_pk_bf16_fp8, u32, u16, u32, none, scaled_fp8_as_bf16(a >> 8, b) << 16 | scaled_fp8_as_bf16(a, b))
+VECTOR(v_cvt_scalef32_pk_f32_fp4, u64, u32, u32, none, scaled_e2m1_as_f32(a >> 4, b) << 32 | scaled_e2m1_as_f32(a, b))
 VECTOR(v_cvt_pk_f32_fp8,    u64,  u32, none, none, (u64)f32_bits(fp8_value(a >> 8)) << 32 | f32_bits(fp8_value(a)))
 // clang-format on

@@ -44,6 +44,7 @@
 #endif
 #if HK_HAS(HK_WIDENS_FP8)
 #define __builtin_amdgcn_cvt_scalef32_pk_bf16_fp8 emulator::widen_fp8_pair
+#define __builtin_amdgcn_cvt_scalef32_pk_f32_fp4 emulator::decode_e2m1_pair
 #endif
 
 namespace emulator {
@@ -121,10 +122,27 @@ floats<2> decode_pair(uint32_t word, bool upper_half) {
     return floats<2>{VALUE_OF(pair & 0xFF), VALUE_OF(pair >> 8 & 0xFF)};
 }
 
-// Only a scale of 1 is used, so nothing is rounded.
-inline uint32_t widen_fp8_pair(uint32_t word, float /* scale */, bool upper_half) {
+// These two take the low bits.
+inline float e8m0_value(uint32_t code) {
+    const int exponent = (int)(code & 0xFF);
+    return exponent == 0xFF ? __builtin_nanf("") : __builtin_ldexpf(1, exponent - 127);
+}
+
+inline float e2m1_value(uint32_t code) {
+    constexpr float MAGNITUDES[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
+    return code & 8 ? -MAGNITUDES[code & 7] : MAGNITUDES[code & 7];
+}
+
+// Only a scale of 1 is used.
+inline floats<2> decode_e2m1_pair(uint32_t word, float /* scale */, int byte) {
+    return floats<2>{e2m1_value(word >> 8 * byte), e2m1_value(word >> (8 * byte + 4))};
+}
+
+// Only the scale's exponent counts. What lies below bf16's least number is cut off, not rounded.
+inline uint32_t widen_fp8_pair(uint32_t word, float scale, bool upper_half) {
     const floats<2> pair = decode_pair<native_fp8_value>(word, upper_half);
-    const float low = pair[0], high = pair[1];
+    const float power = e8m0_value(__builtin_bit_cast(uint32_t, scale) >> 23);
+    const float low = pair[0] * power, high = pair[1] * power;
     return __builtin_bit_cast(uint32_t, low) >> 16 |
            (__builtin_bit_cast(uint32_t, high) & 0xFFFF0000U);
 }

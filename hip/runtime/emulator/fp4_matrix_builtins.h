@@ -18,14 +18,10 @@ struct decoded_factors {
 template <int FORMAT, int SCALE_BYTE, typename Operand>
 decoded_factors decode_scaled(const Operand &words, uint32_t scales) {
     static_assert(FORMAT == 4, "the rest is not emulated");
-    constexpr float MAGNITUDES[] = {0, 0.5F, 1, 1.5F, 2, 3, 4, 6};
-    const int exponent = (int)(scales >> 8 * SCALE_BYTE & 0xFF);
-    const float scale = exponent == 0xFF ? __builtin_nanf("") : __builtin_ldexpf(1, exponent - 127);
+    const float scale = e8m0_value(scales >> 8 * SCALE_BYTE);
     decoded_factors decoded;
-    for (int i = 0; i < 32; i++) {
-        const uint32_t code = (uint32_t)words[i / 8] >> i % 8 * 4;
-        decoded.at[i] = MAGNITUDES[code & 7] * (code & 8 ? -scale : scale);
-    }
+    for (int i = 0; i < 32; i++)
+        decoded.at[i] = e2m1_value((uint32_t)words[i / 8] >> i % 8 * 4) * scale;
     return decoded;
 }
 
