@@ -14,7 +14,12 @@ namespace hipkv {
 // sign. The two halves have all eight, in an order that is the vendor's own.
 #ifdef __NVCC__
 HK_DEVICE uint32_t look_up_magnitudes(bytes8 table, uint32_t codes, int half) {
-    return __byte_perm(table.at[0], table.at[1], (codes & 0x77777777) >> 16 * half);
+    // __byte_perm would mask each half again.
+    uint32_t bytes;
+    asm("prmt.b32 %0, %1, %2, %3;"
+        : "=r"(bytes)
+        : "r"(table.at[0]), "r"(table.at[1]), "r"((codes & 0x77777777) >> 16 * half));
+    return bytes;
 }
 
 HK_DEVICE uint32_t sign_bytes(uint32_t codes, int half) {
@@ -28,6 +33,20 @@ HK_DEVICE uint32_t look_up_magnitudes(bytes8 table, uint32_t codes, int half) {
 
 HK_DEVICE uint32_t sign_bytes(uint32_t codes, int half) {
     return half ? codes : codes << 4;
+}
+#endif
+
+#if HK_HAS(HK_WIDENS_FP8)
+// clang 20 swaps the instruction's selectors of bytes 1 and 2, so those bytes
+// come from the ends of a rotated word.
+HK_DEVICE packet<packet<float, 4>, 2> decode_native_e2m1(uint32_t codes) {
+    const uint32_t rotated = codes << 16 | codes >> 16;
+    const auto first = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.0F, 0);
+    const auto second = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(rotated, 1.0F, 3);
+    const auto third = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(rotated, 1.0F, 0);
+    const auto last = __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, 1.0F, 3);
+    return {
+        {{{first[0], first[1], second[0], second[1]}}, {{third[0], third[1], last[0], last[1]}}}};
 }
 #endif
 

@@ -26,7 +26,7 @@
 #define HK_READS_LDS_IN_LANE_ORDER 16 /* 16-byte reads too, for the count of conflicts */
 #define HK_CLUSTERS 32                /* a few blocks run together, and read each other's memory */
 #define HK_READS_TRANSPOSED 64        /* from LDS, in one instruction */
-#define HK_WIDENS_FP8 128             /* a pair of codes to bf16, in one instruction */
+#define HK_WIDENS_FP8 128             /* scaled pairs of codes to bf16, and of e2m1 to fp32 */
 #define HK_SWAPS_LANES 256            /* 16 or 32 apart, between two registers, without LDS */
 #define HK_LOADS_TO_LDS 512           /* 16 bytes a lane, with no register between */
 

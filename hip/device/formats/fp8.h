@@ -86,30 +86,43 @@ HK_DEVICE uint32_t ocp_as_halved_fnuz(uint32_t codes, uint32_t &nans) {
     return (codes & (magnitudes + 0x7F7F7F7F) & 0x80808080) | magnitudes;
 }
 
-// Eight codes as bf16 of exactly their value over fp8_as_bf16_divisor. A NaN may move to the first.
-HK_DEVICE bytes16 fp8_as_bf16(hipkv_dtype dtype, const bytes8 &codes) {
+// The high halves of numbers that are exact in bf16.
+HK_DEVICE bytes8 cut_to_bf16(const packet<float, 4> &values, float scale) {
+    const auto bits_of = [&](int i) { return bits_as<uint32_t>(values.at[i] * scale); };
+    return {{pick_bytes<2, 3, 6, 7>(bits_of(0), bits_of(1)),
+             pick_bytes<2, 3, 6, 7>(bits_of(2), bits_of(3))}};
+}
+
+// Eight codes as bf16 of exactly their value times `scale`, over fp8_as_bf16_divisor. gfx950 takes
+// only a power of two. A NaN may move to the first.
+HK_DEVICE bytes16 fp8_as_bf16(hipkv_dtype dtype, const bytes8 &codes, float scale = 1) {
     const bool is_mended = NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ && dtype == HIPKV_FP8_E4M3;
-    bytes16 pairs;
+    packet<bytes8, 2> halves;
     uint32_t nans = 0;
     for_each<2>([&](int i) {
-        uint32_t word = codes.at[i];
+        const uint32_t word = is_mended ? ocp_as_halved_fnuz(codes.at[i], nans) : codes.at[i];
 #if HK_HAS(HK_WIDENS_FP8)
         if (dtype == NATIVE_FP8) {
-            const bytes8 four = widen_native_fp8(word);
-            return for_each<2>([&](int pair) { pairs.at[2 * i + pair] = four.at[pair]; });
+            halves.at[i] = widen_native_fp8(word, scale);
+            return;
         }
 #endif
-        if (is_mended)
-            word = ocp_as_halved_fnuz(word, nans);
-        const auto bits = bits_as<bytes16>(decode_fp8_word(is_mended ? NATIVE_FP8 : dtype, word));
-        for_each<2>([&](int pair) {
-            pairs.at[2 * i + pair] =
-                pick_bytes<2, 3, 6, 7>(bits.at[2 * pair], bits.at[2 * pair + 1]);
-        });
+        halves.at[i] = cut_to_bf16(decode_fp8_word(is_mended ? NATIVE_FP8 : dtype, word), scale);
     });
-    pairs.at[0] = either<uint32_t>(nans & 0x80808080, 0x7FFF, pairs.at[0]);
+    uint32_t &first = halves.at[0].at[0];
+    first = either<uint32_t>(nans & 0x80808080, 0x7FFF, first);
+    return bits_as<bytes16>(halves);
+}
+
+#ifdef __NVCC__
+// NVIDIA multiplies two at once. The scale is exact in bf16.
+HK_DEVICE bytes16 scale_bf16(bytes16 pairs, float scale) {
+    const uint32_t both = pick_bytes<2, 3, 2, 3>(bits_as<uint32_t>(scale), 0);
+    for (uint32_t &pair : pairs.at)
+        pair = multiply_bf16_pairs(pair, both);
     return pairs;
 }
+#endif
 
 HK_DEVICE float fp8_as_bf16_divisor(hipkv_dtype dtype) {
     return NATIVE_FP8 == HIPKV_FP8_E4M3_FNUZ && dtype == HIPKV_FP8_E4M3 ? 2 : 1;

@@ -47,9 +47,9 @@ HK_DEVICE mxfp4_piece quantize_mxfp4(const hipkv_scaling &scaling, const piece &
     const float scale =
         make_scale(scaling, wave_max<GROUP_WIDTH / PIECE_WIDTH>(largest_finite_magnitude(values)));
     const float reciprocal = 1 / scale; // exact, for a power of two
-    uint32_t codes = 0;
-    for_each<PIECE_WIDTH>([&](int i) { codes |= encode_e2m1(values.at[i] * reciprocal) << 4 * i; });
-    return {{{codes}}, (uint8_t)(bits_as<uint32_t>(scale) >> 23)};
+    piece quotients;
+    for_each<PIECE_WIDTH>([&](int i) { quotients.at[i] = values.at[i] * reciprocal; });
+    return {{{encode_e2m1(quotients)}}, (uint8_t)(bits_as<uint32_t>(scale) >> 23)};
 }
 
 // Into a row of a tensor of codes, and one of scales.

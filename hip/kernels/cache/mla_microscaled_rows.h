@@ -1,5 +1,5 @@
 // Converting MLA rows to and from a microscaled cache. Its RoPE part is quantised like the rest, so
-// a lane has 16 columns of either part, and the key is rotated across those lanes.
+// a writer's lane has 16 columns of either part, and the key is rotated across those lanes.
 #ifndef HK_KERNELS_CACHE_MLA_MICROSCALED_ROWS_H
 #define HK_KERNELS_CACHE_MLA_MICROSCALED_ROWS_H
 
@@ -13,6 +13,9 @@ struct microscaled_rows {
     static constexpr int NOPE_WIDTH = HK_MICROSCALED_WIDTH - HK_MICROSCALED_ROPE_WIDTH;
     static constexpr int LOG2_LANES = HK_MLA_QUANTIZE_LOG2_LANES;
     static_assert(HK_MLA_LANE_COLUMNS << LOG2_LANES == HK_MICROSCALED_WIDTH);
+    // Between a lane's two pieces. Only a scale needs them side by side, and apart they are stored
+    // in whole sectors.
+    static constexpr int STEP = MAY_BE_DESTINATION ? PIECE_WIDTH : PIECE_WIDTH << LOG2_LANES;
 
     // One of the lane's pieces, on a side that is not microscaled. The parts are chosen field by
     // field, since an index would put the parameters in memory.
@@ -42,18 +45,25 @@ struct microscaled_rows {
                                      piece (&values)[2]) {
         const char *row = slot < 0 ? zero_bytes() : row_at(cache, slot);
         const char *scales = slot < 0 ? zero_bytes() : scale_word_at(cache, slot, 0);
-        const uint32_t scale = load<uint8_t>(scales + scale_group_of(cache, column));
+        uint32_t scale_bytes[2];
+        for_each<2>([&](int i) {
+            scale_bytes[i] = load<uint8_t>(scales + scale_group_of(cache, column + i * STEP));
+        });
+        bytes8 codes[2];
         if (has_e2m1(cache)) {
-            const auto codes = load_anywhere<bytes8>(row + column / 2, cache.is_aligned);
+            for_each<2>([&](int i) {
+                codes[i].at[0] =
+                    load_anywhere<uint32_t>(row + (column + i * STEP) / 2, cache.is_aligned);
+            });
             return for_each<2>([&](int i) {
-                values[i] = decode_e2m1_piece(codes.at[i], decode_e4m3_scale(scale));
+                values[i] = decode_e2m1_piece(codes[i].at[0], decode_e4m3_scale(scale_bytes[i]));
             });
         }
-        const auto codes =
-            bits_as<packet<bytes8, 2>>(load_anywhere<bytes16>(row + column, cache.is_aligned));
+        for_each<2>([&](int i) { codes[i] = load_fp8(row + column + i * STEP, cache.is_aligned); });
         with_fp8_dtype(cache.code_dtype, [&](auto dtype) {
-            for_each<2>(
-                [&](int i) { values[i] = decode_fp8(dtype, codes.at[i], decode_e8m0(scale, 0)); });
+            for_each<2>([&](int i) {
+                values[i] = decode_fp8(dtype, codes[i], decode_e8m0(scale_bytes[i], 0));
+            });
         });
     }
 
@@ -96,7 +106,7 @@ struct microscaled_rows {
         if (!MAY_BE_SOURCE || slot < 0 || (p.makes_scales && column < cache.code_width))
             return;
         for_each<2>([&](int i) {
-            const piece_place to = place_of(p.to, slot, column + i * PIECE_WIDTH);
+            const piece_place to = place_of(p.to, slot, column + i * STEP);
             store_raw<IS_FAST_PATH>(
                 to, is_fp8(to.dtype)
                         ? resized<raw_piece>(quantize(to.dtype, values[i],
@@ -109,7 +119,7 @@ struct microscaled_rows {
     static HK_DEVICE void convert(const mla_params &p, int64_t block, const Prologue &prologue) {
         const hk_angles &angles = p.rotation.angles;
         const lane_group group = lane_group_of(block, LOG2_LANES);
-        const int column = group.lane * HK_MLA_LANE_COLUMNS;
+        const int column = group.lane * (MAY_BE_DESTINATION ? HK_MLA_LANE_COLUMNS : PIECE_WIDTH);
         const hk_conversion conversion = conversion_at(p, column);
         const hk_cache_view &source = p.from.cache;
         const bool is_live = group.row < live_rows(p.rows);
@@ -119,7 +129,7 @@ struct microscaled_rows {
         if (MAY_BE_SOURCE && (!MAY_BE_DESTINATION || hk_is_microscaled(&source))) {
             read_codes(source, from, column, values);
             to = slot_to_write(p.to.slots, p.rows, group.row, is_live);
-            for_each<2>([&](int i) { sanitize(conversion, values[i]); });
+            for_each<2>([&](int i) { sanitize(conversion_at(p, column + i * STEP), values[i]); });
         } else {
             const hipkv_dtype dtype = place_of(p.from, from, column).dtype;
             loaded_piece own[2];

@@ -19,11 +19,6 @@ HK_DEVICE void load_share_scales(row_share &share, ScaleAt scale_at) {
     });
 }
 
-// The low and the high bytes of a group's eight magnitudes in bf16, which holds them exactly.
-struct magnitude_tables {
-    bytes8 low, high;
-};
-
 HK_DEVICE magnitude_tables scale_magnitudes(float scale) {
     const auto pair = [=](float first, float second) {
         return pick_bytes<2, 6, 3, 7>(bits_as<uint32_t>(first * scale),
@@ -36,19 +31,6 @@ HK_DEVICE magnitude_tables scale_magnitudes(float scale) {
         tables.high.at[i] = pick_bytes<2, 3, 6, 7>(pairs[2 * i], pairs[2 * i + 1]);
     });
     return tables;
-}
-
-// In an order of its own, which keys and heads share.
-HK_DEVICE bytes16 decode_e2m1(const magnitude_tables &tables, uint32_t codes) {
-    bytes16 values;
-    for_each<2>([&](int half) {
-        const uint32_t low = look_up_magnitudes(tables.low, codes, half);
-        const uint32_t high =
-            look_up_magnitudes(tables.high, codes, half) | (sign_bytes(codes, half) & 0x80808080);
-        values.at[2 * half] = pick_bytes<0, 4, 1, 5>(low, high);
-        values.at[2 * half + 1] = pick_bytes<2, 6, 3, 7>(low, high);
-    });
-    return values;
 }
 
 using decoded_groups = packet<packet<bytes16, 4>, SHARE_GROUPS>;

@@ -125,9 +125,10 @@ HK_DEVICE bytes8 native_fp8_as_fp16(uint32_t codes) {
 }
 
 #if HK_HAS(HK_WIDENS_FP8)
-HK_DEVICE bytes8 widen_native_fp8(uint32_t codes) {
-    return {{bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, false)),
-             bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, 1.0F, true))}};
+// Only the scale's exponent counts.
+HK_DEVICE bytes8 widen_native_fp8(uint32_t codes, float scale) {
+    return {{bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, scale, false)),
+             bits_as<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, scale, true))}};
 }
 #endif
 

@@ -26,16 +26,14 @@ struct codec_fp8_pow2 : codec_defaults<KEY_WIDTH> {
         return bits;
     }
 
-    // The products are exact, so their high halves are their bf16.
     static HK_DEVICE bytes16 decode(hipkv_dtype fp8_dtype, const bytes8 &codes,
                                     uint32_t multiplier) {
-        const auto bits = bits_as<packet<uint32_t, PIECE_WIDTH>>(
-            decode_fp8(fp8_dtype, codes, bits_as<float>(multiplier)));
-        bytes16 pairs;
-        for_each<4>([&](int i) {
-            pairs.at[i] = pick_bytes<2, 3, 6, 7>(bits.at[2 * i], bits.at[2 * i + 1]);
-        });
-        return pairs;
+        const float scale = bits_as<float>(multiplier) * fp8_as_bf16_divisor(fp8_dtype);
+#ifdef __NVCC__
+        return scale_bf16(fp8_as_bf16(fp8_dtype, codes), scale);
+#else
+        return fp8_as_bf16(fp8_dtype, codes, scale);
+#endif
     }
 
     static HK_DEVICE bytes16 decode_tail(const tail_piece &tail, uint32_t /* multiplier */) {

@@ -39,7 +39,7 @@ struct microscaled_loader {
     HK_DEVICE void decode(const hk_cache_view &cache, const Rows &, const in_flight &held,
                           const Stage &to) const {
         if (has_e2m1(cache))
-            decode_as<true>(WIDENED_E2M1, held, to.k);
+            decode_as<true>(HIPKV_DTYPE_NONE, held, to.k);
         else if (cache.code_dtype == HIPKV_FP8_E4M3)
             decode_as<false>(HIPKV_FP8_E4M3, held, to.k);
         else
@@ -76,14 +76,15 @@ struct microscaled_loader {
         });
         for_each<STEPS, PASSES>([&](int step, int pass) {
             const uint32_t word = wave_shuffle<SLAB_PIECES>(words[pass], Filler::slab(step));
-            uint32_t scale = word >> place / 4 * 16 << 16;
-            bytes8 codes = held.pieces[pass][step];
-            if constexpr (IS_E2M1) {
-                scale = bits_as<uint32_t>(decode_e4m3_scale(word >> place / 2 * 8));
-                codes = widen_e2m1(either(place % 2, codes.at[1], codes.at[0]));
-            }
-            store(Filler::target(to, pass, step),
-                  codec_fp8_pow2<HK_MICROSCALED_WIDTH>::decode(fp8_dtype, codes, scale));
+            const bytes8 &codes = held.pieces[pass][step];
+            if constexpr (IS_E2M1)
+                store(Filler::target(to, pass, step),
+                      e2m1_as_bf16(either(place % 2, codes.at[1], codes.at[0]),
+                                   decode_e4m3_scale(word >> place / 2 * 8)));
+            else
+                store(Filler::target(to, pass, step),
+                      codec_fp8_pow2<HK_MICROSCALED_WIDTH>::decode(fp8_dtype, codes,
+                                                                   word >> place / 4 * 16 << 16));
         });
     }
 };

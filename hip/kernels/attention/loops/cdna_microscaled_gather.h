@@ -1,10 +1,10 @@
 // The gather of cdna_gather.h, for DeepSeek-V4.1's rows. Tiles may differ in their codes, but the
 // loops cannot branch among their products. So `prepare` turns each tile's codes into the chip's
-// own fp8 and its scales into fp32, and one loop serves them all.
+// own fp8 and its scales into fp32, and one loop serves them all. gfx950 converts so quickly that
+// there it decodes the whole tile.
 #ifndef HK_KERNELS_ATTENTION_LOOPS_CDNA_MICROSCALED_GATHER_H
 #define HK_KERNELS_ATTENTION_LOOPS_CDNA_MICROSCALED_GATHER_H
 
-#include "kernels/attention/codecs/fp8_pow2.h"
 #include "kernels/attention/loops/cdna_gather.h"
 
 namespace hipkv {
@@ -50,10 +50,15 @@ struct cdna_microscaled_gather : cdna_gather<KEY_LANES, TILE_KEYS, Codec, FIRST_
         const unsigned place = PIECES * part(); // of the lane's first piece in each slab
         if (is_e2m1(facts.code_dtype)) {
             for_each<SLABS>([&](int slab) {
-                prepared.scales.at[slab] =
-                    bits_as<uint32_t>(decode_e4m3_scale(facts.scales.at[slab] >> place / 2 * 8));
+                const float scale = decode_e4m3_scale(facts.scales.at[slab] >> place / 2 * 8);
+                prepared.scales.at[slab] = bits_as<uint32_t>(scale);
                 const bytes8 words = codes[slab].at[0];
-                for_each<PIECES>([&](int i) { codes[slab].at[i] = widen_e2m1(words.at[i]); });
+                for_each<PIECES>([&](int i) {
+                    if constexpr (DECODES_AT_ONCE)
+                        decoded[slab].at[i] = e2m1_as_bf16(words.at[i], scale);
+                    else
+                        codes[slab].at[i] = widen_e2m1(words.at[i]);
+                });
             });
         } else {
             const bool is_mended =
@@ -62,6 +67,10 @@ struct cdna_microscaled_gather : cdna_gather<KEY_LANES, TILE_KEYS, Codec, FIRST_
                 const float scale =
                     decode_e8m0(facts.scales.at[slab / 2] >> place / 4 * 8, 2 * slab);
                 prepared.scales.at[slab] = bits_as<uint32_t>(scale * (is_mended ? 2.0F : 1.0F));
+                if constexpr (DECODES_AT_ONCE)
+                    for_each<PIECES>([&](int i) {
+                        decoded[slab].at[i] = fp8_as_bf16(NATIVE_FP8, codes[slab].at[i], scale);
+                    });
             });
             if (is_mended)
                 mend_ocp_codes();
@@ -71,8 +80,10 @@ struct cdna_microscaled_gather : cdna_gather<KEY_LANES, TILE_KEYS, Codec, FIRST_
 
     HK_DEVICE bytes16 decode(hipkv_dtype /* the chip's */, const key_facts &facts, int slab,
                              int which) const {
-        return codec_fp8_pow2<Codec::WIDTH>::decode(NATIVE_FP8, codes[slab].at[which],
-                                                    facts.scales.at[slab]);
+        if constexpr (DECODES_AT_ONCE)
+            return decoded[slab].at[which];
+        return fp8_as_bf16(NATIVE_FP8, codes[slab].at[which],
+                           bits_as<float>(facts.scales.at[slab]));
     }
 
     template <typename Scales>
@@ -82,7 +93,9 @@ struct cdna_microscaled_gather : cdna_gather<KEY_LANES, TILE_KEYS, Codec, FIRST_
     }
 
   private:
+    static constexpr bool DECODES_AT_ONCE = HK_HAS(HK_WIDENS_FP8);
     using base::codes, base::found;
+    typename base::pieces decoded[SLABS];
     hipkv_dtype found_dtype = HIPKV_DTYPE_NONE;
 
     static HK_DEVICE bool is_e2m1(hipkv_dtype code_dtype) { return code_dtype == HIPKV_UINT8; }
