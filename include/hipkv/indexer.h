@@ -27,8 +27,8 @@ enum {
      * and rounded to its own type. */
     HIPKV_INDEXER_HADAMARD = 1 << 8,
     /* Multiply in fp16 even where the chip has fp8 matrix instructions. Both are exact in each
-     * product, but Hopper's fp8 instruction keeps only about 14 bits of a sum. MXFP4 is not
-     * affected. */
+     * product, but Hopper's fp8 instruction keeps only about 14 bits of a sum. Hopper then
+     * multiplies MXFP4 in bf16, for the same reason. */
     HIPKV_INDEXER_FP16_PRODUCTS = 1 << 9,
     /* Scores outside a row's range become -inf. Without this they stay untouched. */
     HIPKV_INDEXER_FILL_REST = 1 << 10,

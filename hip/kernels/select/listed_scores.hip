@@ -9,13 +9,16 @@ namespace hipkv {
 
 template <typename Products>
 struct for_one_row : Products {
-    static constexpr int UNITS = HIPKV_MAX_INDEXER_HEADS / HK_SCORES_UNIT;
+    // The pass that mends has operands of twice the size.
+    static constexpr int UNITS =
+        HIPKV_MAX_INDEXER_HEADS / HK_SCORES_UNIT * (Products::FOLDS_SCALES ? 2 : 1);
 };
 
-template <typename Products>
+template <typename Products, typename Memory>
 struct listed_scorer {
+    using scorer = run_scorer<Products, false, Memory>;
     const hk_listed_scores_params &p;
-    const run_scorer<Products, false> row;
+    const scorer row;
     const int32_t end_column;
 
     HK_DEVICE pending_index fetch_block(int32_t column) const {
@@ -52,8 +55,8 @@ struct listed_scorer {
         const int64_t offset = (row.first_row - row.chunk.first_row) * row.chunk.row_bytes +
                                column * scores.strides[1];
         if (is_seen || p.fills_rest)
-            store_score(scores.dtype, scores.data + offset,
-                        either(is_seen, score, -FLOAT_INFINITY));
+            row.store_or_mend(scores.dtype, scores.data + offset,
+                              either(is_seen, score, -FLOAT_INFINITY));
         if (p.ids)
             store((char *)p.ids + offset, either(is_seen, key - row.part.keys.start, -1));
     }
@@ -71,7 +74,7 @@ struct listed_scorer {
         for_each<3>([&](int i) { coming[i] = key_of(start + i * STEP, blocks[i]); });
         const pending_index first_page = row.fetch_page(pages, coming[0]);
         const pending_index second_page = row.fetch_page(pages, coming[1]);
-        typename run_scorer<Products, false>::fetched_keys ahead = {};
+        typename scorer::fetched_keys ahead = {};
         row.stage_queries();
         row.fetch_keys(ahead, row.place_of_key(coming[0], first_page));
         auto next = row.place_of_key(coming[1], second_page);
@@ -81,9 +84,8 @@ struct listed_scorer {
             const int32_t column = first + own;
             const pending_index block = fetch_block(column + 3 * STEP);
             const pending_index page = row.fetch_page(pages, coming[2]);
+            const float scale = row.take_scale(ahead);
             const typename Products::keys keys = row.take_keys(ahead);
-            const float scale =
-                either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
             row.fetch_keys(ahead, next);
             const float score = sum_heads(keys) * scale;
             if (row.role.row() == 0 && column < end_column)
@@ -107,19 +109,26 @@ __global__ void HK_STRICT_LAUNCH_BOUNDS(HK_SCORES_BATCH, 1)
         const hk_extent seen = as_uniform(extent_of(scoring.visible, scoring.rows, row));
         if (thread_index() == 0) {
             memory.plan.ranges[0] = {seen.start, seen.end};
+            memory.has_misfits = 0;
             if (scoring.extents && part == 0)
                 scoring.extents[row] = seen;
         }
         block_barrier();
-        const listed_scorer<Products> scorer = {
-            p,
-            {scoring, memory, scoring.chunk, {0, 1, {seen.start, seen.end}}, row},
-            lesser(first + p.part_columns, scoring.width)};
+        const int32_t end_column = lesser(first + p.part_columns, scoring.width);
+        const auto scorer_with = [&](auto products) {
+            return listed_scorer<decltype(products), scores_memory<Products>>{
+                p,
+                {scoring, memory, scoring.chunk, {0, 1, {seen.start, seen.end}}, row},
+                end_column};
+        };
         if (seen.start < seen.end)
-            return scorer.score(first, seen.request);
+            return for_each_pass(scoring, memory, [&](auto products) {
+                scorer_with(products).score(first, seen.request);
+            });
+        const auto scorer = scorer_with(Products{});
         // There may be no key 0 to stand in for the missing ones.
         NO_UNROLL
-        for (int32_t column = first + thread_index(); column < scorer.end_column;
+        for (int32_t column = first + thread_index(); column < end_column;
              column += HK_SCORES_BATCH)
             scorer.store_column(column, seen.end, 0);
     }

@@ -19,6 +19,14 @@ HK_DEVICE void load_share_scales(row_share &share, ScaleAt scale_at) {
     });
 }
 
+template <typename ScaleAt>
+HK_DEVICE uint32_t load_row_scales(ScaleAt scale_at) {
+    uint32_t scales = 0;
+    for_each<HK_MXFP4_GROUPS>(
+        [&](int group) { scales |= (uint32_t)load<uint8_t>(scale_at(group)) << 8 * group; });
+    return scales;
+}
+
 HK_DEVICE magnitude_tables scale_magnitudes(float scale) {
     const auto pair = [=](float first, float second) {
         return pick_bytes<2, 6, 3, 7>(bits_as<uint32_t>(first * scale),
@@ -91,7 +99,63 @@ struct decoded_mxfp4_products : decoding_products<wave_products<false, HIPKV_BF1
     static constexpr bool IS_AVAILABLE = TARGET != 0 && !matrix::HAS_MXFP4 && !HK_HAS(HK_WGMMA);
 };
 
-struct hopper_mxfp4_products : decoding_products<wgmma_products<HIPKV_BF16>> {};
+// Hopper multiplies fp8 twice as fast as bf16. So each code becomes an e5m2 number, into which its
+// scale is folded as a fraction of the row's greatest. That number is exact down to a fraction of
+// 2^-26. A key or a head beyond that is a misfit: it gets a factor of NaN, and a second pass mends
+// those scores.
+struct hopper_mxfp4_products : wgmma_products<HIPKV_FP8_E5M2> {
+    static constexpr bool IS_MXFP4 = true, FOLDS_SCALES = true, NEEDS_ALIGNED_KEYS = false;
+    static constexpr uint32_t MOST_BINADES = 26;
+
+    struct mending : decoding_products<wgmma_products<HIPKV_BF16>> {
+        static constexpr bool MENDS = true;
+    };
+
+    struct folded_scales {
+        float factor;
+        uint32_t binades; // by which each group's scale is less, a byte for each
+    };
+
+    // Of a row's four scales.
+    static HK_DEVICE folded_scales fold_scales(uint32_t scales) {
+        constexpr uint32_t EACH_BYTE = 0x01010101;
+        uint32_t greatest = 0;
+        for_each<HK_MXFP4_GROUPS>(
+            [&](int group) { greatest = greater(greatest, scales >> 8 * group & 0xFF); });
+        const uint32_t binades = greatest * EACH_BYTE - scales;
+        const uint32_t misfits =
+            ((binades + (0x7F - MOST_BINADES) * EACH_BYTE) | binades) & 0x80808080;
+        return {decode_e8m0(either(misfits, 0xFFU, greatest), 0), binades};
+    }
+
+    static HK_DEVICE void set_binades(row_share &share, uint32_t binades) {
+        // On NVIDIA a lane has one group.
+        share.at[SHARE_GROUPS].at[0] = binades >> 8 * matrix::operand_part() & 0xFF;
+    }
+
+    // The numbers of keys and heads are each 2^13 too large. Outside these bounds, the sum over
+    // heads could overflow or underflow before the key's factor joins it.
+    static HK_DEVICE float fold_weight(float weight, float factor) {
+        const float folded = weight * factor * 0x1p-26F, size = __builtin_fabsf(folded);
+        return either(weight == 0 || (size > 0x1p-96F && size < 0x1p80F), folded,
+                      __builtin_nanf(""));
+    }
+
+    static HK_DEVICE row prepare(hipkv_dtype /* always bytes */, const row_share &share) {
+        packet<packet<bytes8, 4>, SHARE_GROUPS> codes;
+        for_each<SHARE_GROUPS>([&](int i) {
+            const uint32_t binades = scale_byte_of(share, i);
+            const bytes8 table = {
+                {0x72706C00 - binades * 0x04040400, 0x7A787674 - binades * 0x04040404}};
+            for_each<4, 2>([&](int word, int half) {
+                const uint32_t given = share.at[i].at[word];
+                codes.at[i].at[word].at[half] =
+                    look_up_magnitudes(table, given, half) | (sign_bytes(given, half) & 0x80808080);
+            });
+        });
+        return bits_as<row>(codes);
+    }
+};
 
 // A share's two operands are its codes and its scale.
 struct native_mxfp4_products : wave_products<true> {

@@ -100,6 +100,8 @@ struct operands_of {
     static constexpr int OPERANDS = sizeof(row_share) * ELEMENT_BYTES / sizeof(Operand);
     static constexpr int UNIT_BYTES = HK_SCORES_UNIT * HIPKV_INDEXER_DIM * ELEMENT_BYTES;
     static constexpr bool NEEDS_ALIGNED_KEYS = IS_FP8, IS_MXFP4 = false;
+    static constexpr bool FOLDS_SCALES = false, MENDS = false; // see mxfp4_products.h
+    static constexpr int STAGED_AT_ONCE = 1; // tiles of heads that a wave loads together
     using row = packet<Operand, OPERANDS>;
     using tile = packet<packet<Operand, SHARING_LANES>, OPERANDS>;
     using keys = packet<packet<Operand, LANE_KEYS>, OPERANDS>;
@@ -161,10 +163,11 @@ struct short_products : wave_products<true> {
 };
 
 template <hipkv_dtype DTYPE>
-struct wgmma_products : operands_of<uint32_t, DTYPE == HIPKV_FP8_E4M3> {
-    using operands = operands_of<uint32_t, DTYPE == HIPKV_FP8_E4M3>;
+struct wgmma_products : operands_of<uint32_t, DTYPE != HIPKV_BF16> {
+    using operands = operands_of<uint32_t, DTYPE != HIPKV_BF16>;
     static constexpr bool IS_AVAILABLE = HK_HAS(HK_WGMMA);
     static constexpr int PANEL_UNITS = 2, UNITS = 128 * 1024 / operands::UNIT_BYTES;
+    static constexpr int STAGED_AT_ONCE = DTYPE == HIPKV_BF16 ? 1 : 4;
     static constexpr uint32_t TWO_BLOCK_TARGETS = 0;
     using sums = packet<tile_sums, PANEL_UNITS * UNIT_TILES>;
 

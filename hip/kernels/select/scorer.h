@@ -22,9 +22,10 @@ struct scores_memory {
     lane_weights weights[Products::UNITS][matrix::PARTS];
     batch_plan plan;
     uint32_t longest[WAVES];
+    uint32_t has_misfits; // if the products fold scales
 };
 
-template <typename Products, bool IS_USUAL>
+template <typename Products, bool IS_USUAL, typename Memory = scores_memory<Products>>
 struct run_scorer {
     using tile = typename Products::tile;
     // They are aligned, and there is a slot 0.
@@ -36,7 +37,7 @@ struct run_scorer {
         Products::IS_MXFP4 && IS_USUAL && TARGET & HK_FLAT_MXFP4_TARGETS;
 
     const hk_scores_params &p;
-    scores_memory<Products> &memory;
+    Memory &memory;
     const hk_chunk &chunk;
     const run part;
     const int32_t first_row; // of the run, in the call
@@ -104,6 +105,7 @@ struct run_scorer {
     struct fetched_tile {
         packet<float, TILE_SUMS> weights;
         row_share share;
+        uint32_t scales; // if the products fold them
     };
 
     HK_DEVICE fetched_tile fetch_tile(int t) const {
@@ -120,14 +122,34 @@ struct run_scorer {
             heads.share =
                 load_share(element_at(p.query, row, first_head + matrix::operand_row()), chunks(),
                            KEY_CHUNK * p.query.strides[2], p.query.strides[2], p.query.is_packed);
-        if (Products::IS_MXFP4 && first_head + matrix::operand_row() < p.heads)
-            load_share_scales(heads.share, [&](int group) {
-                return element_at(p.query_scales, row, first_head + matrix::operand_row(), group);
-            });
+        const auto scale_at = [&](int group) {
+            return element_at(p.query_scales, row, first_head + matrix::operand_row(), group);
+        };
+        if (Products::IS_MXFP4 && first_head + matrix::operand_row() < p.heads) {
+            if constexpr (Products::FOLDS_SCALES)
+                heads.scales = load_row_scales(scale_at);
+            else
+                load_share_scales(heads.share, scale_at);
+        }
         return heads;
     }
 
+    HK_DEVICE void note_misfit(float factor) const {
+        if (factor != factor)
+            or_in_shared(&memory.has_misfits, 1);
+    }
+
     HK_DEVICE void store_tile(int t, fetched_tile heads) const {
+        if constexpr (Products::FOLDS_SCALES) {
+            const auto folded = Products::fold_scales(heads.scales);
+            Products::set_binades(heads.share, folded.binades);
+            for_each<TILE_SUMS>([&](int i) {
+                float &weight = heads.weights.at[i];
+                weight = Products::fold_weight(
+                    weight, wave_shuffle(folded.factor, head_of(i) * matrix::PARTS));
+                note_misfit(weight);
+            });
+        }
         if constexpr (!IS_USUAL && !Products::IS_MXFP4)
             clear_repeats(heads.share, chunks());
         const auto operands = Products::prepare(p.query.dtype, heads.share);
@@ -144,8 +166,18 @@ struct run_scorer {
     }
 
     HK_DEVICE void stage_queries() const {
+        constexpr int AT_ONCE = IS_USUAL ? Products::STAGED_AT_ONCE : 1;
+        const int count = units() * UNIT_TILES;
+        int t = wave_index();
         NO_UNROLL
-        for (int t = wave_index(); t < units() * UNIT_TILES; t += WAVES)
+        for (; AT_ONCE > 1 && t + (AT_ONCE - 1) * WAVES < count; t += AT_ONCE * WAVES) {
+            fetched_tile fetched[AT_ONCE];
+            for_each<AT_ONCE>([&](int i) { fetched[i] = fetch_tile(t + i * WAVES); });
+            for_each<AT_ONCE>([&](int i) { store_tile(t + i * WAVES, fetched[i]); });
+        }
+        // A decode step has no more than these.
+        NO_UNROLL
+        for (; t < count; t += WAVES)
             store_tile(t, fetch_tile(t));
         Products::publish();
     }
@@ -193,17 +225,38 @@ struct run_scorer {
             to.codes[i] = load_share(keys.data + role.of_key(i, own.offset), chunks(), chunk_stride,
                                      keys.element_stride, keys.is_aligned, p.reads_keys_once);
         });
-        if constexpr (Products::IS_MXFP4) {
+        const auto offset_of = [&](int group) {
+            return mxfp4_scale_offset(keys, group, IS_FLAT ? 1 : p.key_scale_stride);
+        };
+        if constexpr (Products::FOLDS_SCALES) {
+            to.scale =
+                IS_FLAT || p.has_scale_words
+                    ? load<uint32_t>(own.scale)
+                    : load_row_scales([&](int group) { return own.scale + offset_of(group); });
+        } else if constexpr (Products::IS_MXFP4) {
             for_each<LANE_KEYS>([&](int i) {
                 const char *scales = keys.scales + role.of_key(i, own.scale - keys.scales);
-                load_share_scales(to.codes[i], [&](int group) {
-                    return scales +
-                           mxfp4_scale_offset(keys, group, IS_FLAT ? 1 : p.key_scale_stride);
-                });
+                load_share_scales(to.codes[i],
+                                  [&](int group) { return scales + offset_of(group); });
             });
+            to.scale = bits_as<uint32_t>(1.0F);
+        } else {
+            to.scale = load_anywhere<uint32_t>(own.scale, keys.is_aligned);
         }
-        to.scale = Products::IS_MXFP4 ? bits_as<uint32_t>(1.0F)
-                                      : load_anywhere<uint32_t>(own.scale, keys.is_aligned);
+    }
+
+    // That of the lane's own key. It comes before take_keys.
+    HK_DEVICE float take_scale(fetched_keys &fetched) const {
+        float scale = bits_as<float>(fetched.scale);
+        if constexpr (Products::FOLDS_SCALES) {
+            const auto folded = Products::fold_scales(fetched.scale);
+            for_each<LANE_KEYS>([&](int i) {
+                Products::set_binades(fetched.codes[i], role.of_key(i, folded.binades));
+            });
+            scale = folded.factor;
+            note_misfit(either(fetched.is_missing, 1.0F, scale));
+        }
+        return either(fetched.is_missing, __builtin_nanf(""), scale);
     }
 
     HK_DEVICE typename Products::keys take_keys(const fetched_keys &fetched) const {
@@ -244,6 +297,11 @@ struct run_scorer {
         return p.scores.data + own * score_stride() + row_offset + (column - own) * score_stride();
     }
 
+    HK_DEVICE void store_or_mend(hipkv_dtype dtype, char *to, float score) const {
+        if (!Products::MENDS || p.skips_folding || __builtin_isnan(load_score(dtype, to)))
+            store_score(dtype, to, score);
+    }
+
     // Two rows at a time, since exchanges between lanes are slow while products are being made.
     template <int PANEL_ROWS>
     HK_DEVICE void score_keys(const typename Products::keys &keys, float scale, int32_t column,
@@ -268,7 +326,7 @@ struct run_scorer {
             }
             const float score = role.own_sum(sums) * scale;
             if (column >= range.start && column < range.end)
-                store_score(IS_USUAL ? HIPKV_FP32 : p.scores.dtype, to, score);
+                store_or_mend(IS_USUAL ? HIPKV_FP32 : p.scores.dtype, to, score);
         }
     }
 
@@ -291,9 +349,8 @@ struct run_scorer {
         for (int32_t first = part.keys.start; first < part.keys.end; first += STEP) {
             const int32_t later = first + own + 2 * STEP;
             const pending_index page = fetch_page(pages, later);
+            const float scale = take_scale(ahead);
             const fetched_keys present = ahead;
-            const float scale =
-                either(ahead.is_missing, __builtin_nanf(""), bits_as<float>(ahead.scale));
             if constexpr (!IS_FLAT)
                 fetch_keys(ahead, next);
             const typename Products::keys keys = take_keys(present);
@@ -308,21 +365,51 @@ struct run_scorer {
     }
 };
 
+// Calls pass(products), and where those fold scales and meet a misfit, again with the products that
+// mend. `has_misfits` was cleared before a barrier.
+template <typename Products, typename Pass>
+HK_DEVICE void for_each_pass(const hk_scores_params &p, const scores_memory<Products> &memory,
+                             Pass pass) {
+    if (!Products::FOLDS_SCALES || !p.skips_folding)
+        pass(Products{});
+    if constexpr (Products::FOLDS_SCALES) {
+        block_barrier();
+        if (p.skips_folding || memory.has_misfits)
+            pass(typename Products::mending{});
+    }
+}
+
 // One of `blocks` equal shares of a batch of the chunk. A barrier must come before `memory` is used
 // again.
 template <typename Products, bool IS_USUAL>
 HK_DEVICE void score_share(const hk_scores_params &p, scores_memory<Products> &memory,
                            const hk_chunk &chunk, int32_t batch, int32_t share, int32_t blocks) {
     const int32_t first_row = chunk.first_row + batch * HK_SCORES_BATCH;
+    if (Products::FOLDS_SCALES && thread_index() == 0)
+        memory.has_misfits = 0;
     const int runs =
         wave_uniform(plan_batch(p, memory.plan, first_row, chunk.end_row, share, blocks));
-    NO_UNROLL
-    for (int i = 0; i < runs; i++) {
-        if (i > 0)
-            block_barrier();
-        const run part = as_uniform(memory.plan.runs[i]);
-        run_scorer<Products, IS_USUAL>{p, memory, chunk, part, first_row + part.first}.score();
-    }
+    for_each_pass(p, memory, [&](auto products) {
+        using Pass = decltype(products);
+        // Shared memory has room for only half a run in bf16.
+        constexpr int PARTS = Products::UNITS / Pass::UNITS;
+        NO_UNROLL
+        for (int i = 0; i < runs * PARTS; i++) {
+            if (i > 0)
+                block_barrier();
+            run part = as_uniform(memory.plan.runs[i / PARTS]);
+            if constexpr (PARTS > 1) {
+                const int fitting = Pass::UNITS >> log2_units_a_row(p),
+                          before = i % PARTS * fitting;
+                part = {part.first + before, lesser(part.rows - before, fitting), part.keys};
+                if (part.rows <= 0)
+                    continue;
+            }
+            run_scorer<Pass, IS_USUAL, scores_memory<Products>>{p, memory, chunk, part,
+                                                                first_row + part.first}
+                .score();
+        }
+    });
 }
 
 } // namespace hipkv

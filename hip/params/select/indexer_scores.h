@@ -29,6 +29,8 @@ typedef struct hk_scores_params {
     hk_extent *extents;                  /* optional out: one for each of `rows` */
     hk_view query_scales;                /* in MXFP4 */
     int64_t key_scale_stride;            /* likewise: within a row, unless the keys are shuffled */
+    int32_t has_scale_words;             /* likewise: a key's scales are one aligned word */
+    int32_t skips_folding;               /* Hopper then multiplies all of MXFP4 in bf16 */
 } hk_scores_params;
 
 HIPKV_INLINE int32_t hk_blocks_a_batch(const hk_scores_params *p, int32_t rows) {

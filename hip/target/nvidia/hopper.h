@@ -170,6 +170,8 @@ HK_DEVICE void fence_operand(packet<float, COUNT> &total) {
         HK_WGMMA_ASM("k16.f32.bf16.bf16", LEFT, ", 1, 1, " transposes, __VA_ARGS__);               \
     else if constexpr (DTYPE == HIPKV_FP16)                                                        \
         HK_WGMMA_ASM("k16.f32.f16.f16", LEFT, ", 1, 1, " transposes, __VA_ARGS__);                 \
+    else if constexpr (DTYPE == HIPKV_FP8_E5M2)                                                    \
+        HK_WGMMA_ASM("k32.f32.e5m2.e5m2", LEFT, ", 1, 1", __VA_ARGS__);                            \
     else                                                                                           \
         HK_WGMMA_ASM("k32.f32.e4m3.e4m3", LEFT, ", 1, 1", __VA_ARGS__)
 

@@ -2,6 +2,12 @@
 
 #include "ops/select/candidates.h"
 
+static bool has_scale_words(const hk_key_view *keys, int64_t stride) {
+    const hipkv_addressing *rows = &keys->scale_rows;
+    return !keys->tile_rows && stride == 1 &&
+           ((uintptr_t)keys->scales | (uint64_t)(rows->row_stride | rows->page_gap)) % 4 == 0;
+}
+
 hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                                   const hipkv_tensor *query_scales, const hipkv_tensor *weights,
                                   const hipkv_indexer_keys *keys, const int32_t *live_count,
@@ -28,6 +34,7 @@ hk_scores_params hk_check_scoring(hk_call *call, const hipkv_tensor *query,
                         HK_SHAPE(rows, heads, HK_MXFP4_GROUPS))
             .view;
     params.visible = hk_check_visible_keys(call, keys, rows, most_keys, &params.key_scale_stride);
+    params.has_scale_words = has_scale_words(&params.visible.keys, params.key_scale_stride);
     HK_REQUIRE(call, !is_mxfp4 || hk_is_mxfp4(params.visible.keys.dtype),
                "query_scales is set; expected MXFP4 keys with it");
     hk_check_dtype(call, "query", query->dtype, HK_SAME_TYPE(params.visible.keys.dtype));
@@ -89,8 +96,8 @@ static bool has_narrow_strides(const hipkv_addressing *rows) {
 }
 
 static bool has_usual_mxfp4(uint32_t target, const hk_scores_params *params) {
-    const bool is_flat = !params->visible.keys.tile_rows && params->key_scale_stride == 1;
-    return has_usual_keys(&params->visible) && (is_flat || !(target & HK_FLAT_MXFP4_TARGETS));
+    return has_usual_keys(&params->visible) &&
+           (params->has_scale_words || !(target & HK_FLAT_MXFP4_TARGETS));
 }
 
 static bool is_usual(uint32_t target, const hk_scores_params *params) {
@@ -110,6 +117,7 @@ const hk_scores_variant *hk_launch_scores(hk_call *call, hk_scores_params *param
     if (!device || rows == 0)
         return NULL;
     hk_scores_variant *variant = choose_variant(device->target, params, flags);
+    params->skips_folding = flags & HIPKV_INDEXER_FP16_PRODUCTS;
     const int32_t fitting = variant->units / units_a_row(params);
     const int32_t together = params->visible.ranges.rows_per_request.value;
     params->run_rows = hk_divisor_of(together < fitting ? fitting / together * together : fitting);
@@ -142,6 +150,7 @@ void hk_launch_listed_scores(hk_call *call, hk_listed_scores_params params, uint
     const hk_device *device = rows ? hk_current_device(call) : NULL;
     if (!device)
         return;
+    scoring->skips_folding = flags & HIPKV_INDEXER_FP16_PRODUCTS;
     scoring->width = hk_listed_columns(&params.lists);
     const int64_t steps = hk_max(hk_ceil_div(scoring->width, HK_SCORES_STEP), 1);
     /* Each block first stages its row's query, so rows are cut only until the device is full. */

@@ -208,6 +208,67 @@ Test(mxfp4, every_code_decodes_exactly_under_far_scales) {
     cr_assert_eq(scores[DIM], 0, "a NaN scale counts as 0");
 }
 
+/* Gives one group a greater scale and codes of 0, so that the row's other groups still count. */
+static void raise_a_scale(const hipkv_tensor *codes, const hipkv_tensor *scales, int64_t row,
+                          int exponent) {
+    const int64_t group = random_below(4);
+    memset((uint8_t *)mirror_host(codes->data) + 64 * row + 16 * group, 0, 16);
+    uint8_t *own = (uint8_t *)mirror_host(scales->data) + 4 * row;
+    memset(own, 127, 4);
+    own[group] = (uint8_t)(127 + exponent);
+}
+
+/* Hopper folds scales within 26 binades into fp8 codes, and mends all other scores in bf16. */
+Test(mxfp4, scores_stay_exact_however_far_a_rows_scales_lie_apart) {
+    static const struct {
+        int of_keys, of_a_head, of_weights;
+    } exponents[] = {{26, 26, 0}, {27, 1, 0},  {13, 27, 0}, {100, 0, 0},
+                     {128, 0, 0}, {0, 128, 0}, {0, 0, -90}, {0, 0, 108}};
+    const int64_t rows = has_small_sizes() ? 3 : 70, count = has_small_sizes() ? 40 : 20000;
+    for (int seed = 0; seed < COUNT_OF(exponents); seed++) {
+        random_seed(seed);
+        const int64_t heads = seed % 2 ? 33 : 4;
+        indexer_sample sample;
+        make_queries(&sample, HIPKV_UINT8, LAYOUT_DENSE, rows, heads);
+        make_ragged_keys(&sample, LAYOUT_DENSE, count);
+        sample.keys.ends = fill_drawn(NEW_TENSOR(HIPKV_INT32, LAYOUT_DENSE, rows), count, false);
+        set_index(&sample.keys.ends, 1, 0, count);
+        for (int i = 0; i < 5; i++)
+            raise_a_scale(&sample.keys.data, &sample.keys.scales, i ? random_below(count) : 0,
+                          exponents[seed].of_keys);
+        raise_a_scale(&sample.query, &sample.query_scales, heads + 2, exponents[seed].of_a_head);
+        for (int64_t head = 0; head < heads; head++)
+            set_value(&sample.weights, 1, head, 0,
+                      ldexp(get_value(&sample.weights, 1, head, 0), exponents[seed].of_weights));
+        hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, count);
+        run_scores(&args);
+        args = scores_args_for(&sample, LAYOUT_DENSE, 32);
+        args.blocks = fill_drawn(any_matrix(rows, 4), 3, true);
+        args.block_size = 8;
+        run_scores(&args);
+        mirror_free_all();
+    }
+}
+
+/* One product is 2^16 and 96 more are 1, which a sum of 14 bits would lose. */
+Test(mxfp4, sixteen_bit_products_keep_whole_sums) {
+    indexer_sample sample;
+    make_queries(&sample, HIPKV_UINT8, LAYOUT_DENSE, 1, 1);
+    make_ragged_keys(&sample, LAYOUT_DENSE, 1);
+    sample.keys.ends = INTS(1);
+    FOR_EACH (hipkv_tensor *, codes, &sample.query, &sample.keys.data) {
+        memset(mirror_host(codes->data), 0x22, 64);
+        memcpy(mirror_host(codes->data), (uint8_t[16]){2}, 16);
+    }
+    FOR_EACH (hipkv_tensor *, scales, &sample.query_scales, &sample.keys.scales)
+        memcpy(mirror_host(scales->data), (uint8_t[]){135, 127, 127, 127}, 4);
+    set_value(&sample.weights, 0, 0, 0, 1);
+    hipkv_indexer_scores_args args = scores_args_for(&sample, LAYOUT_DENSE, 1);
+    args.flags = HIPKV_INDEXER_FP16_PRODUCTS;
+    run_scores(&args);
+    cr_assert_eq(get_value(&args.scores, 0, 0, 0), 65536 + 96);
+}
+
 static hipkv_pool new_pool(hipkv_format format) {
     hipkv_pool pool = HIPKV_MAKE(hipkv_pool, .format = format, .num_layers = 2, .num_pages = 20,
                                  .page_size = any_page_size(format),
