@@ -34,7 +34,7 @@ HK_DEVICE int64_t begin_block(const Params &params, int64_t first_block) {
 
 // The same for a kernel that does what it can before it calls wait_for_previous_kernel itself. The
 // next kernel may start at once, so a whole chain of launches piles up. That hides the launch of a
-// very short kernel, such as attention's combine, and slows most others.
+// kernel with little to do, such as attention's combine, and slows most others.
 template <size_t PARAMETER_BYTES>
 HK_DEVICE int64_t begin_block_early(const void *params, int64_t first_block) {
     let_next_kernel_start();

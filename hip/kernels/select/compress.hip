@@ -1,4 +1,4 @@
-// The compressor's kernels. Tokens of the same call are read from its inputs, so no block waits for
+// The compressor's kernels. Tokens of the same call are read from its inputs, so no group waits for
 // another.
 #include "params/select/compress.h"
 
@@ -11,11 +11,14 @@ namespace {
 
 // Only one wave writes the row, so a block has no more threads than its loads need. A unit has as
 // many blocks as leave each thread the registers for those.
-using pair_block = pooling_block<HK_COMPRESS_MLA_WIDTH, hk_traits_of(0).wave_size, 2, true, 24>;
+using pair_block = pooling_block<HK_COMPRESS_MLA_WIDTH, hk_traits_of(0).wave_size, 2, true,
+                                 HK_COMPRESS_PAIR_BLOCKS>;
 using large_block = pooling_block<HK_COMPRESS_MLA_WIDTH, LARGE_THREADS, 8, true, 1>;
+using clustered_block = pooling_block<HK_COMPRESS_MLA_WIDTH, LARGE_THREADS / CLUSTER_BLOCKS, 8,
+                                      true, 4, CLUSTER_BLOCKS>;
 template <int WIDTH, bool IS_KEY = WIDTH == HIPKV_INDEXER_DIM>
 using small_block =
-    pooling_block<WIDTH, IS_KEY ? 64 : 128, HK_COMPRESS_SHORT_SPAN, true, IS_KEY ? 12 : 3>;
+    pooling_block<WIDTH, IS_KEY ? 64 : 128, HK_COMPRESS_SHORT_SPAN, true, IS_KEY ? 10 : 3>;
 template <int WIDTH>
 using general_block = pooling_block<WIDTH, WIDTH / 2, 8, false, 1>;
 
@@ -25,7 +28,18 @@ constexpr int UNGATED_THREADS = HK_COMPRESS_UNGATED_ROWS * row_share<WIDTH>::LAN
 template <typename Block>
 __global__ void HK_LAUNCH_BOUNDS(Block::THREADS, Block::BLOCKS_PER_UNIT)
     compress(HK_KERNEL_ARGUMENT hk_compress_params p, int64_t first_block) {
-    shared_memory<Block>().run(p, begin_block(p, first_block));
+    if constexpr (Block::IS_AVAILABLE) {
+        // The first launch has waited for the inputs. So the second reads them while that one still
+        // runs, and waits only before it touches a state.
+        const int64_t block = !p.is_second ? begin_block(p, first_block)
+                                           : begin_block_early<sizeof p>(&p, first_block);
+        if (HK_HAS(HK_PDL) && p.is_second)
+            acquire_from_device();
+        shared_memory<Block>().run(p, block);
+        // The next kernel waits for this one alone, so it must not end before the first.
+        if (block_index_in_launch() == 0)
+            wait_for_previous_kernel();
+    }
 }
 
 template <int WIDTH, bool IS_USUAL>
@@ -75,7 +89,7 @@ __global__ void HK_LAUNCH_BOUNDS(UNGATED_THREADS<WIDTH>, 1)
      UNGATED_KERNEL("compress_ungated", width, true),                                              \
      UNGATED_KERNEL("compress_ungated_any", width, false),                                         \
      __VA_ARGS__}
-hk_compress_kernels hk_compress_mla_kernels =
-    KERNELS_OF(HK_COMPRESS_MLA_WIDTH, BLOCK_KERNEL("compress_pairs", pair_block),
-               BLOCK_KERNEL("compress_long", large_block));
-hk_compress_kernels hk_compress_indexer_kernels = KERNELS_OF(HIPKV_INDEXER_DIM, {}, {});
+hk_compress_kernels hk_compress_mla_kernels = KERNELS_OF(
+    HK_COMPRESS_MLA_WIDTH, BLOCK_KERNEL("compress_pairs", pair_block),
+    BLOCK_KERNEL("compress_long", large_block), BLOCK_KERNEL("compress_long", clustered_block));
+hk_compress_kernels hk_compress_indexer_kernels = KERNELS_OF(HIPKV_INDEXER_DIM, {}, {}, {});

@@ -20,8 +20,8 @@ struct token_record {
     int64_t slot, rope_position;
 };
 
-// All of its loads are on their way together. Every row is saved by some block, so only those need
-// to report its faults.
+// All of its loads are on their way together. Some block that REPORTS reads every row, so the
+// others need not.
 template <bool REPORTS, bool HAS_STATE = true>
 HK_DEVICE token_record record_of(const hk_compress_params &p, int64_t row) {
     const hk_row_writer &writer = p.writer;
@@ -88,6 +88,19 @@ HK_DEVICE int32_t slot_in_ring(const hk_compress_params &p, int32_t ring, int32_
     return ring * p.page_size.value + hk_divide(position, p.page_size).remainder;
 }
 
+// Whether a token is that far from another of its request. The position there is not negative.
+HK_DEVICE bool follows(const token &other, const token &own, int64_t distance) {
+    return other.owner == own.owner && other.position == own.position + distance;
+}
+
+// Or -1. Of the rows that share an entry of a ring, only the last is saved, so `later` is the row
+// that is a ring's size after this one.
+HK_DEVICE int32_t saved_slot(const hk_compress_params &p, const token &own, const token &later) {
+    if (own.position < 0 || p.is_paged)
+        return own.position < 0 ? -1 : own.state_slot;
+    return follows(later, own, p.page_size.value) ? -1 : slot_in_ring(p, own.owner, own.position);
+}
+
 HK_DEVICE char *state_at(const hk_view &states, hk_division place) {
     return element_at(states, (uint32_t)place.quotient, (uint32_t)place.remainder);
 }
@@ -114,9 +127,9 @@ HK_DEVICE source source_in_rows(const hk_compress_params &p, uint32_t row) {
 
 // A block reads all that it needs to know of any row in one trip to memory: the rows before its own
 // that a softmax may reach, its own, and then those that are a ring's size later than its own.
-template <int MOST_SPAN, int THREADS>
+template <int MOST_SPAN, int MOST_ROWS, int THREADS>
 struct block_plan {
-    static constexpr int RECORDS = MOST_SPAN - 1 + 2 * HK_COMPRESS_MOST_BLOCK_ROWS(THREADS);
+    static constexpr int RECORDS = MOST_SPAN - 1 + 2 * MOST_ROWS;
     token_record records[RECORDS];
 
     // A barrier must follow. From here on, `own` counts the block's rows.
@@ -137,16 +150,6 @@ struct block_plan {
 
     HK_DEVICE const token_record &record(const hk_compress_params &p, int own) const {
         return records[p.span - 1 + own];
-    }
-
-    // Or -1. Of the rows that share an entry of a ring, only the last is saved.
-    HK_DEVICE int32_t saved_slot(const hk_compress_params &p, int own) const {
-        const token saved = record(p, own).own;
-        if (saved.position < 0 || p.is_paged)
-            return saved.position < 0 ? -1 : saved.state_slot;
-        return follows(record(p, own + p.block_rows).own, saved, p.page_size.value)
-                   ? -1
-                   : slot_in_ring(p, saved.owner, saved.position);
     }
 
     // Whether this launch pools a group that ends at the row.
@@ -178,12 +181,6 @@ struct block_plan {
         const hk_division place = hk_divide(greater(slot, 0), p.page_size);
         return source_at(p, state_at(p.value_states, place), state_at(p.gate_states, place),
                          slot < 0 ? NOWHERE : IN_STATE);
-    }
-
-  private:
-    // Whether a token is that far from another of its request. The position there is not negative.
-    static HK_DEVICE bool follows(const token &other, const token &own, int64_t distance) {
-        return other.owner == own.owner && other.position == own.position + distance;
     }
 };
 

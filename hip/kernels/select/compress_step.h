@@ -13,8 +13,9 @@ template <int WIDTH>
 struct step_block {
     static constexpr int SPAN = HK_COMPRESS_SHORT_SPAN, TOKEN_THREADS = SPAN * WAVE_SIZE;
     static constexpr int THREADS = (SPAN + 1) * hk_traits_of(0).wave_size, BLOCKS_PER_UNIT = 2;
+    static constexpr bool IS_AVAILABLE = true;
 
-    block_plan<SPAN, THREADS> plan;
+    block_plan<SPAN, 1, THREADS> plan;
     alignas(16) float values[SPAN][WIDTH], gates[SPAN][WIDTH];
     alignas(piece) float pooled[WIDTH];
 
@@ -49,7 +50,8 @@ struct step_block {
         if (block % 2) {
             plan.template read<true>(p, row, HK_SAVE_STATES);
             block_barrier();
-            return save_states<WIDTH, THREADS, true, true>(read_anew(p), plan, row);
+            return save_states<WIDTH, true, true>(read_anew(p), plan, row, THREADS / WAVE_SIZE,
+                                                  wave_index());
         }
         plan.template read<false>(p, row, HK_POOL_FRESH);
         block_barrier();

@@ -76,28 +76,51 @@ HK_DEVICE bool has_overlap(const hk_compress_params &p) {
     return p.span > p.ratio;
 }
 
-// A wave has WIDTH columns of one token at a time. The last wave begins, since the first writes the
-// row.
-template <int WIDTH, int THREADS, bool IS_USUAL, bool HAS_BIAS, typename Plan>
-HK_DEVICE void save_states(const hk_compress_params &p, const Plan &plan, int32_t first_row) {
-    constexpr int WAVES = THREADS / WAVE_SIZE, COLUMNS = lesser(WIDTH / WAVE_SIZE, 4),
-                  STEP = WAVE_SIZE * COLUMNS;
-    NO_UNROLL
-    for (int item = WAVES - 1 - wave_index(); item >> has_overlap(p) < p.block_rows;
-         item += WAVES) {
-        const int own = item >> has_overlap(p);
-        const int32_t slot = plan.saved_slot(p, own);
+// A wave saves WIDTH columns of a token. With overlap there are two such halves.
+template <int WIDTH, bool IS_USUAL, bool HAS_BIAS>
+struct saved_half {
+    static constexpr int COLUMNS = WIDTH < 4 * WAVE_SIZE ? WIDTH / WAVE_SIZE : 4,
+                         STEP = WAVE_SIZE * COLUMNS;
+    token_columns<COLUMNS> runs[WIDTH / STEP];
+    int32_t slot; // or -1
+    int first;
+
+    HK_DEVICE void fetch(const hk_compress_params &p, int32_t row, int32_t position,
+                         int32_t state_slot, int half) {
+        slot = state_slot;
+        first = half * WIDTH + lane_index() * COLUMNS;
+        if (slot >= 0)
+            load_token<IS_USUAL, HAS_BIAS, STEP>(runs, p, source_in_rows(p, row), position, first);
+    }
+
+    HK_DEVICE void save(const hk_compress_params &p) const {
         if (slot < 0)
-            continue;
-        const int first = (item & has_overlap(p)) * WIDTH + lane_index() * COLUMNS;
+            return;
         const hk_division place = hk_divide(slot, p.page_size);
-        token_columns<COLUMNS> runs[WIDTH / STEP];
-        load_token<IS_USUAL, HAS_BIAS, STEP>(runs, p, source_in_rows(p, first_row + own),
-                                             plan.record(p, own).own.position, first);
+        wait_for_previous_kernel();
         for_each<WIDTH / STEP>([&](int i) {
             store_state<IS_USUAL>(p.value_states, place, first + i * STEP, runs[i].values);
             store_state<IS_USUAL>(p.gate_states, place, first + i * STEP, runs[i].biased_gates());
         });
+    }
+};
+
+// The last wave begins, since the first writes the row. Each has AT_ONCE halves on their way.
+template <int WIDTH, bool IS_USUAL, bool HAS_BIAS, int AT_ONCE = 1, typename Plan>
+HK_DEVICE void save_states(const hk_compress_params &p, const Plan &plan, int32_t first_row,
+                           int waves, int wave) {
+    NO_UNROLL
+    for (int first = (waves - 1 - wave) * AT_ONCE; first >> has_overlap(p) < p.block_rows;
+         first += waves * AT_ONCE) {
+        saved_half<WIDTH, IS_USUAL, HAS_BIAS> halves[AT_ONCE];
+        for_each<AT_ONCE>([&](int i) {
+            const int item = first + i, own = lesser(item >> has_overlap(p), p.block_rows - 1);
+            const token &saved = plan.record(p, own).own;
+            const int32_t slot = saved_slot(p, saved, plan.record(p, own + p.block_rows).own);
+            halves[i].fetch(p, first_row + own, saved.position,
+                            own == item >> has_overlap(p) ? slot : -1, item & has_overlap(p));
+        });
+        for_each<AT_ONCE>([&](int i) { halves[i].save(p); });
     }
 }
 

@@ -8,9 +8,13 @@
 enum {
     HK_COMPRESS_MLA_WIDTH = 512,
     HK_COMPRESS_SHORT_SPAN = 8, /* tokens of a softmax; more take a large block */
-    HK_COMPRESS_UNGATED_ROWS = 4
+    HK_COMPRESS_UNGATED_ROWS = 4,
+    HK_COMPRESS_PAIR_BLOCKS = 16, /* of that kernel on a compute unit */
+    HK_COMPRESS_LOG2_CLUSTER = 2, /* blocks that share the columns of a long softmax */
+    HK_COMPRESS_MOST_CLUSTER_ROWS = 64
 };
 
+/* A ballot of 32 lanes finds their groups. */
 #define HK_COMPRESS_MOST_BLOCK_ROWS(threads) ((threads) < 128 ? (threads) / 4 : 32)
 
 /* What a launch does. A group is fresh if all the tokens of its softmax are among the rows. */
@@ -50,7 +54,8 @@ enum {
 typedef struct hk_compress_params {
     hk_rows rows;
     uint32_t jobs;
-    int32_t block_rows;
+    int32_t is_second;  /* of the call's launches */
+    int32_t block_rows; /* or a cluster's */
     int32_t ratio;
     int32_t span;                                 /* the tokens of a softmax */
     hk_index_vector indices[HK_COMPRESS_INDICES]; /* for an absent one, the positions */
@@ -69,7 +74,7 @@ typedef struct hk_compress_params {
  * in all that is pooled. */
 typedef struct hk_compress_kernels {
     hk_kernel step, save, short_span, any, ungated, ungated_any;
-    hk_kernel pairs, long_span; /* only for MLA rows */
+    hk_kernel pairs, long_span, clustered; /* only for MLA rows */
 } hk_compress_kernels;
 
 HK_EXTERN hk_compress_kernels hk_compress_mla_kernels, hk_compress_indexer_kernels;

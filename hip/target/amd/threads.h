@@ -288,7 +288,7 @@ __device__ uint32_t load_word_from_cluster(const void *shared, int rank);
 __device__ bytes16 load_from_cluster(const void *shared, int rank);
 __device__ void store_to_cluster(const void *shared, int rank, const bytes8 &words);
 
-// PDL. No global memory may be touched before the wait.
+// PDL. Nothing that an unfinished kernel may use is touched before the wait.
 HK_DEVICE void wait_for_previous_kernel() {}
 HK_DEVICE void let_next_kernel_start() {}
 HK_DEVICE void settle(uint64_t /* value */) {} // keeps work ahead of the wait

@@ -8,7 +8,7 @@ enum {
                   HIPKV_INDEXER_HADAMARD,
     /* Up to so many rows, each has a block of its own, so that decode's groups run side by side. */
     ENOUGH_BLOCKS = 256,
-    ENOUGH_SAVING_BLOCKS = 1024, /* which are smaller */
+    MOST_SAVING_ROWS = 32, /* a lane for each */
     /* The blocks of a larger step would queue, and then smaller ones are faster. */
     MOST_STEP_ELEMENTS = 128 * HK_COMPRESS_MLA_WIDTH
 };
@@ -178,43 +178,62 @@ static bool is_usual(const hk_compress_params *p) {
            (!angles->pairs || (angles->is_adjacent && angles->cos_sin.dtype == HIPKV_FP32));
 }
 
-static hk_kernel *choose_kernel(hk_compress_kernels *kernels, const hk_compress_params *p,
-                                bool is_small_step) {
+static hk_kernel *choose_kernel(const hk_device *device, hk_compress_kernels *kernels,
+                                const hk_compress_params *p, bool is_small_step) {
     if (!p->gates.dtype)
         return is_usual(p) ? &kernels->ungated : &kernels->ungated_any;
     if (!is_usual(p) || p->values.dtype != HIPKV_FP32 ||
         (p->gate_bias.dtype && p->gate_bias.dtype != HIPKV_FP32))
         return &kernels->any;
+    if (p->span > HK_COMPRESS_SHORT_SPAN && !kernels->long_span.name)
+        return &kernels->any;
     if (p->span > HK_COMPRESS_SHORT_SPAN)
-        return kernels->long_span.name ? &kernels->long_span : &kernels->any;
+        return device->clustered_units[HK_COMPRESS_LOG2_CLUSTER] ? &kernels->clustered
+                                                                 : &kernels->long_span;
     if (is_small_step)
         return &kernels->step;
     return p->span <= 2 && !p->gate_bias.dtype && kernels->pairs.name ? &kernels->pairs
                                                                       : &kernels->short_span;
 }
 
-/* A block that pools fresh groups gets about one. The other jobs leave most rows alone. */
-static void launch_jobs(hk_call *call, hk_kernel *kernel, hk_compress_params *p, uint32_t jobs) {
-    const int64_t enough = jobs == HK_SAVE_STATES ? ENOUGH_SAVING_BLOCKS : ENOUGH_BLOCKS;
-    const int64_t most = hk_min(jobs & HK_POOL_FRESH ? p->ratio : INT32_MAX,
-                                HK_COMPRESS_MOST_BLOCK_ROWS(kernel->threads));
-    p->jobs = jobs;
-    p->block_rows = (int32_t)hk_min(hk_max(p->rows.count / enough, 1), most);
-    hk_launch(call, kernel, hk_ceil_div(p->rows.count, p->block_rows), p);
+/* A block that pools fresh groups gets about one. Once blocks of pairs would queue, they get two,
+ * since a new block's indices wait behind the others' tokens. */
+static int64_t most_fresh_rows(const hk_device *device, bool has_pairs,
+                               const hk_compress_params *p) {
+    const int64_t resident = (int64_t)device->compute_units * HK_COMPRESS_PAIR_BLOCKS;
+    return has_pairs && p->rows.count > resident * p->ratio ? 2 * p->ratio : p->ratio;
 }
 
-static void launch_pooling(hk_call *call, hk_compress_kernels *kernels, hk_kernel *kernel,
-                           hk_compress_params *p, bool is_decode) {
-    if (is_decode) {
-        launch_jobs(call, kernel, p, HK_SAVE_STATES | HK_POOL_FRESH | HK_POOL_RESUMED);
-    } else if (p->is_paged) {
-        /* After a prefix hit, a request may resume from pages that another one fills now. */
-        launch_jobs(call, kernel, p, HK_SAVE_STATES | HK_POOL_FRESH);
-        launch_jobs(call, kernel, p, HK_POOL_RESUMED);
-    } else {
-        /* A chunk's last tokens overwrite those that its first groups need. */
-        launch_jobs(call, kernel, p, HK_POOL_FRESH | HK_POOL_RESUMED);
-        launch_jobs(call, kernel == &kernels->any ? kernel : &kernels->save, p, HK_SAVE_STATES);
+static int32_t choose_block_rows(const hk_device *device, const hk_compress_kernels *kernels,
+                                 const hk_kernel *kernel, const hk_compress_params *p) {
+    int64_t enough = ENOUGH_BLOCKS, most = HK_COMPRESS_MOST_BLOCK_ROWS(kernel->threads);
+    if (kernel == &kernels->save)
+        most = MOST_SAVING_ROWS;
+    /* Unless it saves, a cluster that has no group only takes up room. */
+    if (kernel == &kernels->clustered && !(p->jobs & HK_SAVE_STATES)) {
+        enough /= 2;
+        most = HK_COMPRESS_MOST_CLUSTER_ROWS;
+    }
+    if (p->jobs & HK_POOL_FRESH)
+        most = hk_min(most, most_fresh_rows(device, kernel == &kernels->pairs, p));
+    return (int32_t)hk_min(hk_max(p->rows.count / enough, 1), most);
+}
+
+static void launch_pooling(hk_call *call, const hk_device *device, hk_compress_kernels *kernels,
+                           hk_kernel *kernel, hk_compress_params *p, bool is_decode) {
+    /* A chunk's last tokens overwrite those in a ring that its first groups need. After a prefix
+     * hit, a request may resume from pages that another one fills now. */
+    const uint32_t later_jobs = is_decode ? 0 : p->is_paged ? HK_POOL_RESUMED : HK_SAVE_STATES;
+    const uint32_t jobs[] = {(HK_SAVE_STATES | HK_POOL_FRESH | HK_POOL_RESUMED) & ~later_jobs,
+                             later_jobs};
+    for (int i = 0; i < 2 && jobs[i]; i++) {
+        if (jobs[i] == HK_SAVE_STATES && kernel != &kernels->any)
+            kernel = &kernels->save;
+        p->jobs = jobs[i];
+        p->is_second = i;
+        p->block_rows = choose_block_rows(device, kernels, kernel, p);
+        hk_launch_clusters(call, kernel, hk_ceil_div(p->rows.count, p->block_rows),
+                           kernel == &kernels->clustered ? HK_COMPRESS_LOG2_CLUSTER : 0, p);
     }
 }
 
@@ -236,15 +255,19 @@ hipkv_status hipkv_compress(const hipkv_compress_args *given, const hipkv_launch
     set_indices(&p, HK_CACHE_SLOTS, p.writer.slots.listed);
     set_indices(&p, HK_ROPE_POSITIONS, p.writer.angles.positions);
 
+    const hk_device *device = rows ? hk_current_device(&call) : NULL;
+    if (!device)
+        return hk_end(&call);
     hk_compress_kernels *kernels =
         width == HIPKV_INDEXER_DIM ? &hk_compress_indexer_kernels : &hk_compress_mla_kernels;
     const bool is_decode = args.flags & HIPKV_COMPRESS_DECODE;
-    hk_kernel *kernel = choose_kernel(kernels, &p, is_decode && rows * width <= MOST_STEP_ELEMENTS);
+    hk_kernel *kernel =
+        choose_kernel(device, kernels, &p, is_decode && rows * width <= MOST_STEP_ELEMENTS);
     if (kernel == &kernels->step) {
         p.block_rows = 1;
         hk_launch(&call, kernel, 2 * rows, &p);
     } else if (p.gates.dtype) {
-        launch_pooling(&call, kernels, kernel, &p, is_decode);
+        launch_pooling(&call, device, kernels, kernel, &p, is_decode);
     } else {
         p.jobs = HK_POOL_FRESH;
         hk_launch(&call, kernel, hk_ceil_div(rows, HK_COMPRESS_UNGATED_ROWS), &p);

@@ -184,6 +184,19 @@ Test(compress, a_long_prefill_shares_blocks_among_rows) {
     }
 }
 
+/* On Hopper the second launch runs beside the first. From 8,192 rows on, a cluster has 64. */
+Test(compress, a_resumed_chunk_agrees_when_its_launches_overlap) {
+    const int tokens = has_small_sizes() ? 20 : 8250;
+    FOR_EACH (state_kind, state, STATE_IN_PAGES, STATE_IN_RINGS)
+        FOR_EACH (int, ratio, 2, 4, 128) {
+            compress_sample sample;
+            make_compress_sample(&sample, v4_shape(ratio, state, tokens + 127));
+            RUN_STEP(&sample, 127, 121, 125);
+            RUN_STEP(&sample, tokens, 9, 4);
+            mirror_free_all();
+        }
+}
+
 Test(compress, decode_is_one_launch) {
     compress_sample sample;
     make_compress_sample(&sample, v4_shape(128, STATE_IN_RINGS, 1));
