@@ -8,7 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compressor import VLLM_COMPRESSOR, Compress, vllm_compressor
+from .compressor import (
+    VLLM_COMPRESSOR,
+    VLLM_V41_COMPRESSOR,
+    Compress,
+    vllm_compressor,
+    vllm_v41_compressor,
+)
 from .selection import SGLANG_TOPK, Select, TopK, deep_gemm, sglang_topk
 from .workloads import FP8, Attention, Copy, Dense, Entry, Paged
 
@@ -242,4 +248,5 @@ LIBRARIES: dict[str, Callable[[Any, Workload], Iterator[Entry]]] = {
     SGLANG_TOPK: sglang_topk,
     "vllm.third_party.deep_gemm": deep_gemm,
     VLLM_COMPRESSOR: vllm_compressor,
+    VLLM_V41_COMPRESSOR: vllm_v41_compressor,
 }
