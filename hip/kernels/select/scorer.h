@@ -389,7 +389,8 @@ HK_DEVICE void score_share(const hk_scores_params &p, scores_memory<Products> &m
         memory.has_misfits = 0;
     const int runs =
         wave_uniform(plan_batch(p, memory.plan, first_row, chunk.end_row, share, blocks));
-    for_each_pass(p, memory, [&](auto products) {
+    // Inlined any later, this makes clang 20 spill on gfx942.
+    for_each_pass(p, memory, [&](auto products) __attribute__((always_inline)) {
         using Pass = decltype(products);
         // Shared memory has room for only half a run in bf16.
         constexpr int PARTS = Products::UNITS / Pass::UNITS;
