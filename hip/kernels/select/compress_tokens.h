@@ -11,9 +11,12 @@ using floats = packet<float, COUNT>;
 
 template <int COUNT, bool IS_PACKED>
 HK_DEVICE floats<COUNT> load_columns(const char *row, hipkv_dtype dtype, int64_t stride,
-                                     unsigned column, int offset) {
+                                     unsigned column, int offset, bool is_last_use = false) {
+    const char *packed = row + column * sizeof(float) + offset * sizeof(float);
+    if constexpr (IS_PACKED && COUNT == 4 && TARGET & HK_NVIDIA)
+        return bits_as<floats<COUNT>>(load_with_hint(packed, is_last_use));
     if (IS_PACKED)
-        return load<floats<COUNT>>(row + column * sizeof(float) + offset * sizeof(float));
+        return load<floats<COUNT>>(packed);
     floats<COUNT> loaded;
     for_each<COUNT>(
         [&](int i) { loaded.at[i] = load_unscaled(dtype, row + (column + offset + i) * stride); });
@@ -43,6 +46,10 @@ struct token_columns {
     }
 };
 
+HK_DEVICE bool has_overlap(const hk_compress_params &p) {
+    return p.span > p.ratio;
+}
+
 // Some runs of columns, which are STEP apart.
 template <bool IS_PACKED, bool HAS_BIAS, int STEP, int COUNT, int RUNS>
 HK_DEVICE void load_token(token_columns<COUNT> (&runs)[RUNS], const hk_compress_params &p,
@@ -52,12 +59,14 @@ HK_DEVICE void load_token(token_columns<COUNT> (&runs)[RUNS], const hk_compress_
         runs[run].gates.at[i] = -FLOAT_INFINITY;
         runs[run].bias.at[i] = -0.0F;
     });
+    // Pages read a token again to save it. With overlap, the hint slows a long chunk.
+    const bool is_streamed = !p.is_paged && !has_overlap(p);
     const auto load_either = [&](const hk_view &rows, const hk_view &states, int64_t offset,
                                  int run) {
         const bool is_saved = from.kind == IN_STATE;
         return load_columns<COUNT, IS_PACKED>(
             p.values.data + offset, either(is_saved, states.dtype, rows.dtype),
-            either(is_saved, states.strides[2], rows.strides[1]), column, run * STEP);
+            either(is_saved, states.strides[2], rows.strides[1]), column, run * STEP, is_streamed);
     };
     if (from.kind != NOWHERE)
         for_each<RUNS>([&](int run) {
@@ -70,10 +79,6 @@ HK_DEVICE void load_token(token_columns<COUNT> (&runs)[RUNS], const hk_compress_
                 element_at(p.gate_bias, (uint32_t)(position & (p.ratio - 1))), p.gate_bias.dtype,
                 p.gate_bias.strides[1], column, run * STEP);
         });
-}
-
-HK_DEVICE bool has_overlap(const hk_compress_params &p) {
-    return p.span > p.ratio;
 }
 
 // A wave saves WIDTH columns of a token. With overlap there are two such halves.
